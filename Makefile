@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOC := .venv-generate/bin/python -m grpc_tools.protoc -Iproto \
+	--plugin=protoc-gen-mypy=.venv-generate/bin/protoc-gen-mypy
+PROTOS := $(wildcard proto/txcoord/v1/*.proto)
+
+.PHONY: demo test lint bench generate pin clean
+
+demo: .venv/ready
+	$(BIN)/txcoord demo
+
+test: lint
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+lint: .venv/ready .venv-generate/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/buf lint proto
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(PROTOC) --python_out=$$fresh --grpc_python_out=$$fresh --mypy_out=quiet:$$fresh $(PROTOS) && \
+	diff -r -x '*.proto' -x '__*' $$fresh/txcoord/v1 proto/txcoord/v1 || \
+	{ echo "The generated code is stale. Run: make generate"; exit 1; }
+
+bench: .venv/ready
+	$(BIN)/python -m bench $(ARGS)
+
+generate: .venv-generate/ready
+	$(PROTOC) --python_out=proto --grpc_python_out=proto --mypy_out=quiet:proto $(PROTOS)
+
+# Needs uv. Keeps the versions already pinned; pass ARGS=--upgrade to move them.
+pin:
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate --all-extras \
+		--group dev pyproject.toml -o requirements/dev.txt $(ARGS)
+
+clean:
+	rm -rf .venv .venv-generate
+
+.venv/ready: requirements/dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-deps -r requirements/dev.txt
+	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
+	@touch $@
+
+.venv-generate/ready: requirements/generate.txt
+	$(PYTHON) -m venv .venv-generate
+	.venv-generate/bin/pip install -q --no-deps -r requirements/generate.txt
+	@touch $@

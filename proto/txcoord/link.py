@@ -1,0 +1,113 @@
+"""The link seam, and the batching that runs on top of any link."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+from google.protobuf.message import Message
+
+from txcoord.limits import BATCH_BYTES, MAX_BACKLOG_BYTES
+from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse
+from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse
+
+Out_contra = TypeVar("Out_contra", contravariant=True)
+In_co = TypeVar("In_co", covariant=True)
+Out = TypeVar("Out")
+In = TypeVar("In")
+M = TypeVar("M", bound=Message)
+
+
+class LinkClosed(Exception):
+    """The link is down. What was sent last may or may not have arrived."""
+
+
+class Link(Protocol[Out_contra, In_co]):
+    """Carries batches both ways, in order and at most once, for one sender and one receiver."""
+
+    async def send(self, batch: Out_contra) -> None:
+        """Raises LinkClosed."""
+
+    async def receive(self) -> In_co:
+        """Raises LinkClosed."""
+
+    async def close(self) -> None:
+        """Ends the link, so that the other end gets LinkClosed. Never fails."""
+
+
+class Dialer(Protocol):
+    """Opens links to a coordinator. Each attempt is bounded in time, and raises LinkClosed."""
+
+    async def dial_client(self) -> Link[ExchangeRequest, ExchangeResponse]: ...
+
+    async def dial_participant(self) -> Link[AttachRequest, AttachResponse]: ...
+
+
+class Stream(Generic[M, Out, In]):
+    """Sends whatever queued during the last write as the next batch, with no timer."""
+
+    def __init__(self, link: Link[Out, In], wrap: Callable[[list[M]], Out]) -> None:
+        self._link = link
+        self._wrap = wrap
+        self._batches: deque[list[M]] = deque()
+        self._last_bytes = 0
+        self._wake = asyncio.Event()
+        self._finishing = False
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def put(self, message: M) -> None:
+        if not self._batches or self._last_bytes > BATCH_BYTES:
+            if len(self._batches) * BATCH_BYTES > MAX_BACKLOG_BYTES:
+                self.end("the other end does not read")
+            if self._ended.done():
+                return
+            self._batches.append([])
+            self._last_bytes = 0
+            self._wake.set()
+        self._batches[-1].append(message)
+        self._last_bytes += message.ByteSize()
+
+    def end(self, why: str) -> None:
+        """Ends `run` now."""
+        if not self._ended.done():
+            self._ended.set_result(why)
+
+    def finish(self) -> None:
+        """Ends `run` once the queue is sent, or after a second."""
+        self._finishing = True
+        self._wake.set()
+        timer = asyncio.get_running_loop().call_later(1, self.end, "closed")
+        self._ended.add_done_callback(lambda _: timer.cancel())
+
+    async def run(self, on_batch: Callable[[In], None]) -> str:
+        """Pumps both ways until the link ends, closes it, and says why it ended."""
+        tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read(on_batch))]
+        for task in tasks:
+            task.add_done_callback(self._on_done)
+        try:
+            return await self._ended
+        finally:
+            self._batches.clear()
+            for task in tasks:
+                task.cancel()
+            await self._link.close()
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error is None or isinstance(error, LinkClosed):
+            self.end(str(error or "closed"))
+        elif not self._ended.done():
+            self._ended.set_exception(error)
+
+    async def _read(self, on_batch: Callable[[In], None]) -> None:
+        while True:
+            on_batch(await self._link.receive())
+
+    async def _write(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            while self._batches:
+                await self._link.send(self._wrap(self._batches.popleft()))
+            if self._finishing:
+                return
