@@ -1,0 +1,91 @@
+"""The `async with` form of a transaction."""
+
+import contextlib
+import typing
+from contextvars import Token
+from types import TracebackType
+from typing import Any
+
+from participant_sdk import _interactive, _json
+from participant_sdk._connection import Connection
+from participant_sdk._context import Scope, Transaction, scope_variable
+from participant_sdk._errors import InvalidRequest
+from participant_sdk._interactive import Options
+from participant_sdk._options import TransactionOption
+from txcoord.failures import Failure, fail, reasons
+
+
+class Block:
+    """What `Client.transaction` returns. Entering gives the transaction, or None if it has none."""
+
+    def __init__(self, connection: Connection, option: TransactionOption, options: Options) -> None:
+        self._connection = connection
+        self._option = option
+        self._options = options
+        self._token: Token[Scope] | None = None
+        self._root: Transaction | None = None
+        self._joined: Transaction | None = None
+        self._result_json = ""
+        self.was_entered = False
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why the transaction that this block began did not commit."""
+        root = self._root
+        return None if root is None or root._wants_abort else root._failure
+
+    def store_result(self, result: object, returns: Any = Any) -> None:
+        """Commits `result` with the operation id, to be replayed to its duplicates."""
+        result_json = _json.encode(result, "The result")
+        _json.decode_result(result_json, returns)
+        self._result_json = result_json
+
+    async def __aenter__(self) -> Transaction:
+        scope = await self.enter(scope_variable.get())
+        self._token = scope_variable.set(scope)
+        # None only for options that the caller chose in order to have no transaction.
+        return typing.cast(Transaction, scope.transaction)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # An async generator may be closed from another task. Its block must still end.
+        with contextlib.suppress(ValueError):
+            if self._token is not None:
+                scope_variable.reset(self._token)
+        await self.exit(error)
+
+    async def enter(self, outer: Scope) -> Scope:
+        """Begins or joins, and returns the scope for the block's code."""
+        if self.was_entered:
+            raise InvalidRequest("Call transaction() again for each block.")
+        try:
+            scope = _interactive.scope_without_begin(self._option, self._options, outer)
+        except Exception as error:
+            if outer.transaction is not None:
+                outer.transaction._doom_by(error)
+            raise
+        if scope is None:
+            self._root = await _interactive.begin(self._connection, self._options, outer)
+            scope = self._options.scope(outer, self._root)
+        elif scope.transaction is not None:
+            self._joined = scope.transaction
+            self._joined._pending += 1
+        self.was_entered = True
+        return scope
+
+    async def exit(self, error: BaseException | None) -> None:
+        if self._joined is not None:
+            self._joined._pending -= 1
+            if error is not None:
+                self._joined._doom_by(error)
+        elif self._root is not None and error is None:
+            await _interactive.commit(self._root, self._options, self._result_json)
+        elif self._root is not None and error is not None:
+            # The block's own error is no reason to retry, even if it is another's retryable abort.
+            name = type(error).__name__
+            self._root._doom(fail(reasons.REASON_APPLICATION_ERROR, str(error), error_type=name))
+            _interactive.abandon(self._root)

@@ -1,0 +1,84 @@
+"""A participant's methods: their arguments and results, checked against the annotations."""
+
+import asyncio
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from participant_sdk import _json
+from participant_sdk._errors import InvalidRequest
+from participant_sdk._options import TransactionOption
+from txcoord.v1 import participant_pb2 as wire
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    function: Callable[..., Any]
+    option: TransactionOption
+    read_only: bool
+    exclusive: bool
+
+
+class Method:
+    """Built when the participant starts, by which time postponed annotations can be resolved."""
+
+    def __init__(self, participant: str, declaration: Declaration) -> None:
+        self.read_only = declaration.read_only
+        self.exclusive = declaration.exclusive
+        self.wire = wire.Method(
+            name=declaration.name,
+            option=wire.TransactionOption.ValueType(declaration.option.value),
+            read_only=declaration.read_only,
+            exclusive=declaration.exclusive,
+        )
+        self._title = f"{participant}.{declaration.name}"
+        self._function = function = declaration.function
+        self._is_async = inspect.iscoroutinefunction(function)
+        try:
+            hints = typing.get_type_hints(inspect.unwrap(function), include_extras=True)
+            fields = [_field(p, hints) for p in inspect.signature(function).parameters.values()]
+            arguments = msgspec.defstruct(
+                "Arguments", fields, kw_only=True, forbid_unknown_fields=True
+            )
+            self._decode = msgspec.json.Decoder(arguments).decode
+            returns = hints.get("return", Any)
+            self._check = None if returns is Any else msgspec.json.Decoder(returns).decode
+        except (TypeError, NameError) as error:
+            raise TypeError(f"{self._title} cannot be a method: {error}") from None
+        self._has_defaults = any(len(field) == 3 for field in fields)
+
+    async def run(self, arguments_json: str) -> str:
+        try:
+            arguments = msgspec.structs.asdict(self._decode(arguments_json or "{}"))
+        except msgspec.DecodeError as error:
+            raise InvalidRequest(f"The arguments do not fit {self._title}: {error}.") from None
+        if self._has_defaults:
+            arguments = {k: v for k, v in arguments.items() if v is not msgspec.UNSET}
+        if self._is_async:
+            result = await self._function(**arguments)
+        else:
+            result = await asyncio.to_thread(self._function, **arguments)
+            # A plain wrapper around an async function.
+            if inspect.isawaitable(result):
+                result = await result
+        result_json = _json.encode(result, "The result")
+        if self._check is not None:
+            try:
+                self._check(result_json)
+            except msgspec.DecodeError as error:
+                raise TypeError(
+                    f"The result of {self._title} does not fit its annotation: {error}."
+                ) from None
+        return result_json
+
+
+def _field(parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise TypeError(f"arguments are passed by name, which `{parameter}` does not allow")
+    field = (parameter.name, hints.get(parameter.name, Any))
+    return field if parameter.default is parameter.empty else (*field, msgspec.UNSET)

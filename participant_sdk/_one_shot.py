@@ -1,0 +1,125 @@
+"""Transactions that are one request: `transact`, and a call from outside any transaction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from participant_sdk import _json, _metrics
+from participant_sdk._connection import Connection
+from participant_sdk._context import GRACE_S, Scope
+from participant_sdk._errors import (
+    CoordinatorUnavailable,
+    InvalidRequest,
+    TransactionInDoubt,
+    to_abort,
+)
+from participant_sdk._interactive import Options, is_admitted
+from participant_sdk._options import Call
+from participant_sdk._outcomes import ask_outcome, resolve
+from txcoord import limits
+from txcoord.failures import Failure, fail, is_abort, reasons
+from txcoord.v1 import coordinator_pb2 as wire
+
+
+def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Request:
+    if not 0 < len(calls) <= limits.MAX_CALLS:
+        raise InvalidRequest(f"List from 1 to {limits.MAX_CALLS:,} calls, not {len(calls):,}.")
+    request = wire.Request()
+    transact = request.transact
+    size_bytes = 0
+    for call in calls:
+        size_bytes += _fill(transact.calls.add(), call)
+        if size_bytes > limits.MAX_VALUE_BYTES:
+            raise InvalidRequest("The calls are over the limit of 1 MiB in all.")
+    if operation_id is not None:
+        transact.operation_id = operation_id
+    return request
+
+
+def call_request(call: Call) -> wire.Request:
+    request = wire.Request()
+    _fill(request.call, call)
+    return request
+
+
+def _fill(message: wire.MethodCall | wire.CallRequest, call: Call) -> int:
+    """Returns about how many bytes it added. An oversized request would end the whole stream."""
+    if not isinstance(call, Call):
+        raise InvalidRequest(f"Expected a Call, not {type(call).__name__}.")
+    participant, method, arguments = call.participant, call.method, call.arguments
+    if (participant, method) not in _checked_names:
+        _json.check_name(participant, "participant name")
+        _json.check_name(method, "method name")
+        if len(_checked_names) < 1000:
+            _checked_names.add((participant, method))
+    if call.returns is not Any:
+        _json.decoder(call.returns)
+    if type(arguments) is not dict:
+        if not isinstance(arguments, Mapping):
+            raise InvalidRequest(
+                f"Arguments go by name, in a dict, not {type(arguments).__name__}."
+            )
+        arguments = dict(arguments)
+    text = _json.encode(arguments, "The arguments")
+    message.participant = participant
+    message.method = method
+    message.arguments_json = text
+    return len(text) if text.isascii() else len(text.encode())
+
+
+_checked_names: set[tuple[str, str]] = set()
+
+
+async def attempt(
+    connection: Connection, request: wire.Request, options: Options, outer: Scope
+) -> Sequence[str] | Failure:
+    """Sends the request under a new id. Returns the results of a commit, or why there was none."""
+    now_s = began_s = connection.now_s()
+    session = connection.ready(now_s)
+    if session is None:
+        deadline_s = began_s + (options.timeout_s or connection.timeout_s)
+        session = await connection.wait(deadline_s, admitted=is_admitted(outer))
+        now_s = connection.now_s()
+    timeout_s = options.timeout_s or connection.timeout_s
+    left_s = began_s + timeout_s - now_s if options.timeout_s else timeout_s
+    transaction_id = connection.new_id(session)
+    if is_call := request.HasField("call"):
+        request.call.new_transaction_id = transaction_id
+        options.fill(request.call.options, outer, left_s)
+    else:
+        request.transact.transaction_id = transaction_id
+        options.fill(request.transact.options, outer, left_s)
+    reply = await session.ask(request, now_s + left_s + GRACE_S)
+    if reply is None or reply.HasField("failure"):
+        if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
+            ending = await _recover(connection, transaction_id, options.operation_id, timeout_s)
+        else:
+            ending = reply.failure
+        if isinstance(ending, Failure):
+            if is_abort(ending):
+                _metrics.count_abort(to_abort(ending).reason)
+            return ending
+        results = ending
+    else:
+        results = [reply.call.result_json] if is_call else reply.transact.results_json
+    _metrics.committed.inc()
+    return results
+
+
+async def _recover(
+    connection: Connection, transaction_id: str, operation_id: str | None, timeout_s: float
+) -> Sequence[str] | Failure:
+    response = await resolve(connection, transaction_id, operation_id, timeout_s)
+    if response.outcome == wire.OUTCOME_COMMITTED:
+        return response.results_json
+    failure = response.failure
+    if operation_id is None:
+        return failure
+    # This attempt changed nothing, but it may have been the duplicate of one that did.
+    query = wire.GetOutcomeRequest(operation_id=operation_id)
+    try:
+        operation = await ask_outcome(connection, query, connection.now_s() + timeout_s)
+    except CoordinatorUnavailable as error:
+        raise TransactionInDoubt(transaction_id, operation_id, str(error)) from None
+    if operation.outcome == wire.OUTCOME_UNKNOWN:
+        return failure
+    return fail(reasons.REASON_NOT_SERVING, "The reply was lost.")

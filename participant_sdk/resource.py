@@ -1,0 +1,130 @@
+"""The contract between a participant and what it protects: state, a database, or your own."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from participant_sdk._errors import TransactionAborted
+from participant_sdk._metrics import ParticipantMetrics
+
+__all__ = ["Host", "Inventory", "LogMark", "Resource", "Wait", "Work"]
+
+
+class LogMark(NamedTuple):
+    """A point in a coordinator's log. Store it as it is."""
+
+    log_id: str = ""
+    epoch_id: str = ""
+    position: int = 0
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What a resource durably holds."""
+
+    # Random, made when the store was created.
+    store_id: str
+    # The last mark stored, or an empty one.
+    log: LogMark
+    prepared: Sequence[str]
+    # Transactions that `commit` applied, and that `forget` has not yet named.
+    applied: Sequence[str]
+
+
+class Resource(Protocol):
+    """Any method may raise. Only ResourceUnusable stops the participant."""
+
+    @property
+    def shared(self) -> bool:
+        """Whether it is a database that several processes serve and that others also read."""
+
+    @property
+    def position(self) -> int:
+        """A count of durable writes, which reveals an older copy of the store. May stay 0."""
+
+    async def open(self, host: "Host") -> None:
+        """Rebuilds prepared branches and their locks. May be called again after `close`."""
+
+    async def scan(self) -> Inventory:
+        """Called before each attachment, and every few seconds."""
+
+    async def bind(self, log: LogMark) -> None:
+        """Durably stores which log this store belongs to."""
+
+    async def prepare(self, transaction_id: str) -> bool:
+        """Makes the branch's changes durable and keeps its locks. False if it changed nothing.
+
+        No work is running in the branch, and there may have been none. Raising votes no.
+        """
+
+    async def commit(self, transaction_ids: Sequence[str]) -> Mapping[str, bool]:
+        """Applies prepared branches, each atomically with the evidence that it was applied.
+
+        True means durably applied, now or earlier. False means neither prepared nor applied.
+        An id that is left out is asked for again later.
+        """
+
+    async def rollback(self, transaction_id: str) -> None:
+        """Undoes a branch, prepared or not, frees its locks and wakes any work that waits in it.
+
+        Also ends a branch that only read. Does nothing for an unknown id. Need not be durable.
+        """
+
+    async def forget(self, transaction_ids: Sequence[str]) -> None:
+        """Drops the evidence of these commits. Need not be durable."""
+
+    async def close(self) -> None:
+        """Leaves prepared branches as they are. Also called after a failed `open`."""
+
+
+class Work(Protocol):
+    """One use of the resource by the application."""
+
+    @property
+    def transaction_id(self) -> str: ...
+
+    @property
+    def read_only(self) -> bool: ...
+
+    @property
+    def exclusive(self) -> bool: ...
+
+    def check(self) -> None:
+        """Raises if the branch has aborted. Call it after each wait, before touching anything."""
+
+    def check_writable(self) -> None:
+        """Raises READ_ONLY_VIOLATED in read-only work."""
+
+
+class Wait(NamedTuple):
+    transaction_id: str
+    blockers: Sequence[str]
+    key: str
+    upgrade: bool = False
+
+
+class Host(Protocol):
+    """What a participant offers its resource."""
+
+    name: str
+    metrics: ParticipantMetrics
+    # The coordinator runs with --dev, so timeouts should allow for a breakpoint.
+    relaxed: bool
+    # The newest mark heard. Storing it with each write lets a restored log be noticed.
+    log: LogMark
+
+    def work(self) -> AbstractAsyncContextManager[Work]:
+        """Wrap every use of the resource in this. It joins the ambient transaction.
+
+        An exception inside dooms the transaction, as does making one and never entering it.
+        """
+
+    def abort(self, transaction_id: str, error: TransactionAborted) -> None:
+        """Aborts a branch, unless it has begun to prepare."""
+
+    def report_waits(self, waits: Sequence[Wait]) -> None:
+        """Gives the coordinator all current lock waits, so that it can find deadlocks."""
+
+    def restart(self, error: Exception) -> None:
+        """Has the resource closed and opened again, as after a write with an unknown result."""

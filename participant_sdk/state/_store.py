@@ -1,0 +1,117 @@
+"""StateStore: transactional state as a participant's resource."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from random import Random, SystemRandom
+from typing import TypeVar
+
+from participant_sdk._errors import AbortReason, TransactionAborted, TransactionRequired
+from participant_sdk.resource import Host, Inventory, LogMark
+from participant_sdk.state._open_store import OpenStore
+from participant_sdk.state._sqlite import SqliteStorage
+from participant_sdk.state._state import State
+from participant_sdk.state._waiting import LockSettings
+from participant_sdk.state.storage import StateStorage
+from txcoord import ids
+
+T = TypeVar("T")
+
+
+class StateStore:
+    """Named states in a folder, or on any StateStorage. Timeouts are in seconds."""
+
+    shared = False
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | StateStorage,
+        *,
+        lock_timeout: float = 8.0,
+        lock_acquire_timeout: float = 10.0,
+        max_lock_group_size: int = 20,
+        cache_bytes: int = 48 << 20,
+        random: Random | None = None,
+    ) -> None:
+        for name, value in (
+            ("lock_timeout", lock_timeout),
+            ("lock_acquire_timeout", lock_acquire_timeout),
+            ("max_lock_group_size", max_lock_group_size),
+            ("cache_bytes", cache_bytes),
+        ):
+            if not (isinstance(value, int | float) and value > 0):
+                raise ValueError(f"{name} must be a number above 0, not {value!r}.")
+        self._storage = _storage_at(location)
+        self._lock_settings = LockSettings(lock_timeout, lock_acquire_timeout, max_lock_group_size)
+        self._cache_bytes = cache_bytes
+        self._random = random or SystemRandom()
+        self._host: Host | None = None
+        self._open: OpenStore | None = None
+        self._kinds: dict[str, type] = {}
+        self._last_position = 0
+
+    def state(self, name: str, kind: type[T]) -> State[T]:
+        """Values of one class, by key. A key that was never written reads as `kind()`."""
+        state = State(self, name, kind)
+        if self._kinds.setdefault(name, kind) is not kind:
+            raise ValueError(f'State "{name}" is already declared as {self._kinds[name]!r}.')
+        return state
+
+    def _hosted(self) -> Host:
+        if self._host is None:
+            raise TransactionRequired(
+                "State can be used only inside a transaction, while its participant runs."
+            )
+        return self._host
+
+    def _opened(self) -> OpenStore:
+        if self._open is None:
+            raise TransactionAborted(AbortReason.RESOURCE_ERROR, "The state store is not open.")
+        return self._open
+
+    # The Resource protocol
+
+    @property
+    def position(self) -> int:
+        return self._last_position if self._open is None else self._open.journal.position
+
+    async def open(self, host: Host) -> None:
+        self._host = host
+        stored = await self._storage.open(ids.new_identity(self._random))
+        self._open = OpenStore(self._storage, stored, host, self._lock_settings, self._cache_bytes)
+
+    async def scan(self) -> Inventory:
+        return await self._opened().scan()
+
+    async def bind(self, log: LogMark) -> None:
+        # Every write stores the host's mark.
+        await self._opened().journal.flush()
+
+    async def prepare(self, transaction_id: str) -> bool:
+        return await self._opened().prepare(transaction_id)
+
+    async def commit(self, transaction_ids: Sequence[str]) -> Mapping[str, bool]:
+        return await self._opened().commit(transaction_ids)
+
+    async def rollback(self, transaction_id: str) -> None:
+        self._opened().rollback(transaction_id)
+
+    async def forget(self, transaction_ids: Sequence[str]) -> None:
+        self._opened().forget(transaction_ids)
+
+    async def close(self) -> None:
+        self._last_position = self.position
+        store, self._open = self._open, None
+        try:
+            if store is not None:
+                await store.close()
+        finally:
+            await self._storage.close()
+
+
+def _storage_at(location: str | os.PathLike[str] | StateStorage) -> StateStorage:
+    if not isinstance(location, str | os.PathLike):
+        return location
+    if "://" in os.fspath(location) or not os.fspath(location).strip():
+        raise ValueError("A StateStore needs the path of a folder.")
+    return SqliteStorage(Path(location).expanduser().absolute())
