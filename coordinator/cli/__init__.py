@@ -1,0 +1,34 @@
+"""The `txcoord` command."""
+
+import sys
+
+import click
+
+from coordinator.cli.demo import demo
+from coordinator.cli.participants import participants
+from coordinator.cli.resolve import clear_heuristic, resolve
+from coordinator.cli.serve import serve
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="txcoord")
+def txcoord() -> None:
+    """A two-phase-commit coordinator."""
+
+
+for _command in (serve, demo, participants, resolve, clear_heuristic):
+    txcoord.add_command(_command)
+
+
+def main() -> None:
+    """Runs a command. Every error is one line."""
+    try:
+        sys.exit(txcoord.main(prog_name="txcoord", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        click.echo(f"Error: {error.format_message()}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)

@@ -1,0 +1,210 @@
+"""Phase two: commits stay here until every writer has acknowledged (rules 5 and 13)."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from random import Random
+
+from coordinator.core.clock import Clock
+from coordinator.core.effects import Effects
+from coordinator.core.records import Decision, Heuristic, Recovered
+from coordinator.core.roster import Attachment, Member, Roster
+from coordinator.core.settings import (
+    CONFIRMATION_WAIT_S,
+    FIRST_CONFIRMATION_RETRY_S,
+    LAZY_WRITE_S,
+    Settings,
+)
+from coordinator.core.stats import Stats
+from txcoord.limits import MAX_IDS_PER_MESSAGE
+from txcoord.v1.participant_pb2 import Decide, Forget, ToParticipant
+
+
+@dataclass(eq=False, slots=True)
+class Confirmation:
+    transaction_id: str
+    decided_s: float
+    retention_s: float
+    # Every writer, with the attachment that had its branch.
+    writers: dict[Member, Attachment | None]
+    unacknowledged: list[Member]
+    retry_s: float
+    failures: int = 0
+    # Sends the caller's reply, while that waits for shared databases.
+    reply: Callable[[], None] | None = None
+
+
+class Confirmations:
+    def __init__(
+        self,
+        recovered: Recovered,
+        settings: Settings,
+        clock: Clock,
+        effects: Effects,
+        stats: Stats,
+        random: Random,
+        roster: Roster,
+    ) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._effects = effects
+        self._stats = stats
+        self._random = random
+        # An entry leaves once the log knows that it is acknowledged.
+        self.pending: dict[str, Confirmation] = {}
+        self.heuristics = dict.fromkeys(recovered.heuristics)
+        self._commits: defaultdict[int, list[str]] = defaultdict(list)
+        self._forgets: defaultdict[int, list[str]] = defaultdict(list)
+        self.lazy_write_s: float | None = None
+        for decision in recovered.unconfirmed:
+            writers = [roster.members[name] for name in decision.participants]
+            self.add(decision, dict.fromkeys(writers), None)
+
+    def retention_s(self, decision: Decision) -> float:
+        if decision.operation_id is None:
+            return self._settings.retention_s
+        return self._settings.operation_retention_s
+
+    def add(
+        self,
+        decision: Decision,
+        writers: dict[Member, Attachment | None],
+        reply: Callable[[], None] | None,
+    ) -> None:
+        """Starts phase two of a durable commit."""
+        transaction_id = decision.transaction_id
+        retry_s = self._clock.now_s + min(
+            FIRST_CONFIRMATION_RETRY_S, self._settings.confirmation_retry_delay_s
+        )
+        self.pending[transaction_id] = Confirmation(
+            transaction_id,
+            self._clock.now_s,
+            self.retention_s(decision),
+            writers,
+            [*writers],
+            retry_s,
+            reply=reply,
+        )
+        self._clock.wake_at(retry_s)
+        for member, preferred in writers.items():
+            member.load += 1
+            if attachment := member.route(preferred):
+                self._commits[attachment.peer].append(transaction_id)
+
+    def send_commit(self, attachment: Attachment, transaction_id: str) -> None:
+        self._commits[attachment.peer].append(transaction_id)
+
+    def send_forget(self, attachment: Attachment, transaction_id: str) -> None:
+        self._forgets[attachment.peer].append(transaction_id)
+
+    def resend(self, member: Member) -> None:
+        """After one of its attachments came or went, repeats all that no other one is doing."""
+        for confirmation in self.pending.values():
+            if member in confirmation.unacknowledged:
+                preferred = confirmation.writers[member]
+                if not (preferred and preferred.accepted) and (attachment := member.route(None)):
+                    confirmation.writers[member] = attachment
+                    self.send_commit(attachment, confirmation.transaction_id)
+
+    def acknowledge(self, confirmation: Confirmation, member: Member, vanished: bool) -> None:
+        unacknowledged = confirmation.unacknowledged
+        if member not in unacknowledged:
+            return
+        unacknowledged.remove(member)
+        member.load -= 1
+        if vanished:
+            self.add_heuristic(Heuristic(confirmation.transaction_id, member.name, committed=True))
+        if confirmation.reply is not None and not any(
+            (attachment := confirmation.writers[m]) and attachment.hello.shared
+            for m in unacknowledged
+        ):
+            self._reply(confirmation)
+        if not unacknowledged:
+            expires_ms = self._clock.elapsed_ms + round(confirmation.retention_s * 1000)
+            self._effects.write.confirmed.append((confirmation.transaction_id, expires_ms))
+            if self.lazy_write_s is None:
+                self.lazy_write_s = self._clock.now_s + LAZY_WRITE_S
+                self._clock.wake_at(self.lazy_write_s)
+
+    def add_heuristic(self, heuristic: Heuristic) -> None:
+        if heuristic in self.heuristics:
+            return
+        self.heuristics[heuristic] = None
+        self._effects.write.heuristics.append(heuristic)
+        self._effects.write_is_due = True
+        self._effects.notice(
+            "error",
+            "heuristic outcome: a branch did not follow the decision",
+            transaction=heuristic.transaction_id,
+            participant=heuristic.participant,
+            decision="commit" if heuristic.committed else "abort",
+        )
+
+    def written(self, confirmed: Iterable[tuple[str, int]]) -> None:
+        for transaction_id, _ in confirmed:
+            for member, preferred in self.pending.pop(transaction_id).writers.items():
+                if attachment := member.route(preferred):
+                    self._forgets[attachment.peer].append(transaction_id)
+
+    def is_stuck(self, confirmation: Confirmation) -> bool:
+        return (
+            bool(confirmation.unacknowledged)
+            and confirmation.failures >= self._settings.confirmation_retry_limit
+        )
+
+    def sweep(self) -> None:
+        if self.lazy_write_s is not None and self._clock.is_due(self.lazy_write_s):
+            self._effects.write_is_due = True
+        newly_stuck: defaultdict[str, int] = defaultdict(int)
+        for confirmation in self.pending.values():
+            if confirmation.reply is not None and self._clock.is_due(
+                confirmation.decided_s + CONFIRMATION_WAIT_S
+            ):
+                self._reply(confirmation)
+            if confirmation.unacknowledged and self._clock.is_due(confirmation.retry_s):
+                self._retry(confirmation)
+                if confirmation.failures == self._settings.confirmation_retry_limit:
+                    for member in confirmation.unacknowledged:
+                        newly_stuck[member.name] += 1
+        for name, count in newly_stuck.items():
+            self._effects.notice("warning", "commits are stuck", participant=name, count=count)
+
+    def _reply(self, confirmation: Confirmation) -> None:
+        reply, confirmation.reply = confirmation.reply, None
+        if reply is not None:
+            reply()
+
+    def _retry(self, confirmation: Confirmation) -> None:
+        confirmation.failures += 1
+        self._stats.confirmation_retries += 1
+        delay_s = min(
+            FIRST_CONFIRMATION_RETRY_S * 2 ** min(confirmation.failures, 20),
+            self._settings.confirmation_retry_delay_s,
+        )
+        confirmation.retry_s = self._clock.now_s + delay_s * self._random.uniform(0.5, 1)
+        self._clock.wake_at(confirmation.retry_s)
+        for member in confirmation.unacknowledged:
+            # Replicas take turns, in case the one that prepared is alive but cannot finish.
+            if attachment := member.route(None):
+                self.send_commit(attachment, confirmation.transaction_id)
+
+    def flush(self) -> None:
+        """Turns what has collected into one message of each kind for each attachment."""
+        messages = self._effects.messages
+        if self._commits:
+            for peer, chunk in _drain(self._commits):
+                decide = Decide(transaction_ids=chunk, commit=True)
+                messages[peer].append(ToParticipant(decide=decide))
+        if self._forgets:
+            for peer, chunk in _drain(self._forgets):
+                messages[peer].append(ToParticipant(forget=Forget(transaction_ids=chunk)))
+
+
+def _drain(by_peer: dict[int, list[str]]) -> list[tuple[int, list[str]]]:
+    chunks = [
+        (peer, transaction_ids[start : start + MAX_IDS_PER_MESSAGE])
+        for peer, transaction_ids in by_peer.items()
+        for start in range(0, len(transaction_ids), MAX_IDS_PER_MESSAGE)
+    ]
+    by_peer.clear()
+    return chunks

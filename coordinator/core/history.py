@@ -1,0 +1,114 @@
+"""Which ids may start, and what the absence of a commit record means (rules 2, 4 and 5)."""
+
+from enum import Enum, auto
+from random import Random
+
+from coordinator.core.clock import Clock
+from coordinator.core.effects import Effects
+from coordinator.core.records import Findings, Recovered
+from coordinator.core.settings import GENERATION_BYTES, GENERATION_S
+from txcoord import ids
+from txcoord.failures import Failure
+from txcoord.v1.participant_pb2 import LogMark
+
+_ENTRY_BYTES = 150
+
+
+class Verdict(Enum):
+    """What the log says about a transaction that is not open."""
+
+    COMMITTED = auto()
+    ABORTED = auto()
+    # No record, but one may have been pruned. If so, every branch had acknowledged it.
+    PRUNED = auto()
+    # The log does not hold the transaction's epoch whole.
+    MISSING = auto()
+
+
+class History:
+    def __init__(
+        self, recovered: Recovered, clock: Clock, effects: Effects, random: Random
+    ) -> None:
+        self._clock = clock
+        self._effects = effects
+        self._random = random
+        self.log_id = recovered.log_id
+        self.epochs = {epoch.epoch_id: epoch for epoch in recovered.epochs}
+        self.epoch = recovered.epochs[-1]
+        # Ids that ended lately, each with its encoded abort, or nothing for a commit. An id that
+        # has left both generations is stamped below the floor, so it can never start again.
+        self._young: dict[str, bytes] = {}
+        self._old: dict[str, bytes] = {}
+        self._young_bytes = 0
+        self._floor_ms = 0
+        self._rotated_ms = -1
+        self._rotate_s = clock.now_s + GENERATION_S
+
+    def id_prefix(self) -> str:
+        return ids.id_prefix(self.epoch.epoch_id, self._clock.elapsed_ms)
+
+    def new_id(self) -> str:
+        return ids.new_transaction_id(self.id_prefix(), self._random)
+
+    def may_start(self, transaction_id: str) -> bool:
+        return (
+            transaction_id.startswith(self.epoch.epoch_id)
+            and self._floor_ms <= ids.stamp_of(transaction_id) <= self._clock.elapsed_ms
+            and transaction_id not in self._young
+            and transaction_id not in self._old
+        )
+
+    def is_from_the_future(self, transaction_id: str) -> bool:
+        return (
+            transaction_id.startswith(self.epoch.epoch_id)
+            and ids.stamp_of(transaction_id) > self._clock.elapsed_ms
+        )
+
+    def remember(self, transaction_id: str, abort: Failure | None) -> None:
+        entry = b"" if abort is None else abort.SerializeToString()
+        self._young[transaction_id] = entry
+        self._young_bytes += _ENTRY_BYTES + len(entry)
+        if self._young_bytes > GENERATION_BYTES and self._rotated_ms + 1 < self._clock.elapsed_ms:
+            self._rotate()
+
+    def recent_abort(self, transaction_id: str) -> Failure | None:
+        entry = self._young.get(transaction_id) or self._old.get(transaction_id)
+        return Failure.FromString(entry) if entry else None
+
+    def verdict(self, transaction_id: str, findings: Findings) -> Verdict:
+        if decision := findings.by_transaction.get(transaction_id):
+            return Verdict.COMMITTED if decision.committed else Verdict.ABORTED
+        if not self.holds_whole(transaction_id):
+            return Verdict.MISSING
+        watermark_ms = findings.watermarks_ms.get(ids.epoch_of(transaction_id), 0)
+        return Verdict.PRUNED if ids.stamp_of(transaction_id) < watermark_ms else Verdict.ABORTED
+
+    def holds_whole(self, transaction_id: str) -> bool:
+        epoch = self.epochs.get(ids.epoch_of(transaction_id))
+        return epoch is not None and epoch.whole
+
+    def is_behind(self, mark: LogMark) -> bool:
+        """Whether a store has seen more of this log than is here."""
+        if not mark.epoch_id:
+            return False
+        epoch = self.epochs.get(mark.epoch_id)
+        return epoch is None or epoch.position < mark.position
+
+    def distrust(self, mark: LogMark) -> None:
+        """Stops presuming abort in each epoch whose tail the mark shows may be lost."""
+        known = self.epochs.get(mark.epoch_id)
+        for epoch in self.epochs.values() if known is None else [known]:
+            if epoch.whole and epoch is not self.epoch:
+                epoch.whole = False
+                self._effects.write.incomplete_epochs.append(epoch.epoch_id)
+                self._effects.write_is_due = True
+
+    def sweep(self) -> None:
+        if self._clock.is_due(self._rotate_s):
+            self._rotate()
+
+    def _rotate(self) -> None:
+        self._old, self._young, self._young_bytes = self._young, {}, 0
+        self._floor_ms, self._rotated_ms = self._rotated_ms + 1, self._clock.elapsed_ms
+        self._rotate_s = self._clock.now_s + GENERATION_S
+        self._clock.wake_at(self._rotate_s)

@@ -1,0 +1,72 @@
+"""Checks calls, and says what a method's option means for each kind of caller."""
+
+from coordinator.core.effects import Caller, ProtocolViolation
+from coordinator.core.roster import Attachment
+from txcoord import limits
+from txcoord.failures import Refused, reasons
+from txcoord.v1 import participant_pb2 as wire
+from txcoord.v1.coordinator_pb2 import CallContext, Reply
+
+JOINING = (
+    wire.TRANSACTION_OPTION_JOIN,
+    wire.TRANSACTION_OPTION_CREATE_OR_JOIN,
+    wire.TRANSACTION_OPTION_SUPPORTED,
+)
+CREATING = (wire.TRANSACTION_OPTION_CREATE, wire.TRANSACTION_OPTION_CREATE_OR_JOIN)
+# A listed call cannot leave its transaction, or an operation id would not cover it (rule 6).
+LISTABLE = (*JOINING, wire.TRANSACTION_OPTION_CREATE)
+
+
+def find_method(attachment: Attachment, name: str) -> wire.Method:
+    method = attachment.methods.get(name)
+    if method is None:
+        limits.check_name(name, "method name")
+        raise Refused(
+            reasons.REASON_UNKNOWN_METHOD,
+            f'Participant "{attachment.member.name}" has no method "{name}". '
+            f"It has: {', '.join(attachment.methods) or 'none'}.",
+        )
+    return method
+
+
+def not_allowed(attachment: Attachment, method: wire.Method) -> Refused:
+    option = wire.TransactionOption.Name(method.option).removeprefix("TRANSACTION_OPTION_")
+    return Refused(
+        reasons.REASON_TRANSACTION_NOT_ALLOWED,
+        f"{attachment.member.name}.{method.name} is {option}, so it cannot run in a transaction.",
+    )
+
+
+def check_arguments(arguments_json: str) -> None:
+    if arguments_json:
+        limits.check_json(arguments_json, "The arguments")
+
+
+def check_context(context: CallContext) -> None:
+    if context.depth >= limits.MAX_CALL_DEPTH:
+        raise limits.invalid(f"Calls are nested deeper than the limit of {limits.MAX_CALL_DEPTH}.")
+    if context.parent_id:
+        limits.check_transaction_id(context.parent_id)
+
+
+def narrow(outer: CallContext | None, inner: CallContext) -> CallContext:
+    """The context of a call: it can add to its transaction's restrictions, never lift them."""
+    if outer is None:
+        return inner
+    return CallContext(
+        read_only=outer.read_only or inner.read_only,
+        exclusive=outer.exclusive or inner.exclusive,
+        depth=max(outer.depth, inner.depth),
+        parent_id=outer.parent_id or inner.parent_id,
+    )
+
+
+def call_reply(caller: Caller, result: wire.Result) -> Reply:
+    if len(result.results_json) != 1:
+        raise ProtocolViolation("The wrong number of results.")
+    result_json = result.results_json[0]
+    limits.check_size(len(result_json.encode()), "The result")
+    limits.check_json(result_json, "The result")
+    reply = Reply(number=caller.number)
+    reply.call.result_json = result_json
+    return reply

@@ -1,0 +1,97 @@
+"""Operation ids: one attempt at a time, and at most one commit (rule 6)."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import partial
+
+import msgspec
+
+from coordinator.core.deciding import Transactions, in_progress
+from coordinator.core.effects import Effects
+from coordinator.core.records import Findings
+from coordinator.core.replies import already_committed, tell_committed
+from coordinator.core.transaction import Phase, Transaction
+from txcoord.failures import Failure, fail, reasons
+from txcoord.limits import invalid
+from txcoord.v1.coordinator_pb2 import MethodCall
+
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
+_encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
+
+
+def fingerprint(calls: Sequence[MethodCall] = (), request_json: str = "") -> str:
+    """Stands for a request, whatever its spacing and key order."""
+    try:
+        listed = [(c.participant, c.method, _decode(c.arguments_json or "{}")) for c in calls]
+        canonical = _encode([listed, _decode(request_json or "null")])
+    except (msgspec.MsgspecError, ArithmeticError, ValueError) as error:
+        raise invalid(f"The request holds JSON that cannot be read ({error}).") from None
+    return hashlib.sha256(canonical).hexdigest()[:32]
+
+
+class Operations:
+    def __init__(
+        self, effects: Effects, transactions: Transactions, start: Callable[[Transaction], None]
+    ) -> None:
+        self._effects = effects
+        self._transactions = transactions
+        self._start = start
+        # The attempts at each operation id. The first holds it, and the rest wait their turn.
+        self.attempts: dict[str, dict[Transaction, None]] = {}
+        transactions.on_release = self._release
+
+    def claim(self, transaction: Transaction, operation_id: str) -> None:
+        """Starts the transaction once it holds the id and the log shows no commit for it."""
+        attempts = self.attempts.setdefault(operation_id, {})
+        if attempts and not transaction.waits_for_duplicate:
+            holder = next(iter(attempts))
+            same = holder.fingerprint == transaction.fingerprint
+            failure = in_progress(operation_id) if same else _conflict(operation_id)
+            self._transactions.abort(transaction, failure)
+            return
+        transaction.operation_id = operation_id
+        attempts[transaction] = None
+        if len(attempts) == 1:
+            self._check(transaction, operation_id)
+
+    def _release(self, transaction: Transaction) -> None:
+        operation_id = transaction.operation_id or ""
+        attempts = self.attempts[operation_id]
+        was_holder = next(iter(attempts)) is transaction
+        del attempts[transaction]
+        if not attempts:
+            del self.attempts[operation_id]
+        elif was_holder:
+            self._check(next(iter(attempts)), operation_id)
+
+    def _check(self, holder: Transaction, operation_id: str) -> None:
+        self._effects.find_operation(operation_id, partial(self._found, holder, operation_id))
+
+    def _found(self, holder: Transaction, operation_id: str, findings: Findings) -> None:
+        if holder.phase is not Phase.STARTING:
+            return
+        decision = findings.by_operation.get(operation_id)
+        if decision is None:
+            self._start(holder)
+            return
+        # The holder goes last, so that its release starts no further look-up.
+        for attempt in reversed(list(self.attempts[operation_id])):
+            if attempt.fingerprint != decision.fingerprint:
+                self._transactions.abort(attempt, _conflict(operation_id))
+                continue
+            waiters, attempt.waiters = attempt.waiters, []
+            for caller in waiters:
+                tell_committed(
+                    self._effects,
+                    caller,
+                    decision.transaction_id,
+                    decision.results_json,
+                    replayed=True,
+                )
+            self._transactions.abort(attempt, already_committed(decision.transaction_id))
+
+
+def _conflict(operation_id: str) -> Failure:
+    message = f'Operation id "{operation_id}" is bound to a different request.'
+    return fail(reasons.REASON_OPERATION_ID_CONFLICT, message)

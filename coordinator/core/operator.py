@@ -1,0 +1,138 @@
+"""What an operator can see and do."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from coordinator.core.clock import Clock
+from coordinator.core.confirmations import Confirmations
+from coordinator.core.deciding import Transactions
+from coordinator.core.effects import Effects
+from coordinator.core.history import History, Verdict
+from coordinator.core.records import NEVER_MS, Decision, Findings
+from coordinator.core.recovery import Recovery
+from coordinator.core.roster import Member, Roster
+from coordinator.core.stats import Gauges
+from txcoord import limits
+from txcoord.failures import Failure
+from txcoord.v1 import operator_pb2 as wire
+
+# Called once, with None when the change is durable.
+Done = Callable[[Failure | None], None]
+
+_MAX_LISTED_IDS = 1_000
+
+
+@dataclass
+class Operator:
+    clock: Clock
+    effects: Effects
+    history: History
+    roster: Roster
+    transactions: Transactions
+    confirmations: Confirmations
+    recovery: Recovery
+    _resolving: set[str] = field(default_factory=set)
+
+    def gauges(self) -> Gauges:
+        members = self.roster.members.values()
+        unconfirmed = [c for c in self.confirmations.pending.values() if c.unacknowledged]
+        times_s = [t.began_s for t in self.transactions.open.values()]
+        times_s += [c.decided_s for c in unconfirmed]
+        return Gauges(
+            open=len(times_s),
+            in_doubt=len({t for member in members for t in _in_doubt(member)}),
+            stuck=sum(map(self.confirmations.is_stuck, unconfirmed)),
+            heuristic=len({h.transaction_id for h in self.confirmations.heuristics}),
+            oldest_age_s=self.clock.now_s - min(times_s, default=self.clock.now_s),
+            attached=sum(bool(member.attachments) for member in members),
+            quarantined=sum(bool(member.quarantined) for member in members),
+        )
+
+    def participants(self) -> wire.ListParticipantsResponse:
+        pending = self.confirmations.pending.values()
+        unconfirmed = Counter(member for c in pending for member in c.unacknowledged)
+        response = wire.ListParticipantsResponse()
+        for name, member in sorted(self.roster.members.items()):
+            heuristics = [h for h in self.confirmations.heuristics if h.participant == name]
+            response.participants.add(
+                name=name,
+                attachments=len(member.attachments),
+                store_id=member.registration.store_id if member.registration else "",
+                quarantine=member.quarantined[-1].quarantine if member.quarantined else "",
+                in_doubt=_in_doubt(member)[:_MAX_LISTED_IDS],
+                unconfirmed=unconfirmed[member],
+                heuristic=[h.transaction_id for h in heuristics[:_MAX_LISTED_IDS]],
+            )
+        return response
+
+    def accept(self, name: str, done: Done) -> None:
+        member = self.roster.known(name)
+        if not member.quarantined:
+            raise limits.invalid(f'Participant "{name}" is not quarantined.')
+        if member.attachments:
+            raise limits.invalid(f'The holder of the name "{name}" is attached. Stop it first.')
+        if len({a.hello.store_id for a in member.quarantined}) > 1:
+            raise limits.invalid(f'Several stores ask for the name "{name}". Stop all but one.')
+        candidates, member.quarantined = member.quarantined, []
+        self.roster.register(candidates[-1])
+        for candidate in candidates:
+            if candidate.peer in self.roster.attachments:
+                self.recovery.welcome(candidate)
+        self.effects.notice("warning", "operator accepted a store", participant=name)
+        self.effects.when_durable(lambda: done(None))
+
+    def resolve(self, transaction_id: str, commit: bool, done: Done) -> None:
+        limits.check_transaction_id(transaction_id)
+        if transaction_id.startswith(self.history.epoch.epoch_id):
+            raise limits.invalid(f"The log has the whole history of {transaction_id}.")
+        if transaction_id in self._resolving:
+            raise limits.invalid(f"Transaction {transaction_id} is being resolved.")
+        self._resolving.add(transaction_id)
+
+        def found(findings: Findings) -> None:
+            verdict = self.history.verdict(transaction_id, findings)
+            if verdict is Verdict.MISSING:
+                # Kept for good, since a branch may turn up at any later time.
+                decision = Decision(transaction_id, expires_ms=NEVER_MS, committed=commit)
+                self.effects.write.decisions.append(decision)
+                self.effects.when_durable(resolved)
+            elif verdict is (Verdict.COMMITTED if commit else Verdict.ABORTED):
+                resolved()
+            else:
+                self._resolving.discard(transaction_id)
+                message = f"The log has transaction {transaction_id} as {verdict.name.lower()}."
+                done(limits.invalid(message).failure)
+
+        def resolved() -> None:
+            self._resolving.discard(transaction_id)
+            self.effects.notice(
+                "warning", "operator resolved", transaction=transaction_id, commit=commit
+            )
+            for member in self.roster.members.values():
+                member.in_doubt.pop(transaction_id, None)
+                for attachment in member.attachments:
+                    if transaction_id in attachment.in_doubt:
+                        del attachment.in_doubt[transaction_id]
+                        self.recovery.answer(attachment, transaction_id)
+            done(None)
+
+        self.effects.find_transaction(transaction_id, found)
+
+    def clear_heuristic(self, transaction_id: str, done: Done) -> None:
+        heuristics = self.confirmations.heuristics
+        found = [h for h in heuristics if h.transaction_id == transaction_id]
+        if not found:
+            raise limits.invalid(f"{transaction_id[:64]!r} has no heuristic outcome.")
+        for heuristic in found:
+            del heuristics[heuristic]
+        self.effects.write.cleared_heuristics.append(transaction_id)
+        self.effects.notice("warning", "operator cleared a heuristic", transaction=transaction_id)
+        self.effects.when_durable(lambda: done(None))
+
+
+def _in_doubt(member: Member) -> list[str]:
+    found = dict(member.in_doubt)
+    for attachment in (*member.attachments, *member.quarantined):
+        found.update(attachment.in_doubt)
+    return list(found)

@@ -1,0 +1,145 @@
+"""Answers questions about transactions that are no longer, or not yet, open (rules 2, 4, 5)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator.core.deciding import Transactions
+from coordinator.core.effects import Caller, Effects
+from coordinator.core.history import History, Verdict
+from coordinator.core.operations import Operations
+from coordinator.core.records import Decision, Findings
+from coordinator.core.replies import already_committed, tell_aborted, tell_committed
+from coordinator.core.settings import MAX_LOOKUPS
+from txcoord import limits
+from txcoord.failures import Failure, Refused, fail, is_abort, reasons
+from txcoord.v1 import coordinator_pb2 as wire
+
+# A commit, a definite abort, or a failure with OUTCOME_UNKNOWN.
+Ending = Decision | Failure
+
+
+@dataclass
+class Outcomes:
+    effects: Effects
+    history: History
+    transactions: Transactions
+    operations: Operations
+
+    def find(self, transaction_id: str, then: Callable[[Ending], None]) -> None:
+        """How a transaction that is not open ended. One that never started is barred."""
+        limits.check_transaction_id(transaction_id)
+        if abort := self.history.recent_abort(transaction_id):
+            then(abort)
+        elif self.history.may_start(transaction_id):
+            abort = _no_commit(transaction_id, "it never began")
+            self.history.remember(transaction_id, abort)
+            then(abort)
+        elif self.history.is_from_the_future(transaction_id):
+            then(unknown(transaction_id, "this coordinator never issued its stamp"))
+        elif len(self.effects.lookups.continuations) >= MAX_LOOKUPS:
+            then(unknown(transaction_id, "too many questions await the log; ask again"))
+        else:
+            self.effects.find_transaction(
+                transaction_id, lambda findings: then(self._ending(transaction_id, findings))
+            )
+
+    def _ending(self, transaction_id: str, findings: Findings) -> Ending:
+        match self.history.verdict(transaction_id, findings):
+            case Verdict.COMMITTED:
+                return findings.by_transaction[transaction_id]
+            case Verdict.ABORTED:
+                return _no_commit(transaction_id, "the log holds no commit for it")
+            case Verdict.PRUNED:
+                return unknown(transaction_id, "it is older than the retention period")
+            case Verdict.MISSING:
+                return unknown(transaction_id, "this log does not hold the history of its epoch")
+
+    def answer_late(self, caller: Caller, transaction_id: str) -> None:
+        """Answers a request that names a transaction which is not open."""
+        self.find(transaction_id, partial(self._answer_late, caller))
+
+    def _answer_late(self, caller: Caller, ending: Ending) -> None:
+        if isinstance(ending, Failure):
+            if is_abort(ending):
+                tell_aborted(self.effects, caller, ending)
+            else:
+                self.effects.fail(caller, ending)
+        elif caller.kind == "commit":
+            tell_committed(self.effects, caller, ending.transaction_id, ())
+        else:
+            self.effects.fail(caller, already_committed(ending.transaction_id))
+
+    def answer_unstartable(self, caller: Caller, transaction_id: str, digest: str | None) -> None:
+        """Answers a request to start under an id that is used, barred or stale."""
+
+        def answer(ending: Ending) -> None:
+            if isinstance(ending, Failure):
+                if is_abort(ending) and not self.history.recent_abort(transaction_id):
+                    ending = fail(reasons.REASON_STALE_ID, f"Id {transaction_id} is too old.")
+                self.effects.fail(caller, ending)
+            elif digest is not None and ending.fingerprint == digest:
+                tell_committed(self.effects, caller, transaction_id, ending.results_json)
+            else:
+                self.effects.fail(caller, in_use(transaction_id))
+
+        self.find(transaction_id, answer)
+
+    def on_query(self, caller: Caller, query: wire.GetOutcomeRequest) -> None:
+        if bool(query.transaction_id) == bool(query.operation_id):
+            raise limits.invalid("Give either a transaction id or an operation id.")
+        if len(self.effects.lookups.continuations) >= MAX_LOOKUPS:
+            raise Refused(reasons.REASON_OVERLOADED, "Too many questions await the log.")
+        if operation_id := query.operation_id:
+            limits.check_name(operation_id, "operation id")
+            was_pending = operation_id in self.operations.attempts
+            found = partial(self._report_operation, caller, operation_id, was_pending)
+            self.effects.find_operation(operation_id, found)
+        elif query.transaction_id in self.transactions.open:
+            self._reply(caller, wire.OUTCOME_PENDING, query.transaction_id)
+        else:
+            self.find(query.transaction_id, partial(self._report, caller))
+
+    def _report_operation(
+        self, caller: Caller, operation_id: str, was_pending: bool, findings: Findings
+    ) -> None:
+        if decision := findings.by_operation.get(operation_id):
+            self._report(caller, decision)
+        elif was_pending or operation_id in self.operations.attempts:
+            self._reply(caller, wire.OUTCOME_PENDING)
+        else:
+            # Not ABORTED, which is final: a request that is still on its way may commit the id.
+            self._reply(caller, wire.OUTCOME_UNKNOWN)
+
+    def _report(self, caller: Caller, ending: Ending) -> None:
+        if isinstance(ending, Decision):
+            response = self._reply(caller, wire.OUTCOME_COMMITTED, ending.transaction_id)
+            response.results_json.extend(ending.results_json)
+        else:
+            outcome = wire.OUTCOME_ABORTED if is_abort(ending) else wire.OUTCOME_UNKNOWN
+            self._reply(caller, outcome, ending.transaction_id).failure.CopyFrom(ending)
+
+    def _reply(
+        self, caller: Caller, outcome: wire.Outcome.ValueType, transaction_id: str = ""
+    ) -> wire.GetOutcomeResponse:
+        response = wire.GetOutcomeResponse(outcome=outcome, transaction_id=transaction_id)
+        reply = wire.Reply(number=caller.number, get_outcome=response)
+        self.effects.replies[caller.peer].append(reply)
+        return reply.get_outcome
+
+
+def unknown(transaction_id: str, cause: str) -> Failure:
+    message = f"The outcome of transaction {transaction_id} is unknown: {cause}."
+    failure = fail(reasons.REASON_OUTCOME_UNKNOWN, message)
+    failure.transaction_id = transaction_id
+    return failure
+
+
+def in_use(transaction_id: str) -> Failure:
+    return unknown(transaction_id, "an earlier request used this id, so ask GetOutcome")
+
+
+def _no_commit(transaction_id: str, cause: str) -> Failure:
+    failure = fail(reasons.REASON_INTERRUPTED, f"The transaction changed nothing: {cause}.")
+    failure.transaction_id = transaction_id
+    return failure

@@ -1,0 +1,85 @@
+"""What the core keeps in the decision log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+NEVER_MS = 1 << 62
+
+
+class Decision(Struct, array_like=True):
+    """A commit, or an operator's abort. Every other abort is presumed."""
+
+    transaction_id: str
+    # The participants that wrote, and so must acknowledge.
+    participants: Sequence[str] = ()
+    results_json: Sequence[str] = ()
+    operation_id: str | None = None
+    fingerprint: str | None = None
+    # In the log's elapsed time. None until every participant has acknowledged.
+    expires_ms: int | None = None
+    committed: bool = True
+
+
+class Registration(Struct, array_like=True):
+    """The store that holds a participant's name."""
+
+    name: str
+    store_id: str
+    position: int = 0
+    # A log mark of this store's that does not fit this log, and that an operator accepted.
+    accepted_mark: str = ""
+
+
+class Heuristic(Struct, array_like=True, frozen=True):
+    transaction_id: str
+    participant: str
+    # What was decided, and what the branch did not do.
+    committed: bool
+
+
+class EpochRecord(Struct, array_like=True):
+    epoch_id: str
+    # How many writes of the epoch the log holds.
+    position: int = 0
+    # Whether an absent id proves an abort.
+    whole: bool = True
+
+
+@dataclass
+class Recovered:
+    """What a new epoch starts from. It does not grow with finished history."""
+
+    log_id: str
+    elapsed_ms: int
+    # Oldest first. The last one is the new epoch.
+    epochs: list[EpochRecord]
+    unconfirmed: list[Decision]
+    registrations: list[Registration]
+    heuristics: list[Heuristic]
+
+
+@dataclass
+class LogWrite:
+    """One atomic write, applied in the order of the fields."""
+
+    position: int = 0
+    elapsed_ms: int = 0
+    decisions: list[Decision] = field(default_factory=list)
+    # Transaction id and `expires_ms`, for decisions that every participant has acknowledged.
+    confirmed: list[tuple[str, int]] = field(default_factory=list)
+    registrations: list[Registration] = field(default_factory=list)
+    heuristics: list[Heuristic] = field(default_factory=list)
+    cleared_heuristics: list[str] = field(default_factory=list)
+    incomplete_epochs: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Findings:
+    """The answer to a batch of look-ups, read at one instant."""
+
+    by_transaction: dict[str, Decision]
+    by_operation: dict[str, Decision]
+    # By epoch id: decisions stamped below this may have been pruned.
+    watermarks_ms: dict[str, int]

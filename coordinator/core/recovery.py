@@ -1,0 +1,140 @@
+"""Attaching and detaching, and the branches that a participant finds left over (rules 11-15)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator.core.confirmations import Confirmations
+from coordinator.core.deadlocks import Deadlocks
+from coordinator.core.deciding import Transactions
+from coordinator.core.effects import Effects, ProtocolViolation
+from coordinator.core.history import History, Verdict
+from coordinator.core.outside import OutsideCalls
+from coordinator.core.records import Findings, Heuristic
+from coordinator.core.roster import Attachment, Roster
+from coordinator.core.settings import MAX_LOOKUPS, Settings
+from txcoord import limits
+from txcoord.v1 import participant_pb2 as wire
+
+
+@dataclass
+class Recovery:
+    settings: Settings
+    effects: Effects
+    history: History
+    roster: Roster
+    transactions: Transactions
+    confirmations: Confirmations
+    outside: OutsideCalls
+    deadlocks: Deadlocks
+
+    def on_hello(self, peer: int, hello: wire.Hello, position: int) -> None:
+        attachment = self.roster.greet(peer, hello, position)
+        if not attachment.quarantine:
+            self.welcome(attachment)
+        elif self.settings.dev and not attachment.member.attachments:
+            self.roster.register(attachment)
+            self.welcome(attachment)
+        else:
+            quarantine = wire.Quarantine(message=attachment.quarantine)
+            self.effects.messages[peer].append(wire.ToParticipant(quarantine=quarantine))
+            self.effects.notice("error", attachment.quarantine, participant=hello.name)
+
+    def welcome(self, attachment: Attachment) -> None:
+        member = attachment.member
+        for other in list(member.attachments):
+            if not (other.hello.shared and attachment.hello.shared):
+                self.hang_up(other.peer, "Another process attached with this store.")
+        self.roster.admit(attachment)
+        self.confirmations.resend(member)
+        self.on_inquiry(attachment, attachment.hello.prepared, skip_pending=True)
+        # Decisions go first, so that parked work does not wait on locks that they free.
+        self.confirmations.flush()
+        for key in list(member.parked):
+            if resume := member.parked.pop(key, None):
+                resume()
+
+    def hang_up(self, peer: int, message: str) -> None:
+        self.on_detach(peer)
+        goodbye = wire.Goodbye(message=message)
+        self.effects.messages[peer].append(wire.ToParticipant(goodbye=goodbye))
+        self.effects.hangups.append(peer)
+
+    def on_detach(self, peer: int) -> None:
+        attachment = self.roster.attachments.get(peer)
+        if attachment is None:
+            return
+        self.roster.remove(attachment)
+        self.deadlocks.reports.pop(attachment, None)
+        self.transactions.abort_branches_on(attachment)
+        self.outside.fail_calls_on(attachment)
+        self.confirmations.resend(attachment.member)
+
+    def on_inquiry(
+        self, attachment: Attachment, transaction_ids: Sequence[str], skip_pending: bool = False
+    ) -> None:
+        asked = dict.fromkeys(transaction_ids)
+        attachment.in_doubt = {t: None for t in attachment.in_doubt if t in asked}
+        for transaction_id in asked:
+            if transaction_id in self.transactions.open:
+                continue
+            if (confirmation := self.confirmations.pending.get(transaction_id)) is None:
+                self.answer(attachment, transaction_id)
+            elif not (skip_pending and attachment.member in confirmation.unacknowledged):
+                self.confirmations.send_commit(attachment, transaction_id)
+
+    def answer(self, attachment: Attachment, transaction_id: str) -> None:
+        """Sends the log's decision on a prepared branch, if it has one."""
+        self._find(transaction_id, partial(self._decide, attachment, transaction_id))
+
+    def _decide(self, attachment: Attachment, transaction_id: str, verdict: Verdict) -> None:
+        if not attachment.accepted:
+            return
+        if verdict is Verdict.COMMITTED:
+            self.confirmations.send_commit(attachment, transaction_id)
+        elif verdict is not Verdict.MISSING:
+            # A commit is pruned only after this participant has acknowledged it.
+            decide = wire.Decide(transaction_ids=[transaction_id])
+            self.effects.messages[attachment.peer].append(wire.ToParticipant(decide=decide))
+        elif transaction_id not in attachment.in_doubt:
+            if not attachment.in_doubt:
+                self.effects.notice(
+                    "error",
+                    "branches are in doubt, as this log lacks their history; "
+                    "see txcoord participants",
+                    participant=attachment.member.name,
+                )
+            attachment.in_doubt[transaction_id] = None
+
+    def on_acknowledge(self, attachment: Attachment, message: wire.Acknowledge) -> None:
+        pending, member, vanished = self.confirmations.pending, attachment.member, message.vanished
+        for transaction_id in message.transaction_ids:
+            if confirmation := pending.get(transaction_id):
+                self.confirmations.acknowledge(confirmation, member, vanished)
+            elif not vanished and transaction_id not in self.transactions.open:
+                self._find(transaction_id, partial(self._forget, attachment, transaction_id))
+
+    def _forget(self, attachment: Attachment, transaction_id: str, verdict: Verdict) -> None:
+        """Deals with evidence of a commit that the coordinator is not waiting for."""
+        forget = partial(self.confirmations.send_forget, attachment, transaction_id)
+        if verdict is Verdict.ABORTED:
+            heuristic = Heuristic(transaction_id, attachment.member.name, committed=False)
+            self.confirmations.add_heuristic(heuristic)
+            self.effects.when_durable(forget)
+        elif verdict is not Verdict.MISSING:
+            # With history missing, the evidence is all that an operator has to go by.
+            forget()
+
+    def _find(self, transaction_id: str, then: Callable[[Verdict], None]) -> None:
+        limits.check_transaction_id(transaction_id)
+        if self.history.may_start(transaction_id) or self.history.is_from_the_future(
+            transaction_id
+        ):
+            raise ProtocolViolation(f"Transaction {transaction_id} never began.")
+
+        def found(findings: Findings) -> None:
+            then(self.history.verdict(transaction_id, findings))
+
+        # Past the bound the question is dropped, and the participant asks again.
+        if len(self.effects.lookups.continuations) < MAX_LOOKUPS:
+            self.effects.find_transaction(transaction_id, found)

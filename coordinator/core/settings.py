@@ -1,0 +1,40 @@
+"""What an operator can set, and the coordinator's fixed bounds."""
+
+from dataclasses import dataclass
+
+MAX_OPEN_BYTES = 256 << 20
+MAX_LOOKUPS = 50_000
+MAX_PARTICIPANTS = 10_000
+MAX_ATTACHMENTS_PER_NAME = 256
+MAX_CALLS_PER_TRANSACTION = 100_000
+MAX_WAITERS_PER_TRANSACTION = 64
+
+# Ended ids are remembered in two generations. One closes at either bound.
+GENERATION_S = 30.0
+GENERATION_BYTES = 8 << 20
+
+# How long a caller's reply waits for branches on shared databases to confirm.
+CONFIRMATION_WAIT_S = 2.0
+FIRST_CONFIRMATION_RETRY_S = 1.0
+# A write that nobody waits for rides along with the next decision, or goes after this long.
+LAZY_WRITE_S = 0.05
+# An idle log saves its elapsed time this often.
+CLOCK_SAVE_S = 60.0
+PRUNE_INTERVAL_S = 1.0
+PRUNE_BATCH = 2_000
+# Timers that fall due within this long of each other fire in one sweep.
+TIMER_SLACK_S = 0.01
+
+
+@dataclass(frozen=True)
+class Settings:
+    transaction_timeout_s: float = 10.0
+    prepare_timeout_s: float = 20.0
+    ping_interval_s: float = 60.0
+    confirmation_retry_delay_s: float = 30.0
+    confirmation_retry_limit: int = 3
+    retention_s: float = 3600.0
+    operation_retention_s: float = 24 * 3600.0
+    max_open: int = 10_000
+    max_open_per_participant: int = 5_000
+    dev: bool = False

@@ -1,0 +1,97 @@
+"""An undecided transaction and its branches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from coordinator.core.effects import BrokenInvariant, Caller
+from coordinator.core.roster import Attachment, Member
+from txcoord.v1.coordinator_pb2 import CallContext, MethodCall
+
+
+class Phase(IntEnum):
+    # Waits for its operation id, or for the participants of its listed calls.
+    STARTING = 1
+    # Takes calls and joins.
+    ACTIVE = 2
+    # Waits for votes.
+    PREPARING = 3
+    # Its commit record is on the way to the log. Nothing can abort it now.
+    DECIDING = 4
+    COMMITTED = 5
+    ABORTED = 6
+
+
+_NEXT = {
+    Phase.STARTING: {Phase.ACTIVE, Phase.PREPARING, Phase.ABORTED},
+    # Back to STARTING when `Transact` takes over an id from `Begin`.
+    Phase.ACTIVE: {Phase.STARTING, Phase.PREPARING, Phase.ABORTED},
+    Phase.PREPARING: {Phase.DECIDING, Phase.COMMITTED, Phase.ABORTED},
+    Phase.DECIDING: {Phase.COMMITTED},
+    Phase.COMMITTED: set(),
+    Phase.ABORTED: set(),
+}
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    attachment: Attachment
+    # Calls relayed and joins granted. The vote must cover exactly these.
+    calls: int = 0
+    # The wire's ballot, 0 until it votes.
+    ballot: int = 0
+    # For listed calls: where this branch's results belong.
+    slots: Sequence[int] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Invocation:
+    """A relayed call that has not been answered. Listed calls have no caller of their own."""
+
+    member: Member
+    caller: Caller | None
+    attachment: Attachment | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Transaction:
+    id: str
+    age: int
+    began_s: float
+    deadline_s: float
+    # None when everything is at its default.
+    context: CallContext | None = None
+    phase: Phase = Phase.STARTING
+    # What the caller asked for, or 0.
+    timeout_s: float = 0.0
+    # The client stream whose end aborts it, until commit is requested.
+    owner: int | None = None
+    size_bytes: int = 0
+    operation_id: str | None = None
+    fingerprint: str | None = None
+    waits_for_duplicate: bool = True
+    # Everyone who awaits the decision, or the start.
+    waiters: list[Caller] = field(default_factory=list)
+    branches: dict[str, Branch] = field(default_factory=dict)
+    invocations: dict[int, Invocation] = field(default_factory=dict)
+    call_count: int = 0
+    call_ids: set[str] | None = None
+    # Each ticket's context, or None once it is used.
+    tickets: dict[str, CallContext | None] | None = None
+    # Where it is parked: on a participant while STARTING.
+    parked_on: Member | None = None
+    listed: Sequence[MethodCall] = ()
+    # Prepare travels with the listed calls.
+    one_round: bool = False
+    # The coordinator made the id and nobody knows it yet, so an attempt can be run again.
+    anonymous: bool = False
+    results_json: list[str] = field(default_factory=list)
+    votes_missing: int = 0
+    prepare_began_s: float = 0.0
+    # Whether `deadline_s` is the prepare timeout's.
+    awaits_votes_only: bool = False
+
+    def enter(self, phase: Phase) -> None:
+        if phase not in _NEXT[self.phase]:
+            raise BrokenInvariant(f"{self.id} cannot go from {self.phase.name} to {phase.name}")
+        self.phase = phase

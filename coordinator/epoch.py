@@ -1,0 +1,251 @@
+"""Runs one core: feeds it streams, the log and the time, and carries out its effects."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable
+from itertools import count
+from typing import Any, ParamSpec
+
+import structlog
+
+from coordinator.core.core import Core
+from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, Settings
+from coordinator.core.stats import Stats
+from coordinator.log import DecisionLog
+from txcoord.failures import fail, reasons
+from txcoord.link import Link, Stream
+from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
+from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, ToParticipant
+
+P = ParamSpec("P")
+
+_UNARY_PEER = 0
+
+
+class EpochEnded(Exception):
+    """The epoch ended before the request was answered, so its result is in doubt."""
+
+
+class LogFailed(Exception):
+    """A log operation failed, with a result that only the next epoch can learn."""
+
+
+class Epoch:
+    def __init__(
+        self,
+        core: Core,
+        log: DecisionLog,
+        settings: Settings,
+        stats: Stats,
+        clock: Callable[[], float],
+        logger: structlog.typing.FilteringBoundLogger,
+    ) -> None:
+        self.core = core
+        self._log = log
+        self._settings = settings
+        self._stats = stats
+        self._clock = clock
+        self._logger = logger
+        self._loop = asyncio.get_running_loop()
+        self._numbers = count(1)
+        self._clients: dict[int, Stream[Reply, ExchangeResponse, ExchangeRequest]] = {}
+        self._participants: dict[int, Stream[ToParticipant, AttachResponse, AttachRequest]] = {}
+        self._unary: dict[int, asyncio.Future[Reply]] = {}
+        self._log_work = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_s = math.inf
+        self._prune_timer: asyncio.TimerHandle | None = None
+        self._prune_is_due = True
+        self._stopping = False
+        self._crash: Exception | None = None
+        self.ended = asyncio.Event()
+
+    def step(self, event: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Gives the core one event. An error in the core ends the epoch, and then the process."""
+        if self.ended.is_set():
+            return
+        try:
+            self.core.advance(self._clock())
+            event(*args, **kwargs)
+            self._carry_out()
+        except Exception as error:
+            self._crash = error
+            self._end()
+
+    def _carry_out(self) -> None:
+        core, effects = self.core, self.core.effects
+        core.confirmations.flush()
+        for peer, messages in effects.messages.items():
+            if attachment := self._participants.get(peer):
+                for message in messages:
+                    attachment.put(message)
+        effects.messages.clear()
+        for peer, replies in effects.replies.items():
+            if stream := self._clients.get(peer):
+                for reply in replies:
+                    stream.put(reply)
+            elif peer == _UNARY_PEER:
+                for reply in replies:
+                    if (future := self._unary.get(reply.number)) and not future.done():
+                        future.set_result(reply)
+        effects.replies.clear()
+        while effects.hangups:
+            if attachment := self._participants.pop(effects.hangups.pop(), None):
+                attachment.finish()
+        for level, event, fields in effects.notices:
+            getattr(self._logger, level)(event, **fields)
+        effects.notices.clear()
+        if effects.write_is_due or effects.lookups.continuations:
+            self._log_work.set()
+        if core.clock.wake_s < self._timer_s:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_s = core.clock.wake_s
+            self._timer = self._loop.call_later(self._timer_s - core.clock.now_s, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer_s = math.inf
+        self.step(self.core.tick)
+
+    # Peers
+
+    async def ask(self, request: Request) -> Reply:
+        """One unary request. Cancelling this does not reach the core."""
+        request.number = number = next(self._numbers)
+        future: asyncio.Future[Reply] = self._loop.create_future()
+        self._unary[number] = future
+        try:
+            self.step(self.core.on_request, _UNARY_PEER, request)
+            if self.ended.is_set() and not future.done():
+                raise EpochEnded
+            return await future
+        finally:
+            del self._unary[number]
+
+    def tell(self, request: Request) -> None:
+        """A request whose reply nobody wants."""
+        self.step(self.core.on_request, _UNARY_PEER, request)
+
+    async def serve_client(self, link: Link[ExchangeResponse, ExchangeRequest]) -> None:
+        peer = next(self._numbers)
+        stream = self._clients[peer] = Stream(link, self._wrap_replies)
+
+        def on_requests(batch: ExchangeRequest) -> None:
+            for request in batch.requests:
+                self.core.on_request(peer, request)
+
+        if self.core.transactions.draining:
+            stream.put(_stopping())
+        try:
+            await stream.run(lambda batch: self.step(on_requests, batch))
+        finally:
+            del self._clients[peer]
+            self.step(self.core.on_client_gone, peer)
+
+    def _wrap_replies(self, replies: list[Reply]) -> ExchangeResponse:
+        return ExchangeResponse(
+            replies=replies,
+            id_prefix=self.core.history.id_prefix(),
+            transaction_timeout_ms=round(self._settings.transaction_timeout_s * 1000),
+            prepare_timeout_ms=round(self._settings.prepare_timeout_s * 1000),
+        )
+
+    async def serve_participant(self, link: Link[AttachResponse, AttachRequest]) -> None:
+        peer = next(self._numbers)
+        stream = self._participants[peer] = Stream(link, self._wrap_messages)
+
+        def on_batch(batch: AttachRequest) -> None:
+            if peer in self._participants:
+                self.step(self.core.on_participant_batch, peer, batch)
+
+        try:
+            await stream.run(on_batch)
+        finally:
+            self._participants.pop(peer, None)
+            self.step(self.core.on_participant_gone, peer)
+
+    def _wrap_messages(self, messages: list[ToParticipant]) -> AttachResponse:
+        return AttachResponse(messages=messages, log_position=self.core.history.epoch.position)
+
+    # The log
+
+    async def run(self) -> None:
+        """Serves until `stop`. Raises LogFailed, or an error of the core's."""
+        self.step(self.core.tick)
+        try:
+            while not self.ended.is_set():
+                self._log_work.clear()
+                stopping = self._stopping
+                self.core.effects.write_is_due |= stopping
+                await self._use_log()
+                if stopping:
+                    break
+                await self._log_work.wait()
+        finally:
+            self._end()
+        if self._crash is not None:
+            raise self._crash
+
+    async def _use_log(self) -> None:
+        """Group commit: all that was asked for during the last write goes in this one."""
+        core = self.core
+        core.advance(self._clock())
+        write, lookups = core.take_write(), core.take_lookups()
+        try:
+            if write is not None:
+                began_s = self._clock()
+                await self._log.write(write)
+                self._stats.log_write_s.observe(self._clock() - began_s)
+                self.step(core.written, write)
+            if lookups is not None:
+                findings = await self._log.find(lookups.transaction_ids, lookups.operation_ids)
+                self.step(core.found, lookups, findings)
+            if self._prune_is_due:
+                if await self._log.prune(core.clock.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
+                    self._log_work.set()
+                else:
+                    self._prune_is_due = False
+                    self._prune_timer = self._loop.call_later(PRUNE_INTERVAL_S, self._prune_soon)
+        except Exception as error:
+            raise LogFailed from error
+
+    def _prune_soon(self) -> None:
+        self._prune_is_due = True
+        self._log_work.set()
+
+    # Stopping
+
+    async def stop(self, grace_s: float) -> None:
+        """Refuses new work, finishes what it can, saves the clock, and makes `run` return."""
+        self.step(self.core.drain)
+        for stream in self._clients.values():
+            stream.put(_stopping())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace_s):
+                while not (self.core.is_idle or self.ended.is_set()):
+                    await asyncio.sleep(0.01)
+        self._stopping = True
+        self._log_work.set()
+
+    def _end(self) -> None:
+        if self.ended.is_set():
+            return
+        self.ended.set()
+        self._log_work.set()
+        for timer in (self._timer, self._prune_timer):
+            if timer is not None:
+                timer.cancel()
+        streams: list[Stream[Any, Any, Any]] = [
+            *self._clients.values(),
+            *self._participants.values(),
+        ]
+        for stream in streams:
+            stream.finish()
+        for future in self._unary.values():
+            if not future.done():
+                future.set_exception(EpochEnded())
+
+
+def _stopping() -> Reply:
+    return Reply(failure=fail(reasons.REASON_NOT_SERVING, "The coordinator is stopping."))

@@ -1,0 +1,39 @@
+"""The decision log seam."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from coordinator.core.records import Findings, LogWrite, Recovered
+
+
+class LogUnusable(Exception):
+    """The log cannot be used, and trying again will not help. The message says why."""
+
+
+class DecisionLog(Protocol):
+    """Used by one task, one call at a time.
+
+    Any call may raise. A write that raises may have landed, or may land later, but never after a
+    later `open` has read the log.
+    """
+
+    async def open(self, epoch_id: str, new_log_id: str, *, restored: bool = False) -> Recovered:
+        """Durably starts an epoch, and only then reads. An empty log takes `new_log_id`.
+
+        With `restored`, the epoch that was newest is marked as not whole in the same write.
+        """
+
+    async def write(self, write: LogWrite) -> None:
+        """Makes all of it durable or none, and only if this epoch is still the newest."""
+
+    async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
+        """Reads the decisions, and the watermarks of the transactions' epochs."""
+
+    async def prune(self, elapsed_ms: int, limit: int) -> int:
+        """Deletes up to `limit` expired decisions and raises their epochs' watermarks, atomically.
+
+        Returns how many went. Writes nothing if none has expired.
+        """
+
+    async def close(self) -> None:
+        """Never fails, also when `open` did. The log can be opened again."""

@@ -1,0 +1,204 @@
+"""The decision log in one SQLite file.
+
+Each operation is one statement, with its rows passed as JSON. That costs one thread hop and one
+release of the GIL, where `executemany` would compete for the GIL at every row.
+"""
+
+import contextlib
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+import msgspec
+
+from coordinator.core.records import (
+    Decision,
+    EpochRecord,
+    Findings,
+    Heuristic,
+    LogWrite,
+    Recovered,
+    Registration,
+)
+from coordinator.log import LogUnusable
+from txcoord import ids
+from txcoord.sqlite import Format, Unusable, diagnose, open_database
+
+FILE_NAME = "log.sqlite"
+FORMAT = Format(
+    "decision log",
+    application_id=0x7478636C,
+    version=1,
+    schema="""
+    create table meta (log_id text not null, elapsed_ms integer not null);
+    create table epochs (
+        number integer primary key,
+        epoch_id text not null unique,
+        position integer not null default 0,
+        whole integer not null default 1,
+        watermark_ms integer not null default 0
+    );
+    -- `record` is the Decision as written. Only the column's `expires_ms` is current.
+    create table decisions (
+        transaction_id text primary key,
+        operation_id text,
+        expires_ms integer,
+        record text not null
+    );
+    create unique index by_operation on decisions (operation_id) where operation_id is not null;
+    create index by_expiry on decisions (expires_ms);
+    create table participants (name text primary key, record text not null);
+    create table heuristics (transaction_id text not null, record text primary key);
+    """,
+)
+
+# A trigger runs many statements as one. These are temporary, and so no part of the format.
+_PROCEDURES = """
+create temp view do_open (epoch_id, log_id, restored) as select 0, 0, 0;
+create temp trigger on_open instead of insert on do_open begin
+    insert into meta select new.log_id, 0 where not exists (select 1 from meta);
+    update epochs set whole = 0 where new.restored and number = (select max(number) from epochs);
+    insert into epochs (epoch_id) values (new.epoch_id);
+end;
+
+create temp view do_confirm (transaction_id, expires_ms) as select 0, 0;
+create temp trigger on_confirm instead of insert on do_confirm begin
+    update decisions set expires_ms = new.expires_ms where transaction_id = new.transaction_id;
+end;
+
+create temp view do_write (
+    epoch_id, position, elapsed_ms, decisions, confirmed, participants, heuristics, cleared,
+    incomplete
+) as select 0, 0, 0, 0, 0, 0, 0, 0, 0;
+create temp trigger on_write instead of insert on do_write begin
+    update meta set elapsed_ms = new.elapsed_ms;
+    update epochs set position = new.position where epoch_id = new.epoch_id;
+    insert into decisions
+        select json_extract(value, '$[0]'), json_extract(value, '$[3]'),
+            json_extract(value, '$[5]'), value
+        from json_each(new.decisions);
+    insert into do_confirm select key, value from json_each(new.confirmed);
+    replace into participants
+        select json_extract(value, '$[0]'), value from json_each(new.participants);
+    replace into heuristics
+        select json_extract(value, '$[0]'), value from json_each(new.heuristics);
+    delete from heuristics where transaction_id in (select value from json_each(new.cleared));
+    update epochs set whole = 0 where epoch_id in (select value from json_each(new.incomplete));
+end;
+
+create temp view do_prune (transaction_ids, watermarks) as select 0, 0;
+create temp trigger on_prune instead of insert on do_prune begin
+    delete from decisions
+        where transaction_id in (select value from json_each(new.transaction_ids));
+    update epochs set watermark_ms = max(
+        watermark_ms, (select value from json_each(new.watermarks) where key = epoch_id)
+    ) where epoch_id in (select key from json_each(new.watermarks));
+end;
+"""
+
+_RECORDS = "'[' || coalesce(group_concat(record), '') || ']'"
+_RECOVER = f"""
+select log_id, elapsed_ms,
+    (select {_RECORDS} from decisions where expires_ms is null),
+    (select {_RECORDS} from participants),
+    (select {_RECORDS} from heuristics)
+from meta
+"""
+_FIND = f"""
+select
+    (select {_RECORDS} from decisions where transaction_id in (select value from json_each(?))),
+    (select {_RECORDS} from decisions where operation_id in (select value from json_each(?))),
+    (select json_group_object(epoch_id, watermark_ms) from epochs
+        where epoch_id in (select value from json_each(?)))
+"""
+_EXPIRED = """
+select json_group_array(transaction_id)
+from (select transaction_id from decisions where expires_ms <= ? order by expires_ms limit ?)
+"""
+
+_decisions = msgspec.json.Decoder(list[Decision]).decode
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+class SqliteLog:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / FILE_NAME
+        self._database: aiosqlite.Connection | None = None
+        self._epoch_id = ""
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    async def open(self, epoch_id: str, new_log_id: str, *, restored: bool = False) -> Recovered:
+        try:
+            self._database = await open_database(self._path, FORMAT)
+            await self._database.executescript(_PROCEDURES)
+        except Unusable as error:
+            raise LogUnusable(str(error)) from None
+        self._epoch_id = epoch_id
+        await self._run("insert into do_open values (?, ?, ?)", epoch_id, new_log_id, restored)
+        [(log_id, elapsed_ms, unconfirmed, registrations, heuristics)] = await self._run(_RECOVER)
+        epochs = await self._run("select epoch_id, position, whole from epochs order by number")
+        return Recovered(
+            log_id,
+            elapsed_ms,
+            [EpochRecord(epoch, position, bool(whole)) for epoch, position, whole in epochs],
+            _decisions(unconfirmed),
+            msgspec.json.decode(registrations, type=list[Registration]),
+            msgspec.json.decode(heuristics, type=list[Heuristic]),
+        )
+
+    async def write(self, write: LogWrite) -> None:
+        # The exclusive lock is the fence: no newer epoch can exist while this connection does.
+        await self._run(
+            "insert into do_write values (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            self._epoch_id,
+            write.position,
+            write.elapsed_ms,
+            _json(write.decisions),
+            _json(dict(write.confirmed)),
+            _json(write.registrations),
+            _json(write.heuristics),
+            _json(write.cleared_heuristics),
+            _json(write.incomplete_epochs),
+        )
+
+    async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
+        epoch_ids = {ids.epoch_of(transaction_id) for transaction_id in transaction_ids}
+        [(by_transaction, by_operation, watermarks)] = await self._run(
+            _FIND, _json(transaction_ids), _json(operation_ids), _json(epoch_ids)
+        )
+        return Findings(
+            {d.transaction_id: d for d in _decisions(by_transaction)},
+            {d.operation_id or "": d for d in _decisions(by_operation)},
+            msgspec.json.decode(watermarks),
+        )
+
+    async def prune(self, elapsed_ms: int, limit: int) -> int:
+        [(expired_json,)] = await self._run(_EXPIRED, elapsed_ms, limit)
+        expired = sorted(msgspec.json.decode(expired_json, type=list[str]))
+        if expired:
+            watermarks = {ids.epoch_of(t): ids.stamp_of(t) + 1 for t in expired}
+            await self._run("insert into do_prune values (?, ?)", expired_json, _json(watermarks))
+        return len(expired)
+
+    async def close(self) -> None:
+        database, self._database = self._database, None
+        if database is not None:
+            with contextlib.suppress(sqlite3.Error):
+                await database.close()
+
+    async def _run(self, statement: str, *parameters: object) -> Any:
+        if self._database is None:
+            raise RuntimeError("The log is not open.")
+        try:
+            return await self._database.execute_fetchall(statement, parameters)
+        except sqlite3.Error as error:
+            if isinstance(diagnosis := diagnose(error, self._path, FORMAT), Unusable):
+                raise LogUnusable(str(diagnosis)) from None
+            raise

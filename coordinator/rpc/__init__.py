@@ -1,0 +1,1 @@
+"""The gRPC face of the coordinator: thin adapters on the engine."""

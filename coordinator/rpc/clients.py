@@ -1,0 +1,71 @@
+"""The `Coordinator` and `Participants` services."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from coordinator.engine import Engine
+from coordinator.epoch import Epoch, EpochEnded
+from coordinator.rpc.status import Context, abort_in_doubt, abort_with
+from txcoord.failures import fail, reasons
+from txcoord.grpc_link import GrpcLink
+from txcoord.v1.coordinator_pb2 import AbortRequest, Request
+
+Handler = Callable[[Any, Context], Awaitable[Any]]
+
+
+async def serving(engine: Engine, context: Context) -> Epoch:
+    epoch = engine.serving()
+    if epoch is None:
+        await abort_with(context, fail(reasons.REASON_NOT_SERVING, "The log is not open."))
+    return epoch
+
+
+def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
+    def unary(kind: str) -> Handler:
+        async def handle(message: Any, context: Context) -> Any:
+            epoch = engine.serving()
+            # Without the log, nothing definite can be said about an id that may have committed.
+            if epoch is None and message.transaction_id:
+                await abort_in_doubt(context)
+            epoch = await serving(engine, context)
+            try:
+                reply = await epoch.ask(Request(**{kind: message}))
+            except EpochEnded:
+                await abort_in_doubt(context)
+            except asyncio.CancelledError:
+                if kind == "call" and message.transaction_id:
+                    _abandon(epoch, message.transaction_id)
+                raise
+            if reply.HasField("failure"):
+                await abort_with(context, reply.failure)
+            return getattr(reply, kind)
+
+        return handle
+
+    async def exchange(_: object, context: Context) -> None:
+        await (await serving(engine, context)).serve_client(GrpcLink(context))
+
+    return {
+        "Begin": unary("begin"),
+        "Call": unary("call"),
+        "Commit": unary("commit"),
+        "Abort": unary("abort"),
+        "Transact": unary("transact"),
+        "GetOutcome": unary("get_outcome"),
+        "IssueTicket": unary("issue_ticket"),
+        "Exchange": exchange,
+    }
+
+
+def _abandon(epoch: Epoch, transaction_id: str) -> None:
+    """A caller that gave up on a call cannot know what it did, so it must not commit (rule 8)."""
+    cause = fail(reasons.REASON_ORPHAN_CALL, "The caller gave up on a call that was running.")
+    epoch.tell(Request(abort=AbortRequest(transaction_id=transaction_id, cause=cause)))
+
+
+def participants_handlers(engine: Engine) -> dict[str, Handler]:
+    async def attach(_: object, context: Context) -> None:
+        await (await serving(engine, context)).serve_participant(GrpcLink(context))
+
+    return {"Attach": attach}

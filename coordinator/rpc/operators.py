@@ -1,0 +1,59 @@
+"""The `Operator` service."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from coordinator.core.operator import Done, Operator
+from coordinator.engine import Engine
+from coordinator.rpc.clients import Handler, serving
+from coordinator.rpc.status import Context, abort_in_doubt, abort_with
+from txcoord.failures import Failure, Refused
+from txcoord.v1 import operator_pb2 as wire
+
+
+def operator_handlers(engine: Engine) -> dict[str, Handler]:
+    async def change(context: Context, action: Callable[[Operator, Done], None]) -> None:
+        """Runs an operator's change, and returns once it is durable."""
+        epoch = await serving(engine, context)
+        result: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
+
+        def act() -> None:
+            try:
+                action(epoch.core.operator, result.set_result)
+            except Refused as refusal:
+                result.set_result(refusal.failure)
+
+        epoch.step(act)
+        ended = asyncio.ensure_future(epoch.ended.wait())
+        endings: list[asyncio.Future[Any]] = [result, ended]
+        try:
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ended.cancel()
+        if not result.done():
+            await abort_in_doubt(context)
+        if failure := result.result():
+            await abort_with(context, failure)
+
+    async def participants(_: object, context: Context) -> wire.ListParticipantsResponse:
+        return (await serving(engine, context)).core.operator.participants()
+
+    async def accept(request: wire.AcceptParticipantRequest, context: Context) -> object:
+        await change(context, lambda operator, done: operator.accept(request.name, done))
+        return wire.AcceptParticipantResponse()
+
+    async def resolve(request: wire.ResolveRequest, context: Context) -> object:
+        await change(context, lambda o, d: o.resolve(request.transaction_id, request.commit, d))
+        return wire.ResolveResponse()
+
+    async def clear(request: wire.ClearHeuristicRequest, context: Context) -> object:
+        await change(context, lambda o, d: o.clear_heuristic(request.transaction_id, d))
+        return wire.ClearHeuristicResponse()
+
+    return {
+        "ListParticipants": participants,
+        "AcceptParticipant": accept,
+        "Resolve": resolve,
+        "ClearHeuristic": clear,
+    }
