@@ -1,0 +1,1 @@
+"""Benchmarks on real processes. Run `make bench`."""

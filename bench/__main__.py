@@ -1,0 +1,17 @@
+import click
+
+from bench.transfers import transfers
+
+
+@click.group(invoke_without_command=True, context_settings={"show_default": True})
+@click.pass_context
+def bench(context: click.Context) -> None:
+    """Benchmarks on real processes. With no command, runs `transfers`."""
+    if context.invoked_subcommand is None:
+        context.invoke(transfers)
+
+
+bench.add_command(transfers)
+
+if __name__ == "__main__":
+    bench()
