@@ -1,0 +1,80 @@
+"""Real databases for tests. See `throwaway.Database` and `throwaway.Server` for what they offer.
+
+`postgres` and `mariadb` are fresh databases on servers that the test process shares, and
+`new_postgres()` and `new_mariadb()` make more. A test that kills or configures a server takes
+`private_postgres(**settings)` or `private_mariadb(**settings)`, and gets a database on its own
+`.server`. List these fixtures before `world`, so that participants stop before databases go.
+"""
+
+import contextlib
+
+import pytest
+
+from tests.support.programs import require_program
+from throwaway import MariadbServer, PostgresServer
+
+
+def installed(kind):
+    for program in kind.programs:
+        require_program(program, kind.package)
+    return kind
+
+
+def _fresh_databases(server):
+    with contextlib.ExitStack() as stack:
+
+        def create():
+            database = server.create_database()
+            stack.callback(database.drop)
+            return database
+
+        yield create
+
+
+def _private_databases(kind):
+    installed(kind)
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(kind(**settings)).create_database()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    # Nobody kills the shared server, and syncing makes dropping a database slow.
+    with installed(PostgresServer)(fsync="off") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    with installed(MariadbServer)() as server:
+        yield server
+
+
+@pytest.fixture
+def new_postgres(postgres_server):
+    yield from _fresh_databases(postgres_server)
+
+
+@pytest.fixture
+def new_mariadb(mariadb_server):
+    yield from _fresh_databases(mariadb_server)
+
+
+@pytest.fixture
+def postgres(new_postgres):
+    return new_postgres()
+
+
+@pytest.fixture
+def mariadb(new_mariadb):
+    return new_mariadb()
+
+
+@pytest.fixture
+def private_postgres():
+    yield from _private_databases(PostgresServer)
+
+
+@pytest.fixture
+def private_mariadb():
+    yield from _private_databases(MariadbServer)

@@ -1,0 +1,211 @@
+"""What a throwaway server of either kind does. Every call blocks."""
+
+import abc
+import contextlib
+import itertools
+import os
+import pwd
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import psutil
+
+from throwaway import keeper
+from throwaway.programs import find_program
+
+Row = tuple[Any, ...]
+
+_PATIENCE_S = 120
+# Below the ports of outgoing connections, one of which could take ours during a restart.
+_PORTS = range(12_000, 32_000)
+# The process tells the keeper its own id, so there is no moment when it runs unknown.
+_ANNOUNCE = 'echo $$ >&0; exec "$@" </dev/null'
+
+
+class ServerFailed(Exception):
+    """A server is not installed, or did not start."""
+
+
+@dataclass(frozen=True)
+class Database:
+    server: "Server"
+    name: str
+
+    @property
+    def url(self) -> str:
+        """postgresql://… or mysql://…, with the password."""
+        return self.server.url(self.name)
+
+    def driver_url(self, driver: str) -> str:
+        """For SQLAlchemy: asyncpg, psycopg, asyncmy or pymysql."""
+        return self.url.replace("://", f"+{driver}://", 1)
+
+    def query(self, *statements: str) -> list[Row]:
+        """Runs them on one new autocommit connection, and returns the last one's rows."""
+        return self.server.query(*statements, database=self.name)
+
+    def value(self, statement: str) -> Any:
+        return self.query(statement)[0][0]
+
+    def prepared(self) -> list[str]:
+        """The ids of prepared transactions. MariaDB lists those of the whole server."""
+        return self.server.prepared(self.name)
+
+    def drop(self) -> None:
+        self.server.drop_database(self.name)
+
+
+class Server(abc.ABC):
+    """Keywords are server settings. Changes to `settings` apply at the next start."""
+
+    programs: ClassVar[tuple[str, ...]]
+    package: ClassVar[str]
+    scheme: ClassVar[str]
+    user: ClassVar[str]
+    _defaults: ClassVar[dict[str, object]]
+    _connection_error: ClassVar[type[Exception]]
+    _clean_stop: ClassVar[signal.Signals]
+    _quick_stop: ClassVar[signal.Signals]
+
+    def __init__(self, **settings: object) -> None:
+        self.settings = self._defaults | settings
+        self.password = secrets.token_hex(12)
+        self.port = _free_port()
+        self.process: subprocess.Popen[bytes] | None = None
+        self._numbers = itertools.count(1)
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return all(map(find_program, cls.programs))
+
+    def __enter__(self) -> Self:
+        if not self.is_installed():
+            raise ServerFailed(
+                f"{' or '.join(self.programs)} is missing. "
+                f"Install it with: sudo apt-get install {self.package}"
+            )
+        self.folder = Path(tempfile.mkdtemp(prefix=f"txcoord-{self.scheme}-"))
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-P", keeper.__file__, self.folder, str(self._quick_stop.value)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            if account := _account():
+                os.chown(self.folder, account["user"], account["group"])
+            if self._spawn(self._prepare_install()).wait() != 0:
+                raise ServerFailed(f"{self.programs[0]} failed:\n{self.log()[-2000:]}")
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._keeper.communicate()
+        self._reap()
+
+    def start(self) -> None:
+        """Returns once the server answers, on the same port and data as before."""
+        self.process = self._spawn(self._command())
+        deadline_s = time.monotonic() + _PATIENCE_S
+        while self.process.poll() is None and time.monotonic() < deadline_s:
+            with contextlib.suppress(self._connection_error):
+                self.query("select 1")
+                return
+            time.sleep(0.02)
+        raise ServerFailed(f"{self.programs[1]} did not start:\n{self.log()[-2000:]}")
+
+    def kill(self) -> None:
+        """kill -9, for all of the server's processes at once."""
+        if self.process is not None:
+            keeper.kill_family(psutil.Process(self.process.pid))
+        self._reap()
+
+    def stop(self) -> None:
+        if self.process is not None:
+            self.process.send_signal(self._clean_stop)
+        self._reap()
+
+    def restart(self, **settings: object) -> None:
+        """Kills the server if it runs, and starts it with these settings changed."""
+        self.kill()
+        self.settings |= settings
+        self.start()
+
+    def log(self) -> str:
+        return (self.folder / "server.log").read_text(errors="replace")
+
+    def url(self, database: str) -> str:
+        return f"{self.scheme}://{self.user}:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def create_database(self, name: str | None = None) -> Database:
+        name = name or f"db{next(self._numbers)}"
+        self.query(f"create database {name}")
+        return Database(self, name)
+
+    def query(self, *statements: str, database: str | None = None) -> list[Row]:
+        with contextlib.closing(self.connect(database)) as connection:
+            cursor = connection.cursor()
+            for statement in statements:
+                cursor.execute(statement)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    @abc.abstractmethod
+    def connect(self, database: str | None = None) -> Any:
+        """A DB-API connection in autocommit, as the superuser."""
+
+    @abc.abstractmethod
+    def prepared(self, database: str) -> list[str]: ...
+
+    @abc.abstractmethod
+    def drop_database(self, name: str) -> None:
+        """Also ends its connections, and rolls back what is prepared."""
+
+    @abc.abstractmethod
+    def _prepare_install(self) -> list[str]:
+        """Writes any files that it needs, and returns the command that fills the data folder."""
+
+    @abc.abstractmethod
+    def _command(self) -> list[str]: ...
+
+    def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
+        with (self.folder / "server.log").open("ab") as output:
+            return subprocess.Popen(
+                ["sh", "-c", _ANNOUNCE, "sh", find_program(command[0]) or command[0], *command[1:]],
+                stdin=self._keeper.stdin,
+                stdout=output,
+                stderr=output,
+                cwd=self.folder,
+                env={"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"},
+                start_new_session=True,
+                **_account(),
+            )
+
+    def _reap(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            process.wait(_PATIENCE_S)
+
+
+def _account() -> dict[str, Any]:
+    """Database servers refuse to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def _free_port() -> int:
+    while True:
+        port = secrets.choice(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
