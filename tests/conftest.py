@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.world import World
 
+pytest_plugins = ["tests.support.databases"]
+
 # A developer's own settings must not send a test to their deployment.
 for _name in [name for name in os.environ if name.startswith("TXCOORD_")]:
     del os.environ[_name]

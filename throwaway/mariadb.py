@@ -77,7 +77,12 @@ class MariadbServer(Server):
         ]
 
     def _shared_options(self) -> list[str]:
-        return ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}", *_SIZES]
+        return [
+            "--no-defaults",
+            f"--datadir={self.folder}/data",
+            f"--tmpdir={self.folder}",
+            *_SIZES,
+        ]
 
 
 def _text(value: str | bytes) -> str:

@@ -35,9 +35,8 @@ class PostgresServer(Server):
         return [gid for gid, owner in rows if owner == database]
 
     def drop_database(self, name: str) -> None:
-        self.query(
-            f"select pg_terminate_backend(pid, 10000) from pg_stat_activity where datname = '{name}'"
-        )
+        users = f"pg_stat_activity where datname = '{name}'"
+        self.query(f"select pg_terminate_backend(pid, 10000) from {users}")
         for gid in self.prepared(name):
             self.query(f"rollback prepared {sql.quote(gid)}", database=name)
         self.query(f"drop database {name} with (force)")

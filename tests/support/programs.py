@@ -1,19 +1,13 @@
 """Finds the outside programs that tests need, and installs them when it can."""
 
 import fcntl
-import glob
 import os
 import shutil
 import subprocess
 
 import pytest
 
-_EXTRA_FOLDERS = ("/usr/sbin", "/usr/lib/postgresql/*/bin")
-
-
-def find_program(name):
-    folders = [f for pattern in _EXTRA_FOLDERS for f in sorted(glob.glob(pattern), reverse=True)]
-    return shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *folders]))
+from throwaway.programs import find_program
 
 
 def require_program(name, *packages):
