@@ -10,6 +10,8 @@ from typing import Any, ParamSpec
 import structlog
 
 from coordinator.core.core import Core
+from coordinator.core.effects import Lookups
+from coordinator.core.records import Findings
 from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, Settings
 from coordinator.core.stats import Stats
 from coordinator.log import DecisionLog
@@ -199,8 +201,7 @@ class Epoch:
                 self._stats.log_write_s.observe(self._clock() - began_s)
                 self.step(core.written, write)
             if lookups is not None:
-                findings = await self._log.find(lookups.transaction_ids, lookups.operation_ids)
-                self.step(core.found, lookups, findings)
+                self.step(core.found, lookups, await self._look_up(lookups))
             if self._prune_is_due:
                 if await self._log.prune(core.clock.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
                     self._log_work.set()
@@ -209,6 +210,17 @@ class Epoch:
                     self._prune_timer = self._loop.call_later(PRUNE_INTERVAL_S, self._prune_soon)
         except Exception as error:
             raise LogFailed from error
+
+    async def _look_up(self, lookups: Lookups) -> Findings:
+        findings = Findings({}, {}, {})
+        if lookups.transaction_ids or lookups.operation_ids:
+            findings = await self._log.find(lookups.transaction_ids, lookups.operation_ids)
+        if lookups.entry_names:
+            for entry in await self._log.find_entries(lookups.entry_names):
+                findings.entries[entry.key] = findings.entries[entry.alias or entry.key] = entry
+        for listing in lookups.listings:
+            findings.listings[listing] = await self._log.list_entries(listing)
+        return findings
 
     def _prune_soon(self) -> None:
         self._prune_is_due = True

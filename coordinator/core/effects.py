@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from coordinator.core.records import Findings, LogWrite
+from coordinator.core.records import Entry, Findings, Listing, LogWrite
 from txcoord.failures import Failure
 from txcoord.v1.coordinator_pb2 import Reply
 from txcoord.v1.participant_pb2 import ToParticipant
@@ -31,6 +31,8 @@ class Notice(NamedTuple):
 class Lookups:
     transaction_ids: list[str] = field(default_factory=list)
     operation_ids: list[str] = field(default_factory=list)
+    entry_names: list[str] = field(default_factory=list)
+    listings: list[Listing] = field(default_factory=list)
     continuations: list[Callable[[Findings], None]] = field(default_factory=list)
 
 
@@ -80,3 +82,18 @@ class Effects:
     def find_operation(self, operation_id: str, then: Callable[[Findings], None]) -> None:
         self.lookups.operation_ids.append(operation_id)
         self.lookups.continuations.append(then)
+
+    def find_entry(self, name: str, then: Callable[[Entry | None], None]) -> None:
+        """By key or by alias."""
+        self.lookups.entry_names.append(name)
+        self.lookups.continuations.append(lambda findings: then(findings.entries.get(name)))
+
+    def list_entries(self, listings: list[Listing], then: Callable[[list[Entry]], None]) -> None:
+        self.lookups.listings += listings
+        self.lookups.continuations.append(
+            lambda findings: then([e for listing in listings for e in findings.listings[listing]])
+        )
+
+    def put_entry(self, entry: Entry) -> None:
+        self.write.entries[entry.key] = entry
+        self.write_is_due = True

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -47,6 +48,20 @@ class EpochRecord(Struct, array_like=True):
     whole: bool = True
 
 
+class Entry(Struct, array_like=True, frozen=True):
+    """Anything else that the core keeps, such as a saga. The log never looks inside `body`."""
+
+    # ASCII. Each user of entries has a prefix of its own, for keys and for aliases.
+    key: str
+    # What it is listed under. A later write may change it.
+    kind: str
+    body: str = ""
+    # In the log's elapsed time. An entry with None is never pruned, and is read at every start.
+    expires_ms: int | None = None
+    # A second name to find it by, which no other entry has.
+    alias: str | None = None
+
+
 @dataclass
 class Recovered:
     """What a new epoch starts from. It does not grow with finished history."""
@@ -58,6 +73,8 @@ class Recovered:
     unconfirmed: list[Decision]
     registrations: list[Registration]
     heuristics: list[Heuristic]
+    # Those that do not expire, by key.
+    entries: list[Entry] = field(default_factory=list)
 
 
 @dataclass
@@ -73,6 +90,16 @@ class LogWrite:
     heuristics: list[Heuristic] = field(default_factory=list)
     cleared_heuristics: list[str] = field(default_factory=list)
     incomplete_epochs: list[str] = field(default_factory=list)
+    # By key. Each replaces the entry with that key, if there is one.
+    entries: dict[str, Entry] = field(default_factory=dict)
+
+
+class Listing(NamedTuple):
+    """Asks for up to `limit` entries of one kind with keys below `before_key`, highest first."""
+
+    kind: str
+    before_key: str
+    limit: int
 
 
 @dataclass
@@ -83,3 +110,6 @@ class Findings:
     by_operation: dict[str, Decision]
     # By epoch id: decisions stamped below this may have been pruned.
     watermarks_ms: dict[str, int]
+    # By key, and also by alias.
+    entries: dict[str, Entry] = field(default_factory=dict)
+    listings: dict[Listing, list[Entry]] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from coordinator.core.records import Findings, LogWrite, Recovered
+from coordinator.core.records import Entry, Findings, Listing, LogWrite, Recovered
 
 
 class LogUnusable(Exception):
@@ -29,10 +29,17 @@ class DecisionLog(Protocol):
     async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
         """Reads the decisions, and the watermarks of the transactions' epochs."""
 
+    async def find_entries(self, names: Sequence[str]) -> list[Entry]:
+        """Reads the entries whose key or alias is among the names, each once, in any order."""
+
+    async def list_entries(self, listing: Listing) -> list[Entry]:
+        """Leaves the bodies empty, since they may be large. Keys compare as bytes."""
+
     async def prune(self, elapsed_ms: int, limit: int) -> int:
         """Deletes up to `limit` expired decisions and raises their epochs' watermarks, atomically.
 
-        Returns how many went. Writes nothing if none has expired.
+        Expired entries take up what is left of the limit.
+        Returns how many of both went. Writes nothing if none has expired.
         """
 
     async def close(self) -> None:

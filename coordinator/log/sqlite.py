@@ -15,9 +15,11 @@ import msgspec
 
 from coordinator.core.records import (
     Decision,
+    Entry,
     EpochRecord,
     Findings,
     Heuristic,
+    Listing,
     LogWrite,
     Recovered,
     Registration,
@@ -51,6 +53,16 @@ FORMAT = Format(
     create index by_expiry on decisions (expires_ms);
     create table participants (name text primary key, record text not null);
     create table heuristics (transaction_id text not null, record text primary key);
+    create table entries (
+        key text primary key,
+        kind text not null,
+        expires_ms integer,
+        alias text,
+        body text not null
+    );
+    create unique index entries_by_alias on entries (alias) where alias is not null;
+    create index entries_by_kind on entries (kind, key);
+    create index entries_by_expiry on entries (expires_ms);
     """,
 )
 
@@ -70,8 +82,8 @@ end;
 
 create temp view do_write (
     epoch_id, position, elapsed_ms, decisions, confirmed, participants, heuristics, cleared,
-    incomplete
-) as select 0, 0, 0, 0, 0, 0, 0, 0, 0;
+    incomplete, entries
+) as select 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
 create temp trigger on_write instead of insert on do_write begin
     update meta set elapsed_ms = new.elapsed_ms;
     update epochs set position = new.position where epoch_id = new.epoch_id;
@@ -86,15 +98,22 @@ create temp trigger on_write instead of insert on do_write begin
         select json_extract(value, '$[0]'), value from json_each(new.heuristics);
     delete from heuristics where transaction_id in (select value from json_each(new.cleared));
     update epochs set whole = 0 where epoch_id in (select value from json_each(new.incomplete));
+    insert into entries (key, kind, body, expires_ms, alias)
+        select json_extract(value, '$[0]'), json_extract(value, '$[1]'),
+            json_extract(value, '$[2]'), json_extract(value, '$[3]'), json_extract(value, '$[4]')
+        from json_each(new.entries) where true
+        on conflict (key) do update set kind = excluded.kind, body = excluded.body,
+            expires_ms = excluded.expires_ms, alias = excluded.alias;
 end;
 
-create temp view do_prune (transaction_ids, watermarks) as select 0, 0;
+create temp view do_prune (transaction_ids, watermarks, keys) as select 0, 0, 0;
 create temp trigger on_prune instead of insert on do_prune begin
     delete from decisions
         where transaction_id in (select value from json_each(new.transaction_ids));
     update epochs set watermark_ms = max(
         watermark_ms, (select value from json_each(new.watermarks) where key = epoch_id)
     ) where epoch_id in (select key from json_each(new.watermarks));
+    delete from entries where key in (select value from json_each(new.keys));
 end;
 """
 
@@ -113,12 +132,28 @@ select
     (select json_group_object(epoch_id, watermark_ms) from epochs
         where epoch_id in (select value from json_each(?)))
 """
+_ENTRY = "key, kind, body, expires_ms, alias"
+_FIND_ENTRIES = f"""
+select json_group_array(json_array({_ENTRY})) from entries where rowid in (
+    select rowid from entries where key in (select value from json_each(?1))
+    union all
+    select rowid from entries where alias in (select value from json_each(?1))
+)
+"""
+_LIST_ENTRIES = """
+select key, kind, '', expires_ms, alias from entries
+where kind = ? and key < ? order by key desc limit ?
+"""
 _EXPIRED = """
-select json_group_array(transaction_id)
-from (select transaction_id from decisions where expires_ms <= ? order by expires_ms limit ?)
+select
+    (select json_group_array(transaction_id) from
+        (select transaction_id from decisions where expires_ms <= ?1 order by expires_ms limit ?2)),
+    (select json_group_array(key) from
+        (select key from entries where expires_ms <= ?1 order by expires_ms limit ?2))
 """
 
 _decisions = msgspec.json.Decoder(list[Decision]).decode
+_entries = msgspec.json.Decoder(list[Entry]).decode
 
 
 def _json(value: object) -> str:
@@ -144,6 +179,7 @@ class SqliteLog:
         await self._run("insert into do_open values (?, ?, ?)", epoch_id, new_log_id, restored)
         [(log_id, elapsed_ms, unconfirmed, registrations, heuristics)] = await self._run(_RECOVER)
         epochs = await self._run("select epoch_id, position, whole from epochs order by number")
+        entries = await self._run(f"select {_ENTRY} from entries where expires_ms is null")
         return Recovered(
             log_id,
             elapsed_ms,
@@ -151,12 +187,13 @@ class SqliteLog:
             _decisions(unconfirmed),
             msgspec.json.decode(registrations, type=list[Registration]),
             msgspec.json.decode(heuristics, type=list[Heuristic]),
+            [Entry(*row) for row in sorted(entries)],
         )
 
     async def write(self, write: LogWrite) -> None:
         # The exclusive lock is the fence: no newer epoch can exist while this connection does.
         await self._run(
-            "insert into do_write values (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "insert into do_write values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             self._epoch_id,
             write.position,
             write.elapsed_ms,
@@ -166,6 +203,7 @@ class SqliteLog:
             _json(write.heuristics),
             _json(write.cleared_heuristics),
             _json(write.incomplete_epochs),
+            _json(list(write.entries.values())),
         )
 
     async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
@@ -179,13 +217,26 @@ class SqliteLog:
             msgspec.json.decode(watermarks),
         )
 
+    async def find_entries(self, names: Sequence[str]) -> list[Entry]:
+        [(found,)] = await self._run(_FIND_ENTRIES, _json(names))
+        return _entries(found)
+
+    async def list_entries(self, listing: Listing) -> list[Entry]:
+        return [Entry(*row) for row in await self._run(_LIST_ENTRIES, *listing)]
+
     async def prune(self, elapsed_ms: int, limit: int) -> int:
-        [(expired_json,)] = await self._run(_EXPIRED, elapsed_ms, limit)
+        [(expired_json, keys_json)] = await self._run(_EXPIRED, elapsed_ms, limit)
         expired = sorted(msgspec.json.decode(expired_json, type=list[str]))
-        if expired:
+        keys = msgspec.json.decode(keys_json, type=list[str])[: limit - len(expired)]
+        if expired or keys:
             watermarks = {ids.epoch_of(t): ids.stamp_of(t) + 1 for t in expired}
-            await self._run("insert into do_prune values (?, ?)", expired_json, _json(watermarks))
-        return len(expired)
+            await self._run(
+                "insert into do_prune values (?, ?, ?)",
+                expired_json,
+                _json(watermarks),
+                _json(keys),
+            )
+        return len(expired) + len(keys)
 
     async def close(self) -> None:
         database, self._database = self._database, None
