@@ -38,12 +38,11 @@ create table txcoord_state_branches (
     store integer, transaction_id text, record bytea, primary key (store, transaction_id)
 );
 """
-# Stores that start together take turns.
+# Of stores that start together, the later ones wait for the first and then fail on its table.
 _CREATE = f"""
 do $$ begin
-    perform pg_advisory_xact_lock(hashtext('txcoord_state_format'));
     {DDL}
-exception when duplicate_table then null;
+exception when duplicate_table or duplicate_object or unique_violation then null;
 end $$
 """
 _ADD = "insert into txcoord_state_stores (name, store_id) values ($1, $2) on conflict do nothing"
@@ -108,11 +107,13 @@ class PostgresStorage:
     async def open(self, new_store_id: str) -> Stored:
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + START_WAIT_S
+        is_resuming = self._was_cut_off
         while True:
             try:
                 return await self._open(new_store_id)
             except Unreachable as error:
-                if self._was_cut_off:
+                # A running participant tries again for as long as it takes.
+                if is_resuming:
                     raise
                 if loop.time() > deadline_s:
                     raise ResourceUnusable(f"{self._title} cannot start. {error}") from None
@@ -171,6 +172,7 @@ class PostgresStorage:
             [value.encode() for value in values.values()],
             [key.encode() for key in changes.values if key not in values],
         )
+        self._was_cut_off = False
         if self._claim is not None:
             self._claim = (*self._claim[:2], changes.position)
 

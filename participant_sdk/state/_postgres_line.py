@@ -3,6 +3,7 @@
 import asyncio
 
 import asyncpg
+from asyncpg.connect_utils import SessionAttribute
 
 from participant_sdk._errors import ResourceUnusable
 from txcoord.database_url import describe_error, without_password
@@ -67,7 +68,7 @@ class Line:
                 command_timeout=_STATEMENT_TIMEOUT_S,
                 server_settings=_SETTINGS,
                 # Of several hosts, only the primary will do.
-                target_session_attrs="read-write",
+                target_session_attrs=SessionAttribute.read_write,
             )
         except Exception as error:
             if isinstance(error, _OUTAGES) and not isinstance(error, ValueError):

@@ -1,7 +1,8 @@
 """StateStore: transactional state as a participant's resource."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from random import Random, SystemRandom
 from typing import TypeVar
@@ -14,12 +15,13 @@ from participant_sdk.state._state import State
 from participant_sdk.state._waiting import LockSettings
 from participant_sdk.state.storage import StateStorage
 from txcoord import ids
+from txcoord.database_url import without_password
 
 T = TypeVar("T")
 
 
 class StateStore:
-    """Named states in a folder, or on any StateStorage. Timeouts are in seconds."""
+    """Named states in a folder, a postgresql:// URL or any StateStorage. Timeouts are seconds."""
 
     shared = False
 
@@ -41,7 +43,7 @@ class StateStore:
         ):
             if not (isinstance(value, int | float) and value > 0):
                 raise ValueError(f"{name} must be a number above 0, not {value!r}.")
-        self._storage = _storage_at(location)
+        self._storage_for = functools.cache(_storages_at(location))
         self._lock_settings = LockSettings(lock_timeout, lock_acquire_timeout, max_lock_group_size)
         self._cache_bytes = cache_bytes
         self._random = random or SystemRandom()
@@ -77,6 +79,7 @@ class StateStore:
 
     async def open(self, host: Host) -> None:
         self._host = host
+        self._storage = self._storage_for(host.name)
         stored = await self._storage.open(ids.new_identity(self._random))
         self._open = OpenStore(self._storage, stored, host, self._lock_settings, self._cache_bytes)
 
@@ -106,12 +109,30 @@ class StateStore:
             if store is not None:
                 await store.close()
         finally:
-            await self._storage.close()
+            if self._host is not None:
+                await self._storage.close()
 
 
-def _storage_at(location: str | os.PathLike[str] | StateStorage) -> StateStorage:
+def _storages_at(location: str | os.PathLike[str] | StateStorage) -> Callable[[str], StateStorage]:
+    """Checks the location now. The storage is made later, for a participant's name."""
     if not isinstance(location, str | os.PathLike):
-        return location
-    if "://" in os.fspath(location) or not os.fspath(location).strip():
-        raise ValueError("A StateStore needs the path of a folder.")
-    return SqliteStorage(Path(location).expanduser().absolute())
+        return lambda _: location
+    text = os.fspath(location).strip()
+    # A Path has turned "://" into ":/".
+    scheme, is_url, rest = text.partition(":/")
+    if text and not (is_url and "/" not in scheme):
+        folder = Path(location).expanduser().absolute()
+        return lambda _: SqliteStorage(folder)
+    if scheme.lower().partition("+")[0] not in ("postgresql", "postgres") or rest[:1] != "/":
+        raise ValueError(
+            "A StateStore needs the path of a folder, or a string that starts with postgresql://, "
+            f'not "{without_password(text)}".'
+        )
+    try:
+        from participant_sdk.state._postgres import PostgresStorage
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"A StateStore in PostgreSQL needs {error.name}. "
+            'In the txcoord folder, run: pip install ".[postgres]"'
+        ) from None
+    return functools.partial(PostgresStorage, f"postgresql:/{rest}")

@@ -55,7 +55,7 @@ async def test_a_write_that_waited_behind_a_takeover_does_not_land(postgres, sto
     with postgres.server.connect(postgres.name) as rival, rival.transaction():
         rival.execute("update txcoord_state_stores set owner = 'rival'")
         write = asyncio.create_task(storage.write(Changes(1, values={"k": "late"})))
-        await until(lambda: postgres.query("select from pg_locks where not granted"))
+        await until(lambda: postgres.query("select pid from pg_locks where not granted"))
     with pytest.raises(ResourceUnusable):
         await write
     assert postgres.query("table txcoord_state_entries") == []
@@ -155,7 +155,9 @@ async def test_a_role_that_may_not_create_tables_is_given_the_ddl(postgres, stor
     ],
 )
 async def test_a_wrong_url_is_explained_without_its_password(postgres, storage_at, rest, cause):
-    url = "postgresql://postgres:Xyzzy@" + rest.format(port=postgres.server.port, name=postgres.name)
+    url = "postgresql://postgres:Xyzzy@" + rest.format(
+        port=postgres.server.port, name=postgres.name
+    )
     with pytest.raises(ResourceUnusable, match=cause) as caught:
         await storage_at(url).open("id")
     assert "Xyzzy" not in str(caught.value)
