@@ -26,8 +26,18 @@ Row = tuple[Any, ...]
 _PATIENCE_S = 120
 # Below the ports of outgoing connections, one of which could take ours during a restart.
 _PORTS = range(12_000, 32_000)
-# The process tells the keeper its own id, so there is no moment when it runs unknown.
-_ANNOUNCE = 'echo $$ >&0; exec "$@" </dev/null'
+# The process tells the keeper its own id, so there is no moment when it runs unknown. It also gives
+# up root, which servers refuse. Popen(user=) would fork, and then gRPC can crash the child.
+_LAUNCH = """
+import os, sys
+os.write(0, b"%d\\n" % os.getpid())
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+if os.geteuid() == 0:
+    os.setgroups([])
+    os.setgid(os.stat(".").st_gid)
+    os.setuid(os.stat(".").st_uid)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 class ServerFailed(Exception):
@@ -99,8 +109,9 @@ class Server(abc.ABC):
             start_new_session=True,
         )
         try:
-            if account := _account():
-                os.chown(self.folder, account["user"], account["group"])
+            if os.geteuid() == 0:
+                nobody = pwd.getpwnam("nobody")
+                os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
             if self._spawn(self._prepare_install()).wait() != 0:
                 raise ServerFailed(f"{self.programs[0]} failed:\n{self.log()[-2000:]}")
             self.start()
@@ -178,30 +189,24 @@ class Server(abc.ABC):
     def _command(self) -> list[str]: ...
 
     def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
+        program = find_program(command[0]) or command[0]
+        # The user's own PG* and MYSQL_* settings are for their own servers.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(("PG", "MYSQL"))}
         with (self.folder / "server.log").open("ab") as output:
             return subprocess.Popen(
-                ["sh", "-c", _ANNOUNCE, "sh", find_program(command[0]) or command[0], *command[1:]],
+                [sys.executable, "-IS", "-c", _LAUNCH, program, *command[1:]],
                 stdin=self._keeper.stdin,
                 stdout=output,
                 stderr=output,
                 cwd=self.folder,
-                env={"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"},
+                env=environment | {"LC_ALL": "C"},
                 start_new_session=True,
-                **_account(),
             )
 
     def _reap(self) -> None:
         process, self.process = self.process, None
         if process is not None:
             process.wait(_PATIENCE_S)
-
-
-def _account() -> dict[str, Any]:
-    """Database servers refuse to run as root."""
-    if os.geteuid() != 0:
-        return {}
-    nobody = pwd.getpwnam("nobody")
-    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
 def _free_port() -> int:

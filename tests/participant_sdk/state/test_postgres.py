@@ -8,6 +8,8 @@ from participant_sdk import Call, ResourceUnusable, StateStore, TransactionAbort
 from participant_sdk.state import _postgres
 from participant_sdk.state._postgres import DDL, PostgresStorage
 from participant_sdk.state.storage import Changes
+from participant_sdk.testing.contracts import RESOURCE_CHECKS, STORAGE_CHECKS
+from tests.participant_sdk.testing.test_contracts import subject
 from tests.support.waiting import until
 
 CUT_OFF = """
@@ -27,6 +29,16 @@ async def storage_at():
     yield make
     for storage in made:
         await storage.close()
+
+
+@pytest.mark.parametrize("check", STORAGE_CHECKS)
+async def test_postgres_is_a_state_storage(check, postgres):
+    await check(lambda: PostgresStorage(postgres.url, "bank"))
+
+
+@pytest.mark.parametrize("check", RESOURCE_CHECKS)
+async def test_a_store_in_postgres_is_a_resource(check, postgres):
+    await check(subject(lambda: StateStore(postgres.url)))
 
 
 async def test_stores_that_start_together_in_one_database_keep_apart(postgres, world, client):
