@@ -5,7 +5,7 @@ import math
 from random import Random
 
 from participant_sdk._errors import CoordinatorUnavailable
-from txcoord import ids
+from txcoord import forking, ids
 from txcoord.failures import reasons
 from txcoord.link import Dialer, Link, LinkClosed, Stream
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
@@ -112,6 +112,7 @@ class Connection:
         """The time, after checking that the connection is used where it can work."""
         loop = asyncio.get_running_loop()
         if loop is not self.loop:
+            forking.check()
             if self.loop is not None and (self._sessions or self._connecting):
                 raise RuntimeError(
                     "This Client is in use on another event loop. Make one Client for each loop "
@@ -182,6 +183,9 @@ class Connection:
 
     async def close(self) -> None:
         self.is_closed = True
+        if forking.is_tainted():
+            # The streams are the parent's, and their tasks will never run here.
+            return
         tasks = [session.task for session in self._sessions]
         for session in self._sessions:
             session.end("the client was closed")

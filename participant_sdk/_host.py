@@ -47,10 +47,10 @@ class ParticipantHost:
         self.quarantine = ""
         self._methods = methods
         self._connection = connection
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._attached = asyncio.Event()
         self._settled = asyncio.Event()
-        self._fault: asyncio.Future[Exception] = self._loop.create_future()
+        self._fault: asyncio.Future[Exception] = self.loop.create_future()
         self._last_complaint = ""
         self._stopping = False
         # Ends by itself only with ResourceUnusable.
@@ -107,9 +107,9 @@ class ParticipantHost:
         try:
             if attachment := self.attachment:
                 attachment.send(wire.FromParticipant(leave=wire.Leave()))
-                deadline_s = self._loop.time() + _STOP_GRACE_S
+                deadline_s = self.loop.time() + _STOP_GRACE_S
                 await asyncio.sleep(0.01)
-                while self.attachment and self._is_busy() and self._loop.time() < deadline_s:
+                while self.attachment and self._is_busy() and self.loop.time() < deadline_s:
                     await asyncio.sleep(0.01)
                 attachment.finish()
                 await asyncio.wait([self.serving], timeout=1)
@@ -139,7 +139,7 @@ class ParticipantHost:
                 error = await self._reopen()
 
     async def _reopen(self) -> Exception | None:
-        self._fault = self._loop.create_future()
+        self._fault = self.loop.create_future()
         try:
             await self.resource.open(self)
         except BaseException as error:
@@ -173,9 +173,9 @@ class ParticipantHost:
     # Attaching
 
     async def _stay_attached(self) -> None:
-        began_s, failures = self._loop.time(), 0
+        began_s, failures = self.loop.time(), 0
         while not self._stopping:
-            tried_s = self._loop.time()
+            tried_s = self.loop.time()
             try:
                 cause = await self._attach()
             except LinkClosed as error:
@@ -186,12 +186,12 @@ class ParticipantHost:
                 cause = f"its store failed: {error}"
             if self._stopping:
                 return
-            if self._loop.time() - began_s >= _START_WAIT_S:
+            if self.loop.time() - began_s >= _START_WAIT_S:
                 self._settled.set()
             if self._settled.is_set():
                 dialer = self._connection.dialer
                 self._complain(f"is not attached to {dialer} ({cause}), and keeps trying.")
-            failures = 1 if self._loop.time() - tried_s > 1 else failures + 1
+            failures = 1 if self.loop.time() - tried_s > 1 else failures + 1
             await asyncio.sleep(redial_delay_s(failures, self._connection.random))
 
     async def _attach(self) -> str:
@@ -213,7 +213,7 @@ class ParticipantHost:
             if not (attachment.welcomed or self.quarantine):
                 attachment.end("no answer")
 
-        timer = self._loop.call_later(_WELCOME_TIMEOUT_S, give_up)
+        timer = self.loop.call_later(_WELCOME_TIMEOUT_S, give_up)
         try:
             return await attachment.run(hello, inventory)
         finally:
@@ -248,16 +248,16 @@ class ParticipantHost:
     async def join(
         self, transaction_id: str, ticket: str, deadline_s: float = math.inf
     ) -> tuple[Branch, CallContext]:
-        if asyncio.get_running_loop() is not self._loop:
+        if asyncio.get_running_loop() is not self.loop:
             raise RuntimeError(f'Participant "{self.name}" was started on another event loop.')
-        began_s = self._loop.time()
+        began_s = self.loop.time()
         if math.isinf(deadline_s):
             deadline_s = began_s + self._connection.timeout_s
         pause_s = 0.001
         while True:
             if self.attachment is None and not self._stopping:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._attached.wait(), deadline_s - self._loop.time())
+                    await asyncio.wait_for(self._attached.wait(), deadline_s - self.loop.time())
             if self.attachment is None:
                 result: tuple[Branch, CallContext] | Failure = self.detached_failure()
             else:
@@ -266,7 +266,7 @@ class ParticipantHost:
                 return result
             if (
                 result.reason != reasons.REASON_UNKNOWN_TICKET
-                or self._loop.time() - began_s > _TICKET_WAIT_S
+                or self.loop.time() - began_s > _TICKET_WAIT_S
             ):
                 result.transaction_id = transaction_id
                 raise to_error(result)

@@ -1,9 +1,11 @@
 """Work that reaches a participant by another way than a relayed call."""
 
 import asyncio
+from contextlib import ExitStack
 from contextvars import Token
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from participant_sdk import _loop_thread
 from participant_sdk._branches import Branch, Stage
 from participant_sdk._context import Scope, Transaction, scope_variable
 from participant_sdk._errors import (
@@ -16,6 +18,7 @@ from participant_sdk._errors import (
 )
 from participant_sdk._invocations import root_cause
 from txcoord import ids
+from txcoord.failures import Failure
 
 if TYPE_CHECKING:
     from participant_sdk._host import ParticipantHost
@@ -96,6 +99,15 @@ class Joining:
         self._header = header
         self._token: Token[Scope] | None = None
         self._joined: tuple[Branch, Transaction] | None = None
+        self._blocking = ExitStack()
+        #: After `finish`: why the transaction cannot commit, if that is known here.
+        self.failure: Failure | None = None
+
+    def __enter__(self) -> Transaction:
+        return self._blocking.enter_context(_loop_thread.entered(self, self._host.loop))
+
+    def __exit__(self, *ending: Any) -> None:
+        self._blocking.__exit__(*ending)
 
     async def __aenter__(self) -> Transaction:
         parsed = ids.parse_header(self._header)
@@ -135,5 +147,6 @@ class Joining:
             branch.calls += 1
             if transaction._failure is not None:
                 self._host.branches.fail(branch, transaction._failure)
+            self.failure = branch.failure
         if error is None and branch.failure is not None:
             raise to_abort(branch.failure)

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, overload
 import prometheus_client
 import uvloop
 
-from participant_sdk import _json
+from participant_sdk import _json, _loop_thread
 from participant_sdk._client import Client
 from participant_sdk._errors import ResourceUnusable
 from participant_sdk._host import ParticipantHost
@@ -17,6 +17,7 @@ from participant_sdk._joining import Joining
 from participant_sdk._methods import Declaration, Method
 from participant_sdk._options import TransactionOption
 from participant_sdk.resource import Resource
+from txcoord import forking
 from txcoord.link import Dialer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -86,7 +87,7 @@ class Participant:
         return declare
 
     def join(self, header: str) -> Joining:
-        """An `async with` block that joins the transaction in a txcoord-context header.
+        """A `with` or `async with` block that joins the transaction in a txcoord-context header.
 
         End the block before answering the request. Raises InvalidRequest for a header that is
         malformed or forged, and TransactionAborted for one that is replayed or too late.
@@ -99,12 +100,14 @@ class Participant:
         return self._host is not None and self._host.attachment is not None
 
     def _running(self) -> ParticipantHost:
+        forking.check()
         if self._host is None:
             raise RuntimeError(f'Participant "{self.name}" is not running. Use `async with` on it.')
         return self._host
 
     async def __aenter__(self) -> Self:
         """Returns once it has recovered and attached, or after a short wait. It keeps trying."""
+        forking.check()
         if self._host is not None:
             raise RuntimeError(f'Participant "{self.name}" is already running.')
         methods = {name: Method(self.name, d) for name, d in self._declarations.items()}
@@ -119,6 +122,9 @@ class Participant:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        if forking.is_tainted():
+            # It runs in the parent, which will stop it.
+            return
         host = self._running()
         try:
             await host.stop()
@@ -127,6 +133,14 @@ class Participant:
             await self.client.close()
         if not host.serving.cancelled():
             host.serving.result()
+
+    def __enter__(self) -> Self:
+        """For blocking code: runs the participant on the SDK's background event loop."""
+        return _loop_thread.run(self.__aenter__(), _loop_thread.background_loop())
+
+    def __exit__(self, *_: object) -> None:
+        if not forking.is_tainted():
+            _loop_thread.run(self.__aexit__(), self._running().loop)
 
     async def wait(self) -> None:
         """Waits while it runs. Raises ResourceUnusable if its store is lost for good."""

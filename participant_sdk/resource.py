@@ -1,5 +1,6 @@
 """The contract between a participant and what it protects: state, a database, or your own."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -109,6 +110,8 @@ class Host(Protocol):
 
     name: str
     metrics: ParticipantMetrics
+    # Where the participant runs. Work must be entered and left on this loop.
+    loop: asyncio.AbstractEventLoop
     # The coordinator runs with --dev, so timeouts should allow for a breakpoint.
     relaxed: bool
     # The newest mark heard. Storing it with each write lets a restored log be noticed.

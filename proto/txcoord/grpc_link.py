@@ -8,6 +8,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
+from txcoord import forking
 from txcoord.link import In, Link, LinkClosed, Out
 from txcoord.v1 import coordinator_pb2, participant_pb2
 
@@ -48,6 +49,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def open_channel(address: str) -> grpc.aio.Channel:
+    forking.note_dial()
     return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
 
 

@@ -1,0 +1,39 @@
+"""gRPC hangs or crashes in a process that was forked after its parent used it. This says so."""
+
+import os
+
+_has_dialled = False
+_is_tainted = False
+
+
+class Forked(RuntimeError):
+    """The process was forked after its parent had connected, so it cannot use txcoord."""
+
+
+def note_dial() -> None:
+    """Call before each use of gRPC that opens a channel."""
+    global _has_dialled
+    check()
+    _has_dialled = True
+
+
+def is_tainted() -> bool:
+    return _is_tainted
+
+
+def check() -> None:
+    if _is_tainted:
+        raise Forked(
+            "This process was forked after its parent had connected to the coordinator, and gRPC "
+            "cannot work in such a child. Nothing was sent. Make the first call, and start "
+            "participants, only after the fork (gunicorn: in post_fork, or drop --preload; "
+            'uWSGI: --lazy-apps), or use multiprocessing\'s "spawn" start method.'
+        )
+
+
+def _after_fork() -> None:
+    global _is_tainted
+    _is_tainted = _has_dialled
+
+
+os.register_at_fork(after_in_child=_after_fork)
