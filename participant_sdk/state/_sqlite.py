@@ -29,7 +29,8 @@ FORMAT = Format(
         position integer not null default 0,
         log_id text not null default '',
         log_epoch_id text not null default '',
-        log_position integer not null default 0
+        log_position integer not null default 0,
+        openings integer not null default 0
     );
     -- The key is "<state>/<key>", and the value is JSON.
     create table entries (key text primary key, value text not null) without rowid;
@@ -77,8 +78,10 @@ class SqliteStorage:
             new_store_id,
         )
         # A write that failed may be readable yet not synced. This one syncs it.
-        await self._run("update meta set position = position + 1")
-        [(store_id, position, *log)] = await self._run("select * from meta")
+        await self._run("update meta set openings = openings + 1")
+        [(store_id, position, *log)] = await self._run(
+            "select store_id, position, log_id, log_epoch_id, log_position from meta"
+        )
         branches = dict(await self._run("select transaction_id, record from branches"))
         return Stored(store_id, position, LogMark(*log), branches)
 

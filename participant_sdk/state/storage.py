@@ -43,7 +43,10 @@ class StateStorage(Protocol):
 
     async def open(self, new_store_id: str) -> Stored:
         """Becomes the one owner: refuses if there is another, or fences it so that all its calls
-        raise ResourceUnusable. An empty store takes `new_store_id`."""
+        raise ResourceUnusable. An empty store takes `new_store_id`.
+
+        Leaves the position alone, or restarts would carry an older copy past its quarantine.
+        """
 
     async def write(self, changes: Changes) -> None:
         """Makes all of it durable, or none."""

@@ -88,7 +88,7 @@ async def every_part_of_a_write_survives_a_restart(store: _Store) -> None:
     await store.write(Changes(log=log, branches={_A: "record", _B: None}, values={"s/a": "1"}))
     written = store.position
     stored = await store.restart()
-    require(stored.position >= written, "The position went back after a restart.")
+    require(stored.position == written, "Opening must leave the position as it was written.")
     expect(stored.log, log, "The log mark")
     expect(dict(stored.branches), {_A: "record", _B: None}, "The branches")
     expect(await store.read("s/a", "s/b"), {"s/a": "1"}, "The values")
