@@ -1,5 +1,6 @@
 import click
 
+from bench.deadlocks import deadlocks
 from bench.transfers import transfers
 
 
@@ -12,6 +13,7 @@ def bench(context: click.Context) -> None:
 
 
 bench.add_command(transfers)
+bench.add_command(deadlocks)
 
 if __name__ == "__main__":
     bench()

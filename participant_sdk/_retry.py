@@ -12,8 +12,6 @@ DEFAULT_ATTEMPTS = 5
 _PATIENCE = 6
 _FIRST_DELAY_S = 0.01
 _MAX_DELAY_S = 1.0
-# A victim keeps its age, so waiting longer would only let younger transactions pass it.
-_MAX_DEADLOCK_DELAY_S = 0.1
 _DEADLOCKS = (reasons.REASON_DEADLOCK, reasons.REASON_LOCK_UPGRADE)
 
 _BURST = 100.0
@@ -78,8 +76,7 @@ class Retries:
             self._counted += 1
         loop = asyncio.get_running_loop()
         while loop.time() < self._deadline_s:
-            cap_s = _MAX_DEADLOCK_DELAY_S if deadlock else _MAX_DELAY_S
-            delay_s = min(_FIRST_DELAY_S * 2 ** min(self._pauses, 10), cap_s)
+            delay_s = min(_FIRST_DELAY_S * 2 ** min(self._pauses, 10), _MAX_DELAY_S)
             self._pauses += 1
             await asyncio.sleep(delay_s * self._random.uniform(0.25, 1))
             if free or self._budget.spend(loop.time()):
