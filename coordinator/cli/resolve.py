@@ -29,8 +29,11 @@ def resolve(transaction_id: str, decision: str, address: str, yes: bool) -> None
 @click.command("clear")
 @click.argument("transaction_id", metavar="ID")
 @address_option
-def clear_heuristic(transaction_id: str, address: str) -> None:
+@yes_option
+def clear_heuristic(transaction_id: str, address: str, yes: bool) -> None:
     """Stop reporting a heuristic outcome, once its data has been put right."""
+    if not yes:
+        click.confirm("The record will be dropped, and no data will change. Go on?", abort=True)
     request = wire.ClearHeuristicRequest(transaction_id=transaction_id.strip().lower())
     ask(address, "ClearHeuristic", request)
     click.echo("The heuristic outcome is cleared.")
