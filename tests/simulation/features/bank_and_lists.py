@@ -1,0 +1,173 @@
+"""Bank transfers and list appends on transactional state, judged by the independent checker."""
+
+import asyncio
+from functools import partial
+
+from tests.simulation.cluster import Node
+from tests.simulation.feature import Feature
+from tests.simulation.mutation import Mutant
+from tests.workloads import Mix, Violated, Workload, install
+from tests.workloads.history import Answer, Told
+
+_FORMS = ("block", "run", "transact", "call")
+_ANSWERS = (
+    *(f"{form} {told}" for form in _FORMS for told in Told),
+    *("duplicate", "already", "in doubt", "cancelled", "later committed", "later aborted"),
+)
+
+
+class _KillableWorkload(Workload):
+    """A caller that is killed records nothing, so its answer is recorded for it."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._unanswered = {}
+
+    async def send(self, client, request, **options):
+        call = object()
+        self._unanswered[call] = (asyncio.get_running_loop(), request.plan, self.history.moment)
+        answer = await super().send(client, request, **options)
+        del self._unanswered[call]
+        return answer
+
+    def on_death(self, process):
+        for caller, plan, began in self._unanswered.values():
+            if caller is process:
+                answer = Answer(plan.number, Told.UNKNOWN, began, self.history.tick())
+                self.history.answers.append(answer)
+
+
+class BankAndLists(Feature):
+    """Other workloads on the same checker subclass this, and override `add_participants`."""
+
+    group = "workload"
+    counters = tuple(f"caller: {answer}" for answer in _ANSWERS)
+    is_serializable = True
+    mutants = (
+        Mutant(
+            "release read locks at the vote",
+            "participant_sdk.state._open_store:OpenStore.prepare",
+            "return False",
+            "return bool(self.locks.release(transaction_id))",
+        ),
+        Mutant(
+            "share a lock with its writer",
+            "participant_sdk.state._locks:LockTable.acquire",
+            "not (exclusive or lock.exclusive or owner in queue)",
+            "not (exclusive or owner in queue)",
+        ),
+        Mutant(
+            "recover prepared branches without their locks",
+            "participant_sdk.state._open_store:OpenStore._recover",
+            "in (*branch.writes, *branch.reads):",
+            "in ():",
+        ),
+        Mutant(
+            "read the disk past a commit that is not yet written",
+            "participant_sdk.state._journal:Journal.load",
+            "elif key in self.next.values:",
+            "elif False:",
+        ),
+        Mutant(
+            "run a committed operation id again",
+            "coordinator.core.operations:Operations._found",
+            "if decision is None:",
+            "if True:",
+        ),
+        Mutant(
+            "run duplicates of an operation id side by side",
+            "coordinator.core.operations:Operations.claim",
+            "if len(attempts) == 1:",
+            "if True:",
+        ),
+        Mutant(
+            "report a lost reply as an abort",
+            "participant_sdk._outcomes:resolve",
+            "raise TransactionInDoubt(transaction_id, operation_id, cause)",
+            "return wire.GetOutcomeResponse(outcome=wire.OUTCOME_ABORTED, failure={'reason': 13})",
+        ),
+        Mutant(
+            "commit although the application called abort",
+            "participant_sdk._context:Transaction._close",
+            "elif self._wants_abort:",
+            "elif False:",
+        ),
+    )
+
+    def add_participants(self):
+        """Returns their names."""
+        names = ["a", "b", "c"][: self.world.random.choice((2, 2, 3))]
+        for name in names:
+            self.cluster.add_state_participant(name)
+        self.cluster.installers.append(install)
+        return names
+
+    def draw_mix(self):
+        world, choice = self.world, self.world.random.choice
+        return Mix(
+            transfers=choice((0.1, 0.3, 0.9)),
+            one_shots=choice((0.1, 0.5, 0.9)),
+            read_only=choice((0.1, 0.4)),
+            operation_ids=choice((0, 0.25, 0.7)),
+            cancels=choice((0, 0.04, 0.2)),
+            nesting=choice((0, 0.1, 0.25)),
+            pauses=choice((0.03, 0.15)),
+            keys=choice((1, 2, 2, 6)),
+            timeout_s=choice((None, round(world.spread(0.1, 2), 3))),
+            delay_s=world.spread(0.005, 0.1),
+        )
+
+    def configure(self):
+        world, mix = self.world, self.draw_mix()
+        world.note("workload", "{}", mix)
+        self.workload = _KillableWorkload(self.add_participants(), world.new_random(), mix)
+        self.requests_left = world.random.randint(15, 40)
+        self._think_s = world.spread(0.002, 0.1)
+        self._callers = {}
+        for number in range(world.random.choice((1, 2))):
+            self.cluster.add(Node(self.cluster, f"client{number + 1}", "client", self._call))
+
+    async def _call(self, process):
+        process.on_death.append(partial(self.workload.on_death, process))
+        async with self.cluster.client(process) as client:
+            self._callers[process] = None
+            tasks = self.world.random.randint(2, 4)
+            await asyncio.gather(*(self._keep_calling(process, client) for _ in range(tasks)))
+            del self._callers[process]
+            await process.terminated.wait()
+
+    async def _keep_calling(self, process, client):
+        while True:
+            await asyncio.sleep(self.world.random.expovariate(1 / self._think_s))
+            if self.requests_left <= 0 or process.terminated.is_set():
+                return
+            self.requests_left -= 1
+            await self.workload.step(client)
+
+    async def work(self):
+        # The last requests are still under way when the faults stop.
+        while self.requests_left > 0:
+            await asyncio.sleep(0.05)
+
+    def unsettled(self):
+        return (f"{process} awaits an answer" for process in self._callers if process.is_alive)
+
+    async def audit(self):
+        async with self.cluster.client(asyncio.get_running_loop()) as client:
+            try:
+                await self.workload.verify(client, serializable=self.is_serializable)
+            except Violated as violated:
+                if left := [v for v in violated.violations if not self._is_excused(v)]:
+                    self.world.fail(f"history: {left[0].kind}", str(Violated(left)))
+        for name, count in self.workload.counts.items():
+            self.world.counts[f"caller: {name}"] += count
+
+    def _is_excused(self, violation):
+        if self.ledger.data_was_lost:
+            return True
+        # An operation id is kept in the log alone, so it is lost with its commit record (rule 6).
+        return (
+            bool(self.ledger.lost_epochs)
+            and violation.kind == "committed twice"
+            and violation.detail.startswith("operation-")
+        )

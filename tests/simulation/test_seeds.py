@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.simulation.run import run_seed
+from tests.simulation.runner import ENOUGH_SEEDS, run_seeds
+
+REPLAYED = range(25)
+
+
+def test_fixed_seeds_pass_and_reach_every_fault_and_rare_path():
+    tally = run_seeds(range(ENOUGH_SEEDS))
+    assert not tally.failures, "\n".join(tally.failures[:3])
+    assert tally.unreached() == []
+
+
+def replay_in_new_process(seeds, hash_seed):
+    return subprocess.run(
+        [sys.executable, "-m", "tests.simulation", "replay", *map(str, seeds)],
+        env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
+
+
+def test_a_seed_replays_exactly_whatever_the_hash_seed_and_whatever_ran_before():
+    traces = {seed: run_seed(seed, traced=True).trace for seed in reversed(REPLAYED)}
+    expected = [line for seed in REPLAYED for line in (*traces[seed], f"Seed {seed} passed.")]
+    assert len({tuple(trace) for trace in traces.values()}) == len(REPLAYED)
+    for hash_seed in ("1", "2"):
+        lines = replay_in_new_process(REPLAYED, hash_seed).splitlines()
+        assert next((p for p in zip(lines, expected, strict=True) if p[0] != p[1]), None) is None
