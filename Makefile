@@ -4,13 +4,20 @@ PROTOC := .venv-generate/bin/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=.venv-generate/bin/protoc-gen-mypy
 PROTOS := $(wildcard proto/txcoord/v1/*.proto)
 
-.PHONY: demo test lint bench generate pin clean
+.PHONY: demo test soak mutants lint bench generate pin clean
 
 demo: .venv/ready
 	$(BIN)/txcoord demo
 
 test: lint
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+# ARGS="--for 2h", or one part: ARGS="simulation --seeds 10000 --processes 2".
+soak: .venv/ready
+	$(BIN)/python -m tests.soak $(ARGS)
+
+mutants: .venv/ready
+	$(BIN)/python -m tests.simulation mutants $(ARGS)
 
 lint: .venv/ready .venv-generate/ready
 	$(BIN)/ruff check .
