@@ -1,0 +1,118 @@
+"""Recovery of a database whose participant is not running, for `txcoord recover`.
+
+It follows the rules of `recovery.py` (4, 13 and 15), but nothing attaches: the name takes no work,
+and no store is registered, accepted or quarantined.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from coordinator.core.confirmations import Confirmations
+from coordinator.core.deciding import Transactions
+from coordinator.core.effects import Effects
+from coordinator.core.history import History, Verdict
+from coordinator.core.records import Findings, Heuristic
+from coordinator.core.roster import Roster
+from txcoord import limits
+from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
+
+
+@dataclass
+class Reconciling:
+    effects: Effects
+    history: History
+    roster: Roster
+    transactions: Transactions
+    confirmations: Confirmations
+
+    def reconcile(
+        self, request: ReconcileRequest, response: ReconcileResponse, done: Callable[[], None]
+    ) -> None:
+        """Fills in the response, and calls `done` once all that it rests on is durable."""
+        _check(request)
+        store = request.store
+        if not request.dry_run:
+            self.history.witness(store.log)
+        response.objection = self.roster.objection(store, request.position)
+        if response.objection:
+            self._settle(request, done)
+            return
+        if not request.dry_run and (member := self.roster.members.get(store.name)):
+            for vanished, transaction_ids in ((False, request.applied), (True, request.vanished)):
+                for transaction_id in transaction_ids:
+                    if confirmation := self.confirmations.pending.get(transaction_id):
+                        self.confirmations.acknowledge(confirmation, member, vanished)
+        self._settle(request, lambda: self._look_up(request, response, done))
+
+    def _settle(self, request: ReconcileRequest, then: Callable[[], None]) -> None:
+        if request.dry_run:
+            then()
+        else:
+            self.effects.when_durable(then)
+
+    def _look_up(
+        self, request: ReconcileRequest, response: ReconcileResponse, done: Callable[[], None]
+    ) -> None:
+        asked = [*request.store.prepared, *request.applied]
+        # Noted before the log is read, since they may be decided just after that.
+        undecided = {t for t in asked if t in self.transactions.open}
+        unborn = {t for t in asked if self.history.may_start(t) or self.history.is_from_the_future(t)}
+
+        def found(findings: Findings) -> None:
+            verdicts = {
+                t: Verdict.MISSING if t in unborn else self.history.verdict(t, findings)
+                for t in asked
+                if t not in undecided
+            }
+            self._judge_prepared(request, verdicts, response)
+            self._judge_applied(request, verdicts, response)
+            self._settle(request, done)
+
+        self.effects.find_transactions(asked, found)
+
+    def _judge_prepared(
+        self, request: ReconcileRequest, verdicts: dict[str, Verdict], response: ReconcileResponse
+    ) -> None:
+        answers = {
+            None: response.undecided,
+            Verdict.COMMITTED: response.commit,
+            Verdict.ABORTED: response.abort,
+            # A commit is pruned only after this participant has acknowledged it.
+            Verdict.PRUNED: response.abort,
+            Verdict.MISSING: response.in_doubt,
+        }
+        for transaction_id in request.store.prepared:
+            answers[verdicts.get(transaction_id)].append(transaction_id)
+        member = self.roster.members.get(request.store.name)
+        listed = {*request.store.prepared, *request.applied}
+        unconfirmed = [
+            transaction_id
+            for transaction_id, confirmation in self.confirmations.pending.items()
+            if member in confirmation.unacknowledged and transaction_id not in listed
+        ]
+        response.unconfirmed.extend(unconfirmed[: limits.MAX_IDS_PER_MESSAGE])
+
+    def _judge_applied(
+        self, request: ReconcileRequest, verdicts: dict[str, Verdict], response: ReconcileResponse
+    ) -> None:
+        for transaction_id in request.applied:
+            verdict = verdicts.get(transaction_id, Verdict.MISSING)
+            # Evidence stays while a later epoch could ask again, or while history is missing.
+            if verdict is Verdict.MISSING or transaction_id in self.confirmations.pending:
+                continue
+            response.forget.append(transaction_id)
+            if verdict is Verdict.ABORTED:
+                response.committed_by_hand.append(transaction_id)
+                if not request.dry_run:
+                    heuristic = Heuristic(transaction_id, request.store.name, committed=False)
+                    self.confirmations.add_heuristic(heuristic)
+
+
+def _check(request: ReconcileRequest) -> None:
+    limits.check_name(request.store.name, "participant name")
+    limits.check_name(request.store.store_id, "store id")
+    for transaction_ids in (request.store.prepared, request.applied, request.vanished):
+        if len(transaction_ids) > limits.MAX_IDS_PER_MESSAGE:
+            raise limits.invalid(f"Over the limit of {limits.MAX_IDS_PER_MESSAGE:,} ids in a list.")
+        for transaction_id in transaction_ids:
+            limits.check_transaction_id(transaction_id)
