@@ -76,7 +76,10 @@ class Effects:
         self.after_write.append(then)
 
     def find_transaction(self, transaction_id: str, then: Callable[[Findings], None]) -> None:
-        self.lookups.transaction_ids.append(transaction_id)
+        self.find_transactions([transaction_id], then)
+
+    def find_transactions(self, ids: list[str], then: Callable[[Findings], None]) -> None:
+        self.lookups.transaction_ids += ids
         self.lookups.continuations.append(then)
 
     def find_operation(self, operation_id: str, then: Callable[[Findings], None]) -> None:

@@ -94,8 +94,10 @@ class History:
         epoch = self.epochs.get(mark.epoch_id)
         return epoch is None or epoch.position < mark.position
 
-    def distrust(self, mark: LogMark) -> None:
+    def witness(self, mark: LogMark) -> None:
         """Stops presuming abort in each epoch whose tail the mark shows may be lost."""
+        if mark.log_id != self.log_id or not self.is_behind(mark):
+            return
         known = self.epochs.get(mark.epoch_id)
         for epoch in self.epochs.values() if known is None else [known]:
             if epoch.whole and epoch is not self.epoch:

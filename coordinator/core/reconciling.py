@@ -5,29 +5,23 @@ and no store is registered, accepted or quarantined.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from coordinator.core.confirmations import Confirmations
-from coordinator.core.deciding import Transactions
-from coordinator.core.effects import Effects
-from coordinator.core.history import History, Verdict
+from coordinator.core.history import Verdict
+from coordinator.core.operator import Done, Operator
 from coordinator.core.records import Findings, Heuristic
-from coordinator.core.roster import Roster
 from txcoord import limits
 from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
 
 
-@dataclass
 class Reconciling:
-    effects: Effects
-    history: History
-    roster: Roster
-    transactions: Transactions
-    confirmations: Confirmations
+    def __init__(self, operator: Operator) -> None:
+        self.effects = operator.effects
+        self.history = operator.history
+        self.roster = operator.roster
+        self.transactions = operator.transactions
+        self.confirmations = operator.confirmations
 
-    def reconcile(
-        self, request: ReconcileRequest, response: ReconcileResponse, done: Callable[[], None]
-    ) -> None:
+    def reconcile(self, request: ReconcileRequest, response: ReconcileResponse, done: Done) -> None:
         """Fills in the response, and calls `done` once all that it rests on is durable."""
         _check(request)
         store = request.store
@@ -35,7 +29,7 @@ class Reconciling:
             self.history.witness(store.log)
         response.objection = self.roster.objection(store, request.position)
         if response.objection:
-            self._settle(request, done)
+            self._settle(request, lambda: done(None))
             return
         if not request.dry_run and (member := self.roster.members.get(store.name)):
             for vanished, transaction_ids in ((False, request.applied), (True, request.vanished)):
@@ -50,13 +44,13 @@ class Reconciling:
         else:
             self.effects.when_durable(then)
 
-    def _look_up(
-        self, request: ReconcileRequest, response: ReconcileResponse, done: Callable[[], None]
-    ) -> None:
+    def _look_up(self, request: ReconcileRequest, response: ReconcileResponse, done: Done) -> None:
         asked = [*request.store.prepared, *request.applied]
         # Noted before the log is read, since they may be decided just after that.
         undecided = {t for t in asked if t in self.transactions.open}
-        unborn = {t for t in asked if self.history.may_start(t) or self.history.is_from_the_future(t)}
+        unborn = {
+            t for t in asked if self.history.may_start(t) or self.history.is_from_the_future(t)
+        }
 
         def found(findings: Findings) -> None:
             verdicts = {
@@ -66,7 +60,7 @@ class Reconciling:
             }
             self._judge_prepared(request, verdicts, response)
             self._judge_applied(request, verdicts, response)
-            self._settle(request, done)
+            self._settle(request, lambda: done(None))
 
         self.effects.find_transactions(asked, found)
 

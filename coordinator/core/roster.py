@@ -118,9 +118,8 @@ class Roster:
         methods = {method.name: method for method in hello.methods}
         attachment = self.attachments[peer] = Attachment(peer, member, hello, position, methods)
         member.quarantined = [a for a in member.quarantined if a.peer in self.attachments]
-        if hello.log.log_id == self._history.log_id and self._history.is_behind(hello.log):
-            self._history.distrust(hello.log)
-        if cause := self._objection(attachment):
+        self._history.witness(hello.log)
+        if cause := self.objection(hello, position):
             attachment.quarantine = (
                 f'Participant "{member.name}" is quarantined: {cause}. If that is intended, run: '
                 f"txcoord participants accept {shlex.quote(member.name)}"
@@ -129,15 +128,17 @@ class Roster:
             member.quarantined.append(attachment)
         return attachment
 
-    def _objection(self, attachment: Attachment) -> str:
-        registration, hello = attachment.member.registration, attachment.hello
+    def objection(self, hello: wire.Hello, position: int) -> str:
+        """Why this store may not hold its name, or nothing."""
+        member = self.members.get(hello.name)
+        registration = None if member is None else member.registration
         if registration is not None:
             if registration.store_id != hello.store_id:
                 return (
                     f"the name belongs to store {registration.store_id}, not {hello.store_id} "
                     "(a wiped volume, the wrong folder, or a name that is taken)"
                 )
-            if attachment.position < registration.position:
+            if position < registration.position:
                 return "its store is an older copy, and may have lost committed changes"
             if registration.accepted_mark == _spell(hello.log):
                 return ""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from coordinator.core.operator import Done, Operator
+from coordinator.core.reconciling import Reconciling
 from coordinator.engine import Engine
 from coordinator.rpc.clients import Handler, serving
 from coordinator.rpc.status import Context, abort_in_doubt, abort_with
@@ -51,9 +52,15 @@ def operator_handlers(engine: Engine) -> dict[str, Handler]:
         await change(context, lambda o, d: o.clear_heuristic(request.transaction_id, d))
         return wire.ClearHeuristicResponse()
 
+    async def reconcile(request: wire.ReconcileRequest, context: Context) -> object:
+        response = wire.ReconcileResponse()
+        await change(context, lambda o, d: Reconciling(o).reconcile(request, response, d))
+        return response
+
     return {
         "ListParticipants": participants,
         "AcceptParticipant": accept,
         "Resolve": resolve,
         "ClearHeuristic": clear,
+        "Reconcile": reconcile,
     }

@@ -22,33 +22,38 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from txcoord.v1 import participant_pb2 as txcoord_dot_v1_dot_participant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19txcoord/v1/operator.proto\x12\ntxcoord.v1\"\x19\n\x17ListParticipantsRequest\"\x96\x01\n\x11ParticipantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x02 \x01(\r\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x12\n\nquarantine\x18\x04 \x01(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x03(\t\"O\n\x18ListParticipantsResponse\x12\x33\n\x0cparticipants\x18\x01 \x03(\x0b\x32\x1d.txcoord.v1.ParticipantStatus\"(\n\x18\x41\x63\x63\x65ptParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1b\n\x19\x41\x63\x63\x65ptParticipantResponse\"8\n\x0eResolveRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x08\"\x11\n\x0fResolveResponse\"/\n\x15\x43learHeuristicRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"\x18\n\x16\x43learHeuristicResponse2\xe8\x02\n\x08Operator\x12]\n\x10ListParticipants\x12#.txcoord.v1.ListParticipantsRequest\x1a$.txcoord.v1.ListParticipantsResponse\x12`\n\x11\x41\x63\x63\x65ptParticipant\x12$.txcoord.v1.AcceptParticipantRequest\x1a%.txcoord.v1.AcceptParticipantResponse\x12\x42\n\x07Resolve\x12\x1a.txcoord.v1.ResolveRequest\x1a\x1b.txcoord.v1.ResolveResponse\x12W\n\x0e\x43learHeuristic\x12!.txcoord.v1.ClearHeuristicRequest\x1a\".txcoord.v1.ClearHeuristicResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19txcoord/v1/operator.proto\x12\ntxcoord.v1\x1a\x1ctxcoord/v1/participant.proto\"\x19\n\x17ListParticipantsRequest\"\x96\x01\n\x11ParticipantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x02 \x01(\r\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x12\n\nquarantine\x18\x04 \x01(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x03(\t\"O\n\x18ListParticipantsResponse\x12\x33\n\x0cparticipants\x18\x01 \x03(\x0b\x32\x1d.txcoord.v1.ParticipantStatus\"(\n\x18\x41\x63\x63\x65ptParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1b\n\x19\x41\x63\x63\x65ptParticipantResponse\"8\n\x0eResolveRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x08\"\x11\n\x0fResolveResponse\"/\n\x15\x43learHeuristicRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"\x18\n\x16\x43learHeuristicResponse\"z\n\x10ReconcileRequest\x12 \n\x05store\x18\x01 \x01(\x0b\x32\x11.txcoord.v1.Hello\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07\x61pplied\x18\x03 \x03(\t\x12\x10\n\x08vanished\x18\x04 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\"\xaa\x01\n\x11ReconcileResponse\x12\x11\n\tobjection\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x03(\t\x12\r\n\x05\x61\x62ort\x18\x03 \x03(\t\x12\x11\n\tundecided\x18\x04 \x03(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x03(\t\x12\x0e\n\x06\x66orget\x18\x07 \x03(\t\x12\x19\n\x11\x63ommitted_by_hand\x18\x08 \x03(\t2\xb2\x03\n\x08Operator\x12]\n\x10ListParticipants\x12#.txcoord.v1.ListParticipantsRequest\x1a$.txcoord.v1.ListParticipantsResponse\x12`\n\x11\x41\x63\x63\x65ptParticipant\x12$.txcoord.v1.AcceptParticipantRequest\x1a%.txcoord.v1.AcceptParticipantResponse\x12\x42\n\x07Resolve\x12\x1a.txcoord.v1.ResolveRequest\x1a\x1b.txcoord.v1.ResolveResponse\x12W\n\x0e\x43learHeuristic\x12!.txcoord.v1.ClearHeuristicRequest\x1a\".txcoord.v1.ClearHeuristicResponse\x12H\n\tReconcile\x12\x1c.txcoord.v1.ReconcileRequest\x1a\x1d.txcoord.v1.ReconcileResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'txcoord.v1.operator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LISTPARTICIPANTSREQUEST']._serialized_start=41
-  _globals['_LISTPARTICIPANTSREQUEST']._serialized_end=66
-  _globals['_PARTICIPANTSTATUS']._serialized_start=69
-  _globals['_PARTICIPANTSTATUS']._serialized_end=219
-  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_start=221
-  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_end=300
-  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_start=302
-  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_end=342
-  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_start=344
-  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_end=371
-  _globals['_RESOLVEREQUEST']._serialized_start=373
-  _globals['_RESOLVEREQUEST']._serialized_end=429
-  _globals['_RESOLVERESPONSE']._serialized_start=431
-  _globals['_RESOLVERESPONSE']._serialized_end=448
-  _globals['_CLEARHEURISTICREQUEST']._serialized_start=450
-  _globals['_CLEARHEURISTICREQUEST']._serialized_end=497
-  _globals['_CLEARHEURISTICRESPONSE']._serialized_start=499
-  _globals['_CLEARHEURISTICRESPONSE']._serialized_end=523
-  _globals['_OPERATOR']._serialized_start=526
-  _globals['_OPERATOR']._serialized_end=886
+  _globals['_LISTPARTICIPANTSREQUEST']._serialized_start=71
+  _globals['_LISTPARTICIPANTSREQUEST']._serialized_end=96
+  _globals['_PARTICIPANTSTATUS']._serialized_start=99
+  _globals['_PARTICIPANTSTATUS']._serialized_end=249
+  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_start=251
+  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_end=330
+  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_start=332
+  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_end=372
+  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_start=374
+  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_end=401
+  _globals['_RESOLVEREQUEST']._serialized_start=403
+  _globals['_RESOLVEREQUEST']._serialized_end=459
+  _globals['_RESOLVERESPONSE']._serialized_start=461
+  _globals['_RESOLVERESPONSE']._serialized_end=478
+  _globals['_CLEARHEURISTICREQUEST']._serialized_start=480
+  _globals['_CLEARHEURISTICREQUEST']._serialized_end=527
+  _globals['_CLEARHEURISTICRESPONSE']._serialized_start=529
+  _globals['_CLEARHEURISTICRESPONSE']._serialized_end=553
+  _globals['_RECONCILEREQUEST']._serialized_start=555
+  _globals['_RECONCILEREQUEST']._serialized_end=677
+  _globals['_RECONCILERESPONSE']._serialized_start=680
+  _globals['_RECONCILERESPONSE']._serialized_end=850
+  _globals['_OPERATOR']._serialized_start=853
+  _globals['_OPERATOR']._serialized_end=1287
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import txcoord.v1.participant_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -175,3 +176,100 @@ class ClearHeuristicResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___ClearHeuristicResponse = ClearHeuristicResponse
+
+@typing.final
+class ReconcileRequest(google.protobuf.message.Message):
+    """What one participant's database holds. Each list has at most 10,000 transaction ids."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STORE_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    APPLIED_FIELD_NUMBER: builtins.int
+    VANISHED_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    """As in `AttachRequest`."""
+    dry_run: builtins.bool
+    """Only answer, and record nothing."""
+    @property
+    def store(self) -> txcoord.v1.participant_pb2.Hello:
+        """What the participant would say on attaching. Its methods are ignored."""
+
+    @property
+    def applied(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Commits that are durably applied. This acknowledges them."""
+
+    @property
+    def vanished(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Commits whose branch is neither prepared nor applied. They become heuristic outcomes."""
+
+    def __init__(
+        self,
+        *,
+        store: txcoord.v1.participant_pb2.Hello | None = ...,
+        position: builtins.int = ...,
+        applied: collections.abc.Iterable[builtins.str] | None = ...,
+        vanished: collections.abc.Iterable[builtins.str] | None = ...,
+        dry_run: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["store", b"store"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["applied", b"applied", "dry_run", b"dry_run", "position", b"position", "store", b"store", "vanished", b"vanished"]) -> None: ...
+
+global___ReconcileRequest = ReconcileRequest
+
+@typing.final
+class ReconcileResponse(google.protobuf.message.Message):
+    """Each prepared branch is in one of `commit`, `abort`, `undecided` and `in_doubt`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OBJECTION_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    ABORT_FIELD_NUMBER: builtins.int
+    UNDECIDED_FIELD_NUMBER: builtins.int
+    IN_DOUBT_FIELD_NUMBER: builtins.int
+    UNCONFIRMED_FIELD_NUMBER: builtins.int
+    FORGET_FIELD_NUMBER: builtins.int
+    COMMITTED_BY_HAND_FIELD_NUMBER: builtins.int
+    objection: builtins.str
+    """Why the store and this log do not belong together. If set, touch nothing."""
+    @property
+    def commit(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def abort(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def undecided(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Still open at the coordinator."""
+
+    @property
+    def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """This log lacks their history."""
+
+    @property
+    def unconfirmed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Commits that await this participant, and that the request did not list."""
+
+    @property
+    def forget(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of `applied`: the evidence may go."""
+
+    @property
+    def committed_by_hand(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of `applied`: the decision was to abort, so they are heuristic outcomes."""
+
+    def __init__(
+        self,
+        *,
+        objection: builtins.str = ...,
+        commit: collections.abc.Iterable[builtins.str] | None = ...,
+        abort: collections.abc.Iterable[builtins.str] | None = ...,
+        undecided: collections.abc.Iterable[builtins.str] | None = ...,
+        in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
+        unconfirmed: collections.abc.Iterable[builtins.str] | None = ...,
+        forget: collections.abc.Iterable[builtins.str] | None = ...,
+        committed_by_hand: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "commit", b"commit", "committed_by_hand", b"committed_by_hand", "forget", b"forget", "in_doubt", b"in_doubt", "objection", b"objection", "unconfirmed", b"unconfirmed", "undecided", b"undecided"]) -> None: ...
+
+global___ReconcileResponse = ReconcileResponse

@@ -55,6 +55,11 @@ class OperatorStub(object):
                 request_serializer=txcoord_dot_v1_dot_operator__pb2.ClearHeuristicRequest.SerializeToString,
                 response_deserializer=txcoord_dot_v1_dot_operator__pb2.ClearHeuristicResponse.FromString,
                 _registered_method=True)
+        self.Reconcile = channel.unary_unary(
+                '/txcoord.v1.Operator/Reconcile',
+                request_serializer=txcoord_dot_v1_dot_operator__pb2.ReconcileRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_operator__pb2.ReconcileResponse.FromString,
+                _registered_method=True)
 
 
 class OperatorServicer(object):
@@ -89,6 +94,13 @@ class OperatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reconcile(self, request, context):
+        """Says what to do with the branches of a database whose participant is not running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +123,11 @@ def add_OperatorServicer_to_server(servicer, server):
                     servicer.ClearHeuristic,
                     request_deserializer=txcoord_dot_v1_dot_operator__pb2.ClearHeuristicRequest.FromString,
                     response_serializer=txcoord_dot_v1_dot_operator__pb2.ClearHeuristicResponse.SerializeToString,
+            ),
+            'Reconcile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reconcile,
+                    request_deserializer=txcoord_dot_v1_dot_operator__pb2.ReconcileRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_operator__pb2.ReconcileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +239,33 @@ class Operator(object):
             '/txcoord.v1.Operator/ClearHeuristic',
             txcoord_dot_v1_dot_operator__pb2.ClearHeuristicRequest.SerializeToString,
             txcoord_dot_v1_dot_operator__pb2.ClearHeuristicResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reconcile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Operator/Reconcile',
+            txcoord_dot_v1_dot_operator__pb2.ReconcileRequest.SerializeToString,
+            txcoord_dot_v1_dot_operator__pb2.ReconcileResponse.FromString,
             options,
             channel_credentials,
             insecure,
