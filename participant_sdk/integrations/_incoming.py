@@ -1,0 +1,75 @@
+"""The service's side of one request that came with a txcoord-context header (rules 8 and 9)."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from enum import Enum, auto
+
+from participant_sdk._context import Transaction
+from participant_sdk._errors import (
+    AbortReason,
+    InvalidRequest,
+    Overloaded,
+    TransactionAborted,
+    TransactionError,
+    to_failure,
+)
+from participant_sdk._joining import Joining
+from participant_sdk._participant import Participant
+from txcoord.failures import Failure, fail, reasons
+
+
+class Fault(Enum):
+    BAD_HEADER = auto()
+    ABORTED = auto()
+    UNAVAILABLE = auto()
+
+
+class NotJoined(Exception):
+    """The handler must not run. It holds nothing of the transaction's: the sender is unproven."""
+
+    def __init__(self, error: TransactionError) -> None:
+        cause = to_failure(error)
+        if isinstance(error, Overloaded) or cause.reason == reasons.REASON_PARTICIPANT_UNAVAILABLE:
+            self.fault, text = Fault.UNAVAILABLE, "The service cannot join transactions just now."
+        elif isinstance(error, TransactionAborted):
+            self.fault = Fault.ABORTED
+            text = f"The transaction of the txcoord-context header aborted: {error.reason.name}."
+        else:
+            self.fault, text = Fault.BAD_HEADER, str(error)
+        super().__init__(text)
+        self.failure = fail(cause.reason, text, retryable=cause.retryable)
+        self.failure.age = cause.age
+
+
+class IncomingCall:
+    def __init__(self, joining: Joining, transaction: Transaction) -> None:
+        self._joining = joining
+        self.transaction = transaction
+
+    async def finish(self, error: BaseException | None = None) -> Failure | None:
+        """Ends the call, if it is still open. Returns why the transaction is doomed, if it is."""
+        with contextlib.suppress(TransactionAborted):
+            await self._joining.finish(error)
+        return self._joining.failure
+
+    async def fail(self, message: str) -> Failure | None:
+        """Ends the call for an error status. An earlier failure stays the cause."""
+        self.transaction._doom(fail(reasons.REASON_APPLICATION_ERROR, message))
+        return await self.finish()
+
+
+@contextlib.asynccontextmanager
+async def joined(participant: Participant, headers: Sequence[str]) -> AsyncIterator[IncomingCall]:
+    """Raises NotJoined. A call that the body does not finish dooms the transaction."""
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            if len(headers) != 1:
+                raise InvalidRequest("Send one txcoord-context header, not several.")
+            joining = participant.join(headers[0])
+            call = IncomingCall(joining, await stack.enter_async_context(joining))
+        except TransactionError as error:
+            raise NotJoined(error) from None
+        yield call
+        await call.finish(
+            TransactionAborted(AbortReason.ORPHAN_CALL, "A handler ended before its reply did.")
+        )

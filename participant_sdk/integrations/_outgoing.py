@@ -1,0 +1,50 @@
+"""The caller's side of one request over the application's own transport (rules 8 and 9)."""
+
+import threading
+from typing import Self
+
+from participant_sdk._context import current_transaction
+from participant_sdk.integrations import _failure_header
+from txcoord.failures import fail, reasons
+
+# Calls end on whatever thread their transport uses.
+_lock = threading.Lock()
+
+
+class OutgoingCall:
+    """One request in the ambient transaction, which cannot commit until the call has ended well.
+
+    Use it as a `with` block around the request, and send `headers` along. Outside a transaction
+    they are empty, and it does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._transaction = transaction = current_transaction()
+        self.headers: dict[str, str] = {}
+        if transaction is not None:
+            with _lock:
+                transaction._check_usable()
+                self.headers = transaction.headers()
+                transaction._pending += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.end(error)
+
+    def fail(self, message: str, failure_header: str | None = None) -> None:
+        """Dooms the transaction for an error status. Pass the reply's txcoord-failure, if any."""
+        if (transaction := self._transaction) is not None:
+            cause = _failure_header.decode(failure_header or "")
+            transaction._doom(cause or fail(reasons.REASON_APPLICATION_ERROR, message))
+        self.end()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Only the first ending counts. An error dooms the transaction."""
+        with _lock:
+            transaction, self._transaction = self._transaction, None
+            if transaction is not None:
+                if error is not None:
+                    transaction._doom_by(error)
+                transaction._pending -= 1

@@ -1,0 +1,5 @@
+"""Middleware for any ASGI application."""
+
+from participant_sdk.integrations.asgi._transaction import TransactionMiddleware
+
+__all__ = ["TransactionMiddleware"]

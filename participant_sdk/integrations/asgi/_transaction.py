@@ -1,0 +1,129 @@
+"""Joins an HTTP request to the transaction in its txcoord-context header."""
+
+from participant_sdk._context import TOP, current_transaction, scope_variable
+from participant_sdk._errors import to_abort
+from participant_sdk._participant import Participant
+from participant_sdk.integrations import _failure_header
+from participant_sdk.integrations._incoming import Fault, IncomingCall, NotJoined, joined
+from participant_sdk.integrations.asgi._types import App, Message, Receive, Scope, Send
+from txcoord import ids, limits
+from txcoord.failures import Failure
+
+_HEADER = ids.HEADER_NAME.encode()
+_STATUSES = {Fault.BAD_HEADER: 400, Fault.ABORTED: 409, Fault.UNAVAILABLE: 503}
+_BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+_MAX_HELD_BYTES = limits.MAX_VALUE_BYTES
+
+
+class TransactionMiddleware:
+    """Runs a request that has the header inside its transaction, and any other as it is.
+
+    The call ends with the response's last byte, so background tasks are not part of it.
+    """
+
+    def __init__(self, app: App, participant: Participant) -> None:
+        self.app = app
+        self._participant = participant
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = list(scope.get("headers", ()))
+        values = [value.decode("latin-1") for name, value in headers if name.lower() == _HEADER]
+        if not values:
+            # A server may hand one request's context on to the next on that connection.
+            if (inherited := current_transaction()) is not None and inherited._closed:
+                token = scope_variable.set(TOP)
+                try:
+                    return await self.app(scope, receive, send)
+                finally:
+                    scope_variable.reset(token)
+            return await self.app(scope, receive, send)
+        if scope["type"] != "http":
+            reason = "A WebSocket cannot join a transaction."
+            return await send({"type": "websocket.close", "code": 1008, "reason": reason})
+        # The header is spent, and forwarding it would abort the transaction.
+        scope["headers"] = [header for header in headers if header[0].lower() != _HEADER]
+        try:
+            async with joined(self._participant, values) as call:
+                title = f"{scope['method']} {scope['path']} at {self._participant.name}"
+                await self.app(scope, receive, _Response(call, send, title).send)
+        except NotJoined as refusal:
+            await _send_error(send, _STATUSES[refusal.fault], str(refusal), refusal.failure)
+        return None
+
+
+class _Response:
+    """Holds a successful response back until the call has finished, so that it can still fail."""
+
+    def __init__(self, call: IncomingCall, send: Send, title: str) -> None:
+        self._call = call
+        self._send = send
+        self._title = title
+        self._start: Message | None = None
+        self._body = bytearray()
+        self._is_settled = False
+        self._is_replaced = False
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        if self._is_replaced:
+            return
+        if self._is_settled or kind not in ("http.response.start", *_BODIES):
+            await self._send(message)
+        elif kind == "http.response.start":
+            await self._on_start(message)
+        elif not message.get("more_body"):
+            await self._on_last(message)
+        elif kind != "http.response.body":
+            await self._release()
+            await self._send(message)
+        elif chunk := message.get("body"):
+            # Even a long response keeps its newest bytes, without which it cannot look complete.
+            if len(self._body) > _MAX_HELD_BYTES or self._start is None:
+                await self._release()
+            self._body += chunk
+
+    async def _on_start(self, start: Message) -> None:
+        if start["status"] < 400:
+            self._start = start
+            return
+        self._is_settled = True
+        if failure := await self._call.fail(f"{self._title} answered {start['status']}."):
+            start = {**start, "headers": [*start.get("headers", ()), _header(failure)]}
+        await self._send(start)
+
+    async def _on_last(self, last: Message) -> None:
+        failure = await self._call.finish()
+        self._is_settled = True
+        if failure is None:
+            await self._release()
+            await self._send(last)
+            return
+        self._is_replaced = True
+        if self._start is None:
+            # The status has gone out. The server breaks off a response whose app raises.
+            raise to_abort(failure)
+        text = f"The transaction aborted: {to_abort(failure).reason.name}."
+        await _send_error(self._send, _STATUSES[Fault.ABORTED], text, failure)
+
+    async def _release(self) -> None:
+        start, body = self._start, bytes(self._body)
+        self._start, self._body = None, bytearray()
+        if start is not None:
+            await self._send(start)
+        if body:
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+def _header(failure: Failure) -> tuple[bytes, bytes]:
+    return _failure_header.NAME.encode(), _failure_header.encode(failure).encode()
+
+
+async def _send_error(send: Send, status: int, text: str, failure: Failure) -> None:
+    body = f"{text}\n".encode()
+    headers = [
+        (b"content-type", b"text/plain; charset=utf-8"),
+        (b"content-length", str(len(body)).encode()),
+        _header(failure),
+    ]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

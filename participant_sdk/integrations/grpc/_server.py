@@ -1,0 +1,208 @@
+"""Runs an RPC that has the header inside its transaction, and ends the call before the status."""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from participant_sdk import _loop_thread
+from participant_sdk._errors import to_abort
+from participant_sdk._participant import Participant
+from participant_sdk.integrations import _failure_header
+from participant_sdk.integrations._incoming import Fault, IncomingCall, NotJoined, joined
+from txcoord.failures import Failure
+from txcoord.ids import HEADER_NAME
+
+_CODES = {
+    Fault.BAD_HEADER: grpc.StatusCode.INVALID_ARGUMENT,
+    Fault.ABORTED: grpc.StatusCode.ABORTED,
+    Fault.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class ServerInterceptor(grpc.aio.ServerInterceptor):
+    """For `grpc.aio.server(interceptors=[...])`. An RPC without the header runs as it is."""
+
+    def __init__(self, participant: Participant) -> None:
+        self._participant = participant
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        return _wrap(handler, self._participant, handler_call_details)
+
+
+class SyncServerInterceptor(grpc.ServerInterceptor):
+    """The same for `grpc.server`."""
+
+    def __init__(self, participant: Participant) -> None:
+        self._participant = participant
+
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        return _wrap(continuation(handler_call_details), self._participant, handler_call_details)
+
+
+def _wrap(handler: Any, participant: Participant, details: Any) -> Any:
+    headers = [value for key, value in details.invocation_metadata or () if key == HEADER_NAME]
+    if handler is None or not headers:
+        return handler
+    sides = (handler.request_streaming, handler.response_streaming)
+    kind = "_".join("stream" if streams else "unary" for streams in sides)
+    behaviour = getattr(handler, kind)
+    rpc = _Rpc(participant, headers, details.method, behaviour)
+    wrapper: Any
+    if inspect.isasyncgenfunction(behaviour) or inspect.iscoroutinefunction(behaviour):
+        wrapper = rpc.serve
+    else:
+        wrapper = rpc.stream_blocking if handler.response_streaming else rpc.serve_blocking
+    return getattr(grpc, f"{kind}_rpc_method_handler")(
+        wrapper, handler.request_deserializer, handler.response_serializer
+    )
+
+
+class _Rpc:
+    def __init__(
+        self, participant: Participant, headers: Sequence[str], method: str, behaviour: Any
+    ) -> None:
+        self._participant = participant
+        self._headers = headers
+        self._method = method
+        self._behaviour = behaviour
+
+    async def serve(self, request: Any, inner: Any) -> Any:
+        async with self._joined(context := _Context(inner)):
+            if not inspect.isasyncgenfunction(self._behaviour):
+                return await self._behaviour(request, context)
+            async with contextlib.aclosing(self._behaviour(request, context)) as responses:
+                async for response in responses:
+                    await inner.write(response)
+        return None
+
+    def serve_blocking(self, request: Any, inner: Any) -> Any:
+        with self._joined_blocking(context := _Context(inner)):
+            return self._behaviour(request, context)
+
+    def stream_blocking(self, request: Any, inner: Any) -> Iterator[Any]:
+        def respond() -> Any:
+            with self._joined_blocking(context := _Context(inner)):
+                yield from self._behaviour(request, context)
+
+        # gRPC may drop the stream halfway, which must not leave the transaction on its thread.
+        own, responses = contextvars.copy_context(), respond()
+        try:
+            while (response := own.run(next, responses, None)) is not None:
+                yield response
+        finally:
+            own.run(responses.close)
+
+    @contextlib.asynccontextmanager
+    async def _joined(self, context: "_Context") -> AsyncIterator[None]:
+        try:
+            async with joined(self._participant, self._headers) as call:
+                try:
+                    yield
+                except Exception as error:
+                    await self._finish(call, context, error)
+                    if not isinstance(error, grpc.aio.AbortError):
+                        raise
+                else:
+                    await self._finish(call, context, None)
+        except NotJoined as refusal:
+            context.refuse(_CODES[refusal.fault], str(refusal), refusal.failure)
+        if context.has_failed:
+            await context.send_status()
+
+    @contextlib.contextmanager
+    def _joined_blocking(self, context: "_Context") -> Iterator[None]:
+        loop = self._participant._running().loop
+        try:
+            with _loop_thread.entered(joined(self._participant, self._headers), loop) as call:
+                try:
+                    yield
+                except Exception as error:
+                    _loop_thread.run(self._finish(call, context, error), loop)
+                    if not isinstance(error, grpc.aio.AbortError):
+                        raise
+                else:
+                    _loop_thread.run(self._finish(call, context, None), loop)
+        except NotJoined as refusal:
+            context.refuse(_CODES[refusal.fault], str(refusal), refusal.failure)
+        if context.has_failed:
+            context.send_status()
+            # A grpc.aio server's blocking abort() returns, and the handler must not go on.
+            raise grpc.aio.AbortError
+
+    async def _finish(
+        self, call: IncomingCall, context: "_Context", error: Exception | None
+    ) -> None:
+        if context.has_failed:
+            code, text = context.code(), context.details()
+            failure = await call.fail(f"{self._method} ended with {code.name}: {text}")
+        else:
+            failure = await call.finish(error)
+        if failure is None:
+            return
+        if context.has_failed or error is not None:
+            context.add_cause(failure)
+        else:
+            text = f"The transaction aborted: {to_abort(failure).reason.name}."
+            context.refuse(_CODES[Fault.ABORTED], text, failure)
+
+
+class _Context:
+    """A handler's context, whose status waits until the call has finished."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._code: Any = None
+        self._details = ""
+        self._trailers: tuple[Any, ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.code() not in (None, grpc.StatusCode.OK)
+
+    def code(self) -> Any:
+        # An outer interceptor may have set one.
+        return self._code or getattr(self._inner, "code", lambda: None)()
+
+    def details(self) -> str:
+        return self._details
+
+    def set_code(self, code: grpc.StatusCode) -> None:
+        self._code = code
+        self._inner.set_code(code)
+
+    def set_details(self, details: str) -> None:
+        self._details = details
+        self._inner.set_details(details)
+
+    def set_trailing_metadata(self, metadata: Any) -> None:
+        self._trailers = tuple(metadata)
+        self._inner.set_trailing_metadata(self._trailers)
+
+    def abort(self, code: grpc.StatusCode, details: str = "", trailing_metadata: Any = ()) -> Any:
+        self.set_code(grpc.StatusCode.UNKNOWN if code is grpc.StatusCode.OK else code)
+        self.set_details(details or self._details)
+        self.set_trailing_metadata(trailing_metadata or self._trailers)
+        raise grpc.aio.AbortError
+
+    def abort_with_status(self, status: grpc.Status) -> Any:
+        return self.abort(status.code, status.details, status.trailing_metadata)
+
+    def add_cause(self, failure: Failure) -> None:
+        cause = (_failure_header.NAME, _failure_header.encode(failure))
+        self.set_trailing_metadata((*self._trailers, cause))
+
+    def refuse(self, code: grpc.StatusCode, text: str, failure: Failure) -> None:
+        self.set_code(code)
+        self.set_details(text)
+        self.add_cause(failure)
+
+    def send_status(self) -> Any:
+        return self._inner.abort(self.code(), self._details)

@@ -1,0 +1,191 @@
+"""Each kind of RPC, between async and blocking clients and servers."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from participant_sdk import AbortReason, TransactionAborted, current_transaction
+from participant_sdk._loop_thread import run
+from participant_sdk.integrations.grpc import (
+    ServerInterceptor,
+    SyncClientInterceptor,
+    SyncServerInterceptor,
+    client_interceptors,
+)
+from tests.support.waiting import until
+
+KINDS = ["unary_unary", "unary_stream", "stream_unary", "stream_stream"]
+HEADER = "txcoord-context"
+Code = grpc.StatusCode
+
+
+def service(shop, blocking):
+    """Each handler adds 1, and then does what its request says."""
+    loop = asyncio.get_running_loop()
+    entry = shop.participant.numbers["k"]
+
+    async def act(order, context):
+        shop.runs += 1
+        if order == b"look":
+            return str(current_transaction()).encode()
+        await entry.update(lambda number: setattr(number, "value", number.value + 1))
+        match order:
+            case b"raise":
+                raise ValueError("no")
+            case b"set_code":
+                context.set_code(Code.NOT_FOUND)
+            case b"swallow":
+                with contextlib.suppress(ZeroDivisionError):
+                    await entry.update(lambda _: 1 / 0)
+            case b"victim" if shop.runs == 1:
+                error = TransactionAborted(AbortReason.LOCK_TIMEOUT, "held too long")
+                shop.participant._host.abort(current_transaction().id, error)
+                await entry.read()
+            case b"slow":
+                await until(shop.gate.is_set)
+        return b"done"
+
+    async def unary(request, context):
+        order = request if isinstance(request, bytes) else await anext(aiter(request))
+        reply = await act(order, context)
+        if order == b"abort":
+            await context.abort(Code.FAILED_PRECONDITION, "no")
+        return reply
+
+    async def stream(request, context):
+        yield b"early"
+        yield await unary(request, context)
+
+    def unary_blocking(request, context):
+        order = request if isinstance(request, bytes) else next(iter(request))
+        reply = run(act(order, context), loop)
+        if order == b"abort":
+            context.abort(Code.FAILED_PRECONDITION, "no")
+        return reply
+
+    def stream_blocking(request, context):
+        yield b"early"
+        yield unary_blocking(request, context)
+
+    one, many = (unary_blocking, stream_blocking) if blocking else (unary, stream)
+    handlers = {
+        kind: getattr(grpc, f"{kind}_rpc_method_handler")(many if kind.endswith("stream") else one)
+        for kind in KINDS
+    }
+    return [grpc.method_handlers_generic_handler("Shop", handlers)]
+
+
+async def call(channel, kind, order, **options):
+    request = iter([order]) if kind.startswith("stream") else order
+    method = getattr(channel, kind)(f"/Shop/{kind}")
+    if isinstance(channel, grpc.aio.Channel):
+        rpc = method(request, **options)
+        return [reply async for reply in rpc][-1] if kind.endswith("stream") else await rpc
+    if kind.endswith("stream"):
+        return await asyncio.to_thread(lambda: list(method(request, **options))[-1])
+    if kind == "stream_unary":
+        return await asyncio.to_thread(lambda: method.future(request, **options).result())
+    return await asyncio.to_thread(method, request, **options)
+
+
+@pytest.fixture(params=["aio", "blocking", "blocking handlers on aio"])
+async def shop(request, world, client):
+    shop = SimpleNamespace(runs=0, gate=threading.Event(), flavour=request.param)
+    shop.participant = await world.start(world.counter("shop"))
+    shop.value = lambda: client.call("shop", "get")
+    handlers = service(shop, request.param != "aio")
+    options = [("grpc.enable_http_proxy", 0)]
+    async with contextlib.AsyncExitStack() as stack:
+        pool = ThreadPoolExecutor(4)
+        stack.push_async_callback(asyncio.to_thread, pool.shutdown)
+        if request.param == "blocking":
+            server = grpc.server(pool, handlers, [SyncServerInterceptor(shop.participant)])
+            address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+            server.start()
+            stack.push_async_callback(asyncio.to_thread, lambda: server.stop(None).wait())
+            shop.bare = stack.enter_context(grpc.insecure_channel(address, options))
+            shop.channel = grpc.intercept_channel(shop.bare, SyncClientInterceptor())
+        else:
+            server = grpc.aio.server(pool, handlers, [ServerInterceptor(shop.participant)])
+            address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+            await server.start()
+            stack.push_async_callback(server.stop, None)
+            shop.bare = await stack.enter_async_context(grpc.aio.insecure_channel(address, options))
+            shop.channel = await stack.enter_async_context(
+                grpc.aio.insecure_channel(address, options, interceptors=client_interceptors())
+            )
+        yield shop
+        shop.gate.set()
+        await world.settled()
+
+
+async def test_every_kind_of_rpc_follows_the_transaction(shop, client):
+    for kind in KINDS:
+        async with client.transaction():
+            assert await call(shop.channel, kind, b"add", metadata=(("mine", "1"),)) == b"done"
+        async with client.transaction() as tx:
+            await call(shop.channel, kind, b"add")
+            tx.abort()
+        assert await call(shop.channel, kind, b"look") == b"None"
+    assert await shop.value() == len(KINDS)
+
+
+async def test_the_service_alone_dooms_a_failed_rpc(shop, client):
+    codes = {
+        b"raise": Code.UNKNOWN,
+        b"set_code": Code.NOT_FOUND,
+        b"abort": Code.FAILED_PRECONDITION,
+        b"swallow": Code.ABORTED,
+    }
+    for kind in KINDS:
+        for order, code in codes.items():
+            with pytest.raises(TransactionAborted, match="APPLICATION_ERROR"):
+                async with client.transaction() as tx:
+                    with pytest.raises(grpc.RpcError) as raised:
+                        await call(shop.bare, kind, order, metadata=tuple(tx.headers().items()))
+            assert raised.value.code() is code
+    assert await shop.value() == 0
+
+
+async def test_a_caught_deadline_dooms(shop, client):
+    # grpc.aio itself never frees the thread of a blocking generator whose caller has gone.
+    for kind in KINDS[::2] if shop.flavour == "blocking handlers on aio" else KINDS:
+        shop.gate.clear()
+        with pytest.raises(TransactionAborted, match="DEADLINE_EXCEEDED"):
+            async with client.transaction():
+                with contextlib.suppress(grpc.RpcError):
+                    await call(shop.channel, kind, b"slow", timeout=0.05)
+                shop.gate.set()
+    assert await shop.value() == 0
+
+
+async def test_a_retryable_abort_at_the_service_is_retried(shop, client):
+    for kind in KINDS:
+        shop.runs = 0
+        await client.run(lambda kind=kind: call(shop.channel, kind, b"victim"))
+    assert await shop.value() == len(KINDS)
+
+
+async def test_a_bad_header_runs_nothing(shop, client, monkeypatch):
+    monkeypatch.setattr("participant_sdk._host._TICKET_WAIT_S", 0)
+
+    async def code_for(kind, header):
+        with pytest.raises(grpc.RpcError) as raised:
+            await call(shop.bare, kind, b"add", metadata=((HEADER, header),))
+        return raised.value.code()
+
+    with pytest.raises(TransactionAborted, match="used twice"):
+        async with client.transaction() as tx:
+            real = tx.headers()[HEADER]
+            await tx._settle()
+            for kind in KINDS:
+                for header in ("nonsense", f"1.{tx.id}.{'0' * 32}"):
+                    assert await code_for(kind, header) is Code.INVALID_ARGUMENT
+            await call(shop.bare, "unary_unary", b"add", metadata=((HEADER, real),))
+            assert await code_for("unary_unary", real) is Code.ABORTED
+    assert (shop.runs, await shop.value()) == (1, 0)
