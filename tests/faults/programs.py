@@ -1,0 +1,51 @@
+"""What the cluster's processes run: the real command and SDK, with traps laid from outside."""
+
+import logging
+import sys
+
+from coordinator.cli import main
+from coordinator.engine import Engine
+from participant_sdk import Participant, StateStore, TransactionOption
+from tests.faults import traps
+from tests.workloads import install
+
+
+def coordinator(*arguments):
+    construct = Engine.__init__
+
+    def construct_watched(engine, log, *rest, **keywords):
+        traps.watch(log, "write", _name_log_write)
+        construct(engine, log, *rest, **keywords)
+
+    Engine.__init__ = construct_watched
+    sys.argv = ["txcoord", "serve", *arguments]
+    main()
+
+
+def state_participant(name, location, address):
+    store = StateStore(location)
+    traps.watch(store._storage_for(name), "write", _name_store_write)
+    participant = Participant(name, store, address=address)
+    install(participant, store)
+    serve(participant)
+
+
+def serve(participant):
+    """Runs a participant of any kind, with the method that the cluster asks for its leftovers."""
+
+    @participant.method(TransactionOption.NOT_ALLOWED)
+    async def leftovers() -> list[str]:
+        inventory = await participant.resource.scan()
+        return [*inventory.prepared, *inventory.applied, *participant._host.branches.table]
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    participant.run()
+
+
+def _name_log_write(write):
+    return ["decision"] * len(write.decisions) + ["confirmed"] * len(write.confirmed)
+
+
+def _name_store_write(changes):
+    names = ["commit" if record is None else "prepare" for record in changes.branches.values()]
+    return names + ["end"] * len(changes.ended)
