@@ -1,6 +1,7 @@
 """`txcoord serve`."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -117,6 +118,16 @@ def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "txcoord"
 
 
+class _Stderr:
+    """Drops a line that cannot be written: a full disk or a closed pipe must not stop commits."""
+
+    def msg(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{line}\n")
+
+    debug = info = warning = error = critical = msg
+
+
 def _configure_logs(log_format: str) -> None:
     is_text = log_format == "text" or (log_format == "auto" and sys.stderr.isatty())
     structlog.configure(
@@ -127,5 +138,5 @@ def _configure_logs(log_format: str) -> None:
             if is_text
             else structlog.processors.JSONRenderer(),
         ],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
