@@ -5,18 +5,12 @@ from random import Random
 
 import pytest
 
-from tests.faults.cluster import COORDINATOR, Cluster
+from tests.faults.cluster import COORDINATOR
 from tests.faults.traps import coordinator_steps, participant_steps
 from tests.workloads import Mix, Workload
 from tests.workloads.history import Told
 
 FORMS = pytest.mark.parametrize("form", ["block", "transact"], ids=["interactive", "one-shot"])
-
-
-@pytest.fixture
-async def cluster(tmp_path):
-    async with Cluster(tmp_path) as cluster:
-        yield cluster
 
 
 async def transfer_into_traps(cluster, victim, form, steps, action):

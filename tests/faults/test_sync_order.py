@@ -19,10 +19,12 @@ from txcoord.v1.participant_pb2 import (
     Acknowledge,
     Decide,
     FromParticipant,
+    ToParticipant,
     Vote,
 )
 
 PARTICIPANTS = ("a", "b")
+FORMS = ("block", "transact") * 3
 _CALLS = "pwrite64,fsync,fdatasync,sendmsg"
 _LINE = re.compile(r"(\d+) +(?:<\.\.\. (\w+) resumed>|(\w+)\(\d+<([^>]*)>)(.*)")
 _TEXT = re.compile(r'"((?:\\x\w\w)*)"')
@@ -52,22 +54,22 @@ def read_trace(path, owners):
     return events
 
 
-def broken_promises(events, transaction_id):
+def broken_promises(events, transaction_id, form):
     """The messages about this commit that left before what they promise was on disk."""
     vote = Vote(transaction_id=transaction_id, ballot=BALLOT_PREPARED)
     acknowledge = FromParticipant(acknowledge=Acknowledge(transaction_ids=[transaction_id]))
-    decide = Decide(transaction_ids=[transaction_id], commit=True)
-    # A one-shot's answer goes on with its results, the first field after the id.
-    answers = (
-        Reply(commit=CommitResponse(transaction_id=transaction_id)).SerializeToString(),
-        TransactResponse(transaction_id=transaction_id, results_json=[""]).SerializeToString()[:-1],
-    )
+    decide = ToParticipant(decide=Decide(transaction_ids=[transaction_id], commit=True))
+    if form == "block":
+        answer = Reply(commit=CommitResponse(transaction_id=transaction_id))
+    else:
+        # No earlier message to or about a one-shot has the id as its first field.
+        answer = TransactResponse(transaction_id=transaction_id)
 
-    def first(process, action, *patterns, after=-1):
+    def first(process, action, pattern, after=-1):
         for number, (owner, kind, data) in enumerate(events[after + 1 :], after + 1):
-            if (owner, kind) == (process, action) and any(p in data for p in patterns):
+            if (owner, kind) == (process, action) and pattern in data:
                 return number
-        assert action == "synced", f"{process} never sent {patterns}"
+        assert action == "synced", f"{process} never sent {pattern}"
         return math.inf
 
     def synced(process, after=-1):
@@ -76,7 +78,7 @@ def broken_promises(events, transaction_id):
     decided = first(COORDINATOR, "sent", decide.SerializeToString())
     promises = [
         ("decide", synced(COORDINATOR), decided),
-        ("answer", synced(COORDINATOR), first(COORDINATOR, "sent", *answers)),
+        ("answer", synced(COORDINATOR), first(COORDINATOR, "sent", answer.SerializeToString())),
     ]
     for name in PARTICIPANTS:
         voted = first(name, "sent", vote.SerializeToString())
@@ -92,7 +94,7 @@ async def trace_transfers(folder, hooks=()):
     with Nursery([*strace, "-s", "65536", "-e", f"trace={_CALLS}", "-o", trace]) as nursery:
         async with Cluster(folder, PARTICIPANTS, hooks=hooks, nursery=nursery) as cluster:
             workload = Workload(PARTICIPANTS, Random(0), Mix(timeout_s=30))
-            for form in ("block", "transact") * 3:
+            for form in FORMS:
                 request = workload.planner.transfer(form, PARTICIPANTS, amount=1)
                 answer = await workload.send(cluster.client, request)
                 assert answer.told is Told.COMMITTED
@@ -105,7 +107,7 @@ async def trace_transfers(folder, hooks=()):
     events = read_trace(trace, owners)
     sent = b"".join(data for _, _, data in events)
     ids = [re.search(rb"\w{16}-\w{12}-\w{8}" + label, sent)[0].decode() for label in labels]
-    return [broken_promises(events, transaction_id) for transaction_id in ids]
+    return [broken_promises(events, *each) for each in zip(ids, FORMS, strict=True)]
 
 
 async def test_the_sync_comes_before_the_vote_the_answer_and_the_acknowledgement(tmp_path):
