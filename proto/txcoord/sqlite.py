@@ -7,6 +7,8 @@ from pathlib import Path
 
 import aiosqlite
 
+from txcoord.privacy import make_private
+
 # Only FULL syncs every commit in WAL mode. One exclusive connection avoids the lost commits that
 # SQLite before 3.51.3 risks when two connections checkpoint.
 _PRAGMAS = """
@@ -42,6 +44,7 @@ async def open_database(path: Path, format: Format) -> aiosqlite.Connection:
         async with aiosqlite.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True) as peek:
             await peek.execute("pragma writable_schema = on")  # tolerates a half-done checkpoint
             await _is_new(peek, path, format)
+        _make_private(path, format)
         database = await aiosqlite.connect(path, isolation_level=None, timeout=0.5)
         try:
             await database.execute("pragma locking_mode = exclusive")
@@ -84,6 +87,16 @@ def _create_privately(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _make_private(path: Path, format: Format) -> None:
+    try:
+        make_private(path)
+    except OSError as error:
+        raise Unusable(
+            f"Cannot make the {format.title} {path} private: {error.strerror}. "
+            "It must belong to the user that runs this process."
+        ) from None
 
 
 async def _prepare(database: aiosqlite.Connection, path: Path, format: Format) -> None:
