@@ -1,0 +1,374 @@
+"""A SQL resource between `open` and `close`: its branches, from BEGIN to the decision.
+
+A branch keeps its connection through phase two. What has lost its connection is finished on a
+reserved one. So a decision never waits for the pool.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from participant_sdk._errors import (
+    AbortReason,
+    TransactionAborted,
+    TransactionError,
+    to_abort,
+    to_failure,
+)
+from participant_sdk.resource import Host, Inventory, Work
+from participant_sdk.sql import _waits
+from participant_sdk.sql._branch import Branch
+from participant_sdk.sql._store import OpenStore
+from participant_sdk.sql.dialect import Dialect, Unfit
+from participant_sdk.sql.gids import Gid
+from participant_sdk.sql.ledger import Ledger
+from participant_sdk.sql.lines import PATIENCE_S, Line, Pool, Reserved
+from txcoord.database_url import describe_error, without_password
+
+_RELAXED_S = 3600.0
+# How long an aborted branch's code gets to leave its block, and its ROLLBACK to answer.
+_VACATE_S = 0.05
+_ROLLBACK_S = 1.0
+# A prepared branch gives up its connection after this long without a decision.
+_HOLD_S = 1.0
+_MAX_OWED = 10_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str
+    isolation: str
+    lock_timeout_s: float
+
+    def __repr__(self) -> str:
+        return f"<Settings for {without_password(self.url)}>"
+
+
+class OpenDatabase:
+    store: OpenStore
+
+    def __init__(
+        self, host: Host, settings: Settings, dialect: Dialect, pools: Sequence[Pool]
+    ) -> None:
+        self.host = host
+        self.name = host.name
+        self.dialect = dialect
+        self.loop = asyncio.get_running_loop()
+        self.branches: dict[str, Branch] = {}
+        self.has_work = asyncio.Event()
+        self._settings = settings
+        self._ledger = Ledger(dialect)
+        self._pool, finishing, upkeep = pools
+        self._finishing = Reserved(finishing, dialect.set_up)
+        self.upkeep = Reserved(upkeep, dialect.set_up)
+        self._tasks: list[asyncio.Task[None]] = []
+        # Decisions that could not be carried out yet, which each scan tries again.
+        self._owed_commits: set[str] = set()
+        self._owed_rollbacks: dict[str, dict[object, str]] = {}
+        self._is_closed = False
+
+    @property
+    def lock_timeout_s(self) -> float:
+        return _RELAXED_S if self.host.relaxed else self._settings.lock_timeout_s
+
+    async def open(self) -> None:
+        async with self.upkeep.line() as line:
+            store = await self._ledger.enrol(line, self.name)
+        self.store = OpenStore(self._ledger, self.upkeep, self.host, store)
+        await self.store.scan()
+        # Taken now, while the server has a connection to spare.
+        await self._settle([])
+        chores = (self.store.keep_forgetting(), _waits.report_waits(self))
+        self._tasks = [asyncio.create_task(chore) for chore in chores]
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2 * _ROLLBACK_S):
+                await asyncio.gather(*self._tasks, return_exceptions=True)
+                unprepared = [t for t, b in self.branches.items() if not b.is_preparing]
+                await asyncio.gather(*map(self.rollback, unprepared), return_exceptions=True)
+                if self._tasks:
+                    await self.store.flush()
+        while self.branches:
+            self._end(next(iter(self.branches.values())))
+        for closing in (self._finishing, self.upkeep, self._pool):
+            await closing.close()
+
+    # Work
+
+    def branch(self, work: Work) -> Branch:
+        branch = self.branches.get(work.transaction_id)
+        if branch is None:
+            branch = Branch(Gid(self.store.id, work.transaction_id), work)
+            branch.is_over = self._is_closed
+            self.branches[work.transaction_id] = branch
+            self.has_work.set()
+        return branch
+
+    @contextlib.asynccontextmanager
+    async def waiting(self, branch: Branch, timeout_s: float) -> AsyncIterator[None]:
+        """Bounds a wait, which also ends when the branch does."""
+        try:
+            async with asyncio.timeout(0 if branch.is_over else timeout_s) as timer:
+                branch.waiting.append(timer)
+                try:
+                    yield
+                finally:
+                    branch.waiting.remove(timer)
+        except TimeoutError:
+            if branch.work is not None:
+                branch.work.check()
+            raise
+
+    async def connect(self, branch: Branch) -> Line:
+        self.check(branch)
+        try:
+            async with self.waiting(branch, self.lock_timeout_s + PATIENCE_S):
+                while not branch.line:
+                    await self._begin(branch)
+                return branch.line
+        except TransactionError:
+            raise
+        except Exception as error:
+            message = self.describe(error, connecting=True)
+            raise TransactionAborted(AbortReason.RESOURCE_ERROR, message) from None
+
+    async def _begin(self, branch: Branch) -> None:
+        branch.is_connecting = True
+        try:
+            line = await self._pool.acquire()
+        finally:
+            branch.is_connecting = False
+        was_idle = "is_verified" in line.notes
+        try:
+            if not was_idle:
+                await self.store.verify(line)
+                line.notes["is_verified"] = True
+            isolation = self._settings.isolation
+            await self.dialect.begin(line, branch.gid, isolation, self.lock_timeout_s)
+        except BaseException as error:
+            line.discard()
+            # The server may have closed it since its last use, and nothing has run yet.
+            if not (was_idle and isinstance(error, Exception)):
+                raise
+        else:
+            branch.line = line
+
+    def check(self, branch: Branch, *, recovers: bool = False) -> None:
+        """Raises if the branch can no longer commit."""
+        if branch.doom is not None:
+            raise branch.doom
+        if branch.is_over:
+            message = f'Participant "{self.name}" has closed its database.'
+            raise TransactionAborted(AbortReason.PARTICIPANT_UNAVAILABLE, message)
+        if (failure := branch.failure) is not None and not recovers:
+            raise self.transient_abort(branch, failure, branch.forbids_writes) or (
+                TransactionAborted(
+                    AbortReason.APPLICATION_ERROR,
+                    f'A statement at "{self.name}" failed, and the error was caught outside a '
+                    f"savepoint: {self._text(failure)}",
+                    error_type=type(failure).__name__,
+                )
+            )
+
+    def vacate(self, branch: Branch) -> None:
+        branch.blocks -= 1
+        if branch.blocks:
+            return
+        if branch.vacated is not None:
+            branch.vacated.set()
+        elif branch.is_over:
+            self._end(branch)
+
+    # Two-phase commit
+
+    async def prepare(self, transaction_id: str) -> bool:
+        branch = self.branches.get(transaction_id)
+        if branch is None:
+            # Remembered, so that its end needs no search of the database.
+            self.branches[transaction_id] = Branch(Gid(self.store.id, transaction_id), None)
+            return False
+        try:
+            self.check(branch)
+            branch.claim()
+        except TransactionError as error:
+            raise to_abort(to_failure(error)) from None
+        try:
+            if branch.line is not None and branch.may_have_written:
+                async with asyncio.timeout(self.lock_timeout_s + PATIENCE_S):
+                    await self._prepare(branch.line, branch)
+            branch.voted_read_only = not branch.is_preparing
+            return branch.is_preparing
+        except Exception as error:
+            branch.is_broken = branch.is_broken or isinstance(error, TimeoutError)
+            raise self.transient_abort(branch, error, read_only=False) or TransactionAborted(
+                AbortReason.APPLICATION_ERROR,
+                f'"{self.name}" could not prepare: {self._advise(error)}',
+                error_type=type(error).__name__,
+            ) from None
+        finally:
+            branch.running.release()
+
+    async def _prepare(self, line: Line, branch: Branch) -> None:
+        if not branch.wrote:
+            query, shows_a_write = self.dialect.wrote(branch)
+            if not shows_a_write(await line.rows(query)):
+                return
+        branch.is_preparing = True
+        began_s = self.loop.time()
+        await self.dialect.prepare(line, branch)
+        branch.prepared_s = self.loop.time()
+        self.host.metrics.storage_s.observe(branch.prepared_s - began_s)
+
+    async def commit(self, transaction_ids: Sequence[str]) -> dict[str, bool]:
+        held = [b for t in transaction_ids if (b := self.branches.get(t)) and b.prepared_s]
+        for branch in held:
+            del self.branches[branch.gid.transaction_id]
+        finishing = [self._finish(branch, commit=True) for branch in held]
+        results = [await finishing[0]] if len(held) == 1 else await asyncio.gather(*finishing)
+        answers = {b.gid.transaction_id: True for b, ok in zip(held, results, strict=True) if ok}
+        if rest := [t for t in transaction_ids if t not in answers]:
+            self._owed_commits.update(rest)
+            # What was committed above must be acknowledged, whatever becomes of the rest.
+            with contextlib.suppress(Exception):
+                answers |= await self._settle(rest)
+        return answers
+
+    async def rollback(self, transaction_id: str) -> None:
+        branch = self.branches.pop(transaction_id, None)
+        notes = dict(branch.line.notes) if branch and branch.line else {}
+        if branch is None or not await self._undo(branch):
+            # Past the bound, a rescan finds whatever is prepared.
+            if len(self._owed_rollbacks) < _MAX_OWED:
+                self._owed_rollbacks[transaction_id] = notes
+            await self._settle([])
+
+    async def _undo(self, branch: Branch) -> bool:
+        """False if the server may still hold the branch."""
+        if branch.blocks:
+            self._wake(branch)
+            branch.vacated = asyncio.Event()
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(branch.vacated.wait(), _VACATE_S)
+            finally:
+                branch.vacated = None
+        if branch.blocks or branch.is_broken or branch.running.locked():
+            had_line = branch.line is not None
+            self._end(branch)
+            return not had_line
+        return await self._finish(branch, commit=False)
+
+    async def _finish(self, branch: Branch, *, commit: bool) -> bool:
+        """Ends the branch on its own connection. False if that may not have worked."""
+        line = branch.line
+        try:
+            if line is None:
+                return True
+            async with asyncio.timeout(PATIENCE_S if branch.prepared_s else _ROLLBACK_S):
+                if branch.prepared_s:
+                    await line.run(self.dialect.finish(branch.gid, commit=commit))
+                else:
+                    await self.dialect.end(line, branch.gid, was_committed=_was_committed(branch))
+                branch.line = None
+                await line.release(reset=branch.changed_session)
+        except Exception:
+            return line is not None and branch.line is None
+        finally:
+            self._end(branch)
+        return True
+
+    def _wake(self, branch: Branch) -> None:
+        branch.is_over = True
+        for timer in branch.waiting:
+            if not timer.expired():
+                timer.reschedule(0)
+
+    def _end(self, branch: Branch) -> None:
+        """A connection that code still uses is closed when that code leaves its block."""
+        if self.branches.get(branch.gid.transaction_id) is branch:
+            del self.branches[branch.gid.transaction_id]
+        self._wake(branch)
+        branch.drop_savepoints()
+        if branch.line is not None and not branch.blocks:
+            line, branch.line = branch.line, None
+            line.discard()
+
+    async def _settle(self, commits: Sequence[str]) -> dict[str, bool]:
+        """Carries out decisions on branches whose connection is gone, or is another replica's."""
+        try:
+            return await self._settle_once(commits)
+        except Exception:
+            # The reserved connection may have died with the branch's own.
+            return await self._settle_once(commits)
+
+    async def _settle_once(self, commits: Sequence[str]) -> dict[str, bool]:
+        store_id, answers = self.store.id, {}
+        async with self._finishing.line() as line:
+            if "is_verified" not in line.notes:
+                await self.store.verify(line)
+                line.notes["is_verified"] = True
+            if rollbacks := dict(self._owed_rollbacks):
+                for transaction_id, notes in rollbacks.items():
+                    await self.dialect.interrupt(line, Gid(store_id, transaction_id), notes)
+                    del self._owed_rollbacks[transaction_id]
+                await self._ledger.rollback(line, store_id, rollbacks)
+            if commits:
+                answers = await self._ledger.commit(line, store_id, commits)
+                self._owed_commits.difference_update(answers)
+        return answers
+
+    async def scan(self) -> Inventory:
+        overdue_s = self.loop.time() - _HOLD_S
+        for branch in list(self.branches.values()):
+            if branch.prepared_s and branch.prepared_s < overdue_s:
+                self._end(branch)
+        if self._owed_commits or self._owed_rollbacks:
+            with contextlib.suppress(Exception):
+                await self._settle(list(self._owed_commits))
+        return await self.store.scan()
+
+    # Errors
+
+    def transient_abort(
+        self, branch: Branch, error: BaseException, read_only: bool
+    ) -> TransactionAborted | None:
+        """The abort for an error that the application's SQL is not to blame for."""
+        reason = self.dialect.reason(error)
+        if reason is AbortReason.READ_ONLY_VIOLATED and not read_only:
+            return None
+        if reason is None and (branch.is_broken or (branch.line and branch.line.is_lost(error))):
+            reason = AbortReason.RESOURCE_ERROR
+        if reason is None:
+            return None
+        return TransactionAborted(reason, f'The database of "{self.name}": {self._advise(error)}')
+
+    def describe(self, error: Exception, *, connecting: bool = False) -> str:
+        text = self._advise(error)
+        if connecting and not (isinstance(error, Unfit) or self.dialect.advice(error)):
+            text += " Check the URL, and that the server runs and can be reached from here."
+        return f'Participant "{self.name}" cannot use {without_password(self._settings.url)}: {text}'
+
+    def _advise(self, error: BaseException) -> str:
+        return f"{self._text(error)} {self.dialect.advice(error)}".strip()
+
+    def _text(self, error: BaseException) -> str:
+        if isinstance(error, TimeoutError) and not str(error):
+            return "no answer came in time."
+        text = describe_error(error, self._settings.url).strip()
+        return text if text.endswith((".", ";", "?")) else f"{text}."
+
+
+def _was_committed(branch: Branch) -> bool:
+    """`Resource.rollback` also ends a branch that only read, after its transaction commits."""
+    if branch.work is None or not branch.voted_read_only:
+        return False
+    try:
+        branch.work.check()
+    except TransactionError as error:
+        return not isinstance(error, TransactionAborted)
+    return True

@@ -1,0 +1,174 @@
+"""SQLAlchemy: a PostgreSQL, MariaDB or MySQL database, through an engine, as a resource."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar, cast
+
+from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, event
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
+from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.util import greenlet_spawn
+
+from participant_sdk.sql._block import Block
+from participant_sdk.sql._dbapi import BranchConnection, check_options
+from participant_sdk.sql._resource import SqlResource
+from participant_sdk.sql.dialect import ISOLATION_LEVELS, Dialect
+from participant_sdk.sql.engine_lines import EnginePool
+from participant_sdk.sql.mysql import Mysql
+from participant_sdk.sql.postgresql import Postgresql
+
+S = TypeVar("S")
+A = TypeVar("A")
+
+# These show the tag of a statement, without which a PREPARE cannot be believed.
+_POSTGRESQL_DRIVERS = ("asyncpg", "psycopg", "psycopg2")
+
+
+class SQLAlchemy(SqlResource):
+    """Takes connections from a twin of the engine's pool, and keeps two more for txcoord.
+
+    `session_options` are keywords for each Session. The timeout is in seconds.
+    """
+
+    def __init__(
+        self,
+        engine: Engine | AsyncEngine,
+        *,
+        isolation: str | None = None,
+        lock_acquire_timeout: float = 5.0,
+        session_class: type[Session] = Session,
+        session_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(engine, Engine | AsyncEngine):
+            raise TypeError(
+                "SQLAlchemy takes an engine from create_engine() or create_async_engine(), "
+                f"not {type(engine).__name__}."
+            )
+        self.engine = engine
+        self._engine = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        _check_engine(self._engine)
+        url = engine.url.render_as_string(hide_password=False)
+        super().__init__(url, isolation or _isolation_of(self._engine), lock_acquire_timeout)
+        # Objects stay readable after their block, where they could not be loaded again.
+        self._session_options = {"expire_on_commit": False, **(session_options or {})}
+        if taken := {"bind", "binds", "twophase"}.intersection(self._session_options):
+            raise ValueError(f"session_options cannot have {min(taken)}, which txcoord sets.")
+        self._session_class = sessionmaker(class_=session_class).class_
+        event.listen(self._session_class, "after_transaction_create", _check_session)
+
+    def connection(self) -> "EitherBlock[Connection, AsyncConnection]":
+        """The ambient transaction's Core connection: `async with` if the engine is async."""
+        return EitherBlock(self._connection, self._async_connection)
+
+    def session(self) -> "EitherBlock[Session, AsyncSession]":
+        """An ORM session in the ambient transaction, which is flushed when its block ends."""
+        return EitherBlock(self._session, self._async_session)
+
+    def _new_dialect(self) -> Dialect:
+        return Postgresql() if self._engine.dialect.name == "postgresql" else Mysql()
+
+    def _new_pool(self) -> EnginePool:
+        return EnginePool(self._engine)
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        if isinstance(self.engine, AsyncEngine):
+            raise TypeError("The engine is async, so use `async with`, in an `async def`.")
+        with self._block().blocking() as block:
+            yield BranchConnection(self._engine, block)
+
+    @contextlib.asynccontextmanager
+    async def _async_connection(self) -> AsyncIterator[AsyncConnection]:
+        if not isinstance(self.engine, AsyncEngine):
+            raise TypeError("The engine is not async, so use `with`, in a plain `def`.")
+        async with self._block() as block:
+            connection = await greenlet_spawn(BranchConnection, self._engine, block)
+            yield AsyncConnection(self.engine, connection)
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Session]:
+        session = None
+        try:
+            with self._connection() as connection:
+                session = self._session_class(connection, **self._session_options)
+                yield session
+                _flush(session)
+        finally:
+            if session is not None:
+                session.close()
+
+    @contextlib.asynccontextmanager
+    async def _async_session(self) -> AsyncIterator[AsyncSession]:
+        session = None
+        try:
+            async with self._async_connection() as connection:
+                session = AsyncSession(
+                    connection, sync_session_class=self._session_class, **self._session_options
+                )
+                yield session
+                await session.run_sync(_flush)
+        finally:
+            if session is not None:
+                await session.close()
+
+
+class EitherBlock(Generic[S, A]):
+    """For `with` on a sync engine, and for `async with` on an async one."""
+
+    def __init__(
+        self,
+        blocking: Callable[[], contextlib.AbstractContextManager[S]],
+        awaiting: Callable[[], contextlib.AbstractAsyncContextManager[A]],
+    ) -> None:
+        self._new_blocking = blocking
+        self._new_awaiting = awaiting
+
+    def __enter__(self) -> S:
+        self._blocking = self._new_blocking()
+        return self._blocking.__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._blocking.__exit__(*details)
+
+    async def __aenter__(self) -> A:
+        self._awaiting = self._new_awaiting()
+        return await self._awaiting.__aenter__()
+
+    async def __aexit__(self, *details: Any) -> None:
+        await self._awaiting.__aexit__(*details)
+
+
+def _flush(session: Session) -> None:
+    # After a failed flush, the cause is a better error than the session's complaint about it.
+    _block_of(session).check_branch()
+    session.commit()
+
+
+def _check_session(session: Session, _: object) -> None:
+    """Otherwise an object that is added after the block would be dropped in silence."""
+    _block_of(session).check_open()
+
+
+def _block_of(session: Session) -> Block:
+    return cast(BranchConnection, session.bind).block
+
+
+def _check_engine(engine: Engine) -> None:
+    name, driver = engine.dialect.name, engine.dialect.driver
+    if name not in ("postgresql", "mysql", "mariadb"):
+        raise ValueError(f"txcoord works with PostgreSQL, MariaDB and MySQL, not {name}.")
+    if name == "postgresql" and driver not in _POSTGRESQL_DRIVERS:
+        raise ValueError(f"Use one of the drivers {', '.join(_POSTGRESQL_DRIVERS)}, not {driver}.")
+    if isinstance(engine.pool, StaticPool | SingletonThreadPool):
+        raise ValueError(
+            f"{type(engine.pool).__name__} shares one connection, and each transaction needs its "
+            "own. Leave out poolclass."
+        )
+    if refusal := check_options(engine.get_execution_options()):
+        raise ValueError(refusal)
+
+
+def _isolation_of(engine: Engine) -> str | None:
+    """What was given to create_engine(), which a driver in autocommit no longer applies."""
+    level = str(getattr(engine.dialect, "_on_connect_isolation_level", "")).replace("_", " ")
+    return level if level.upper() in ISOLATION_LEVELS else None

@@ -1,0 +1,84 @@
+"""A participant's row and markers: its identity, its position, and their upkeep (rules 13, 15)."""
+
+import asyncio
+from collections.abc import Sequence
+
+from participant_sdk._branches import logger
+from participant_sdk.resource import Host, Inventory, LogMark
+from participant_sdk.sql.dialect import Unfit
+from participant_sdk.sql.ledger import Ledger, Store
+from participant_sdk.sql.lines import Line, Reserved
+
+# Markers are deleted together, at most this often.
+_FORGET_EVERY_S = 0.2
+_MAX_FORGETS = 100_000
+
+
+class OpenStore:
+    def __init__(self, ledger: Ledger, reserved: Reserved, host: Host, store: Store) -> None:
+        self._ledger = ledger
+        self._reserved = reserved
+        self._host = host
+        self.id = store.store_id
+        # Rises after commits, and only to a value that is durable.
+        self.position = 0
+        self._forgets: list[str] = []
+        self._forgets_due = asyncio.Event()
+
+    async def verify(self, line: Line) -> Store:
+        """A database that was swapped or restored drops its connections, so each new one asks."""
+        floor = self.position
+        store = await self._ledger.store(line, self._host.name)
+        if store is None or store.store_id != self.id or store.position < floor:
+            error = Unfit("the database was replaced by another one, or by an older copy.")
+            self._host.restart(error)
+            raise error
+        return store
+
+    async def scan(self) -> Inventory:
+        async with self._reserved.line() as line:
+            store = await self.verify(line)
+            log = self._newest(store.log)
+            # MariaDB shows a sibling's write before it is durable. A write of our own settles it.
+            if store.position > self.position or log != store.log:
+                await self._ledger.advance(line, store.name, log, steps=0)
+                self.position = store.position
+            prepared = await self._ledger.prepared(line, self.id)
+            return Inventory(self.id, log, prepared, await self._ledger.applied(line, self.id))
+
+    def _newest(self, stored: LogMark) -> LogMark:
+        heard = self._host.log
+        return max(stored, heard) if stored[:2] == heard[:2] else stored
+
+    async def bind(self, log: LogMark) -> None:
+        async with self._reserved.line() as line:
+            await self.verify(line)
+            await self._ledger.bind(line, self._host.name, log)
+
+    def forget(self, transaction_ids: Sequence[str]) -> None:
+        # What is dropped here, or fails below, is found again by a scan.
+        self._forgets += transaction_ids[: _MAX_FORGETS - len(self._forgets)]
+        self._forgets_due.set()
+
+    async def keep_forgetting(self) -> None:
+        while True:
+            await self._forgets_due.wait()
+            await self.flush()
+            await asyncio.sleep(_FORGET_EVERY_S)
+
+    async def flush(self) -> None:
+        self._forgets_due.clear()
+        if not self._forgets:
+            return
+        try:
+            async with self._reserved.line() as line:
+                forgets, self._forgets = self._forgets, []
+                # An older copy must not catch up with the position that gives it away.
+                await self.verify(line)
+                await self._ledger.advance(line, self._host.name, self._host.log, steps=1)
+                await self._ledger.forget(line, self.id, sorted(forgets))
+                store = await self.verify(line)
+                if store.position == self.position + 1:
+                    self.position = store.position
+        except Exception as error:
+            logger.debug('"%s" could not delete markers: %s', self._host.name, type(error).__name__)

@@ -1,0 +1,124 @@
+"""What differs between PostgreSQL, and MariaDB or MySQL."""
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import ClassVar
+
+from participant_sdk._errors import AbortReason
+from participant_sdk.resource import Wait
+from participant_sdk.sql._branch import Branch
+from participant_sdk.sql._statements import Statement, Syntax
+from participant_sdk.sql.gids import Gid
+from participant_sdk.sql.lines import Line, Rows
+
+ISOLATION_LEVELS = ("READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+
+
+class Unfit(Exception):
+    """The database cannot take part as it is. The text follows "Participant X cannot use Y: "."""
+
+
+class Dialect(abc.ABC):
+    """One object for each database. `survey` comes first, and sets the attributes."""
+
+    name: ClassVar[str]
+    # Run on each reserved connection.
+    set_up: ClassVar[Sequence[str]] = ()
+    # Whether others can finish a prepared branch only once its connection has closed.
+    pins_prepared: ClassVar[bool] = False
+    shows_waits: ClassVar[bool] = False
+
+    syntax: Syntax
+    # Differs for a copy of the database on the same server.
+    location: str
+    has_tables: bool
+    # The tables' full names, which hold whatever a branch does to its search path.
+    stores: str
+    applied: str
+
+    # The database as a whole
+
+    @abc.abstractmethod
+    async def survey(self, line: Line) -> None: ...
+
+    @abc.abstractmethod
+    async def check(self, line: Line) -> None:
+        """Raises Unfit if it cannot prepare durably."""
+
+    @abc.abstractmethod
+    def literal(self, text: str) -> str: ...
+
+    @abc.abstractmethod
+    async def write(self, line: Line, *statements: str) -> None:
+        """Returns once they are durable. Holds no lock between round trips."""
+
+    @abc.abstractmethod
+    def delete_markers(self, condition: str) -> str: ...
+
+    @abc.abstractmethod
+    async def prepared(self, line: Line) -> list[Gid]:
+        """Branches of any txcoord store. On MariaDB and MySQL, those of the whole server."""
+
+    @abc.abstractmethod
+    def finish(self, gid: Gid, *, commit: bool) -> str: ...
+
+    @abc.abstractmethod
+    async def is_applied(self, line: Line, gid: Gid) -> bool | None:
+        """For a branch that is not listed as prepared. None if it is still held somewhere."""
+
+    @abc.abstractmethod
+    async def interrupt(self, line: Line, gid: Gid, notes: Mapping[object, str]) -> None:
+        """Ends the server's side of an unprepared branch. `notes` are its line's, if known."""
+
+    async def waits(self, line: Line, transaction_ids: Collection[str]) -> list[Wait]:
+        return []
+
+    # One branch
+
+    @abc.abstractmethod
+    async def begin(self, line: Line, gid: Gid, isolation: str, lock_timeout_s: float) -> None: ...
+
+    @abc.abstractmethod
+    async def forbid_writes(self, line: Line, branch: Branch) -> None: ...
+
+    @abc.abstractmethod
+    async def allow_writes(self, line: Line, branch: Branch) -> bool:
+        """False if something was written all the same."""
+
+    def inspect(self, statement: Statement, branch: Branch, rows: Callable[[str], Rows]) -> str:
+        """Sees each statement of a SQLAlchemy branch before it runs. May return a refusal."""
+        return ""
+
+    @abc.abstractmethod
+    def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
+        """A query, and how to tell from its rows whether the branch has changed anything."""
+
+    @abc.abstractmethod
+    async def prepare(self, line: Line, branch: Branch) -> None: ...
+
+    @abc.abstractmethod
+    async def end(self, line: Line, gid: Gid, *, was_committed: bool) -> None:
+        """Ends a branch that is not prepared. Only one that changed nothing `was_committed`."""
+
+    def insert_marker(self, gid: Gid) -> str:
+        return f"INSERT INTO {self.applied} VALUES ('{gid.store_id}', '{gid.transaction_id}')"
+
+    def select_marker(self, gid: Gid) -> str:
+        return (
+            f"SELECT 1 FROM {self.applied} "
+            f"WHERE store_id = '{gid.store_id}' AND transaction_id = '{gid.transaction_id}'"
+        )
+
+    # Errors
+
+    @abc.abstractmethod
+    def reason(self, error: BaseException) -> AbortReason | None:
+        """Why to abort, for an error that is not the application's doing."""
+
+    @abc.abstractmethod
+    def is_not_ours_to_finish(self, error: Exception) -> bool:
+        """The branch is unknown, finished, or in another connection's hands."""
+
+    @abc.abstractmethod
+    def advice(self, error: BaseException) -> str:
+        """The way out, as a sentence, or nothing."""

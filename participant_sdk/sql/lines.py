@@ -1,0 +1,77 @@
+"""Database connections as the SDK itself uses them, whichever driver is behind them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Protocol
+
+Rows = Sequence[Sequence[Any]]
+
+# How long one of the SDK's own statements may take before its connection is given up.
+PATIENCE_S = 15.0
+
+
+class Line(Protocol):
+    """One connection, in autocommit. Statements take no parameters."""
+
+    @property
+    def notes(self) -> dict[Any, Any]:
+        """Lives as long as the connection does. Empty on a new one."""
+
+    async def run(self, sql: str) -> str:
+        """On PostgreSQL, takes several statements and returns the tag of the last."""
+
+    async def rows(self, sql: str) -> Rows: ...
+
+    def is_lost(self, error: BaseException) -> bool:
+        """Whether this error from it means that the connection is gone."""
+
+    async def release(self, *, reset: bool) -> None:
+        """Back to the pool. `reset` says that the session's settings may have changed."""
+
+    def discard(self) -> None:
+        """Closes it, even in mid-statement, and frees its place in the pool."""
+
+
+class Pool(Protocol):
+    async def acquire(self) -> Line: ...
+
+    async def close(self) -> None: ...
+
+
+class Reserved:
+    """One connection that no branch can take, and that its users share in turn."""
+
+    def __init__(self, pool: Pool, set_up: Sequence[str] = ()) -> None:
+        self._pool = pool
+        self._set_up = set_up
+        self._turn = asyncio.Lock()
+        self._line: Line | None = None
+
+    @contextlib.asynccontextmanager
+    async def line(self) -> AsyncIterator[Line]:
+        """After any error, the next user gets a new connection."""
+        async with self._turn:
+            try:
+                async with asyncio.timeout(PATIENCE_S):
+                    if self._line is None:
+                        self._line = await self._pool.acquire()
+                        for statement in self._set_up:
+                            await self._line.run(statement)
+                    yield self._line
+            except BaseException:
+                self._drop()
+                raise
+
+    def _drop(self) -> None:
+        line, self._line = self._line, None
+        if line is not None:
+            line.discard()
+
+    async def close(self) -> None:
+        line, self._line = self._line, None
+        if line is not None and self._turn.locked():
+            line.discard()
+        elif line is not None:
+            await line.release(reset=False)
+        await self._pool.close()
