@@ -36,7 +36,7 @@ class BranchConnection(sqlalchemy.Connection):
         # A new connection in place of a lost one would be outside the transaction.
         super().__init__(engine, cast(Any, self._gated), _allow_revalidate=False)
 
-    def execution_options(self, **options: Any) -> Self:  # type: ignore[override]
+    def execution_options(self, **options: Any) -> sqlalchemy.Connection:
         if refusal := check_options(options):
             self._gated.refuse(refusal)
         return super().execution_options(**options)

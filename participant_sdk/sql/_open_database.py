@@ -351,7 +351,9 @@ class OpenDatabase:
         text = self._advise(error)
         if connecting and not (isinstance(error, Unfit) or self.dialect.advice(error)):
             text += " Check the URL, and that the server runs and can be reached from here."
-        return f'Participant "{self.name}" cannot use {without_password(self._settings.url)}: {text}'
+        return (
+            f'Participant "{self.name}" cannot use {without_password(self._settings.url)}: {text}'
+        )
 
     def _advise(self, error: BaseException) -> str:
         return f"{self._text(error)} {self.dialect.advice(error)}".strip()

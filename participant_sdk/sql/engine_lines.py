@@ -20,7 +20,7 @@ _CLOSE_S = 2.0
 
 
 class EnginePool:
-    """A twin of the engine's pool, so that no setting or half-done branch reaches its other users."""
+    """A twin of the engine's pool, so that nothing of ours reaches its other users."""
 
     def __init__(self, engine: Engine) -> None:
         self.dialect = engine.dialect

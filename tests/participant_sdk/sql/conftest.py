@@ -1,0 +1,28 @@
+import pytest
+
+from tests.support.sql import ON_POSTGRES, Site
+from tests.support.world import World
+
+
+@pytest.fixture
+def new_database(request, driver):
+    return request.getfixturevalue("new_postgres" if driver in ON_POSTGRES else "new_mariadb")
+
+
+@pytest.fixture
+def database(new_database):
+    return new_database()
+
+
+@pytest.fixture
+async def world(new_database, tmp_path):
+    """Ends before the databases do."""
+    world = World(tmp_path)
+    await world.start_daemon()
+    yield world
+    await world.close()
+
+
+@pytest.fixture
+def site(world, driver, database):
+    return Site(world, driver, database)
