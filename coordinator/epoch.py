@@ -77,7 +77,7 @@ class Epoch:
 
     def _carry_out(self) -> None:
         core, effects = self.core, self.core.effects
-        core.confirmations.flush()
+        core.flush()
         for peer, messages in effects.messages.items():
             if attachment := self._participants.get(peer):
                 for message in messages:

@@ -6,11 +6,13 @@ from participant_sdk._errors import (
     AbortReason,
     AlreadyCommitted,
     CoordinatorUnavailable,
+    Declined,
     InvalidRequest,
     OperationIdConflict,
     OperationInProgress,
     Overloaded,
     ResourceUnusable,
+    SagaCompensated,
     StateMismatch,
     TransactionAborted,
     TransactionEnded,
@@ -20,10 +22,22 @@ from participant_sdk._errors import (
     TransactionRequired,
     UnknownMethod,
     UnknownParticipant,
+    UnknownSaga,
     UnreadableResult,
 )
 from participant_sdk._options import Call, Outcome, TransactionOption
 from participant_sdk._participant import Participant
+from participant_sdk._saga_values import (
+    Command,
+    Query,
+    SagaEvent,
+    SagaEventKind,
+    SagaFailure,
+    SagaReport,
+    SagaStatus,
+)
+from participant_sdk._sagas import Saga
+from participant_sdk._steps import Step, UndoneStep, current_step
 from participant_sdk.state import Entry, State, StateStore
 
 __all__ = [
@@ -31,7 +45,9 @@ __all__ = [
     "AlreadyCommitted",
     "Call",
     "Client",
+    "Command",
     "CoordinatorUnavailable",
+    "Declined",
     "Entry",
     "InvalidRequest",
     "OperationIdConflict",
@@ -39,10 +55,19 @@ __all__ = [
     "Outcome",
     "Overloaded",
     "Participant",
+    "Query",
     "ResourceUnusable",
+    "Saga",
+    "SagaCompensated",
+    "SagaEvent",
+    "SagaEventKind",
+    "SagaFailure",
+    "SagaReport",
+    "SagaStatus",
     "State",
     "StateMismatch",
     "StateStore",
+    "Step",
     "Transaction",
     "TransactionAborted",
     "TransactionEnded",
@@ -51,8 +76,11 @@ __all__ = [
     "TransactionNotAllowed",
     "TransactionOption",
     "TransactionRequired",
+    "UndoneStep",
     "UnknownMethod",
     "UnknownParticipant",
+    "UnknownSaga",
     "UnreadableResult",
+    "current_step",
     "current_transaction",
 ]

@@ -73,6 +73,8 @@ class Attachment:
                     branches.on_abort(message.decide.transaction_ids, message.decide.cause)
                 case "forget":
                     branches.spawn(branches.forget(list(message.forget.transaction_ids)))
+                case "check":
+                    self._invocations.check(message.check, send)
                 case "joined":
                     self._on_joined(message.joined)
                 case "welcome":

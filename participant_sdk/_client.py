@@ -7,21 +7,25 @@ from functools import partial
 from random import Random, SystemRandom
 from typing import Any, Self, TypeVar
 
-from participant_sdk import _interactive, _json, _one_shot
+from participant_sdk import _interactive, _json, _one_shot, _sagas
 from participant_sdk._block import Block
 from participant_sdk._connection import Connection
 from participant_sdk._context import Scope, Transaction, scope_variable
 from participant_sdk._errors import (
     NEVER_STARTED,
+    CoordinatorUnavailable,
     InvalidRequest,
+    TransactionAborted,
     TransactionInDoubt,
     TransactionNotAllowed,
     to_error,
 )
 from participant_sdk._interactive import Options, Replayed
 from participant_sdk._options import Call, Outcome, TransactionOption
-from participant_sdk._outcomes import ask_outcome
+from participant_sdk._outcomes import ask_outcome, may_have_run_external
 from participant_sdk._retry import Retries, RetryBudget, check_attempts
+from participant_sdk._saga_values import Command, Query
+from participant_sdk._sagas import Saga
 from txcoord import ids
 from txcoord.failures import Failure, reasons
 from txcoord.grpc_link import GrpcDialer
@@ -121,10 +125,21 @@ class Client:
                 failure = None if isinstance(error, TransactionInDoubt) else block.failure
                 if failure is None or not await retries.pause(failure):
                     raise
+                if not await self._may_rerun(failure.transaction_id, options):
+                    if isinstance(error, TransactionAborted):
+                        error.retryable = False
+                    raise
                 options.age = retries.age
             else:
                 self._budget.earn()
                 return result
+
+    async def _may_rerun(self, transaction_id: str, options: Options) -> bool:
+        timeout_s = options.timeout_s or self._connection.timeout_s
+        try:
+            return not await may_have_run_external(self._connection, transaction_id, timeout_s)
+        except CoordinatorUnavailable:
+            return False
 
     def call(self, participant: str, method: str, /, **arguments: Any) -> Coroutine[Any, Any, Any]:
         """Calls a method. Its option says whether it joins, gets a transaction, or has none."""
@@ -211,7 +226,8 @@ class Client:
                 request.transact.separate_prepare = True
                 if len(self._nesting) < _MAX_SHAPES:
                     self._nesting.add(_shape(calls))
-                continue
+                if not ending.external:
+                    continue
             retries = retries or self._retries(attempts, options, began_s)
             if not await retries.pause(ending):
                 raise to_error(ending)
@@ -237,6 +253,23 @@ class Client:
         )
         deadline_s = self._connection.now_s() + (timeout or self._connection.timeout_s)
         return Outcome((await ask_outcome(self._connection, query, deadline_s)).outcome)
+
+    async def start_saga(
+        self,
+        steps: Iterable[Query | Command],
+        *,
+        operation_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Saga:
+        """Hands the steps to the coordinator, and returns once the saga is durable.
+
+        One operation id gives one saga. After `timeout` (24 hours by default) it compensates.
+        """
+        return await _sagas.start(self._connection, list(steps), operation_id, timeout)
+
+    async def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> Saga:
+        """Finds a saga again. Raises UnknownSaga."""
+        return await _sagas.find(self._connection, saga_id, operation_id)
 
     def _retries(self, attempts: int | None, options: Options, began_s: float) -> Retries:
         timeout_s = options.timeout_s or self._connection.timeout_s

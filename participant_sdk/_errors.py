@@ -55,9 +55,14 @@ class TransactionAborted(TransactionError):
         self._age = 0
 
     def __str__(self) -> str:
-        text = ": ".join(filter(None, (self.reason.name, self.error_type, self.message)))
-        # The text comes from another process, and ends up in logs and terminals.
-        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        return _printable(
+            ": ".join(filter(None, (self.reason.name, self.error_type, self.message)))
+        )
+
+
+def _printable(text: str) -> str:
+    """The text comes from another process, and ends up in logs and terminals."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class TransactionInDoubt(TransactionError):
@@ -151,6 +156,38 @@ class StateMismatch(TransactionError):
     """A value does not fit its state's class. What is stored stays as it is."""
 
 
+class UnknownSaga(TransactionError):
+    """No such saga started, or its retention is over."""
+
+
+class SagaCompensated(TransactionError):
+    """The saga turned back at `step`, an index, and all that it had done is undone.
+
+    `reason` is the name of an AbortReason or of a refusal, or SAGA_TIMEOUT or CANCELLED.
+    """
+
+    def __init__(
+        self, saga_id: str, step: int, reason: str, message: str, error_type: str | None = None
+    ) -> None:
+        super().__init__(saga_id, step, reason, message, error_type)
+        self.saga_id = saga_id
+        self.step = step
+        self.reason = reason
+        self.message = message
+        self.error_type = error_type
+
+    def __str__(self) -> str:
+        cause = f"{self.error_type or self.reason}: {self.message}"
+        return _printable(f"Saga {self.saga_id} turned back at step {self.step}. {cause}")
+
+
+class Declined(Exception):
+    """For an external method to raise when it is sure that the call had no effect.
+
+    A saga then turns back. After any other exception it calls again, with the same key.
+    """
+
+
 class ResourceUnusable(Exception):
     """A participant's store cannot be used, and trying again will not help."""
 
@@ -162,6 +199,7 @@ _REFUSALS: dict[int, type[TransactionError]] = {
     reasons.REASON_UNKNOWN_METHOD: UnknownMethod,
     reasons.REASON_TRANSACTION_REQUIRED: TransactionRequired,
     reasons.REASON_TRANSACTION_NOT_ALLOWED: TransactionNotAllowed,
+    reasons.REASON_UNKNOWN_SAGA: UnknownSaga,
     reasons.REASON_OVERLOADED: Overloaded,
     reasons.REASON_OPERATION_ID_CONFLICT: OperationIdConflict,
     reasons.REASON_OPERATION_IN_PROGRESS: OperationInProgress,

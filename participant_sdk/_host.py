@@ -205,6 +205,7 @@ class ParticipantHost:
             prepared=inventory.prepared,
             log=wire.LogMark(**inventory.log._asdict()),
             shared=self.resource.shared,
+            checks=True,
         )
         link = await self._connection.dialer.dial_participant()
         attachment = Attachment(link, self, self.resource, self.branches, self.invocations)

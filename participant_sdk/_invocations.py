@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from participant_sdk._branches import Branch, Branches, Send, Stage, logger
 from participant_sdk._connection import Connection
 from participant_sdk._context import Scope, Transaction, scope_variable
-from participant_sdk._errors import UnknownMethod, to_failure
-from participant_sdk._methods import Method
+from participant_sdk._errors import Declined, UnknownMethod, to_failure
+from participant_sdk._methods import Method, Misfit
+from participant_sdk._steps import step_variable
 from txcoord import limits
 from txcoord.failures import Failure, reasons
 from txcoord.v1 import participant_pb2 as wire
@@ -39,6 +40,16 @@ class Invocations:
         self.tasks[task] = None
         task.add_done_callback(self.tasks.pop)
 
+    def check(self, check: wire.Check, send: Send) -> None:
+        checked = wire.Checked(number=check.number)
+        try:
+            for call in check.calls:
+                for name in call.methods:
+                    self._methods[name].read_arguments(call.arguments_json)
+        except Exception as error:
+            checked.failure.CopyFrom(to_failure(error))
+        send(wire.FromParticipant(checked=checked))
+
     def handle(self, branch: Branch) -> Transaction:
         """The handle for one call or join of the branch."""
         transaction = Transaction(branch.id, self._connection, self._loop)
@@ -50,6 +61,8 @@ class Invocations:
     ) -> None:
         transaction = self.handle(branch)
         results: list[str] = []
+        if is_step := invoke.HasField("step"):
+            step_variable.set(invoke.step)
         try:
             await self._run(invoke, transaction, results)
             transaction._close()
@@ -58,6 +71,8 @@ class Invocations:
         except BaseException as error:
             transaction._closed = True
             transaction._failure = root_cause(transaction, error)
+            # Only the step itself can tell: whatever called a method may have had effects.
+            transaction._failure.declined = is_step and isinstance(error, Declined | Misfit)
             _log(error)
             if not isinstance(error, Exception | asyncio.CancelledError):
                 raise

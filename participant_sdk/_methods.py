@@ -22,6 +22,11 @@ class Declaration:
     option: TransactionOption
     read_only: bool
     exclusive: bool
+    external: bool
+
+
+class Misfit(InvalidRequest):
+    """The arguments do not fit, so the function was not called."""
 
 
 class Method:
@@ -35,6 +40,7 @@ class Method:
             option=wire.TransactionOption.ValueType(declaration.option.value),
             read_only=declaration.read_only,
             exclusive=declaration.exclusive,
+            external=declaration.external,
         )
         self._title = f"{participant}.{declaration.name}"
         self._function = function = declaration.function
@@ -52,11 +58,14 @@ class Method:
             raise TypeError(f"{self._title} cannot be a method: {error}") from None
         self._has_defaults = any(len(field) == 3 for field in fields)
 
-    async def run(self, arguments_json: str) -> str:
+    def read_arguments(self, arguments_json: str) -> dict[str, Any]:
         try:
-            arguments = msgspec.structs.asdict(self._decode(arguments_json or "{}"))
+            return msgspec.structs.asdict(self._decode(arguments_json or "{}"))
         except msgspec.DecodeError as error:
-            raise InvalidRequest(f"The arguments do not fit {self._title}: {error}.") from None
+            raise Misfit(f"The arguments do not fit {self._title}: {error}.") from None
+
+    async def run(self, arguments_json: str) -> str:
+        arguments = self.read_arguments(arguments_json)
         if self._has_defaults:
             arguments = {k: v for k, v in arguments.items() if v is not msgspec.UNSET}
         if self._is_async:

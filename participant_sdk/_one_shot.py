@@ -18,6 +18,7 @@ from participant_sdk._outcomes import ask_outcome, resolve
 from txcoord import limits
 from txcoord.failures import Failure, fail, is_abort, reasons
 from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.v1.saga_pb2 import SagaStep
 
 
 def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Request:
@@ -27,7 +28,7 @@ def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Re
     transact = request.transact
     size_bytes = 0
     for call in calls:
-        size_bytes += _fill(transact.calls.add(), call)
+        size_bytes += fill(transact.calls.add(), call)
         if size_bytes > limits.MAX_VALUE_BYTES:
             raise InvalidRequest("The calls are over the limit of 1 MiB in all.")
     if operation_id is not None:
@@ -37,11 +38,11 @@ def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Re
 
 def call_request(call: Call) -> wire.Request:
     request = wire.Request()
-    _fill(request.call, call)
+    fill(request.call, call)
     return request
 
 
-def _fill(message: wire.MethodCall | wire.CallRequest, call: Call) -> int:
+def fill(message: wire.MethodCall | wire.CallRequest | SagaStep, call: Call) -> int:
     """Returns about how many bytes it added. An oversized request would end the whole stream."""
     if not isinstance(call, Call):
         raise InvalidRequest(f"Expected a Call, not {type(call).__name__}.")
@@ -121,5 +122,8 @@ async def _recover(
     except CoordinatorUnavailable as error:
         raise TransactionInDoubt(transaction_id, operation_id, str(error)) from None
     if operation.outcome == wire.OUTCOME_UNKNOWN:
+        return failure
+    # Sent again, it would run if the attempt that now holds the id aborted.
+    if failure.external and operation.outcome != wire.OUTCOME_COMMITTED:
         return failure
     return fail(reasons.REASON_NOT_SERVING, "The reply was lost.")

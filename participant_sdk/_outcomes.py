@@ -27,6 +27,22 @@ async def ask_outcome(
         await asyncio.sleep(0.01)
 
 
+async def may_have_run_external(
+    connection: Connection, transaction_id: str, timeout_s: float
+) -> bool:
+    """For a transaction that has failed. Only the coordinator sees its nested calls."""
+    deadline_s = connection.now_s() + timeout_s
+    query = wire.GetOutcomeRequest(transaction_id=transaction_id)
+    while connection.now_s() < deadline_s:
+        session = await connection.wait(deadline_s, admitted=True)
+        # The coordinator may not have noticed yet that the stream which began it is gone.
+        session.tell(wire.Request(abort=wire.AbortRequest(transaction_id=transaction_id)))
+        response = await ask_outcome(connection, query, deadline_s)
+        if response.outcome != wire.OUTCOME_PENDING:
+            return response.outcome != wire.OUTCOME_ABORTED or response.failure.external
+    return True
+
+
 async def resolve(
     connection: Connection, transaction_id: str, operation_id: str | None, timeout_s: float
 ) -> wire.GetOutcomeResponse:

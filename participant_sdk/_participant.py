@@ -58,6 +58,7 @@ class Participant:
         name: str | None = ...,
         read_only: bool = ...,
         exclusive: bool = ...,
+        external: bool = ...,
     ) -> Callable[[F], F]: ...
 
     def method(
@@ -67,8 +68,12 @@ class Participant:
         name: str | None = None,
         read_only: bool = False,
         exclusive: bool = False,
+        external: bool = False,
     ) -> Any:
-        """Declares a method, and leaves the function as it is. A plain `def` runs in a thread."""
+        """Declares a method, and leaves the function as it is. A plain `def` runs in a thread.
+
+        `external` says that it has effects which no abort undoes, so only a saga may repeat it.
+        """
         if callable(option):
             return self.method()(option)
         if not isinstance(option, TransactionOption):
@@ -81,7 +86,9 @@ class Participant:
                 raise RuntimeError(f'Declare "{title}" before participant "{self.name}" starts.')
             if title in self._declarations:
                 raise ValueError(f'Participant "{self.name}" already has a method "{title}".')
-            self._declarations[title] = Declaration(title, function, option, read_only, exclusive)
+            self._declarations[title] = Declaration(
+                title, function, option, read_only, exclusive, external
+            )
             return function
 
         return declare

@@ -7,6 +7,7 @@ import click
 from coordinator.cli.demo import demo
 from coordinator.cli.participants import participants
 from coordinator.cli.resolve import clear_heuristic, resolve
+from coordinator.cli.sagas import sagas
 from coordinator.cli.serve import serve
 
 
@@ -16,7 +17,7 @@ def txcoord() -> None:
     """A two-phase-commit coordinator."""
 
 
-for _command in (serve, demo, participants, resolve, clear_heuristic):
+for _command in (serve, demo, participants, sagas, resolve, clear_heuristic):
     txcoord.add_command(_command)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 import grpc
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from rich.console import Console
@@ -18,6 +19,7 @@ from txcoord.grpc_link import DEFAULT_ADDRESS, bind, open_channel
 from txcoord.v1 import operator_pb2
 
 _TIMEOUT_S = 10.0
+_OPERATOR = operator_pb2.DESCRIPTOR.services_by_name["Operator"]
 
 address_option = click.option(
     "--address",
@@ -30,9 +32,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
-def ask(address: str, method: str, request: Message) -> Any:
-    """Calls the Operator service."""
-    descriptor = operator_pb2.DESCRIPTOR.services_by_name["Operator"].methods_by_name[method]
+def ask(address: str, method: str, request: Message, service: ServiceDescriptor = _OPERATOR) -> Any:
+    descriptor = service.methods_by_name[method]
 
     async def call() -> Any:
         async with open_channel(address) as channel:

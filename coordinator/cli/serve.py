@@ -61,6 +61,7 @@ def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> 
 @_duration("--operation-retention", "24h", "The same, with an operation id.", Duration())
 @_option("--max-open", "Open transactions, in all.", default=10_000, type=_COUNT)
 @_option("--max-open-per-participant", "The same, on one participant.", default=5000, type=_COUNT)
+@_option("--max-sagas", "Unfinished sagas.", default=100_000, type=_COUNT)
 @_duration("--grace-period", "5s", "How long open work may take after SIGTERM.")
 @_option(
     "--log-format",

@@ -32,6 +32,8 @@ class Confirmation:
     failures: int = 0
     # Sends the caller's reply, while that waits for shared databases.
     reply: Callable[[], None] | None = None
+    # Called once every writer has acknowledged.
+    then: Callable[[], None] | None = None
 
 
 class Confirmations:
@@ -125,6 +127,19 @@ class Confirmations:
             if self.lazy_write_s is None:
                 self.lazy_write_s = self._clock.now_s + LAZY_WRITE_S
                 self._clock.wake_at(self.lazy_write_s)
+            if confirmation.then is not None:
+                confirmation.then()
+
+    def defer_until_visible(self, transaction_id: str, then: Callable[[], None]) -> bool:
+        """Whether `then` has to wait. State makes readers wait by its locks; SQL does not."""
+        confirmation = self.pending.get(transaction_id)
+        if confirmation is None or all(
+            (attachment := confirmation.writers[member]) and not attachment.hello.shared
+            for member in confirmation.unacknowledged
+        ):
+            return False
+        confirmation.then = then
+        return True
 
     def add_heuristic(self, heuristic: Heuristic) -> None:
         if heuristic in self.heuristics:

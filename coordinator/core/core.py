@@ -18,6 +18,7 @@ from coordinator.core.records import Findings, LogWrite, Recovered
 from coordinator.core.recovery import Recovery
 from coordinator.core.relay import Relay
 from coordinator.core.roster import Attachment, Roster
+from coordinator.core.sagas import Sagas
 from coordinator.core.settings import CLOCK_SAVE_S, TIMER_SLACK_S, Settings
 from coordinator.core.stats import Stats
 from txcoord.failures import Refused
@@ -40,7 +41,9 @@ class Core:
         self.transactions = transactions = Transactions(
             settings, clock, effects, stats, history, confirmations
         )
-        self.lifecycle = lifecycle = Lifecycle(settings, effects, history, roster, transactions)
+        self.lifecycle = lifecycle = Lifecycle(
+            settings, effects, history, roster, transactions, clock
+        )
         self.outside = outside = OutsideCalls(clock, effects, roster, transactions, lifecycle)
         self.deadlocks = deadlocks = Deadlocks(transactions)
         self.recovery = recovery = Recovery(
@@ -48,6 +51,19 @@ class Core:
         )
         self.operator = Operator(
             clock, effects, history, roster, transactions, confirmations, recovery
+        )
+        self.sagas = sagas = Sagas(
+            recovered,
+            settings,
+            clock,
+            effects,
+            stats,
+            random,
+            history,
+            roster,
+            confirmations,
+            transactions,
+            lifecycle,
         )
         relay = Relay(effects, random, history, roster, transactions, lifecycle, outside)
         self._on_request: dict[str, Callable[[Caller, Any], None]] = {
@@ -58,6 +74,8 @@ class Core:
             "transact": lifecycle.on_transact,
             "get_outcome": lifecycle.outcomes.on_query,
             "issue_ticket": relay.on_issue_ticket,
+            "start_saga": sagas.admission.on_start,
+            "get_saga": sagas.reports.on_get,
         }
         self._on_message: dict[str, Callable[[Attachment, Any], None]] = {
             "result": relay.on_result,
@@ -66,6 +84,7 @@ class Core:
             "inquire": lambda a, inquire: recovery.on_inquiry(a, inquire.transaction_ids),
             "join": relay.on_join,
             "waits": deadlocks.on_waits,
+            "checked": sagas.admission.on_checked,
             "leave": lambda a, _: setattr(a, "leaving", True),
         }
         self._after_write: list[Callable[[], None]] = []
@@ -82,9 +101,15 @@ class Core:
         self.outside.sweep()
         self.confirmations.sweep()
         self.history.sweep()
+        self.sagas.timers.sweep()
         if self.clock.is_due(self._save_clock_s):
             self.effects.write_is_due = True
         self.clock.wake_s = max(self.clock.wake_s, self.clock.now_s + TIMER_SLACK_S)
+
+    def flush(self) -> None:
+        """Call after events, before taking their effects."""
+        self.sagas.runner.flush()
+        self.confirmations.flush()
 
     # Clients
 
@@ -183,6 +208,7 @@ class Core:
         return not (
             self.transactions.open
             or self.outside.open
+            or self.sagas.admission.starting
             or any(
                 not c.unacknowledged or any(member.attachments for member in c.unacknowledged)
                 for c in self.confirmations.pending.values()

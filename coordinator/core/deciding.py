@@ -15,7 +15,7 @@ from coordinator.core.settings import MAX_OPEN_BYTES, Settings
 from coordinator.core.stats import Stats
 from coordinator.core.transaction import Phase, Transaction
 from txcoord import limits
-from txcoord.failures import Failure, Refused, as_abort, fail, reasons
+from txcoord.failures import Failure, Refused, as_abort, fail, note_external, reasons
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import TransactionOptions
 
@@ -195,6 +195,12 @@ class Transactions:
         if not writers and transaction.operation_id is None:
             self.announce(decision)
             return
+        if transaction.rider is not None:
+            try:
+                transaction.rider.before_commit(transaction.results_json[0])
+            except Refused as refusal:
+                self.abort(transaction, refusal.failure)
+                return
         if not writers:
             retention_ms = round(self._confirmations.retention_s(decision) * 1000)
             decision.expires_ms = self._clock.elapsed_ms + retention_ms
@@ -235,6 +241,8 @@ class Transactions:
         transaction.enter(Phase.ABORTED)
         failure.transaction_id = transaction.id
         failure.age = transaction.age
+        if transaction.external:
+            note_external(failure)
         cause = as_abort(failure)
         if failure.reason not in _DUPLICATES:
             self._stats.aborts[cause.reason] += 1
@@ -319,9 +327,11 @@ def reported(failure: Failure, source: str) -> Failure:
         reason >= reasons.REASON_INVALID_REQUEST and reason not in _REPORTABLE_REFUSALS
     ):
         reason = reasons.REASON_APPLICATION_ERROR
-    return fail(
+    safe = fail(
         reason,
         failure.message or f"No reason was given by {source}.",
         retryable=failure.retryable,
         error_type=failure.error_type,
     )
+    safe.declined = failure.declined
+    return safe

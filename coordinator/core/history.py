@@ -35,6 +35,8 @@ class History:
         self.log_id = recovered.log_id
         self.epochs = {epoch.epoch_id: epoch for epoch in recovered.epochs}
         self.epoch = recovered.epochs[-1]
+        # Rises with each restore, whether it was declared or detected.
+        self.gaps = sum(not epoch.whole for epoch in recovered.epochs)
         # Ids that ended lately, each with its encoded abort, or nothing for a commit. An id that
         # has left both generations is stamped below the floor, so it can never start again.
         self._young: dict[str, bytes] = {}
@@ -102,6 +104,7 @@ class History:
         for epoch in self.epochs.values() if known is None else [known]:
             if epoch.whole and epoch is not self.epoch:
                 epoch.whole = False
+                self.gaps += 1
                 self._effects.write.incomplete_epochs.append(epoch.epoch_id)
                 self._effects.write_is_due = True
 

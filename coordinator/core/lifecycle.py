@@ -5,14 +5,16 @@ from functools import partial
 from itertools import count
 
 from coordinator.core import methods
+from coordinator.core.clock import Clock
 from coordinator.core.deciding import Transactions, reported
 from coordinator.core.effects import Caller, Effects
+from coordinator.core.externals import Externals
 from coordinator.core.history import History
 from coordinator.core.operations import Operations, fingerprint
 from coordinator.core.outcomes import Outcomes, in_use
 from coordinator.core.roster import Attachment, Member, Roster
 from coordinator.core.settings import MAX_WAITERS_PER_TRANSACTION, Settings
-from coordinator.core.transaction import Branch, Invocation, Phase, Transaction
+from coordinator.core.transaction import Branch, Invocation, Phase, Rider, Transaction
 from txcoord import limits
 from txcoord.failures import Refused, fail, reasons
 from txcoord.v1 import coordinator_pb2 as wire
@@ -27,6 +29,7 @@ class Lifecycle:
         history: History,
         roster: Roster,
         transactions: Transactions,
+        clock: Clock,
     ) -> None:
         self._settings = settings
         self._effects = effects
@@ -35,6 +38,9 @@ class Lifecycle:
         self._transactions = transactions
         self.operations = Operations(effects, transactions, self._start)
         self.outcomes = Outcomes(effects, history, transactions, self.operations)
+        self.externals = Externals(
+            settings, clock, effects, history, transactions, self.rerun_in_two_rounds
+        )
         self.invocation_numbers = count(1)
 
     def on_begin(self, caller: Caller, request: wire.BeginRequest) -> None:
@@ -154,6 +160,27 @@ class Lifecycle:
         if transaction := self._open(caller, transaction_id, options, size_bytes, None):
             self.run_listed(transaction, [call], size_bytes, "")
 
+    def run_step(
+        self,
+        caller: Caller,
+        rider: Rider,
+        call: wire.MethodCall,
+        options: wire.TransactionOptions,
+        operation_id: str,
+        *,
+        one_round: bool,
+    ) -> None:
+        """`Transact` for a saga, whose call is already checked."""
+        size_bytes = call.ByteSize() + rider.step.ByteSize()
+        self._transactions.check_room(size_bytes, options)
+        transaction = self._transactions.add(self._history.new_id(), options)
+        transaction.waiters.append(caller)
+        transaction.one_round = one_round
+        # No request of a client's has this one, so none can pass for the step.
+        transaction.fingerprint = "saga"
+        transaction.rider, rider.transaction_id = rider, transaction.id
+        self.run_listed(transaction, [call], size_bytes, operation_id)
+
     def run_listed(
         self,
         transaction: Transaction,
@@ -171,11 +198,13 @@ class Lifecycle:
         else:
             self._start(transaction)
 
-    def _start(self, transaction: Transaction) -> None:
+    def _start(self, transaction: Transaction, is_logged: bool = False) -> None:
+        if is_logged and transaction.phase is not Phase.STARTING:
+            return
         transaction.parked_on = None
         if transaction.listed:
             try:
-                self._dispatch(transaction)
+                self._dispatch(transaction, is_logged)
             except Refused as refusal:
                 self._transactions.abort(transaction, refusal.failure)
             return
@@ -185,14 +214,14 @@ class Lifecycle:
         reply.begin.transaction_id = transaction.id
         self._effects.replies[caller.peer].append(reply)
 
-    def _dispatch(self, transaction: Transaction) -> None:
+    def _dispatch(self, transaction: Transaction, is_logged: bool) -> None:
         """Sends all listed calls at one instant, so every participant sees the same order."""
         calls = transaction.listed
         slots: dict[Member, list[int]] = {}
         for slot, call in enumerate(calls):
             slots.setdefault(self._roster.known(call.participant), []).append(slot)
         plan: list[tuple[Attachment, list[int]]] = []
-        absent = None
+        absent, external = None, False
         for member, own in slots.items():
             self._roster.check_room(member)
             if (attachment := member.pick()) is None:
@@ -203,9 +232,15 @@ class Lifecycle:
                 method = methods.find_method(attachment, calls[slot].method)
                 if method.option not in methods.LISTABLE:
                     raise methods.not_allowed(attachment, method)
+                external = external or method.external
         if absent is not None:
             transaction.parked_on = absent
             absent.parked[transaction] = partial(self._start, transaction)
+            return
+        if external and not is_logged:
+            # A nested call would end a one-round attempt, and this one cannot be run again.
+            transaction.one_round = False
+            self.externals.log_listed(transaction, partial(self._start, transaction, True))
             return
         transaction.results_json = [""] * len(calls)
         for attachment, own in plan:
@@ -227,6 +262,8 @@ class Lifecycle:
             invoke.calls.append(transaction.listed[slot])
         if transaction.context is not None:
             invoke.context.CopyFrom(transaction.context)
+        if transaction.rider is not None:
+            invoke.step.CopyFrom(transaction.rider.step)
         if transaction.one_round:
             invoke.prepare = True
         else:
@@ -240,7 +277,7 @@ class Lifecycle:
             reasons.REASON_NEEDS_SEPARATE_PREPARE,
             "A listed method made a nested call, so the votes need a round of their own.",
         )
-        if not transaction.anonymous:
+        if transaction.external or not transaction.anonymous:
             self._transactions.abort(transaction, failure)
             return
         waiters, transaction.waiters = transaction.waiters, []

@@ -47,7 +47,7 @@ class Operations:
         if attempts and not transaction.waits_for_duplicate:
             holder = next(iter(attempts))
             same = holder.fingerprint == transaction.fingerprint
-            failure = in_progress(operation_id) if same else _conflict(operation_id)
+            failure = in_progress(operation_id) if same else conflict(operation_id)
             self._transactions.abort(transaction, failure)
             return
         transaction.operation_id = operation_id
@@ -78,7 +78,7 @@ class Operations:
         # The holder goes last, so that its release starts no further look-up.
         for attempt in reversed(list(self.attempts[operation_id])):
             if attempt.fingerprint != decision.fingerprint:
-                self._transactions.abort(attempt, _conflict(operation_id))
+                self._transactions.abort(attempt, conflict(operation_id))
                 continue
             waiters, attempt.waiters = attempt.waiters, []
             for caller in waiters:
@@ -92,6 +92,6 @@ class Operations:
             self._transactions.abort(attempt, already_committed(decision.transaction_id))
 
 
-def _conflict(operation_id: str) -> Failure:
+def conflict(operation_id: str) -> Failure:
     message = f'Operation id "{operation_id}" is bound to a different request.'
     return fail(reasons.REASON_OPERATION_ID_CONFLICT, message)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from coordinator.core import externals
 from coordinator.core.deciding import Transactions
 from coordinator.core.effects import Caller, Effects
 from coordinator.core.history import History, Verdict
@@ -12,7 +13,7 @@ from coordinator.core.records import Decision, Findings
 from coordinator.core.replies import already_committed, tell_aborted, tell_committed
 from coordinator.core.settings import MAX_LOOKUPS
 from txcoord import limits
-from txcoord.failures import Failure, Refused, fail, is_abort, reasons
+from txcoord.failures import Failure, Refused, fail, is_abort, note_external, reasons
 from txcoord.v1 import coordinator_pb2 as wire
 
 # A commit, a definite abort, or a failure with OUTCOME_UNKNOWN.
@@ -40,6 +41,7 @@ class Outcomes:
         elif len(self.effects.lookups.continuations) >= MAX_LOOKUPS:
             then(unknown(transaction_id, "too many questions await the log; ask again"))
         else:
+            self.effects.lookups.entry_names.append(externals.entry_key(transaction_id))
             self.effects.find_transaction(
                 transaction_id, lambda findings: then(self._ending(transaction_id, findings))
             )
@@ -49,7 +51,11 @@ class Outcomes:
             case Verdict.COMMITTED:
                 return findings.by_transaction[transaction_id]
             case Verdict.ABORTED:
-                return _no_commit(transaction_id, "the log holds no commit for it")
+                abort = _no_commit(transaction_id, "the log holds no commit for it")
+                if externals.entry_key(transaction_id) in findings.entries:
+                    abort.message = "The transaction aborted, but an external method may have run."
+                    note_external(abort)
+                return abort
             case Verdict.PRUNED:
                 return unknown(transaction_id, "it is older than the retention period")
             case Verdict.MISSING:
@@ -75,7 +81,9 @@ class Outcomes:
 
         def answer(ending: Ending) -> None:
             if isinstance(ending, Failure):
-                if is_abort(ending) and not self.history.recent_abort(transaction_id):
+                if is_abort(ending) and not (
+                    ending.external or self.history.recent_abort(transaction_id)
+                ):
                     ending = fail(reasons.REASON_STALE_ID, f"Id {transaction_id} is too old.")
                 self.effects.fail(caller, ending)
             elif digest is not None and ending.fingerprint == digest:

@@ -21,7 +21,7 @@ class OutsideCall:
     member: Member
     deadline_s: float
     size_bytes: int
-    # None while it waits for the participant.
+    # None while it waits for the participant, or for the log.
     attachment: Attachment | None
 
 
@@ -41,7 +41,9 @@ class OutsideCalls:
         deadline_s = self.clock.now_s + self.transactions.timeout_s(request.options)
         self._route(caller, request, deadline_s)
 
-    def _route(self, caller: Caller, request: wire.CallRequest, deadline_s: float) -> None:
+    def _route(
+        self, caller: Caller, request: wire.CallRequest, deadline_s: float, is_logged: bool = False
+    ) -> None:
         member = self.roster.known(request.participant)
         call = wire.MethodCall(
             participant=member.name, method=request.method, arguments_json=request.arguments_json
@@ -64,19 +66,29 @@ class OutsideCalls:
         self.transactions.check_room(size_bytes, request.options)
         self.roster.check_room(member)
         number = next(self.lifecycle.invocation_numbers)
+        context = request.options.context
+        awaits_log = bool(attachment and method.external and context.parent_id and not is_logged)
+        if awaits_log:
+            again = partial(self._resume, number, request, True)
+            self.lifecycle.externals.log_call(context.parent_id, context, again)
+            attachment = None
         entry = self.open[number] = OutsideCall(caller, member, deadline_s, size_bytes, attachment)
         self._account(entry, 1)
         self.clock.wake_at(deadline_s)
+        if awaits_log:
+            return
         if attachment is None:
             member.parked[entry] = partial(self._resume, number, request)
         else:
-            invoke = attach.Invoke(number=number, calls=[call], context=request.options.context)
+            invoke = attach.Invoke(number=number, calls=[call], context=context)
             self.effects.messages[attachment.peer].append(attach.ToParticipant(invoke=invoke))
 
-    def _resume(self, number: int, request: wire.CallRequest) -> None:
+    def _resume(self, number: int, request: wire.CallRequest, is_logged: bool = False) -> None:
+        if number not in self.open:
+            return
         entry = self._remove(number)
         try:
-            self._route(entry.caller, request, entry.deadline_s)
+            self._route(entry.caller, request, entry.deadline_s, is_logged)
         except Refused as refusal:
             self.effects.fail(entry.caller, refusal.failure)
 

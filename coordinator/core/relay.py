@@ -64,9 +64,11 @@ class Relay:
         number: int,
         invocation: Invocation,
         request: wire.CallRequest,
+        is_logged: bool = False,
     ) -> None:
         member, caller = invocation.member, invocation.caller
-        if caller is None:
+        # An abort has answered the caller.
+        if caller is None or transaction.phase is Phase.ABORTED:
             return
         transaction.invocations.pop(number, None)
         branch = transaction.branches.get(member.name)
@@ -90,6 +92,11 @@ class Relay:
                 member.parked[invocation] = partial(
                     self._route, transaction, number, invocation, request
                 )
+            elif method.external and not is_logged:
+                self._count(transaction, request.ByteSize())
+                again = partial(self._route, transaction, number, invocation, request, True)
+                self.lifecycle.externals.log_call(transaction.id, context, again)
+                attachment = None
             else:
                 self._add_call(transaction, attachment)
                 self._send(attachment, number, request, context)

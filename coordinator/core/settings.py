@@ -25,6 +25,20 @@ PRUNE_BATCH = 2_000
 # Timers that fall due within this long of each other fire in one sweep.
 TIMER_SLACK_S = 0.01
 
+# Of all unfinished sagas, as the log holds them.
+MAX_SAGA_BYTES = 256 << 20
+MAX_STARTING_SAGAS = 20_000
+MAX_STARTING_SAGA_BYTES = 64 << 20
+MAX_SAGA_WAITERS = 100_000
+MAX_SAGA_WAIT_S = 60.0
+MAX_STEPS_PER_PARTICIPANT = 256
+MAX_SAGA_FAILURES_KEPT = 20
+MAX_UNDO_RESULT_BYTES = 4 << 10
+# How long a new saga waits for participants to check its arguments.
+SAGA_CHECK_WAIT_S = 2.0
+FIRST_SAGA_RETRY_S = 0.1
+SAGA_LANE_POLL_S = 0.5
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -37,4 +51,5 @@ class Settings:
     operation_retention_s: float = 24 * 3600.0
     max_open: int = 10_000
     max_open_per_participant: int = 5_000
+    max_sagas: int = 100_000
     dev: bool = False

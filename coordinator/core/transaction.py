@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Protocol
 
 from coordinator.core.effects import BrokenInvariant, Caller
 from coordinator.core.roster import Attachment, Member
 from txcoord.v1.coordinator_pb2 import CallContext, MethodCall
+from txcoord.v1.participant_pb2 import StepContext
 
 
 class Phase(IntEnum):
@@ -53,6 +55,19 @@ class Invocation:
     attachment: Attachment | None = None
 
 
+class Rider(Protocol):
+    """A saga's stake in a transaction of one call. What it logs goes in the same write."""
+
+    transaction_id: str
+    step: StepContext
+
+    def before_external(self) -> None:
+        """The call is to an external method, and is sent once this write is durable."""
+
+    def before_commit(self, result_json: str) -> None:
+        """The commit record follows, unless this raises Refused."""
+
+
 @dataclass(eq=False, slots=True)
 class Transaction:
     id: str
@@ -90,6 +105,9 @@ class Transaction:
     prepare_began_s: float = 0.0
     # Whether `deadline_s` is the prepare timeout's.
     awaits_votes_only: bool = False
+    # It, or work that it waits for, has called an external method.
+    external: bool = False
+    rider: Rider | None = None
 
     def enter(self, phase: Phase) -> None:
         if phase not in _NEXT[self.phase]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from coordinator.core.core import Core
 from coordinator.core.operator import Done, Operator
 from coordinator.core.reconciling import Reconciling
 from coordinator.engine import Engine
@@ -13,29 +14,36 @@ from txcoord.failures import Failure, Refused
 from txcoord.v1 import operator_pb2 as wire
 
 
+async def act(
+    engine: Engine, context: Context, action: Callable[[Core, Callable[[Any], None]], None]
+) -> Any:
+    """Runs an operator's action, and returns what it ends with, unless that is a failure."""
+    epoch = await serving(engine, context)
+    result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    def begin() -> None:
+        try:
+            action(epoch.core, result.set_result)
+        except Refused as refusal:
+            result.set_result(refusal.failure)
+
+    epoch.step(begin)
+    ended = asyncio.ensure_future(epoch.ended.wait())
+    try:
+        await asyncio.wait([result, ended], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        ended.cancel()
+    if not result.done():
+        await abort_in_doubt(context)
+    if isinstance(result.result(), Failure):
+        await abort_with(context, result.result())
+    return result.result()
+
+
 def operator_handlers(engine: Engine) -> dict[str, Handler]:
     async def change(context: Context, action: Callable[[Operator, Done], None]) -> None:
-        """Runs an operator's change, and returns once it is durable."""
-        epoch = await serving(engine, context)
-        result: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
-
-        def act() -> None:
-            try:
-                action(epoch.core.operator, result.set_result)
-            except Refused as refusal:
-                result.set_result(refusal.failure)
-
-        epoch.step(act)
-        ended = asyncio.ensure_future(epoch.ended.wait())
-        endings: list[asyncio.Future[Any]] = [result, ended]
-        try:
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            ended.cancel()
-        if not result.done():
-            await abort_in_doubt(context)
-        if failure := result.result():
-            await abort_with(context, failure)
+        """Returns once the change is durable."""
+        await act(engine, context, lambda core, done: action(core.operator, done))
 
     async def participants(_: object, context: Context) -> wire.ListParticipantsResponse:
         return (await serving(engine, context)).core.operator.participants()

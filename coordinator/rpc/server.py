@@ -12,8 +12,9 @@ from grpc_reflection.v1alpha import reflection
 from coordinator.engine import Engine
 from coordinator.rpc.clients import Handler, coordinator_handlers, participants_handlers
 from coordinator.rpc.operators import operator_handlers
+from coordinator.rpc.sagas import saga_handlers, saga_operator_handlers
 from txcoord.grpc_link import KEEPALIVE_OPTIONS
-from txcoord.v1 import coordinator_pb2, operator_pb2, participant_pb2
+from txcoord.v1 import coordinator_pb2, operator_pb2, participant_pb2, saga_pb2
 
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
@@ -32,6 +33,8 @@ class RpcServer:
             coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"]: coordinator_handlers,
             participant_pb2.DESCRIPTOR.services_by_name["Participants"]: participants_handlers,
             operator_pb2.DESCRIPTOR.services_by_name["Operator"]: operator_handlers,
+            saga_pb2.DESCRIPTOR.services_by_name["Sagas"]: saga_handlers,
+            saga_pb2.DESCRIPTOR.services_by_name["SagaOperator"]: saga_operator_handlers,
         }
         self._server.add_generic_rpc_handlers(
             [_service(service, handlers(engine)) for service, handlers in services.items()]

@@ -15,6 +15,7 @@ _CODES = {
     reasons.REASON_UNKNOWN_PARTICIPANT: grpc.StatusCode.NOT_FOUND,
     reasons.REASON_UNKNOWN_METHOD: grpc.StatusCode.NOT_FOUND,
     reasons.REASON_UNKNOWN_TICKET: grpc.StatusCode.NOT_FOUND,
+    reasons.REASON_UNKNOWN_SAGA: grpc.StatusCode.NOT_FOUND,
     reasons.REASON_OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     reasons.REASON_NOT_SERVING: grpc.StatusCode.UNAVAILABLE,
     reasons.REASON_OPERATION_IN_PROGRESS: grpc.StatusCode.UNAVAILABLE,
@@ -36,6 +37,7 @@ async def abort_with(context: Context, failure: Failure) -> NoReturn:
         "retryable": str(failure.retryable).lower(),
         "transaction_id": failure.transaction_id,
         "error_type": failure.error_type,
+        "external": "true" if failure.external else "",
         "age": str(failure.age or ""),
     }
     info = error_details_pb2.ErrorInfo(

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from coordinator.engine import Engine
 from txcoord.failures import reason_name, reasons
+from txcoord.v1 import saga_pb2
 
 _ABORTS = [r for r in reasons.Reason.values() if 0 < r < reasons.REASON_INVALID_REQUEST]
 _REFUSALS = [r for r in reasons.Reason.values() if r >= reasons.REASON_INVALID_REQUEST]
@@ -16,6 +17,12 @@ _TIMEOUTS = {
     "prepare": reasons.REASON_PREPARE_TIMEOUT,
     "lock": reasons.REASON_LOCK_TIMEOUT,
     "lock_acquire": reasons.REASON_LOCK_ACQUIRE_TIMEOUT,
+}
+_SAGA_GAUGES = {
+    "running": (saga_pb2.SAGA_STATUS_RUNNING, "Going forward."),
+    "compensating": (saga_pb2.SAGA_STATUS_COMPENSATING, "Undoing their steps."),
+    "stuck": (saga_pb2.SAGA_STATUS_STUCK, "Keep failing at something they cannot give up."),
+    "paused": (saga_pb2.SAGA_STATUS_PAUSED, "Wait for an operator after a restore."),
 }
 
 
@@ -57,6 +64,15 @@ class EngineCollector(Collector):
             yield HistogramMetricFamily(
                 f"txcoord_{name}_seconds", text, histogram.buckets(), histogram.sum_s
             )
+        yield from self._sagas()
+
+    def _sagas(self) -> Iterator[Metric]:
+        stats, epoch = self._engine.stats, self._engine.epoch
+        outcomes = {"completed": stats.sagas_completed, "compensated": stats.sagas_compensated}
+        yield _labelled("sagas", "Sagas finished.", "outcome", outcomes)
+        counts: Mapping[int, int] = {} if epoch is None else epoch.core.sagas.reports.counts()
+        for name, (status, text) in _SAGA_GAUGES.items():
+            yield GaugeMetricFamily(f"txcoord_{name}_sagas", text, counts.get(status, 0))
 
 
 def _labelled(name: str, text: str, label: str, counts: Mapping[str, int]) -> Metric:

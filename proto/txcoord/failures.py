@@ -3,7 +3,16 @@
 from txcoord.v1 import failure_pb2 as reasons
 from txcoord.v1.failure_pb2 import Failure, Reason
 
-__all__ = ["Failure", "Refused", "as_abort", "fail", "is_abort", "reason_name", "reasons"]
+__all__ = [
+    "Failure",
+    "Refused",
+    "as_abort",
+    "fail",
+    "is_abort",
+    "note_external",
+    "reason_name",
+    "reasons",
+]
 
 MAX_MESSAGE_BYTES = 1000
 _RETRYABLE = frozenset(
@@ -56,6 +65,12 @@ def as_abort(failure: Failure) -> Failure:
     abort.CopyFrom(failure)
     abort.reason = reasons.REASON_CALL_REFUSED
     abort.error_type = reason_name(failure.reason)
+    return abort
+
+
+def note_external(abort: Failure) -> Failure:
+    """Running the transaction again could repeat an effect."""
+    abort.external, abort.retryable = True, False
     return abort
 
 

@@ -13,6 +13,7 @@ _TICKET = r"[0-9a-f]{32}"
 _HEADER = re.compile(rf"1\.({_ID})\.({_TICKET})")
 
 is_transaction_id = re.compile(_ID).fullmatch
+is_saga_id = re.compile(r"saga-[0-9a-f]{12}-[0-9a-f]{20}").fullmatch
 is_ticket = re.compile(_TICKET).fullmatch
 
 
@@ -35,6 +36,15 @@ def epoch_of(transaction_id: str) -> str:
 
 def stamp_of(transaction_id: str) -> int:
     return int(transaction_id[17:29], 16)
+
+
+def new_saga_id(stamp_ms: int, random: Random) -> str:
+    """These sort by age."""
+    return f"saga-{stamp_ms:012x}-{random.randbytes(10).hex()}"
+
+
+def stamp_of_saga(saga_id: str) -> int:
+    return int(saga_id[5:17], 16)
 
 
 def new_ticket(random: Random) -> str:

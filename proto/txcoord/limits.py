@@ -16,6 +16,9 @@ MAX_JSON_DEPTH = 64
 MAX_METHODS = 1_000
 MAX_IDS_PER_MESSAGE = 10_000
 MAX_TIMEOUT_S = 24 * 3600.0
+MAX_STEPS = 100
+DEFAULT_SAGA_TIMEOUT_S = 24 * 3600.0
+MAX_SAGA_TIMEOUT_S = 30 * 24 * 3600.0
 
 # A batch is closed once it passes BATCH_BYTES, which keeps it under gRPC's default of 4 MiB.
 BATCH_BYTES = 1 << 20
@@ -45,6 +48,11 @@ def check_name(name: str, what: str) -> None:
 def check_transaction_id(transaction_id: str) -> None:
     if not ids.is_transaction_id(transaction_id):
         raise invalid(f"{transaction_id[:64]!r} is not a transaction id.")
+
+
+def check_saga_id(saga_id: str) -> None:
+    if not ids.is_saga_id(saga_id):
+        raise invalid(f"{saga_id[:64]!r} is not a saga id.")
 
 
 def check_size(size_bytes: int, what: str) -> None:

@@ -8,8 +8,10 @@ import pytest
 from coordinator.core.records import (
     NEVER_MS,
     Decision,
+    Entry,
     EpochRecord,
     Heuristic,
+    Listing,
     LogWrite,
     Registration,
 )
@@ -42,6 +44,9 @@ class OpenLog:
 
     async def write(self, **fields):
         await self.log.write(LogWrite(position=next(self._positions), **fields))
+
+    async def put(self, *entries, **fields):
+        await self.write(entries={entry.key: entry for entry in entries}, **fields)
 
     async def present(self, *decisions):
         findings = await self.log.find([d.transaction_id for d in decisions], [])
@@ -199,6 +204,46 @@ class LogContract:
         again = decision(2, operation_id="order")
         await log.write(decisions=[again])
         assert (await log.log.find([], ["order"])).by_operation == {"order": again}
+
+    async def test_an_entry_is_found_by_key_or_alias_and_comes_back_once(self, log):
+        body = f'{{"text": "\\u0000 {HARD_TEXT}",  "number": 1.10}}'
+        named, plain = Entry("a", "kind", body, NEVER_MS, HARD_TEXT), Entry("b", "kind", "[1]")
+        await log.put(named, plain)
+        assert await log.log.find_entries([HARD_TEXT]) == [named]
+        assert await log.log.find_entries(["a", HARD_TEXT, "a", "absent"]) == [named]
+        assert await log.log.find_entries(["b"]) == [plain]
+
+    async def test_the_latest_entries_that_do_not_expire_are_recovered(self, log):
+        await log.put(*(Entry(key, "open", "old", alias=f"the {key}") for key in "cab"))
+        await log.put(Entry("c", "open", "new", alias="the c"), Entry("b", "done", "new", 5))
+        assert (await log.open(SECOND)).entries == [
+            Entry("a", "open", "old", alias="the a"),
+            Entry("c", "open", "new", alias="the c"),
+        ]
+
+    async def test_a_write_whose_alias_is_taken_lands_nothing(self, log):
+        first = Entry("a", "kind", alias="name")
+        await log.put(first)
+        with pytest.raises(Exception):  # noqa: B017 - each log has errors of its own
+            await log.put(Entry("b", "kind", alias="name"), decisions=[decision(1)])
+        recovered = await log.open(SECOND)
+        assert (recovered.entries, recovered.unconfirmed) == ([first], [])
+
+    async def test_entries_are_listed_by_kind_in_byte_order_without_bodies(self, log):
+        keys = ["B", "a-2", "a1", "b", "c"]
+        await log.put(*(Entry(key, "kind", "body", 9) for key in keys), Entry("a3", "other"))
+        listed = await log.log.list_entries(Listing("kind", "c", 3))
+        assert listed == [Entry(key, "kind", "", 9) for key in ("b", "a1", "a-2")]
+        assert len(await log.log.list_entries(Listing("kind", "~", 10))) == len(keys)
+
+    async def test_expired_entries_are_pruned_within_the_limit_and_free_their_aliases(self, log):
+        kept = [Entry("kept", "kind"), Entry("later", "kind", "", 6)]
+        expired = [Entry(key, "kind", "", 5, f"the {key}") for key in "ab"]
+        await log.put(*kept, *expired, decisions=[decision(1, expires_ms=5)])
+        assert [await log.log.prune(5, 2) for _ in range(3)] == [2, 1, 0]
+        found = await log.log.find_entries(["a", "b", "kept", "later"])
+        assert set(found) == set(kept)
+        await log.put(Entry("c", "kind", alias="the a"))
 
     async def test_two_epochs_never_both_write(self, log, new_log):
         """Either the second opener is refused, or the first is fenced."""

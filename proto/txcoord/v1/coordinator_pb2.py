@@ -23,59 +23,60 @@ _sym_db = _symbol_database.Default()
 
 
 from txcoord.v1 import failure_pb2 as txcoord_dot_v1_dot_failure__pb2
+from txcoord.v1 import saga_pb2 as txcoord_dot_v1_dot_saga__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctxcoord/v1/coordinator.proto\x12\ntxcoord.v1\x1a\x18txcoord/v1/failure.proto\"U\n\x0b\x43\x61llContext\x12\x11\n\tread_only\x18\x01 \x01(\x08\x12\x11\n\texclusive\x18\x02 \x01(\x08\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\x11\n\tparent_id\x18\x04 \x01(\t\"p\n\x12TransactionOptions\x12\x12\n\ntimeout_ms\x18\x01 \x01(\r\x12(\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x17.txcoord.v1.CallContext\x12\x0b\n\x03\x61ge\x18\x03 \x01(\x04\x12\x0f\n\x07no_wait\x18\x04 \x01(\x08\"\x83\x01\n\x0c\x42\x65ginRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\x12\x14\n\x0crequest_json\x18\x03 \x01(\t\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.txcoord.v1.TransactionOptions\"O\n\rBeginResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x10\n\x08replayed\x18\x02 \x01(\x08\x12\x14\n\x0cresults_json\x18\x03 \x03(\t\"I\n\nMethodCall\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xd3\x01\n\x0b\x43\x61llRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x13\n\x0bparticipant\x18\x02 \x01(\t\x12\x0e\n\x06method\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12/\n\x07options\x18\x06 \x01(\x0b\x32\x1e.txcoord.v1.TransactionOptions\x12\x1a\n\x12new_transaction_id\x18\x07 \x01(\t\x12\x11\n\tjoin_only\x18\x08 \x01(\x08\"#\n\x0c\x43\x61llResponse\x12\x13\n\x0bresult_json\x18\x01 \x01(\t\"<\n\rCommitRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x13\n\x0bresult_json\x18\x02 \x01(\t\"(\n\x0e\x43ommitResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"J\n\x0c\x41\x62ortRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\"\n\x05\x63\x61use\x18\x02 \x01(\x0b\x32\x13.txcoord.v1.Failure\"\x0f\n\rAbortResponse\"\xb1\x01\n\x0fTransactRequest\x12%\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x16.txcoord.v1.MethodCall\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\x12\x16\n\x0etransaction_id\x18\x03 \x01(\t\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.txcoord.v1.TransactionOptions\x12\x18\n\x10separate_prepare\x18\x05 \x01(\x08\"R\n\x10TransactResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0cresults_json\x18\x02 \x03(\t\x12\x10\n\x08replayed\x18\x03 \x01(\x08\"A\n\x11GetOutcomeRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\"\x8e\x01\n\x12GetOutcomeResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.txcoord.v1.Outcome\x12\x16\n\x0etransaction_id\x18\x02 \x01(\t\x12\x14\n\x0cresults_json\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.txcoord.v1.Failure\"f\n\x12IssueTicketRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12(\n\x07\x63ontext\x18\x03 \x01(\x0b\x32\x17.txcoord.v1.CallContext\"%\n\x13IssueTicketResponse\x12\x0e\n\x06header\x18\x01 \x01(\t\"\xec\x02\n\x07Request\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12)\n\x05\x62\x65gin\x18\x02 \x01(\x0b\x32\x18.txcoord.v1.BeginRequestH\x00\x12\'\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x17.txcoord.v1.CallRequestH\x00\x12+\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\x19.txcoord.v1.CommitRequestH\x00\x12)\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x18.txcoord.v1.AbortRequestH\x00\x12/\n\x08transact\x18\x06 \x01(\x0b\x32\x1b.txcoord.v1.TransactRequestH\x00\x12\x34\n\x0bget_outcome\x18\x07 \x01(\x0b\x32\x1d.txcoord.v1.GetOutcomeRequestH\x00\x12\x36\n\x0cissue_ticket\x18\x08 \x01(\x0b\x32\x1e.txcoord.v1.IssueTicketRequestH\x00\x42\x06\n\x04kind\"\x99\x03\n\x05Reply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12*\n\x05\x62\x65gin\x18\x02 \x01(\x0b\x32\x19.txcoord.v1.BeginResponseH\x00\x12(\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x18.txcoord.v1.CallResponseH\x00\x12,\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\x1a.txcoord.v1.CommitResponseH\x00\x12*\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x19.txcoord.v1.AbortResponseH\x00\x12\x30\n\x08transact\x18\x06 \x01(\x0b\x32\x1c.txcoord.v1.TransactResponseH\x00\x12\x35\n\x0bget_outcome\x18\x07 \x01(\x0b\x32\x1e.txcoord.v1.GetOutcomeResponseH\x00\x12\x37\n\x0cissue_ticket\x18\x08 \x01(\x0b\x32\x1f.txcoord.v1.IssueTicketResponseH\x00\x12&\n\x07\x66\x61ilure\x18\x0f \x01(\x0b\x32\x13.txcoord.v1.FailureH\x00\x42\x06\n\x04kind\"8\n\x0f\x45xchangeRequest\x12%\n\x08requests\x18\x01 \x03(\x0b\x32\x13.txcoord.v1.Request\"\x85\x01\n\x10\x45xchangeResponse\x12\"\n\x07replies\x18\x01 \x03(\x0b\x32\x11.txcoord.v1.Reply\x12\x11\n\tid_prefix\x18\x02 \x01(\t\x12\x1e\n\x16transaction_timeout_ms\x18\x03 \x01(\r\x12\x1a\n\x12prepare_timeout_ms\x18\x04 \x01(\r*x\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x15\n\x11OUTCOME_COMMITTED\x10\x01\x12\x13\n\x0fOUTCOME_ABORTED\x10\x02\x12\x13\n\x0fOUTCOME_PENDING\x10\x03\x12\x13\n\x0fOUTCOME_UNKNOWN\x10\x04\x32\xb4\x04\n\x0b\x43oordinator\x12<\n\x05\x42\x65gin\x12\x18.txcoord.v1.BeginRequest\x1a\x19.txcoord.v1.BeginResponse\x12\x39\n\x04\x43\x61ll\x12\x17.txcoord.v1.CallRequest\x1a\x18.txcoord.v1.CallResponse\x12?\n\x06\x43ommit\x12\x19.txcoord.v1.CommitRequest\x1a\x1a.txcoord.v1.CommitResponse\x12<\n\x05\x41\x62ort\x12\x18.txcoord.v1.AbortRequest\x1a\x19.txcoord.v1.AbortResponse\x12\x45\n\x08Transact\x12\x1b.txcoord.v1.TransactRequest\x1a\x1c.txcoord.v1.TransactResponse\x12K\n\nGetOutcome\x12\x1d.txcoord.v1.GetOutcomeRequest\x1a\x1e.txcoord.v1.GetOutcomeResponse\x12N\n\x0bIssueTicket\x12\x1e.txcoord.v1.IssueTicketRequest\x1a\x1f.txcoord.v1.IssueTicketResponse\x12I\n\x08\x45xchange\x12\x1b.txcoord.v1.ExchangeRequest\x1a\x1c.txcoord.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctxcoord/v1/coordinator.proto\x12\ntxcoord.v1\x1a\x18txcoord/v1/failure.proto\x1a\x15txcoord/v1/saga.proto\"U\n\x0b\x43\x61llContext\x12\x11\n\tread_only\x18\x01 \x01(\x08\x12\x11\n\texclusive\x18\x02 \x01(\x08\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\x11\n\tparent_id\x18\x04 \x01(\t\"p\n\x12TransactionOptions\x12\x12\n\ntimeout_ms\x18\x01 \x01(\r\x12(\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x17.txcoord.v1.CallContext\x12\x0b\n\x03\x61ge\x18\x03 \x01(\x04\x12\x0f\n\x07no_wait\x18\x04 \x01(\x08\"\x83\x01\n\x0c\x42\x65ginRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\x12\x14\n\x0crequest_json\x18\x03 \x01(\t\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.txcoord.v1.TransactionOptions\"O\n\rBeginResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x10\n\x08replayed\x18\x02 \x01(\x08\x12\x14\n\x0cresults_json\x18\x03 \x03(\t\"I\n\nMethodCall\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xd3\x01\n\x0b\x43\x61llRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x13\n\x0bparticipant\x18\x02 \x01(\t\x12\x0e\n\x06method\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12/\n\x07options\x18\x06 \x01(\x0b\x32\x1e.txcoord.v1.TransactionOptions\x12\x1a\n\x12new_transaction_id\x18\x07 \x01(\t\x12\x11\n\tjoin_only\x18\x08 \x01(\x08\"#\n\x0c\x43\x61llResponse\x12\x13\n\x0bresult_json\x18\x01 \x01(\t\"<\n\rCommitRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x13\n\x0bresult_json\x18\x02 \x01(\t\"(\n\x0e\x43ommitResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"J\n\x0c\x41\x62ortRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\"\n\x05\x63\x61use\x18\x02 \x01(\x0b\x32\x13.txcoord.v1.Failure\"\x0f\n\rAbortResponse\"\xb1\x01\n\x0fTransactRequest\x12%\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x16.txcoord.v1.MethodCall\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\x12\x16\n\x0etransaction_id\x18\x03 \x01(\t\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.txcoord.v1.TransactionOptions\x12\x18\n\x10separate_prepare\x18\x05 \x01(\x08\"R\n\x10TransactResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0cresults_json\x18\x02 \x03(\t\x12\x10\n\x08replayed\x18\x03 \x01(\x08\"A\n\x11GetOutcomeRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\"\x8e\x01\n\x12GetOutcomeResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.txcoord.v1.Outcome\x12\x16\n\x0etransaction_id\x18\x02 \x01(\t\x12\x14\n\x0cresults_json\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.txcoord.v1.Failure\"f\n\x12IssueTicketRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12(\n\x07\x63ontext\x18\x03 \x01(\x0b\x32\x17.txcoord.v1.CallContext\"%\n\x13IssueTicketResponse\x12\x0e\n\x06header\x18\x01 \x01(\t\"\xd0\x03\n\x07Request\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12)\n\x05\x62\x65gin\x18\x02 \x01(\x0b\x32\x18.txcoord.v1.BeginRequestH\x00\x12\'\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x17.txcoord.v1.CallRequestH\x00\x12+\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\x19.txcoord.v1.CommitRequestH\x00\x12)\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x18.txcoord.v1.AbortRequestH\x00\x12/\n\x08transact\x18\x06 \x01(\x0b\x32\x1b.txcoord.v1.TransactRequestH\x00\x12\x34\n\x0bget_outcome\x18\x07 \x01(\x0b\x32\x1d.txcoord.v1.GetOutcomeRequestH\x00\x12\x36\n\x0cissue_ticket\x18\x08 \x01(\x0b\x32\x1e.txcoord.v1.IssueTicketRequestH\x00\x12\x32\n\nstart_saga\x18\t \x01(\x0b\x32\x1c.txcoord.v1.StartSagaRequestH\x00\x12.\n\x08get_saga\x18\n \x01(\x0b\x32\x1a.txcoord.v1.GetSagaRequestH\x00\x42\x06\n\x04kind\"\xff\x03\n\x05Reply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12*\n\x05\x62\x65gin\x18\x02 \x01(\x0b\x32\x19.txcoord.v1.BeginResponseH\x00\x12(\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x18.txcoord.v1.CallResponseH\x00\x12,\n\x06\x63ommit\x18\x04 \x01(\x0b\x32\x1a.txcoord.v1.CommitResponseH\x00\x12*\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x19.txcoord.v1.AbortResponseH\x00\x12\x30\n\x08transact\x18\x06 \x01(\x0b\x32\x1c.txcoord.v1.TransactResponseH\x00\x12\x35\n\x0bget_outcome\x18\x07 \x01(\x0b\x32\x1e.txcoord.v1.GetOutcomeResponseH\x00\x12\x37\n\x0cissue_ticket\x18\x08 \x01(\x0b\x32\x1f.txcoord.v1.IssueTicketResponseH\x00\x12\x33\n\nstart_saga\x18\t \x01(\x0b\x32\x1d.txcoord.v1.StartSagaResponseH\x00\x12/\n\x08get_saga\x18\n \x01(\x0b\x32\x1b.txcoord.v1.GetSagaResponseH\x00\x12&\n\x07\x66\x61ilure\x18\x0f \x01(\x0b\x32\x13.txcoord.v1.FailureH\x00\x42\x06\n\x04kind\"8\n\x0f\x45xchangeRequest\x12%\n\x08requests\x18\x01 \x03(\x0b\x32\x13.txcoord.v1.Request\"\x85\x01\n\x10\x45xchangeResponse\x12\"\n\x07replies\x18\x01 \x03(\x0b\x32\x11.txcoord.v1.Reply\x12\x11\n\tid_prefix\x18\x02 \x01(\t\x12\x1e\n\x16transaction_timeout_ms\x18\x03 \x01(\r\x12\x1a\n\x12prepare_timeout_ms\x18\x04 \x01(\r*x\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x15\n\x11OUTCOME_COMMITTED\x10\x01\x12\x13\n\x0fOUTCOME_ABORTED\x10\x02\x12\x13\n\x0fOUTCOME_PENDING\x10\x03\x12\x13\n\x0fOUTCOME_UNKNOWN\x10\x04\x32\xb4\x04\n\x0b\x43oordinator\x12<\n\x05\x42\x65gin\x12\x18.txcoord.v1.BeginRequest\x1a\x19.txcoord.v1.BeginResponse\x12\x39\n\x04\x43\x61ll\x12\x17.txcoord.v1.CallRequest\x1a\x18.txcoord.v1.CallResponse\x12?\n\x06\x43ommit\x12\x19.txcoord.v1.CommitRequest\x1a\x1a.txcoord.v1.CommitResponse\x12<\n\x05\x41\x62ort\x12\x18.txcoord.v1.AbortRequest\x1a\x19.txcoord.v1.AbortResponse\x12\x45\n\x08Transact\x12\x1b.txcoord.v1.TransactRequest\x1a\x1c.txcoord.v1.TransactResponse\x12K\n\nGetOutcome\x12\x1d.txcoord.v1.GetOutcomeRequest\x1a\x1e.txcoord.v1.GetOutcomeResponse\x12N\n\x0bIssueTicket\x12\x1e.txcoord.v1.IssueTicketRequest\x1a\x1f.txcoord.v1.IssueTicketResponse\x12I\n\x08\x45xchange\x12\x1b.txcoord.v1.ExchangeRequest\x1a\x1c.txcoord.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'txcoord.v1.coordinator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OUTCOME']._serialized_start=2601
-  _globals['_OUTCOME']._serialized_end=2721
-  _globals['_CALLCONTEXT']._serialized_start=70
-  _globals['_CALLCONTEXT']._serialized_end=155
-  _globals['_TRANSACTIONOPTIONS']._serialized_start=157
-  _globals['_TRANSACTIONOPTIONS']._serialized_end=269
-  _globals['_BEGINREQUEST']._serialized_start=272
-  _globals['_BEGINREQUEST']._serialized_end=403
-  _globals['_BEGINRESPONSE']._serialized_start=405
-  _globals['_BEGINRESPONSE']._serialized_end=484
-  _globals['_METHODCALL']._serialized_start=486
-  _globals['_METHODCALL']._serialized_end=559
-  _globals['_CALLREQUEST']._serialized_start=562
-  _globals['_CALLREQUEST']._serialized_end=773
-  _globals['_CALLRESPONSE']._serialized_start=775
-  _globals['_CALLRESPONSE']._serialized_end=810
-  _globals['_COMMITREQUEST']._serialized_start=812
-  _globals['_COMMITREQUEST']._serialized_end=872
-  _globals['_COMMITRESPONSE']._serialized_start=874
-  _globals['_COMMITRESPONSE']._serialized_end=914
-  _globals['_ABORTREQUEST']._serialized_start=916
-  _globals['_ABORTREQUEST']._serialized_end=990
-  _globals['_ABORTRESPONSE']._serialized_start=992
-  _globals['_ABORTRESPONSE']._serialized_end=1007
-  _globals['_TRANSACTREQUEST']._serialized_start=1010
-  _globals['_TRANSACTREQUEST']._serialized_end=1187
-  _globals['_TRANSACTRESPONSE']._serialized_start=1189
-  _globals['_TRANSACTRESPONSE']._serialized_end=1271
-  _globals['_GETOUTCOMEREQUEST']._serialized_start=1273
-  _globals['_GETOUTCOMEREQUEST']._serialized_end=1338
-  _globals['_GETOUTCOMERESPONSE']._serialized_start=1341
-  _globals['_GETOUTCOMERESPONSE']._serialized_end=1483
-  _globals['_ISSUETICKETREQUEST']._serialized_start=1485
-  _globals['_ISSUETICKETREQUEST']._serialized_end=1587
-  _globals['_ISSUETICKETRESPONSE']._serialized_start=1589
-  _globals['_ISSUETICKETRESPONSE']._serialized_end=1626
-  _globals['_REQUEST']._serialized_start=1629
-  _globals['_REQUEST']._serialized_end=1993
-  _globals['_REPLY']._serialized_start=1996
-  _globals['_REPLY']._serialized_end=2405
-  _globals['_EXCHANGEREQUEST']._serialized_start=2407
-  _globals['_EXCHANGEREQUEST']._serialized_end=2463
-  _globals['_EXCHANGERESPONSE']._serialized_start=2466
-  _globals['_EXCHANGERESPONSE']._serialized_end=2599
-  _globals['_COORDINATOR']._serialized_start=2724
-  _globals['_COORDINATOR']._serialized_end=3288
+  _globals['_OUTCOME']._serialized_start=2826
+  _globals['_OUTCOME']._serialized_end=2946
+  _globals['_CALLCONTEXT']._serialized_start=93
+  _globals['_CALLCONTEXT']._serialized_end=178
+  _globals['_TRANSACTIONOPTIONS']._serialized_start=180
+  _globals['_TRANSACTIONOPTIONS']._serialized_end=292
+  _globals['_BEGINREQUEST']._serialized_start=295
+  _globals['_BEGINREQUEST']._serialized_end=426
+  _globals['_BEGINRESPONSE']._serialized_start=428
+  _globals['_BEGINRESPONSE']._serialized_end=507
+  _globals['_METHODCALL']._serialized_start=509
+  _globals['_METHODCALL']._serialized_end=582
+  _globals['_CALLREQUEST']._serialized_start=585
+  _globals['_CALLREQUEST']._serialized_end=796
+  _globals['_CALLRESPONSE']._serialized_start=798
+  _globals['_CALLRESPONSE']._serialized_end=833
+  _globals['_COMMITREQUEST']._serialized_start=835
+  _globals['_COMMITREQUEST']._serialized_end=895
+  _globals['_COMMITRESPONSE']._serialized_start=897
+  _globals['_COMMITRESPONSE']._serialized_end=937
+  _globals['_ABORTREQUEST']._serialized_start=939
+  _globals['_ABORTREQUEST']._serialized_end=1013
+  _globals['_ABORTRESPONSE']._serialized_start=1015
+  _globals['_ABORTRESPONSE']._serialized_end=1030
+  _globals['_TRANSACTREQUEST']._serialized_start=1033
+  _globals['_TRANSACTREQUEST']._serialized_end=1210
+  _globals['_TRANSACTRESPONSE']._serialized_start=1212
+  _globals['_TRANSACTRESPONSE']._serialized_end=1294
+  _globals['_GETOUTCOMEREQUEST']._serialized_start=1296
+  _globals['_GETOUTCOMEREQUEST']._serialized_end=1361
+  _globals['_GETOUTCOMERESPONSE']._serialized_start=1364
+  _globals['_GETOUTCOMERESPONSE']._serialized_end=1506
+  _globals['_ISSUETICKETREQUEST']._serialized_start=1508
+  _globals['_ISSUETICKETREQUEST']._serialized_end=1610
+  _globals['_ISSUETICKETRESPONSE']._serialized_start=1612
+  _globals['_ISSUETICKETRESPONSE']._serialized_end=1649
+  _globals['_REQUEST']._serialized_start=1652
+  _globals['_REQUEST']._serialized_end=2116
+  _globals['_REPLY']._serialized_start=2119
+  _globals['_REPLY']._serialized_end=2630
+  _globals['_EXCHANGEREQUEST']._serialized_start=2632
+  _globals['_EXCHANGEREQUEST']._serialized_end=2688
+  _globals['_EXCHANGERESPONSE']._serialized_start=2691
+  _globals['_EXCHANGERESPONSE']._serialized_end=2824
+  _globals['_COORDINATOR']._serialized_start=2949
+  _globals['_COORDINATOR']._serialized_end=3513
 # @@protoc_insertion_point(module_scope)

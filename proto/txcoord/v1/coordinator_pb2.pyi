@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
 import txcoord.v1.failure_pb2
+import txcoord.v1.saga_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -516,6 +517,8 @@ class Request(google.protobuf.message.Message):
     TRANSACT_FIELD_NUMBER: builtins.int
     GET_OUTCOME_FIELD_NUMBER: builtins.int
     ISSUE_TICKET_FIELD_NUMBER: builtins.int
+    START_SAGA_FIELD_NUMBER: builtins.int
+    GET_SAGA_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Above 0, and chosen by the client. The reply repeats it."""
     @property
@@ -532,6 +535,10 @@ class Request(google.protobuf.message.Message):
     def get_outcome(self) -> global___GetOutcomeRequest: ...
     @property
     def issue_ticket(self) -> global___IssueTicketRequest: ...
+    @property
+    def start_saga(self) -> txcoord.v1.saga_pb2.StartSagaRequest: ...
+    @property
+    def get_saga(self) -> txcoord.v1.saga_pb2.GetSagaRequest: ...
     def __init__(
         self,
         *,
@@ -543,10 +550,12 @@ class Request(google.protobuf.message.Message):
         transact: global___TransactRequest | None = ...,
         get_outcome: global___GetOutcomeRequest | None = ...,
         issue_ticket: global___IssueTicketRequest | None = ...,
+        start_saga: txcoord.v1.saga_pb2.StartSagaRequest | None = ...,
+        get_saga: txcoord.v1.saga_pb2.GetSagaRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "get_outcome", b"get_outcome", "issue_ticket", b"issue_ticket", "kind", b"kind", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "get_outcome", b"get_outcome", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga"] | None: ...
 
 global___Request = Request
 
@@ -566,6 +575,8 @@ class Reply(google.protobuf.message.Message):
     TRANSACT_FIELD_NUMBER: builtins.int
     GET_OUTCOME_FIELD_NUMBER: builtins.int
     ISSUE_TICKET_FIELD_NUMBER: builtins.int
+    START_SAGA_FIELD_NUMBER: builtins.int
+    GET_SAGA_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     number: builtins.int
     @property
@@ -583,6 +594,10 @@ class Reply(google.protobuf.message.Message):
     @property
     def issue_ticket(self) -> global___IssueTicketResponse: ...
     @property
+    def start_saga(self) -> txcoord.v1.saga_pb2.StartSagaResponse: ...
+    @property
+    def get_saga(self) -> txcoord.v1.saga_pb2.GetSagaResponse: ...
+    @property
     def failure(self) -> txcoord.v1.failure_pb2.Failure: ...
     def __init__(
         self,
@@ -595,11 +610,13 @@ class Reply(google.protobuf.message.Message):
         transact: global___TransactResponse | None = ...,
         get_outcome: global___GetOutcomeResponse | None = ...,
         issue_ticket: global___IssueTicketResponse | None = ...,
+        start_saga: txcoord.v1.saga_pb2.StartSagaResponse | None = ...,
+        get_saga: txcoord.v1.saga_pb2.GetSagaResponse | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "issue_ticket", b"issue_ticket", "kind", b"kind", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "failure"] | None: ...
 
 global___Reply = Reply
 

@@ -88,6 +88,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """FAILED_PRECONDITION: with `join_only`, the method does not join. Nothing is aborted."""
     REASON_UNKNOWN_TICKET: _Reason.ValueType  # 112
     """NOT_FOUND: nobody issued that ticket, or its `IssueTicket` is still on the way."""
+    REASON_UNKNOWN_SAGA: _Reason.ValueType  # 113
+    """NOT_FOUND: no such saga started, or its retention is over."""
     REASON_OUTCOME_UNKNOWN: _Reason.ValueType  # 200
     """The request did nothing, but its transaction id may have committed: the history is pruned or
     missing, or another request used the id. NOT_FOUND, with no ErrorInfo, because it is in doubt.
@@ -163,6 +165,8 @@ REASON_DOES_NOT_JOIN: Reason.ValueType  # 111
 """FAILED_PRECONDITION: with `join_only`, the method does not join. Nothing is aborted."""
 REASON_UNKNOWN_TICKET: Reason.ValueType  # 112
 """NOT_FOUND: nobody issued that ticket, or its `IssueTicket` is still on the way."""
+REASON_UNKNOWN_SAGA: Reason.ValueType  # 113
+"""NOT_FOUND: no such saga started, or its retention is over."""
 REASON_OUTCOME_UNKNOWN: Reason.ValueType  # 200
 """The request did nothing, but its transaction id may have committed: the history is pruned or
 missing, or another request used the id. NOT_FOUND, with no ErrorInfo, because it is in doubt.
@@ -181,6 +185,8 @@ class Failure(google.protobuf.message.Message):
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     ERROR_TYPE_FIELD_NUMBER: builtins.int
     AGE_FIELD_NUMBER: builtins.int
+    EXTERNAL_FIELD_NUMBER: builtins.int
+    DECLINED_FIELD_NUMBER: builtins.int
     reason: global___Reason.ValueType
     message: builtins.str
     """For people. At most 1,000 bytes are passed on."""
@@ -191,6 +197,10 @@ class Failure(google.protobuf.message.Message):
     """For APPLICATION_ERROR, the name of the error's type."""
     age: builtins.int
     """Pass this as `TransactionOptions.age` on a retry, so that it wins its next deadlock."""
+    external: builtins.bool
+    """An external method may have run, and the abort did not undo its effect. Never retryable."""
+    declined: builtins.bool
+    """From a saga's step: the method is sure that this call had no outside effect."""
     def __init__(
         self,
         *,
@@ -200,7 +210,9 @@ class Failure(google.protobuf.message.Message):
         transaction_id: builtins.str = ...,
         error_type: builtins.str = ...,
         age: builtins.int = ...,
+        external: builtins.bool = ...,
+        declined: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "error_type", b"error_type", "message", b"message", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "declined", b"declined", "error_type", b"error_type", "external", b"external", "message", b"message", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___Failure = Failure

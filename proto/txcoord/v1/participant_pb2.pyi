@@ -95,12 +95,15 @@ class Method(google.protobuf.message.Message):
     OPTION_FIELD_NUMBER: builtins.int
     READ_ONLY_FIELD_NUMBER: builtins.int
     EXCLUSIVE_FIELD_NUMBER: builtins.int
+    EXTERNAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     option: global___TransactionOption.ValueType
     read_only: builtins.bool
     """A transaction created for this method is read-only."""
     exclusive: builtins.bool
     """A transaction created for this method is exclusive."""
+    external: builtins.bool
+    """It has effects outside any transaction. Only a saga runs it again by itself."""
     def __init__(
         self,
         *,
@@ -108,8 +111,9 @@ class Method(google.protobuf.message.Message):
         option: global___TransactionOption.ValueType = ...,
         read_only: builtins.bool = ...,
         exclusive: builtins.bool = ...,
+        external: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exclusive", b"exclusive", "name", b"name", "option", b"option", "read_only", b"read_only"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exclusive", b"exclusive", "external", b"external", "name", b"name", "option", b"option", "read_only", b"read_only"]) -> None: ...
 
 global___Method = Method
 
@@ -149,6 +153,7 @@ class Hello(google.protobuf.message.Message):
     PREPARED_FIELD_NUMBER: builtins.int
     LOG_FIELD_NUMBER: builtins.int
     SHARED_FIELD_NUMBER: builtins.int
+    CHECKS_FIELD_NUMBER: builtins.int
     name: builtins.str
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
@@ -156,6 +161,8 @@ class Hello(google.protobuf.message.Message):
     """The store is a database that others also reach. Several processes may attach under this name,
     any of them may be asked to finish a branch, and callers' replies wait briefly for `Acknowledge`.
     """
+    checks: builtins.bool
+    """It answers `Check`."""
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Method]: ...
     @property
@@ -175,9 +182,10 @@ class Hello(google.protobuf.message.Message):
         prepared: collections.abc.Iterable[builtins.str] | None = ...,
         log: global___LogMark | None = ...,
         shared: builtins.bool = ...,
+        checks: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["log", b"log", "methods", b"methods", "name", b"name", "prepared", b"prepared", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "log", b"log", "methods", b"methods", "name", b"name", "prepared", b"prepared", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
 
 global___Hello = Hello
 
@@ -239,6 +247,7 @@ class Invoke(google.protobuf.message.Message):
     CALLS_FIELD_NUMBER: builtins.int
     PREPARE_FIELD_NUMBER: builtins.int
     CONTEXT_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     number: builtins.int
     transaction_id: builtins.str
     """The first invocation opens the branch. Empty for work outside any transaction."""
@@ -250,6 +259,10 @@ class Invoke(google.protobuf.message.Message):
     def context(self) -> txcoord.v1.coordinator_pb2.CallContext:
         """Pass it on to nested calls, with the depth raised by one."""
 
+    @property
+    def step(self) -> global___StepContext:
+        """Set if the one call is a saga's step or compensation."""
+
     def __init__(
         self,
         *,
@@ -258,11 +271,114 @@ class Invoke(google.protobuf.message.Message):
         calls: collections.abc.Iterable[txcoord.v1.coordinator_pb2.MethodCall] | None = ...,
         prepare: builtins.bool = ...,
         context: txcoord.v1.coordinator_pb2.CallContext | None = ...,
+        step: global___StepContext | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["context", b"context"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "context", b"context", "number", b"number", "prepare", b"prepare", "transaction_id", b"transaction_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["context", b"context", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "context", b"context", "number", b"number", "prepare", b"prepare", "step", b"step", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___Invoke = Invoke
+
+@typing.final
+class StepContext(google.protobuf.message.Message):
+    """What a method may know of the saga that runs it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAGA_ID_FIELD_NUMBER: builtins.int
+    OPERATION_ID_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    RESULTS_JSON_FIELD_NUMBER: builtins.int
+    UNDOES_KEY_FIELD_NUMBER: builtins.int
+    saga_id: builtins.str
+    operation_id: builtins.str
+    step: builtins.int
+    """The index of the step."""
+    idempotency_key: builtins.str
+    """The same on every attempt, and different for every other step and compensation."""
+    undoes_key: builtins.str
+    """Set for a compensation: the idempotency key of its step."""
+    @property
+    def results_json(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of the steps that have committed. A compensation's own step is missing if its result is unknown."""
+
+    def __init__(
+        self,
+        *,
+        saga_id: builtins.str = ...,
+        operation_id: builtins.str = ...,
+        step: builtins.int = ...,
+        idempotency_key: builtins.str = ...,
+        results_json: collections.abc.Iterable[builtins.str] | None = ...,
+        undoes_key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["idempotency_key", b"idempotency_key", "operation_id", b"operation_id", "results_json", b"results_json", "saga_id", b"saga_id", "step", b"step", "undoes_key", b"undoes_key"]) -> None: ...
+
+global___StepContext = StepContext
+
+@typing.final
+class CheckedCall(google.protobuf.message.Message):
+    """Arguments that each of these methods is to get."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHODS_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    arguments_json: builtins.str
+    @property
+    def methods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        methods: collections.abc.Iterable[builtins.str] | None = ...,
+        arguments_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "methods", b"methods"]) -> None: ...
+
+global___CheckedCall = CheckedCall
+
+@typing.final
+class Check(google.protobuf.message.Message):
+    """Before a saga starts: say whether the arguments fit. Run nothing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckedCall]: ...
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        calls: collections.abc.Iterable[global___CheckedCall] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "number", b"number"]) -> None: ...
+
+global___Check = Check
+
+@typing.final
+class Checked(google.protobuf.message.Message):
+    """The answer to `Check`. A failure refuses the saga."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    @property
+    def failure(self) -> txcoord.v1.failure_pb2.Failure: ...
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        failure: txcoord.v1.failure_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "number", b"number"]) -> None: ...
+
+global___Checked = Checked
 
 @typing.final
 class Result(google.protobuf.message.Message):
@@ -582,6 +698,7 @@ class FromParticipant(google.protobuf.message.Message):
     JOIN_FIELD_NUMBER: builtins.int
     WAITS_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    CHECKED_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -598,6 +715,8 @@ class FromParticipant(google.protobuf.message.Message):
     def waits(self) -> global___Waits: ...
     @property
     def leave(self) -> global___Leave: ...
+    @property
+    def checked(self) -> global___Checked: ...
     def __init__(
         self,
         *,
@@ -609,10 +728,11 @@ class FromParticipant(google.protobuf.message.Message):
         join: global___Join | None = ...,
         waits: global___Waits | None = ...,
         leave: global___Leave | None = ...,
+        checked: global___Checked | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked"] | None: ...
 
 global___FromParticipant = FromParticipant
 
@@ -630,6 +750,7 @@ class ToParticipant(google.protobuf.message.Message):
     JOINED_FIELD_NUMBER: builtins.int
     QUARANTINE_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -646,6 +767,8 @@ class ToParticipant(google.protobuf.message.Message):
     def quarantine(self) -> global___Quarantine: ...
     @property
     def goodbye(self) -> global___Goodbye: ...
+    @property
+    def check(self) -> global___Check: ...
     def __init__(
         self,
         *,
@@ -657,10 +780,11 @@ class ToParticipant(google.protobuf.message.Message):
         joined: global___Joined | None = ...,
         quarantine: global___Quarantine | None = ...,
         goodbye: global___Goodbye | None = ...,
+        check: global___Check | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye"] | None: ...
+    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check"] | None: ...
 
 global___ToParticipant = ToParticipant
 

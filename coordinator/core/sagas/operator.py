@@ -1,0 +1,142 @@
+"""What an operator can do to a saga."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from coordinator.core.clock import Clock
+from coordinator.core.effects import Effects
+from coordinator.core.roster import Roster
+from coordinator.core.sagas.runner import Runner
+from coordinator.core.sagas.saga import Error, Saga
+from coordinator.core.sagas.table import Table
+from txcoord import limits
+from txcoord.failures import Failure, Refused
+from txcoord.v1 import saga_pb2 as wire
+
+
+@dataclass
+class SagaOperator:
+    """Each action calls `done` once, with its response when the change is durable."""
+
+    clock: Clock
+    effects: Effects
+    roster: Roster
+    table: Table
+    runner: Runner
+
+    def retry(
+        self, request: wire.RetrySagaRequest, done: Callable[[wire.RetrySagaResponse], None]
+    ) -> None:
+        saga = self._unfinished(request.saga_id)
+        if self.table.is_paused(saga):
+            raise limits.invalid(f"Saga {saga.id} is paused. Run: txcoord sagas resume {saga.id}")
+        self.runner.proceed(saga)
+        done(wire.RetrySagaResponse())
+
+    def resume(
+        self, request: wire.ResumeSagasRequest, done: Callable[[wire.ResumeSagasResponse], None]
+    ) -> None:
+        if request.all == bool(request.saga_id):
+            raise limits.invalid("Name one saga, or ask for all.")
+        named = [self._unfinished(request.saga_id)] if request.saga_id else None
+        sagas = named or self.table.unfinished.values()
+        paused = [s for s in sagas if self.table.is_paused(s) and not s.is_finished]
+        if named and not paused:
+            raise limits.invalid(f"Saga {request.saga_id} is not paused.")
+        for saga in paused:
+            self._unpause(saga)
+            self.runner.changed(saga)
+        self.effects.notice("warning", "operator resumed sagas", count=len(paused))
+        self.effects.when_durable(lambda: done(wire.ResumeSagasResponse(count=len(paused))))
+
+    def cancel(
+        self,
+        request: wire.CancelSagaRequest,
+        done: Callable[[wire.CancelSagaResponse | Failure], None],
+    ) -> None:
+        def check(saga: Saga) -> None:
+            if saga.is_compensating:
+                raise limits.invalid(f"Saga {saga.id} has already turned back.")
+            may_have_run = self.table.is_paused(saga) and self._is_external(saga)
+            if not saga.can_turn_back or (may_have_run and saga.step.is_irreversible):
+                raise limits.invalid(
+                    f"Saga {saga.id} can only go forward: "
+                    "a step that cannot be undone has happened, or may have."
+                )
+
+        def change(saga: Saga) -> None:
+            self._unpause(saga)
+            saga.turn_back(Error(saga.index, "CANCELLED", "An operator cancelled the saga."))
+            self.effects.notice("warning", "operator cancelled a saga", saga=saga.id)
+
+        self._change(request.saga_id, check, change, lambda f: done(f or wire.CancelSagaResponse()))
+
+    def mark_done(
+        self,
+        request: wire.MarkStepDoneRequest,
+        done: Callable[[wire.MarkStepDoneResponse | Failure], None],
+    ) -> None:
+        result_json = request.result_json or "null"
+        limits.check_size(len(result_json.encode()), "The result")
+        limits.check_json(result_json, "The result")
+
+        def check(saga: Saga) -> None:
+            if (saga.index, saga.is_compensating) != (request.step, request.compensation):
+                raise limits.invalid(f"Saga {saga.id} is not at that step. Look at it again.")
+            if not (saga.stuck or self.table.is_paused(saga)):
+                raise limits.invalid(f"Saga {saga.id} is neither stuck nor paused.")
+            saga.check_result(result_json)
+
+        def change(saga: Saga) -> None:
+            saga.advance(result_json, self.clock.elapsed_ms)
+            event = "operator marked a step as done"
+            self.effects.notice("warning", event, saga=saga.id, step=request.step)
+
+        self._change(
+            request.saga_id, check, change, lambda f: done(f or wire.MarkStepDoneResponse())
+        )
+
+    def _change(
+        self,
+        saga_id: str,
+        check: Callable[[Saga], None],
+        change: Callable[[Saga], None],
+        done: Callable[[Failure | None], None],
+    ) -> None:
+        """Checks before it disturbs an attempt, and again after, as that may have committed."""
+        saga = self._unfinished(saga_id)
+        check(saga)
+
+        def at_rest() -> None:
+            try:
+                check(self._unfinished(saga_id))
+            except Refused as refusal:
+                done(refusal.failure)
+                return
+            change(saga)
+            self.runner.changed(saga)
+            self.effects.when_durable(lambda: done(None))
+
+        self.runner.interrupt(saga, at_rest)
+
+    def _unfinished(self, saga_id: str) -> Saga:
+        limits.check_saga_id(saga_id)
+        saga = self.table.unfinished.get(saga_id)
+        if saga is None or saga.is_finished:
+            raise limits.invalid(f"Saga {saga_id} has finished, or does not exist.")
+        return saga
+
+    def _unpause(self, saga: Saga) -> None:
+        if self.table.is_paused(saga):
+            saga.gaps = self.table.gaps
+            saga.deadline_ms = self.clock.elapsed_ms + saga.timeout_ms
+            # The lost end of the log may have held an attempt.
+            saga.uncertain |= self._is_external(saga)
+
+    def _is_external(self, saga: Saga) -> bool:
+        step = saga.step
+        if saga.is_compensating or step.query:
+            return False
+        member = self.roster.members.get(step.participant)
+        declared = [a.methods.get(step.method) for a in member.attachments] if member else []
+        return step.external or any(method and method.external for method in declared)

@@ -1,0 +1,210 @@
+"""Tells callers and operators how sagas stand. A caller hears only what the log holds."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from coordinator.core.clock import Clock
+from coordinator.core.effects import Caller, Effects
+from coordinator.core.records import Entry, Listing
+from coordinator.core.sagas.lanes import Lanes
+from coordinator.core.sagas.saga import Error, Saga
+from coordinator.core.sagas.table import ALIAS_PREFIX, FINISHED_KINDS, Table, decode
+from coordinator.core.sagas.timers import Timers
+from coordinator.core.settings import MAX_LOOKUPS, MAX_SAGA_WAIT_S, MAX_SAGA_WAITERS
+from txcoord import ids, limits
+from txcoord.failures import Refused, reasons
+from txcoord.v1 import saga_pb2 as wire
+from txcoord.v1.coordinator_pb2 import Reply
+
+_DEFAULT_LISTED = 100
+_MAX_LISTED = 1_000
+_STATUS_OF_KIND = {kind: status for status, kind in FINISHED_KINDS.items()}
+
+
+@dataclass(eq=False, slots=True)
+class Question:
+    caller: Caller
+    # The saga's key or alias in the log.
+    name: str
+    brief: bool
+    wait_s: float
+
+
+@dataclass
+class Reports:
+    clock: Clock
+    effects: Effects
+    timers: Timers
+    table: Table
+    lanes: Lanes
+    _waiters: dict[Saga, dict[Question, None]] = field(default_factory=dict)
+    _waiter_count: int = 0
+
+    def counts(self) -> Counter[int]:
+        """Of the unfinished sagas, by status."""
+        return Counter(map(self.table.status, self.table.unfinished.values()))
+
+    # One saga
+
+    def on_get(self, caller: Caller, request: wire.GetSagaRequest) -> None:
+        if bool(request.saga_id) == bool(request.operation_id):
+            raise limits.invalid("Give either a saga id or an operation id.")
+        if request.saga_id:
+            limits.check_saga_id(request.saga_id)
+        else:
+            limits.check_name(request.operation_id, "operation id")
+        self._check_room()
+        if request.wait_ms and self._waiter_count >= MAX_SAGA_WAITERS:
+            message = f"The limit of {MAX_SAGA_WAITERS:,} callers who wait for sagas is reached."
+            raise Refused(reasons.REASON_OVERLOADED, message)
+        name = request.saga_id or ALIAS_PREFIX + request.operation_id
+        wait_s = min(request.wait_ms / 1000, MAX_SAGA_WAIT_S)
+        question = Question(caller, name, request.brief, wait_s)
+        if not self._wait(question, request.saga_id):
+            self._look_up(question)
+
+    def _check_room(self) -> None:
+        if len(self.effects.lookups.continuations) >= MAX_LOOKUPS:
+            raise Refused(reasons.REASON_OVERLOADED, "Too many questions await the log.")
+
+    def _wait(self, question: Question, saga_id: str) -> bool:
+        saga = self.table.unfinished.get(saga_id)
+        if saga is None or not question.wait_s:
+            return False
+        self._waiters.setdefault(saga, {})[question] = None
+        self._waiter_count += 1
+        self.timers.set(question, question.wait_s, partial(self._stop_waiting, saga, question))
+        return True
+
+    def _stop_waiting(self, saga: Saga, question: Question) -> None:
+        del self._waiters[saga][question]
+        self._waiter_count -= 1
+        question.wait_s = 0
+        self._look_up(question)
+
+    def tell_waiters(self, saga: Saga) -> None:
+        """The saga's end is durable."""
+        for question in self._waiters.pop(saga, ()):
+            self._waiter_count -= 1
+            self.timers.cancel(question)
+            self._answer(question, saga)
+
+    def _look_up(self, question: Question) -> None:
+        self.effects.find_entry(question.name, partial(self._found, question))
+
+    def _found(self, question: Question, entry: Entry | None) -> None:
+        if entry is None:
+            failure = unknown_saga(question.name.removeprefix(ALIAS_PREFIX)).failure
+            self.effects.fail(question.caller, failure)
+        elif not self._wait(question, entry.key):
+            self._answer(question, decode(entry.body))
+
+    def _answer(self, question: Question, saga: Saga) -> None:
+        reply = Reply(number=question.caller.number)
+        report = reply.get_saga.saga
+        self._summarise(saga, report)
+        report.results_json.extend(saga.results_json)
+        if not question.brief:
+            _add_details(saga, report)
+        self.effects.replies[question.caller.peer].append(reply)
+
+    def _summarise(self, saga: Saga, report: wire.Saga) -> None:
+        report.saga_id = saga.id
+        report.operation_id = saga.operation_id
+        report.status = self.table.status(saga)
+        report.age_ms = max(0, self.clock.elapsed_ms - saga.started_ms)
+        if saga.cause is not None:
+            report.cause.CopyFrom(_error(saga.cause))
+        if not saga.is_finished:
+            action = report.next
+            action.step = saga.index
+            action.compensation = saga.is_compensating
+            action.participant = saga.step.participant
+            action.method = saga.method
+            action.idempotency_key = saga.key_of(saga.index, saga.is_compensating)
+            action.obstacle = self.obstacle(saga)
+
+    def obstacle(self, saga: Saga) -> str:
+        if self.table.is_paused(saga):
+            return "The log was restored, so the saga may have gone further than this."
+        if absence := self.lanes.absence(saga.step.participant):
+            return absence
+        if saga.failures and saga.history and (error := saga.history[-1].error):
+            return ": ".join(filter(None, (error.error_type or error.reason, error.message)))
+        return ""
+
+    # Many
+
+    def on_list(
+        self, request: wire.ListSagasRequest, done: Callable[[wire.ListSagasResponse], None]
+    ) -> None:
+        if request.limit > _MAX_LISTED:
+            raise limits.invalid(f"A listing holds at most {_MAX_LISTED:,} sagas.")
+        if request.before_id:
+            limits.check_saga_id(request.before_id)
+        self._check_room()
+        limit, before_id = request.limit or _DEFAULT_LISTED, request.before_id or "~"
+        statuses = set(request.statuses)
+
+        def is_wanted(saga: Saga) -> bool:
+            if saga.id >= before_id or saga.is_finished:
+                return False
+            return not statuses or self.table.status(saga) in statuses
+
+        def found(finished: list[Entry]) -> None:
+            reports = {entry.key: self._outline(entry) for entry in finished}
+            wanted = filter(is_wanted, self.table.unfinished.values())
+            for saga in heapq.nlargest(limit + 1, wanted, key=lambda saga: saga.id):
+                report = reports[saga.id] = wire.Saga()
+                self._summarise(saga, report)
+            newest = [reports[saga_id] for saga_id in sorted(reports, reverse=True)]
+            done(wire.ListSagasResponse(sagas=newest[:limit], more=len(newest) > limit))
+
+        kinds = [kind for status, kind in FINISHED_KINDS.items() if status in statuses]
+        self.effects.list_entries([Listing(kind, before_id, limit + 1) for kind in kinds], found)
+
+    def _outline(self, entry: Entry) -> wire.Saga:
+        return wire.Saga(
+            saga_id=entry.key,
+            operation_id=(entry.alias or "").removeprefix(ALIAS_PREFIX),
+            status=_STATUS_OF_KIND[entry.kind],
+            age_ms=max(0, self.clock.elapsed_ms - ids.stamp_of_saga(entry.key)),
+        )
+
+
+def unknown_saga(name: str) -> Refused:
+    message = f'There is no saga "{name}". It never started, or its retention is over.'
+    return Refused(reasons.REASON_UNKNOWN_SAGA, message)
+
+
+def _add_details(saga: Saga, report: wire.Saga) -> None:
+    for step in saga.steps:
+        report.steps.add(
+            participant=step.participant,
+            method=step.method,
+            arguments_json=step.arguments_json,
+            compensate=step.compensate or None,
+            irreversible=step.is_irreversible or None,
+            query=step.query or None,
+            timeout_ms=step.timeout_ms,
+        )
+    for event in saga.history:
+        report.history.add(
+            kind=wire.SagaEventKind.ValueType(event.kind),
+            step=event.step,
+            compensation=event.compensation,
+            attempts=event.attempts,
+            after_ms=event.after_ms,
+            transaction_id=event.transaction_id,
+            error=None if event.error is None else _error(event.error),
+            result_json=event.result_json,
+        )
+
+
+def _error(error: Error) -> wire.SagaError:
+    return wire.SagaError(
+        step=error.step, reason=error.reason, error_type=error.error_type, message=error.message
+    )

@@ -1,0 +1,200 @@
+"""Moves sagas on: starts each attempt, takes in its reply, and keeps back-offs and deadlines."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from random import Random
+
+from coordinator.core.clock import Clock
+from coordinator.core.confirmations import Confirmations
+from coordinator.core.deciding import Transactions
+from coordinator.core.effects import Caller, Effects
+from coordinator.core.lifecycle import Lifecycle
+from coordinator.core.sagas.attempt import Attempt
+from coordinator.core.sagas.lanes import Lanes
+from coordinator.core.sagas.reports import Reports
+from coordinator.core.sagas.saga import Error, Saga
+from coordinator.core.sagas.table import Table
+from coordinator.core.sagas.timers import Timers
+from coordinator.core.settings import FIRST_SAGA_RETRY_S, Settings
+from coordinator.core.stats import Stats
+from txcoord import limits
+from txcoord.failures import Failure, Refused, fail, reasons
+from txcoord.v1.coordinator_pb2 import Reply
+
+# The peer under which sagas call the transaction core. No stream has this number.
+PEER = -1
+
+
+@dataclass
+class Runner:
+    settings: Settings
+    clock: Clock
+    effects: Effects
+    stats: Stats
+    random: Random
+    confirmations: Confirmations
+    transactions: Transactions
+    lifecycle: Lifecycle
+    timers: Timers
+    table: Table
+    lanes: Lanes
+    reports: Reports
+    attempts: dict[Saga, Attempt] = field(default_factory=dict)
+    _by_number: dict[int, Attempt] = field(default_factory=dict)
+    _numbers: "count[int]" = field(default_factory=count)
+    # Of each saga's last failed attempt, so that a retry wins its next deadlock.
+    _ages: dict[Saga, int] = field(default_factory=dict)
+    # Methods that were seen to make nested calls, and so need a prepare round.
+    _nesting: set[tuple[str, str]] = field(default_factory=set)
+    _newly_stuck: Counter[str] = field(default_factory=Counter)
+
+    def flush(self) -> None:
+        """Runs after each event, and not inside it, where the core may be halfway through."""
+        while PEER in self.effects.replies or self.lanes.stirred:
+            for reply in self.effects.replies.pop(PEER, ()):
+                self._on_reply(reply)
+            for saga in self.lanes.take_ready():
+                self.timers.cancel(saga)
+                if not self.table.is_paused(saga):
+                    self._start(saga)
+
+    # Waiting
+
+    def proceed(self, saga: Saga, delay_s: float = 0.0) -> None:
+        """Ends whatever wait the saga is in, and sets it on the way to its next attempt."""
+        if saga in self.attempts or saga.is_finished:
+            return
+        self._stop_waiting(saga)
+        if self.table.is_paused(saga):
+            return
+        left_s = (saga.deadline_ms - self.clock.elapsed_ms) / 1000
+        can_turn_back = saga.can_turn_back
+        if can_turn_back and left_s <= 0:
+            message = f"The saga did not complete in {saga.timeout_ms / 1000:g} s."
+            message = f"{message} {self.reports.obstacle(saga)}".strip()
+            saga.turn_back(Error(saga.index, "SAGA_TIMEOUT", message))
+            self.changed(saga)
+            return
+        again = partial(self.proceed, saga)
+        if delay_s:
+            self.timers.set(saga, min(delay_s, left_s) if can_turn_back else delay_s, again)
+            return
+        if not self.confirmations.defer_until_visible(saga.last_transaction_id, again):
+            self.lanes.enter(saga, self.table.sizes_bytes[saga.id])
+        if can_turn_back:
+            self.timers.set(saga, left_s, again)
+        elif not saga.stuck:
+            # As long as the attempts that would have made it stuck.
+            wait_s = self.settings.transaction_timeout_s * self.settings.confirmation_retry_limit
+            self.timers.set(saga, wait_s, partial(self._waited_long, saga))
+
+    def changed(self, saga: Saga, delay_s: float = 0.0) -> None:
+        """Saves a change that no commit carries. Writes are ordered, so only the end must wait."""
+        self.table.save(saga)
+        if saga.is_finished:
+            self._stop_waiting(saga)
+            self.effects.when_durable(partial(self._finish, saga))
+        else:
+            self.proceed(saga, delay_s)
+
+    def _stop_waiting(self, saga: Saga) -> None:
+        self.timers.cancel(saga)
+        self.lanes.leave(saga)
+
+    def _waited_long(self, saga: Saga) -> None:
+        self._mark_stuck(saga)
+        self.table.save(saga)
+
+    def _mark_stuck(self, saga: Saga) -> None:
+        saga.stuck = True
+        # One line a second, however many sagas an outage stops.
+        if not self._newly_stuck:
+            self.timers.set("report stuck sagas", 1.0, self._report_stuck)
+        self._newly_stuck[saga.step.participant] += 1
+
+    def _report_stuck(self) -> None:
+        for name, number in self._newly_stuck.items():
+            event = "sagas are stuck; see txcoord sagas"
+            self.effects.notice("warning", event, participant=name, count=number)
+        self._newly_stuck.clear()
+
+    def _finish(self, saga: Saga) -> None:
+        self.table.remove(saga)
+        self._ages.pop(saga, None)
+        if saga.is_compensating:
+            self.stats.sagas_compensated += 1
+        else:
+            self.stats.sagas_completed += 1
+        self.reports.tell_waiters(saga)
+
+    # Attempts
+
+    def _start(self, saga: Saga) -> None:
+        number = next(self._numbers)
+        attempt = Attempt(saga, self.clock, self.table, self._ages.pop(saga, 0))
+        self.attempts[saga] = self._by_number[number] = attempt
+        call, caller = attempt.call, Caller(PEER, number, "transact")
+        self.lanes.count_running(call.participant, 1)
+        try:
+            self.lifecycle.run_step(
+                caller,
+                attempt,
+                call,
+                attempt.options,
+                attempt.operation_id,
+                one_round=(call.participant, call.method) not in self._nesting,
+            )
+        except Refused as refusal:
+            self.effects.fail(caller, refusal.failure)
+
+    def _on_reply(self, reply: Reply) -> None:
+        attempt = self._by_number.pop(reply.number)
+        saga, call = attempt.saga, attempt.call
+        del self.attempts[saga]
+        self.lanes.count_running(call.participant, -1)
+        failure = reply.failure
+        if attempt.has_advanced and saga.is_finished:
+            self._finish(saga)
+        elif attempt.has_advanced:
+            self.proceed(saga)
+        elif failure.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:
+            if len(self._nesting) >= limits.MAX_METHODS * 10:
+                self._nesting.clear()
+            self._nesting.add((call.participant, call.method))
+            self.proceed(saga)
+        else:
+            self._on_failure(attempt, failure)
+        for interruption in attempt.interruptions:
+            interruption()
+
+    def _on_failure(self, attempt: Attempt, failure: Failure) -> None:
+        saga = attempt.saga
+        saga.fail(failure, self.clock.elapsed_ms, attempt.was_uncertain)
+        delay_s = 0.0
+        if saga.failures:
+            self._ages[saga] = failure.age
+            delay_s = self.random.uniform(0.5, 1) * min(
+                FIRST_SAGA_RETRY_S * 2 ** min(saga.failures - 1, 20),
+                self.settings.confirmation_retry_delay_s,
+            )
+            if (
+                not saga.stuck
+                and saga.failures >= self.settings.confirmation_retry_limit
+                and (failure.external or not saga.can_turn_back)
+            ):
+                self._mark_stuck(saga)
+        self.changed(saga, delay_s)
+
+    def interrupt(self, saga: Saga, then: Callable[[], None]) -> None:
+        """Continues once no attempt is under way. One that is not yet decided is aborted."""
+        attempt = self.attempts.get(saga)
+        if attempt is None:
+            then()
+            return
+        attempt.interruptions.append(then)
+        if transaction := self.transactions.open.get(attempt.transaction_id):
+            failure = fail(reasons.REASON_INTERRUPTED, "An operator stepped in.")
+            self.transactions.abort(transaction, failure)

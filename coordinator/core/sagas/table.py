@@ -1,0 +1,77 @@
+"""The unfinished sagas, and how any saga is kept in the log. Finished ones are only there."""
+
+import msgspec
+
+from coordinator.core.clock import Clock
+from coordinator.core.effects import Effects
+from coordinator.core.history import History
+from coordinator.core.records import Entry, Recovered
+from coordinator.core.sagas.saga import Saga
+from coordinator.core.settings import Settings
+from txcoord.v1 import saga_pb2 as wire
+
+# A saga's entry has its id as the key, and one of these kinds.
+_UNFINISHED = "saga"
+FINISHED_KINDS = {
+    wire.SAGA_STATUS_COMPLETED: "completed saga",
+    wire.SAGA_STATUS_COMPENSATED: "compensated saga",
+}
+ALIAS_PREFIX = "saga operation/"
+
+decode = msgspec.json.Decoder(Saga).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class Table:
+    def __init__(
+        self,
+        recovered: Recovered,
+        settings: Settings,
+        clock: Clock,
+        effects: Effects,
+        history: History,
+    ) -> None:
+        self._retention_ms = round(settings.operation_retention_s * 1000)
+        self._clock = clock
+        self._effects = effects
+        self._history = history
+        entries = [entry for entry in recovered.entries if entry.kind == _UNFINISHED]
+        # A saga leaves once its end is durable.
+        self.unfinished = {entry.key: decode(entry.body) for entry in entries}
+        self.sizes_bytes = {entry.key: len(entry.body.encode()) for entry in entries}
+        self.size_bytes = sum(self.sizes_bytes.values())
+
+    @property
+    def gaps(self) -> int:
+        return self._history.gaps
+
+    def is_paused(self, saga: Saga) -> bool:
+        """Follows from the log's epochs, so no crash can come between a restore and the pause."""
+        return saga.gaps != self._history.gaps
+
+    def status(self, saga: Saga) -> wire.SagaStatus.ValueType:
+        back = saga.is_compensating
+        if saga.is_finished:
+            return wire.SAGA_STATUS_COMPENSATED if back else wire.SAGA_STATUS_COMPLETED
+        if self.is_paused(saga):
+            return wire.SAGA_STATUS_PAUSED
+        if saga.stuck:
+            return wire.SAGA_STATUS_STUCK
+        return wire.SAGA_STATUS_COMPENSATING if back else wire.SAGA_STATUS_RUNNING
+
+    def save(self, saga: Saga) -> None:
+        """Puts the saga, as it is now, into the write that is collecting."""
+        body = _encode(saga)
+        self.unfinished[saga.id] = saga
+        self.size_bytes += len(body) - self.sizes_bytes.get(saga.id, 0)
+        self.sizes_bytes[saga.id] = len(body)
+        kind, expires_ms = _UNFINISHED, None
+        if saga.is_finished:
+            kind = FINISHED_KINDS[self.status(saga)]
+            expires_ms = self._clock.elapsed_ms + self._retention_ms
+        alias = ALIAS_PREFIX + saga.operation_id if saga.operation_id else None
+        self._effects.put_entry(Entry(saga.id, kind, body.decode(), expires_ms, alias))
+
+    def remove(self, saga: Saga) -> None:
+        del self.unfinished[saga.id]
+        self.size_bytes -= self.sizes_bytes.pop(saga.id)

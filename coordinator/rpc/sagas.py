@@ -1,0 +1,45 @@
+"""The `Sagas` and `SagaOperator` services."""
+
+from collections.abc import Callable
+from typing import Any
+
+from coordinator.core.sagas import Sagas
+from coordinator.engine import Engine
+from coordinator.epoch import EpochEnded
+from coordinator.rpc.clients import Handler, serving
+from coordinator.rpc.operators import act
+from coordinator.rpc.status import Context, abort_in_doubt, abort_with
+from txcoord.v1.coordinator_pb2 import Request
+
+
+def saga_handlers(engine: Engine) -> dict[str, Handler]:
+    def unary(kind: str) -> Handler:
+        async def handle(message: Any, context: Context) -> Any:
+            epoch = await serving(engine, context)
+            try:
+                reply = await epoch.ask(Request(**{kind: message}))
+            except EpochEnded:
+                await abort_in_doubt(context)
+            if reply.HasField("failure"):
+                await abort_with(context, reply.failure)
+            return getattr(reply, kind)
+
+        return handle
+
+    return {"StartSaga": unary("start_saga"), "GetSaga": unary("get_saga")}
+
+
+def saga_operator_handlers(engine: Engine) -> dict[str, Handler]:
+    def handler(pick: Callable[[Sagas], Callable[[Any, Any], None]]) -> Handler:
+        async def handle(request: Any, context: Context) -> Any:
+            return await act(engine, context, lambda core, done: pick(core.sagas)(request, done))
+
+        return handle
+
+    return {
+        "ListSagas": handler(lambda sagas: sagas.reports.on_list),
+        "RetrySaga": handler(lambda sagas: sagas.operator.retry),
+        "ResumeSagas": handler(lambda sagas: sagas.operator.resume),
+        "CancelSaga": handler(lambda sagas: sagas.operator.cancel),
+        "MarkStepDone": handler(lambda sagas: sagas.operator.mark_done),
+    }

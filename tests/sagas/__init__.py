@@ -1,0 +1,1 @@
+"""Sagas, external methods and the ways to reach them."""
