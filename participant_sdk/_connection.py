@@ -111,8 +111,8 @@ class Connection:
     def now_s(self) -> float:
         """The time, after checking that the connection is used where it can work."""
         loop = asyncio.get_running_loop()
+        forking.check()
         if loop is not self.loop:
-            forking.check()
             if self.loop is not None and (self._sessions or self._connecting):
                 raise RuntimeError(
                     "This Client is in use on another event loop. Make one Client for each loop "

@@ -143,7 +143,8 @@ class Participant:
 
     def __enter__(self) -> Self:
         """For blocking code: runs the participant on the SDK's background event loop."""
-        return _loop_thread.run(self.__aenter__(), _loop_thread.background_loop())
+        loop = _loop_thread.background_loop()
+        return _loop_thread.run(self.__aenter__(), loop)
 
     def __exit__(self, *_: object) -> None:
         if not forking.is_tainted():

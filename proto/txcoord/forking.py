@@ -14,6 +14,9 @@ def note_dial() -> None:
     """Call before each use of gRPC that opens a channel."""
     global _has_dialled
     check()
+    # gRPC's own fork handlers restart its threads in the child, and these then crash even a child
+    # that never uses gRPC. gRPC reads this when it makes its first channel or server.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     _has_dialled = True
 
 
