@@ -44,7 +44,8 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
         return handle
 
     async def exchange(_: object, context: Context) -> None:
-        await (await serving(engine, context)).serve_client(GrpcLink(context))
+        await serving(engine, context)
+        await engine.serve_client(GrpcLink(context))
 
     return {
         "Begin": unary("begin"),
@@ -66,6 +67,7 @@ def _abandon(epoch: Epoch, transaction_id: str) -> None:
 
 def participants_handlers(engine: Engine) -> dict[str, Handler]:
     async def attach(_: object, context: Context) -> None:
-        await (await serving(engine, context)).serve_participant(GrpcLink(context))
+        await serving(engine, context)
+        await engine.serve_participant(GrpcLink(context))
 
     return {"Attach": attach}

@@ -1,1 +1,6 @@
 """Tools for testing code that uses txcoord."""
+
+from participant_sdk.testing._coordinator import LocalCoordinator
+from participant_sdk.testing._faults import Fault
+
+__all__ = ["Fault", "LocalCoordinator"]

@@ -1,0 +1,15 @@
+"""Opt in with `pytest_plugins = ["participant_sdk.testing.pytest_plugin"]` in conftest.py."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from participant_sdk.testing import LocalCoordinator
+
+
+@pytest.fixture
+def coordinator(monkeypatch: pytest.MonkeyPatch) -> Iterator[LocalCoordinator]:
+    """A coordinator of the test's own, and the default of each client and participant it makes."""
+    with LocalCoordinator() as local:
+        monkeypatch.setenv("TXCOORD_ADDRESS", local.address)
+        yield local
