@@ -1,0 +1,154 @@
+"""The SDK for blocking code: scripts, WSGI applications and plain `def` methods."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from participant_sdk import _client, _loop_thread, _sagas
+from participant_sdk._block import Block
+from participant_sdk._context import Transaction, current_transaction
+from participant_sdk._errors import InvalidRequest
+from participant_sdk._loop_thread import Errand, background_loop
+from participant_sdk._options import Call
+from participant_sdk._saga_values import Command, Query, SagaReport, SagaStatus
+from txcoord import forking
+
+__all__ = ["Client", "Saga", "wait"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def wait(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Blocks on a coroutine, such as `accounts[key].update(...)`, in the ambient transaction."""
+    transaction = current_transaction()
+    loop = background_loop() if transaction is None else transaction._loop
+    return _loop_thread.run(coroutine, loop)
+
+
+def _in_background(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    loop = background_loop()
+    return _loop_thread.run(start(), loop)
+
+
+def _blocking(
+    method: Callable[Concatenate[_client.Client, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(method)
+    def block(self: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        async def call() -> T:
+            return await method(self._client, *arguments, **keywords)
+
+        return _in_background(call)
+
+    return block
+
+
+def _blocking_block(
+    method: Callable[Concatenate[_client.Client, P], Block],
+) -> Callable[Concatenate["Client", P], AbstractContextManager[Transaction]]:
+    @functools.wraps(method)
+    def block(self: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> Any:
+        return _loop_thread.entered(method(self._client, *arguments, **keywords), background_loop())
+
+    return block
+
+
+class Client:
+    """`participant_sdk.Client` without `await`. Share one among all the threads of a process.
+
+    It connects on first use, so it may be made before a fork.
+    """
+
+    def __init__(self, address: str | None = None, **options: Any) -> None:
+        self._client = _client.Client(address, **options)
+
+    def __enter__(self) -> Self:
+        self._client._connection.is_closed = False
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the stream. Transactions that have not asked to commit are aborted."""
+        if not forking.is_tainted():
+            _in_background(self._client.close)
+
+    transaction = _blocking_block(_client.Client.transaction)
+    call = _blocking(_client.Client.call)
+    send = _blocking(_client.Client.send)
+    outcome = _blocking(_client.Client.outcome)
+    _transact = _blocking(_client.Client.transact)
+    _start_saga = _blocking(_client.Client.start_saga)
+    _saga = _blocking(_client.Client.saga)
+
+    def transact(self, calls: Iterable[Call], **options: Any) -> list[Any]:
+        """Runs the calls as one transaction, in one request, and returns their results."""
+        # A generator may block, or belong to this thread.
+        return self._transact(list(calls), **options)
+
+    def start_saga(self, steps: Iterable[Query | Command], **options: Any) -> "Saga":
+        """Hands the steps to the coordinator, and returns once the saga is durable."""
+        return Saga(self._start_saga(list(steps), **options))
+
+    def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> "Saga":
+        """Finds a saga again. Raises UnknownSaga."""
+        return Saga(self._saga(saga_id, operation_id=operation_id))
+
+    def run(self, function: Callable[[], T], **options: Any) -> T:
+        """Runs `function` on this thread, in a transaction, and again after a retryable abort."""
+        if options.get("operation_id") is not None and options.get("returns") is None:
+            options["returns"] = _client.return_type(function)
+
+        async def attempt() -> T:
+            outcome: _Raised | T = await errand.hand_over()
+            if isinstance(outcome, _Raised):
+                raise outcome.error
+            return outcome
+
+        with Errand[T](background_loop()) as errand:
+            errand.start(self._client.run(attempt, **options))
+            while turn := errand.next_turn():
+                with turn.ambient():
+                    errand.hand_back(turn, _attempt(function))
+            return errand.result()
+
+
+class Saga:
+    """`participant_sdk.Saga` without `await`."""
+
+    def __init__(self, saga: _sagas.Saga) -> None:
+        self.id = saga.id
+        self.operation_id = saga.operation_id
+        self._saga = saga
+
+    def __repr__(self) -> str:
+        return repr(self._saga)
+
+    def result(self, *, timeout: float | None = None) -> list[Any]:
+        return _in_background(lambda: self._saga.result(timeout=timeout))
+
+    def status(self) -> SagaStatus:
+        return _in_background(self._saga.status)
+
+    def report(self) -> SagaReport:
+        return _in_background(self._saga.report)
+
+
+class _Raised:
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _attempt(function: Callable[[], T]) -> T | _Raised:
+    try:
+        result = function()
+    except Exception as error:
+        return _Raised(error)
+    if inspect.iscoroutine(result):
+        result.close()
+        return _Raised(InvalidRequest("sync.Client.run takes a plain function, not an async one."))
+    return result
