@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
 from coordinator.cli.participants import participants
 from coordinator.cli.resolve import clear_heuristic, resolve
@@ -17,7 +18,7 @@ def txcoord() -> None:
     """A two-phase-commit coordinator."""
 
 
-for _command in (serve, demo, participants, sagas, resolve, clear_heuristic):
+for _command in (serve, demo, participants, sagas, resolve, clear_heuristic, doctor, recover):
     txcoord.add_command(_command)
 
 

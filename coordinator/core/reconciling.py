@@ -31,11 +31,17 @@ class Reconciling:
         if response.objection:
             self._settle(request, lambda: done(None))
             return
-        if not request.dry_run and (member := self.roster.members.get(store.name)):
-            for vanished, transaction_ids in ((False, request.applied), (True, request.vanished)):
-                for transaction_id in transaction_ids:
-                    if confirmation := self.confirmations.pending.get(transaction_id):
-                        self.confirmations.acknowledge(confirmation, member, vanished)
+        if member := self.roster.members.get(store.name):
+            pending = self.confirmations.pending
+            response.heuristic.extend(
+                t for t in request.vanished if t in pending and member in pending[t].unacknowledged
+            )
+            if not request.dry_run:
+                self.roster.note_position(member, request.position)
+                for transaction_id in response.heuristic:
+                    self.confirmations.acknowledge(pending[transaction_id], member, vanished=True)
+                for transaction_id in filter(pending.__contains__, request.applied):
+                    self.confirmations.acknowledge(pending[transaction_id], member, vanished=False)
         self._settle(request, lambda: self._look_up(request, response, done))
 
     def _settle(self, request: ReconcileRequest, then: Callable[[], None]) -> None:
@@ -96,7 +102,7 @@ class Reconciling:
                 continue
             response.forget.append(transaction_id)
             if verdict is Verdict.ABORTED:
-                response.committed_by_hand.append(transaction_id)
+                response.heuristic.append(transaction_id)
                 if not request.dry_run:
                     heuristic = Heuristic(transaction_id, request.store.name, committed=False)
                     self.confirmations.add_heuristic(heuristic)

@@ -197,8 +197,12 @@ class Roster:
             member.quarantined.remove(attachment)
 
     def advance(self, attachment: Attachment, position: int) -> None:
-        registration = attachment.member.registration
-        if attachment.accepted and registration is not None and position > registration.position:
+        if attachment.accepted:
+            self.note_position(attachment.member, position)
+
+    def note_position(self, member: Member, position: int) -> None:
+        registration = member.registration
+        if registration is not None and position > registration.position:
             registration.position = min(position, 1 << 62)
             self._changed[registration.name] = registration
 

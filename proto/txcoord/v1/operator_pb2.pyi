@@ -231,7 +231,7 @@ class ReconcileResponse(google.protobuf.message.Message):
     IN_DOUBT_FIELD_NUMBER: builtins.int
     UNCONFIRMED_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
-    COMMITTED_BY_HAND_FIELD_NUMBER: builtins.int
+    HEURISTIC_FIELD_NUMBER: builtins.int
     objection: builtins.str
     """Why the store and this log do not belong together. If set, touch nothing."""
     @property
@@ -255,8 +255,8 @@ class ReconcileResponse(google.protobuf.message.Message):
         """Of `applied`: the evidence may go."""
 
     @property
-    def committed_by_hand(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Of `applied`: the decision was to abort, so they are heuristic outcomes."""
+    def heuristic(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of `applied` and `vanished`: they went against the decision."""
 
     def __init__(
         self,
@@ -268,8 +268,8 @@ class ReconcileResponse(google.protobuf.message.Message):
         in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
         unconfirmed: collections.abc.Iterable[builtins.str] | None = ...,
         forget: collections.abc.Iterable[builtins.str] | None = ...,
-        committed_by_hand: collections.abc.Iterable[builtins.str] | None = ...,
+        heuristic: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "commit", b"commit", "committed_by_hand", b"committed_by_hand", "forget", b"forget", "in_doubt", b"in_doubt", "objection", b"objection", "unconfirmed", b"unconfirmed", "undecided", b"undecided"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "commit", b"commit", "forget", b"forget", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "objection", b"objection", "unconfirmed", b"unconfirmed", "undecided", b"undecided"]) -> None: ...
 
 global___ReconcileResponse = ReconcileResponse

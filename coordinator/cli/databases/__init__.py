@@ -1,0 +1,75 @@
+"""`txcoord doctor` and `txcoord recover`. They load the SDK and drivers only when they run."""
+
+import json
+from functools import partial
+
+import click
+import msgspec
+
+from coordinator.cli.remote import address_option, ask, json_option
+
+_NEEDS_ATTENTION = 3
+
+# The variable keeps a password out of the process list.
+_url_argument = click.argument("url", envvar="DATABASE_URL")
+
+
+@click.command()
+@_url_argument
+@json_option
+def doctor(url: str, as_json: bool) -> None:
+    """Check a participant's database, and print each fix. It changes nothing.
+
+    URL is the application's own, and defaults to $DATABASE_URL. Exits with 1 if a check fails.
+    """
+    from coordinator.cli.databases.checkup import examine, show
+    from coordinator.cli.databases.connection import Database
+
+    with Database(url) as database:
+        findings = examine(database)
+    passed = all(finding.level != "fail" for finding in findings)
+    if as_json:
+        _print_json(database=database.title, passed=passed, findings=findings)
+    else:
+        _print(show(findings))
+    if not passed:
+        raise SystemExit(1)
+
+
+@click.command()
+@_url_argument
+@click.option("--dry-run", is_flag=True, help="Show what would be done, and change nothing.")
+@address_option
+@json_option
+def recover(url: str, dry_run: bool, address: str, as_json: bool) -> None:
+    """Finish a database's prepared branches as the log decided, without its application.
+
+    URL is the application's own, and defaults to $DATABASE_URL. The coordinator must be running.
+    Exits with 3 if something is left for you to do.
+    """
+    from coordinator.cli.databases.connection import Database, DatabaseFailed
+    from coordinator.cli.databases.recovery import Recovery
+    from coordinator.cli.databases.recovery_report import show
+
+    with Database(url) as database:
+        try:
+            report = Recovery(database, partial(ask, address, "Reconcile"), dry_run).run()
+        except DatabaseFailed as error:
+            raise click.ClickException(f"Cannot use {database.title}: {error}") from None
+    if as_json:
+        fields = msgspec.structs.asdict(report)
+        _print_json(database=database.title, needs_attention=report.needs_attention, **fields)
+    else:
+        _print(show(report))
+    if report.needs_attention:
+        raise SystemExit(_NEEDS_ATTENTION)
+
+
+def _print_json(**fields: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(fields), indent=2))
+
+
+def _print(lines: list[str]) -> None:
+    # Names come from the database, where anyone may have put control characters into them.
+    for line in lines:
+        click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
