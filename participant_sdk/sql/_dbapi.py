@@ -7,7 +7,12 @@ from typing import Any, NoReturn, Self, cast
 
 import sqlalchemy
 
-from participant_sdk._errors import AbortReason, TransactionAborted, TransactionNotAllowed
+from participant_sdk._errors import (
+    AbortReason,
+    TransactionAborted,
+    TransactionEnded,
+    TransactionNotAllowed,
+)
 from participant_sdk.sql._block import CONTINUATION, Block
 from participant_sdk.sql._statements import Statement
 from participant_sdk.sql.engine_lines import EngineLine
@@ -15,7 +20,7 @@ from participant_sdk.sql.lines import Rows
 
 _savepoint_numbers = itertools.count(1)
 # The ways in which drivers begin or end a transaction, other than commit() and rollback().
-_TRANSACTION_CONTROL = ("tpc_", "begin", "autocommit", "set_", "transaction", "detach")
+_TRANSACTION_CONTROL = ("tpc_", "begin", "set_", "transaction", "detach")
 _TRANSACTION_OPTIONS = {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
 
 
@@ -27,6 +32,10 @@ def check_options(options: Any) -> str:
             "Use SQLAlchemy(engine, isolation=...), or read_only=True on the transaction."
         )
     return ""
+
+
+class _Ended(TransactionEnded, sqlalchemy.exc.DontWrapMixin):
+    """SQLAlchemy wraps any other error from `cursor()` in one of its own."""
 
 
 class BranchConnection(sqlalchemy.Connection):
@@ -79,7 +88,10 @@ class GatedConnection:
         return self._line.execute(sql)[1]
 
     def cursor(self, *args: Any, **options: Any) -> "GatedCursor":
-        self._block.check_open()
+        try:
+            self._block.check_open()
+        except TransactionEnded as error:
+            raise _Ended(*error.args) from None
         is_streaming = bool(args or options)
         return GatedCursor(self._line.pooled.cursor(*args, **options), self, is_streaming)
 
@@ -123,6 +135,15 @@ class GatedConnection:
             branch = self._block.branch
             branch.is_broken = True
             branch.failure = branch.failure or error or ConnectionError("It was invalidated.")
+
+    def get_autocommit(self) -> bool:
+        """If SQLAlchemy heard the driver's answer, it might not pass on a rollback."""
+        return False
+
+    def _set_autocommit(self, _: bool) -> None:
+        self.refuse("autocommit cannot be set in a txcoord transaction.")
+
+    autocommit = property(get_autocommit, _set_autocommit)
 
     @property
     def dbapi_connection(self) -> Self:

@@ -54,7 +54,7 @@ class OpenDatabase:
         self.host = host
         self.name = host.name
         self.dialect = dialect
-        self.loop = asyncio.get_running_loop()
+        self.loop = host.loop
         self.branches: dict[str, Branch] = {}
         self.has_work = asyncio.Event()
         self._settings = settings

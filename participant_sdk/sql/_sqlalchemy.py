@@ -54,7 +54,7 @@ class SQLAlchemy(SqlResource):
         if taken := {"bind", "binds", "twophase"}.intersection(self._session_options):
             raise ValueError(f"session_options cannot have {min(taken)}, which txcoord sets.")
         self._session_class = sessionmaker(class_=session_class).class_
-        event.listen(self._session_class, "after_transaction_create", _check_session)
+        event.listen(self._session_class, "before_attach", _check_session)
 
     def connection(self) -> "EitherBlock[Connection, AsyncConnection]":
         """The ambient transaction's Core connection: `async with` if the engine is async."""

@@ -64,6 +64,7 @@ _REASONS = {
 # A lost connection, exhausted resources, a shutdown, and I/O.
 _TRANSIENT = ("08", "53", "57P", "58")
 _ADVICE = {
+    "25P01": "The database's transaction was ended by something other than txcoord.",
     "28": "Check the user and password in the URL, and the server's pg_hba.conf.",
     "3D000": "Create the database, or correct its name in the URL.",
     "42501": "Grant the role that right. All replicas must use one role.",
@@ -172,13 +173,15 @@ class Postgresql(Dialect):
         return _WROTE, lambda rows: bool(rows[0][0])
 
     async def prepare(self, line: Line, branch: Branch) -> None:
-        sql = f"{self.insert_marker(branch.gid)};PREPARE TRANSACTION '{branch.gid}'"
+        # Had the transaction ended, these would form a new one and be prepared, but for SAVEPOINT.
+        gid = branch.gid
+        sql = f"{self.insert_marker(gid)};SAVEPOINT txcoord;PREPARE TRANSACTION '{gid}'"
         if branch.changed_session:
             # Only the role that prepares can finish. Deferred triggers still run as the user's.
             sql = f"SET CONSTRAINTS ALL IMMEDIATE;SET ROLE {self._role};{sql}"
-        # In a transaction that has failed or ended, PREPARE raises nothing.
+        # In a transaction that has failed, PREPARE raises nothing.
         if await line.run(sql) != "PREPARE TRANSACTION":
-            raise Unfit("its transaction was ended by something other than txcoord.")
+            raise Unfit(_ADVICE["25P01"])
 
     async def end(self, line: Line, gid: Gid, *, was_committed: bool) -> None:
         # SERIALIZABLE forgets the reads of a transaction that rolls back.
