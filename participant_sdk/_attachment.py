@@ -36,6 +36,8 @@ class Attachment:
         self.end = self._stream.end
         self.finish = self._stream.finish
         self.welcomed = False
+        # For the next Hello, if the coordinator asks for the position to be read again.
+        self.known_position = 0
         self.ping_interval_s = 60.0
         # Set once the store has saved which log it belongs to, or the stream has ended.
         self._bound = asyncio.Event()
@@ -82,6 +84,7 @@ class Attachment:
                 case "quarantine":
                     self._host.on_quarantine(message.quarantine.message)
                 case "goodbye":
+                    self.known_position = message.goodbye.position
                     self.end(message.goodbye.message)
                     return
         if self.welcomed and batch.log_position > self._host.log.position:

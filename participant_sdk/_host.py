@@ -52,6 +52,7 @@ class ParticipantHost:
         self._settled = asyncio.Event()
         self._fault: asyncio.Future[Exception] = self.loop.create_future()
         self._last_complaint = ""
+        self._known_position = 0
         self._stopping = False
         # Ends by itself only with ResourceUnusable.
         self.serving: asyncio.Task[None]
@@ -206,6 +207,7 @@ class ParticipantHost:
             log=wire.LogMark(**inventory.log._asdict()),
             shared=self.resource.shared,
             checks=True,
+            known_position=self._known_position,
         )
         link = await self._connection.dialer.dial_participant()
         attachment = Attachment(link, self, self.resource, self.branches, self.invocations)
@@ -219,6 +221,7 @@ class ParticipantHost:
             return await attachment.run(hello, inventory)
         finally:
             timer.cancel()
+            self._known_position = attachment.known_position
             self.attachment, self.quarantine = None, ""
             self._attached.clear()
             self.metrics.attached.set(0)

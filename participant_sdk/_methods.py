@@ -1,10 +1,13 @@
 """A participant's methods: their arguments and results, checked against the annotations."""
 
 import asyncio
+import contextvars
 import inspect
 import typing
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,6 +16,9 @@ from participant_sdk import _json
 from participant_sdk._errors import InvalidRequest
 from participant_sdk._options import TransactionOption
 from txcoord.v1 import participant_pb2 as wire
+
+# For each plain `def` method. They start as they are needed.
+_MAX_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Method:
         self._title = f"{participant}.{declaration.name}"
         self._function = function = declaration.function
         self._is_async = inspect.iscoroutinefunction(function)
+        # The loop's few threads could all wait for a lock whose holder needs one for its next call.
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{declaration.name}")
         try:
             hints = typing.get_type_hints(inspect.unwrap(function), include_extras=True)
             fields = [_field(p, hints) for p in inspect.signature(function).parameters.values()]
@@ -71,7 +79,8 @@ class Method:
         if self._is_async:
             result = await self._function(**arguments)
         else:
-            result = await asyncio.to_thread(self._function, **arguments)
+            call = partial(contextvars.copy_context().run, self._function, **arguments)
+            result = await asyncio.get_running_loop().run_in_executor(self._threads, call)
             # A plain wrapper around an async function.
             if inspect.isawaitable(result):
                 result = await result

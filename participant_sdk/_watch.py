@@ -1,10 +1,12 @@
 """Looks after prepared branches: rescans, inquiries and the in-doubt report (rules 10 and 12)."""
 
 import asyncio
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from participant_sdk._branches import Stage, acknowledge, logger
 from participant_sdk._errors import ResourceUnusable
+from participant_sdk.resource import Inventory
 from txcoord.limits import MAX_IDS_PER_MESSAGE
 from txcoord.v1 import participant_pb2 as wire
 
@@ -53,7 +55,7 @@ async def rescan(host: "ParticipantHost") -> None:
     while True:
         await asyncio.sleep(_RESCAN_S)
         try:
-            inventory = await host.resource.scan()
+            inventory = await _scan(host)
         except ResourceUnusable as error:
             host.restart(error)
         except Exception as error:
@@ -63,3 +65,14 @@ async def rescan(host: "ParticipantHost") -> None:
             if host.attachment is not None:
                 acknowledge(host.attachment.send, [t for t in inventory.applied if t in seen])
             seen = set(inventory.applied)
+
+
+async def _scan(host: "ParticipantHost") -> Inventory:
+    """Leaves out what a replica has only just prepared, which is not in doubt."""
+    inventory = await host.resource.scan()
+    first, table = set(inventory.prepared), host.branches.table
+    if not host.resource.shared or first <= table.keys():
+        return inventory
+    await asyncio.sleep(_TICK_S)
+    inventory = await host.resource.scan()
+    return replace(inventory, prepared=[t for t in inventory.prepared if t in first or t in table])

@@ -53,7 +53,8 @@ class Deadlocks:
                     for blocker_id in wait.blockers
                     if (blocker := undecided.get(blocker_id))
                     and blocker is not waiter
-                    and name in blocker.branches
+                    # Several names may share a database, and so its locks.
+                    and (name in blocker.branches or attachment.hello.shared)
                 )
         children = list(graph)
         for child in children:

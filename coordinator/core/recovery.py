@@ -29,6 +29,13 @@ class Recovery:
     deadlocks: Deadlocks
 
     def on_hello(self, peer: int, hello: wire.Hello, position: int) -> None:
+        if hello.shared and (reached := self._position_of(hello)) > position:
+            # Only a position that was known before the store was read proves an older copy.
+            if not hello.known_position:
+                self.hang_up(peer, "Its position is read again.", reached)
+                return
+            if position >= hello.known_position:
+                position = reached
         attachment = self.roster.greet(peer, hello, position)
         if not attachment.quarantine:
             self.welcome(attachment)
@@ -39,6 +46,12 @@ class Recovery:
             quarantine = wire.Quarantine(message=attachment.quarantine)
             self.effects.messages[peer].append(wire.ToParticipant(quarantine=quarantine))
             self.effects.notice("error", attachment.quarantine, participant=hello.name)
+
+    def _position_of(self, hello: wire.Hello) -> int:
+        """The furthest that this store is known to have come."""
+        member = self.roster.members.get(hello.name)
+        known = member and member.registration
+        return known.position if known and known.store_id == hello.store_id else 0
 
     def welcome(self, attachment: Attachment) -> None:
         member = attachment.member
@@ -54,9 +67,9 @@ class Recovery:
             if resume := member.parked.pop(key, None):
                 resume()
 
-    def hang_up(self, peer: int, message: str) -> None:
+    def hang_up(self, peer: int, message: str, position: int = 0) -> None:
         self.on_detach(peer)
-        goodbye = wire.Goodbye(message=message)
+        goodbye = wire.Goodbye(message=message, position=position)
         self.effects.messages[peer].append(wire.ToParticipant(goodbye=goodbye))
         self.effects.hangups.append(peer)
 

@@ -19,7 +19,7 @@ from participant_sdk._errors import (
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.sql import _waits
 from participant_sdk.sql._branch import Branch
-from participant_sdk.sql._store import OpenStore
+from participant_sdk.sql._store import OpenStore, is_verified
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.ledger import Ledger
@@ -143,11 +143,10 @@ class OpenDatabase:
             line = await self._pool.acquire()
         finally:
             branch.is_connecting = False
-        was_idle = "is_verified" in line.notes
+        was_idle = is_verified(line)
         try:
             if not was_idle:
                 await self.store.verify(line)
-                line.notes["is_verified"] = True
             isolation = self._settings.isolation
             await self.dialect.begin(line, branch.gid, isolation, self.lock_timeout_s)
         except BaseException as error:
@@ -309,9 +308,8 @@ class OpenDatabase:
     async def _settle_once(self, commits: Sequence[str]) -> dict[str, bool]:
         store_id, answers = self.store.id, {}
         async with self._finishing.line() as line:
-            if "is_verified" not in line.notes:
+            if not is_verified(line):
                 await self.store.verify(line)
-                line.notes["is_verified"] = True
             if rollbacks := dict(self._owed_rollbacks):
                 for transaction_id, notes in rollbacks.items():
                     await self.dialect.interrupt(line, Gid(store_id, transaction_id), notes)

@@ -12,6 +12,11 @@ from participant_sdk.sql.lines import Line, Reserved
 # Markers are deleted together, at most this often.
 _FORGET_EVERY_S = 0.2
 _MAX_FORGETS = 100_000
+_VERIFIED = "is_verified"
+
+
+def is_verified(line: Line) -> bool:
+    return _VERIFIED in line.notes
 
 
 class OpenStore:
@@ -28,11 +33,13 @@ class OpenStore:
     async def verify(self, line: Line) -> Store:
         """A database that was swapped or restored drops its connections, so each new one asks."""
         floor = self.position
-        store = await self._ledger.store(line, self._host.name)
+        is_same = is_verified(line) or await self._ledger.is_same_database(line)
+        store = await self._ledger.store(line, self._host.name) if is_same else None
         if store is None or store.store_id != self.id or store.position < floor:
             error = Unfit("the database was replaced by another one, or by an older copy.")
             self._host.restart(error)
             raise error
+        line.notes[_VERIFIED] = True
         return store
 
     async def scan(self) -> Inventory:

@@ -68,6 +68,13 @@ class Ledger:
                 ) from None
         await dialect.survey(line)
 
+    async def is_same_database(self, line: Line) -> bool:
+        """For a new connection. Raises Unfit if the server's settings no longer do."""
+        now = type(self._dialect)()
+        await now.survey(line)
+        await now.check(line)
+        return now.has_tables and now.location == self._dialect.location
+
     async def store(self, line: Line, name: str) -> Store | None:
         return next(iter(await self._stores(line, self._named(name))), None)
 

@@ -154,6 +154,7 @@ class Hello(google.protobuf.message.Message):
     LOG_FIELD_NUMBER: builtins.int
     SHARED_FIELD_NUMBER: builtins.int
     CHECKS_FIELD_NUMBER: builtins.int
+    KNOWN_POSITION_FIELD_NUMBER: builtins.int
     name: builtins.str
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
@@ -163,6 +164,8 @@ class Hello(google.protobuf.message.Message):
     """
     checks: builtins.bool
     """It answers `Check`."""
+    known_position: builtins.int
+    """For a shared store: `Goodbye.position`, if that ended the last stream."""
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Method]: ...
     @property
@@ -183,9 +186,10 @@ class Hello(google.protobuf.message.Message):
         log: global___LogMark | None = ...,
         shared: builtins.bool = ...,
         checks: builtins.bool = ...,
+        known_position: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checks", b"checks", "log", b"log", "methods", b"methods", "name", b"name", "prepared", b"prepared", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepared", b"prepared", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
 
 global___Hello = Hello
 
@@ -674,13 +678,19 @@ class Goodbye(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGE_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
     message: builtins.str
+    position: builtins.int
+    """A shared store said hello with a position below this one, which a replica may have reached just
+    after it was read. Read it anew and attach again, with this as `Hello.known_position`.
+    """
     def __init__(
         self,
         *,
         message: builtins.str = ...,
+        position: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "position", b"position"]) -> None: ...
 
 global___Goodbye = Goodbye
 
