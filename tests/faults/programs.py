@@ -5,7 +5,7 @@ import sys
 
 from coordinator.cli import main
 from coordinator.engine import Engine
-from participant_sdk import Participant, StateStore, TransactionOption
+from participant_sdk import Participant, StateStore, TransactionOption, _connection
 from tests.faults import traps
 from tests.workloads import install
 
@@ -40,6 +40,11 @@ def serve(participant):
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     participant.run()
+
+
+def redial_quickly():
+    """A hook. Restarts in quick succession would otherwise spend their time in the back-off."""
+    _connection._MAX_REDIAL_S = 0.03
 
 
 def _name_log_write(write):

@@ -11,7 +11,7 @@ from tests.faults.nemesis import FAULTS, Nemesis
 from tests.support.waiting import until
 from tests.workloads import Workload
 
-_CALLERS = 8
+_CALLERS = 12
 # Commits that must come between one fault's end and the next one's start.
 _PROGRESS = 10
 

@@ -119,6 +119,22 @@ class Planner:
             steps.append(Step("call", plan.number, target=name, method="join", steps=[append]))
         return Request(plan, form, steps)
 
+    def ordered(self):
+        """Uses a few keys once each and in sorted order, through calls that may nest."""
+        plan = self._plan()
+        place = _Place(plan.number, plan)
+        keys = {self._key(self._random.choice(self._participants), "list") for _ in range(5)}
+        steps = last = []
+        for key in sorted(keys):
+            if self._chance(0.5):
+                use = self._append(place, key, 0)
+            else:
+                use = Step("read", plan.number, self._next(), key)
+            call = Step("call", plan.number, target=self.keys[key], method="join", steps=[use])
+            (last if self._chance(0.5) else steps).append(call)
+            last = call.steps
+        return Request(plan, "block", steps)
+
     def _body(self, place, participant):
         return [self._step(place, participant) for _ in range(self._random.choice((1, 1, 2, 3)))]
 
