@@ -4,10 +4,14 @@ PROTOC := .venv-generate/bin/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=.venv-generate/bin/protoc-gen-mypy
 PROTOS := $(wildcard proto/txcoord/v1/*.proto)
 
-.PHONY: demo test soak mutants lint bench generate pin clean
+.PHONY: demo shop test soak mutants lint bench generate pin clean
 
 demo: .venv/ready
 	$(BIN)/txcoord demo
+
+# Needs PostgreSQL and MariaDB installed. ARGS=--serve keeps it running.
+shop: .venv/ready
+	$(BIN)/python -m examples.shop $(ARGS)
 
 test: lint
 	$(BIN)/pytest -q -n 2 $(ARGS)
