@@ -1,0 +1,46 @@
+// Moves money between two participants, exactly once.
+// Exits 0 if it committed, 1 if it changed nothing, 2 for bad usage and 3 if it is in doubt.
+import { setTimeout as sleep } from "node:timers/promises";
+import { promisify } from "node:util";
+import { connect, metadata, reasonOf } from "./wire.js";
+
+const ATTEMPTS = 8;
+const [from, to, amount, operationId] = process.argv.slice(2);
+if (!operationId || !/^[1-9]\d{0,14}$/.test(amount) || ![from, to].every((s) => s.includes("/"))) {
+  console.error("Usage: node client.js BANK/ACCOUNT BANK/ACCOUNT AMOUNT OPERATION_ID");
+  process.exit(2);
+}
+
+function call(method, place) {
+  const [, participant, account] = place.match(/^(.*?)\/(.*)$/s);
+  return { participant, method, argumentsJson: JSON.stringify({ account, amount: +amount }) };
+}
+
+async function transfer(coordinator) {
+  const transact = promisify(coordinator.Transact).bind(coordinator);
+  const request = { calls: [call("withdraw", from), call("deposit", to)], operationId };
+  // Once an attempt is in doubt, a later refusal does not prove that nothing committed.
+  let inDoubt = false;
+  for (let attempt = 1; ; attempt++) {
+    try {
+      const reply = await transact(request, metadata(), { deadline: Date.now() + 35_000 });
+      console.log(`${reply.replayed ? "replayed" : "committed"} ${reply.resultsJson.join(" ")}`);
+      return 0;
+    } catch (error) {
+      const info = reasonOf(error);
+      inDoubt ||= !info || info.reason === "OPERATION_IN_PROGRESS";
+      // The operation id makes it safe to repeat even a request that may have committed.
+      if (attempt < ATTEMPTS && (!info || info.metadata.retryable === "true")) {
+        request.options = { age: info?.metadata.age ?? request.options?.age };
+        await sleep(Math.random() * 50 * 2 ** attempt);
+        continue;
+      }
+      console.error(`${inDoubt ? "In doubt, so run it again" : info.reason}: ${error.details}`);
+      return inDoubt ? 3 : 1;
+    }
+  }
+}
+
+const coordinator = connect("Coordinator");
+process.exitCode = await transfer(coordinator);
+coordinator.close();
