@@ -6,8 +6,10 @@ import { connect, metadata, reasonOf } from "./wire.js";
 
 const ATTEMPTS = 8;
 const [from, to, amount, operationId] = process.argv.slice(2);
-if (!operationId || !/^[1-9]\d{0,14}$/.test(amount) || ![from, to].every((s) => s.includes("/"))) {
-  console.error("Usage: node client.js BANK/ACCOUNT BANK/ACCOUNT AMOUNT OPERATION_ID");
+const placesFit = to?.includes("/") && (from === "-" || from.includes("/"));
+if (!operationId || !placesFit || !/^[1-9]\d{0,14}$/.test(amount)) {
+  console.error("Usage: node client.js FROM TO AMOUNT OPERATION_ID");
+  console.error("FROM and TO are BANK/ACCOUNT. FROM may be - for cash.");
   process.exit(2);
 }
 
@@ -18,7 +20,8 @@ function call(method, place) {
 
 async function transfer(coordinator) {
   const transact = promisify(coordinator.Transact).bind(coordinator);
-  const request = { calls: [call("withdraw", from), call("deposit", to)], operationId };
+  const withdrawal = from === "-" ? [] : [call("withdraw", from)];
+  const request = { calls: [...withdrawal, call("deposit", to)], operationId };
   // Once an attempt is in doubt, a later refusal does not prove that nothing committed.
   let inDoubt = false;
   for (let attempt = 1; ; attempt++) {

@@ -77,7 +77,8 @@ class Banks:
 
     async def start_node(self, expect="attached"):
         self.node = await self.spawn("participant.js", "node", self.folder)
-        await until(lambda: expect in self.output.read_text())
+        await until(lambda: expect in self.output.read_text() or self.node.returncode is not None)
+        assert self.node.returncode is None, self.output.read_text()
 
     async def kill_node(self):
         self.node.kill()
