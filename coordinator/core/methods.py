@@ -43,6 +43,8 @@ def check_arguments(arguments_json: str) -> None:
 
 
 def check_context(context: CallContext) -> None:
+    # It is kept and passed on, and unknown fields could make it too large for another's stream.
+    context.DiscardUnknownFields()
     if context.depth >= limits.MAX_CALL_DEPTH:
         raise limits.invalid(f"Calls are nested deeper than the limit of {limits.MAX_CALL_DEPTH}.")
     if context.parent_id:

@@ -12,7 +12,7 @@ from coordinator.core.history import History, Verdict
 from coordinator.core.outside import OutsideCalls
 from coordinator.core.records import Findings, Heuristic
 from coordinator.core.roster import Attachment, Roster
-from coordinator.core.settings import MAX_LOOKUPS, Settings
+from coordinator.core.settings import MAX_HEURISTICS, MAX_LOOKUPS, Settings
 from txcoord import limits
 from txcoord.v1 import participant_pb2 as wire
 
@@ -36,6 +36,10 @@ class Recovery:
                 return
             if position >= hello.known_position:
                 position = reached
+        # Checked first: `welcome` replaces other attachments, and may run for an operator.
+        for transaction_id in hello.prepared:
+            if transaction_id not in self.transactions.open:
+                self._check_began(transaction_id)
         attachment = self.roster.greet(peer, hello, position)
         if not attachment.quarantine:
             self.welcome(attachment)
@@ -131,6 +135,9 @@ class Recovery:
         """Deals with evidence of a commit that the coordinator is not waiting for."""
         forget = partial(self.confirmations.send_forget, attachment, transaction_id)
         if verdict is Verdict.ABORTED:
+            # Past the bound the participant keeps its evidence, and reports it again later.
+            if len(self.confirmations.heuristics) >= MAX_HEURISTICS:
+                return
             heuristic = Heuristic(transaction_id, attachment.member.name, committed=False)
             self.confirmations.add_heuristic(heuristic)
             self.effects.when_durable(forget)
@@ -138,12 +145,15 @@ class Recovery:
             # With history missing, the evidence is all that an operator has to go by.
             forget()
 
-    def _find(self, transaction_id: str, then: Callable[[Verdict], None]) -> None:
+    def _check_began(self, transaction_id: str) -> None:
         limits.check_transaction_id(transaction_id)
         if self.history.may_start(transaction_id) or self.history.is_from_the_future(
             transaction_id
         ):
             raise ProtocolViolation(f"Transaction {transaction_id} never began.")
+
+    def _find(self, transaction_id: str, then: Callable[[Verdict], None]) -> None:
+        self._check_began(transaction_id)
 
         def found(findings: Findings) -> None:
             then(self.history.verdict(transaction_id, findings))

@@ -113,7 +113,12 @@ class Roster:
             if len(self.members) >= MAX_PARTICIPANTS:
                 raise ProtocolViolation(f"The limit of {MAX_PARTICIPANTS:,} names is reached.")
             member = self.members[hello.name] = Member(hello.name)
-        if len(member.attachments) + len(member.quarantined) >= MAX_ATTACHMENTS_PER_NAME:
+        # Counted apart, so that strangers cannot take the holder's room.
+        is_holder = member.registration and member.registration.store_id == hello.store_id
+        rivals = [
+            a for a in member.quarantined if not is_holder or a.hello.store_id == hello.store_id
+        ]
+        if len(member.attachments) + len(rivals) >= MAX_ATTACHMENTS_PER_NAME:
             raise ProtocolViolation(f"A name takes at most {MAX_ATTACHMENTS_PER_NAME} processes.")
         methods = {method.name: method for method in hello.methods}
         attachment = self.attachments[peer] = Attachment(peer, member, hello, position, methods)
@@ -227,8 +232,6 @@ def _check(hello: wire.Hello, position: int) -> None:
         limits.check_name(method.name, "method name")
         if not wire.TRANSACTION_OPTION_CREATE <= method.option <= max(_OPTIONS):
             raise ProtocolViolation(f'Method "{method.name}" has no transaction option.')
-    for transaction_id in hello.prepared:
-        limits.check_transaction_id(transaction_id)
 
 
 _OPTIONS = wire.TransactionOption.values()

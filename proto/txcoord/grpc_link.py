@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from typing import Any, Generic, cast
 
 import grpc
@@ -32,16 +33,17 @@ _CHANNEL_OPTIONS = (
     # A shared connection would bring along another channel's reconnect back-off.
     ("grpc.use_local_subchannel_pool", 1),
 )
+_ADDRESS = re.compile(r"(?P<host>[\w.:%-]+|\[[\w.:%-]+\]):(?P<port>[0-9]{1,5})")
 _EXCHANGE = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name["Exchange"]
 _ATTACH = participant_pb2.DESCRIPTOR.services_by_name["Participants"].methods_by_name["Attach"]
 
 
 def split_address(address: str) -> tuple[str, int]:
     """Host and port. Raises ValueError."""
-    host, _, port = address.strip().rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+    match = _ADDRESS.fullmatch(address.strip().lower())
+    if match is None or int(match["port"]) > 65535:
         raise ValueError(f"{address!r} is not an address. Write host:port, like {DEFAULT_ADDRESS}.")
-    return host.strip("[]").lower(), int(port)
+    return match["host"].strip("[]"), int(match["port"])
 
 
 def join_address(host: str, port: int) -> str:

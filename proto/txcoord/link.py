@@ -17,6 +17,9 @@ Out = TypeVar("Out")
 In = TypeVar("In")
 M = TypeVar("M", bound=Message)
 
+# A message's tag and length in its batch. Without it, empty messages would never fill one.
+_FRAMING_BYTES = 5
+
 
 class LinkClosed(Exception):
     """The link is down. What was sent last may or may not have arrived."""
@@ -65,7 +68,7 @@ class Stream(Generic[M, Out, In]):
             self._last_bytes = 0
             self._wake.set()
         self._batches[-1].append(message)
-        self._last_bytes += message.ByteSize()
+        self._last_bytes += message.ByteSize() + _FRAMING_BYTES
 
     def end(self, why: str) -> None:
         """Ends `run` now."""

@@ -32,7 +32,7 @@ class Rig:
         self.log = SqliteLog(folder)
         self.settings = Settings(**settings)
         self.now_s = 0.0
-        self._random = Random(seed)
+        self._random = Random(f"coordinator {seed}")
         self._unanswered = Counter()
         self.replies = defaultdict(deque)
         self.inboxes = defaultdict(deque)

@@ -9,12 +9,13 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.core.settings import MAX_ATTACHMENTS_PER_NAME
+from coordinator.core.settings import MAX_ATTACHMENTS_PER_NAME, MAX_HEURISTICS
 from tests.properties import examples
 from tests.properties.nonsense import unknown_field
 from tests.properties.rig import Obedient, Rig, hello
 from tests.properties.unruly import Honest, Unruly
 from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.v1.participant_pb2 import FromParticipant
 
 STEPS = 300
 # A run that never gets this far into the core would prove little.
@@ -116,3 +117,13 @@ async def test_strangers_with_its_name_cannot_lock_out_the_holder(tmp_path):
         rig.send(2, hello("bank"))
         assert rig.inboxes[2].pop().HasField("welcome")
         assert len(rig.hung_up) == 1
+
+
+async def test_made_up_evidence_cannot_grow_the_heuristic_table_without_bound(tmp_path):
+    async with Rig(tmp_path) as rig:
+        old_ids = [rig.core.history.new_id() for _ in range(MAX_HEURISTICS + 5)]
+    async with rig:
+        rig.send(1, hello("bank"), FromParticipant(acknowledge={"transaction_ids": old_ids}))
+        await settle(rig, lambda: None)
+        forgotten = [t for message in rig.inboxes[1] for t in message.forget.transaction_ids]
+        assert len(rig.core.confirmations.heuristics) == len(forgotten) == MAX_HEURISTICS

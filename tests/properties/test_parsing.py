@@ -88,7 +88,7 @@ def test_durations_read_as_typed(parts, space, case):
 
 @examples(100)
 @given(any_text | st.text("019.-e msdhinf"))
-@example("1s  " * 24 + "x")
+@example("1s  " * 24 + "x")  # Takes hours if the pattern can backtrack over the spaces.
 def test_any_other_duration_is_in_range_or_named_in_the_error(text):
     try:
         seconds = parse_duration(text)
