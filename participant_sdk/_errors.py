@@ -146,7 +146,7 @@ class CoordinatorUnavailable(TransactionError):
 
 
 class UnreadableResult(TransactionError):
-    """The call succeeded, but its result does not fit `returns`.
+    """The call succeeded, but its result does not fit `returns`, or was lost with the log.
 
     Outside a transaction, the work has committed. Inside one, the transaction is doomed.
     """

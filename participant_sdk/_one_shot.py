@@ -10,6 +10,7 @@ from participant_sdk._errors import (
     CoordinatorUnavailable,
     InvalidRequest,
     TransactionInDoubt,
+    UnreadableResult,
     to_abort,
 )
 from participant_sdk._interactive import Options, is_admitted
@@ -111,6 +112,11 @@ async def _recover(
 ) -> Sequence[str] | Failure:
     response = await resolve(connection, transaction_id, operation_id, timeout_s)
     if response.outcome == wire.OUTCOME_COMMITTED:
+        if not response.results_json:
+            raise UnreadableResult(
+                f"Transaction {transaction_id} has committed, so do not repeat it. Its results "
+                "were lost with the coordinator's log, and an operator decided it."
+            )
         return response.results_json
     failure = response.failure
     if operation_id is None:

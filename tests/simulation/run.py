@@ -92,6 +92,13 @@ def run_seed(seed, *, forced=(), traced=False):
     return simulate(seed, lambda world: Run(world, kinds).direct(), traced=traced)
 
 
+def play(script, seed=0):
+    """For a test that tells one story: `simulate`, which raises if the script does."""
+    result = simulate(seed, script)
+    if result.check:
+        raise AssertionError("\n".join(result.trace[-60:]))
+
+
 def simulate(seed, script, *, traced=False):
     """Runs `await script(world)` in a process that no fault touches."""
     with _isolated():
