@@ -46,6 +46,9 @@ class Nemesis:
             process = self._anyone()
         if self._strike(process, f' at "{step}"'):
             self._world.count("path: fault at a protocol step")
+            # One fault opens a window, such as a slow write, and the next falls into it.
+            if self._world.chance(0.4):
+                self._strike(self._anyone(), " as well")
 
     def _strike(self, process, when):
         if process is None or not process.is_alive or process.node is None or self._left <= 0:

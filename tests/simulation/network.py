@@ -59,6 +59,10 @@ class Network:
         until_s = max(self._mute_until_s.get(node, 0), self._deaf_until_s.get(node, 0))
         return until_s > self.world.now_s
 
+    def half_open(self):
+        """The ends that have yet to find out that their link is down."""
+        return [link for link in self.links if link._is_severed or link.peer.is_closed]
+
     def heal(self):
         self._mute_until_s.clear()
         self._deaf_until_s.clear()
@@ -166,6 +170,12 @@ class SimulatedLink:
             end._is_severed = True
             end._in_flight.clear()
             self._world.after(delay_s, end._shut)
+
+    def break_off(self, late_s):
+        """This end gives the link up, but what it has sent still arrives, late."""
+        self.stall(late_s)
+        self._transmit(_END)
+        self._world.after(0, self._shut)
 
     def watch(self):
         if not (self.is_closed and self.peer.is_closed) and self._is_silent():

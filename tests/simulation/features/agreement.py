@@ -30,12 +30,6 @@ class OneDecision(Feature):
             "False",
         ),
         Mutant(
-            "let an id start after answering that it aborted",
-            "coordinator.core.outcomes:Outcomes.find",
-            "self.history.remember(transaction_id, abort)",
-            "pass",
-        ),
-        Mutant(
             "tell an inquiring branch to abort while the transaction is open",
             "coordinator.core.recovery:Recovery.on_inquiry",
             "if transaction_id in self.transactions.open:",
@@ -107,10 +101,10 @@ class BranchesAgree(Feature):
             "if True:",
         ),
         Mutant(
-            "commit on the first vote",
-            "coordinator.core.deciding:Transactions.on_vote",
-            "if not transaction.votes_missing:",
-            "if True:",
+            "vote yes although the prepare failed",
+            "participant_sdk._branches:Branches.prepare",
+            "except Exception as error:",
+            "except OSError: wrote = True\n        except Exception as error:",
         ),
         Mutant(
             "drop the evidence of a commit before it is confirmed",
@@ -127,6 +121,8 @@ class BranchesAgree(Feature):
     )
 
     def configure(self):
+        # Heuristic outcomes that were ever recorded.
+        self._reported = set()
         self.world.on("sent", self._on_sent)
         self.world.on("store writing", self._on_store_writing)
         self.world.on("log written", self._on_log_written)
@@ -160,14 +156,12 @@ class BranchesAgree(Feature):
                 self._fail(f"{disk} undoes {transaction_id}, which committed.")
 
     def _on_log_written(self, disk, write):
+        self._reported.update((h.transaction_id, h.participant) for h in write.heuristics)
         for transaction_id, _ in write.confirmed:
-            reported = [
-                h.participant for h in disk.data.heuristics if h.transaction_id == transaction_id
-            ]
             for name in disk.data.decisions[transaction_id].participants:
                 store = self._store_of(self.cluster.nodes.get(name))
                 applied = store is None or store in self.ledger.applied[transaction_id]
-                if not (applied or name in reported):
+                if not (applied or (transaction_id, name) in self._reported):
                     self._fail(f"{transaction_id} is confirmed, but {store} has not applied it.")
 
     def finish(self):

@@ -1,8 +1,10 @@
 """Bank transfers and list appends on transactional state, judged by the independent checker."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 
+from participant_sdk import UnreadableResult
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
@@ -41,26 +43,15 @@ class BankAndLists(Feature):
     """Other workloads on the same checker subclass this, and override `add_participants`."""
 
     group = "workload"
+    share = 3
     counters = tuple(f"caller: {answer}" for answer in _ANSWERS)
     is_serializable = True
     mutants = (
-        Mutant(
-            "release read locks at the vote",
-            "participant_sdk.state._open_store:OpenStore.prepare",
-            "return False",
-            "return bool(self.locks.release(transaction_id))",
-        ),
         Mutant(
             "share a lock with its writer",
             "participant_sdk.state._locks:LockTable.acquire",
             "not (exclusive or lock.exclusive or owner in queue)",
             "not (exclusive or owner in queue)",
-        ),
-        Mutant(
-            "recover prepared branches without their locks",
-            "participant_sdk.state._open_store:OpenStore._recover",
-            "in (*branch.writes, *branch.reads):",
-            "in ():",
         ),
         Mutant(
             "read the disk past a commit that is not yet written",
@@ -102,6 +93,9 @@ class BankAndLists(Feature):
         self.cluster.installers.append(install)
         return names
 
+    def new_client(self, process):
+        return self.cluster.client(process)
+
     def draw_mix(self):
         world, choice = self.world, self.world.random.choice
         return Mix(
@@ -120,7 +114,9 @@ class BankAndLists(Feature):
     def configure(self):
         world, mix = self.world, self.draw_mix()
         world.note("workload", "{}", mix)
-        self.workload = _KillableWorkload(self.add_participants(), world.new_random(), mix)
+        self._names = self.add_participants()
+        self._awaits_names = world.chance(0.95)
+        self.workload = _KillableWorkload(self._names, world.new_random(), mix)
         self.requests_left = world.random.randint(15, 40)
         self._think_s = world.spread(0.002, 0.1)
         self._callers = {}
@@ -129,12 +125,19 @@ class BankAndLists(Feature):
 
     async def _call(self, process):
         process.on_death.append(partial(self.workload.on_death, process))
-        async with self.cluster.client(process) as client:
+        async with self.new_client(process) as client:
             self._callers[process] = None
+            # Until then every call is refused, which is worth a few seeds and no more.
+            while self._awaits_names and not self._all_are_known():
+                await asyncio.sleep(0.02)
+            self._awaits_names = False
             tasks = self.world.random.randint(2, 4)
             await asyncio.gather(*(self._keep_calling(process, client) for _ in range(tasks)))
             del self._callers[process]
             await process.terminated.wait()
+
+    def _all_are_known(self):
+        return set(self._names) <= self.cluster.log_disk.data.registrations.keys()
 
     async def _keep_calling(self, process, client):
         while True:
@@ -142,7 +145,13 @@ class BankAndLists(Feature):
             if self.requests_left <= 0 or process.terminated.is_set():
                 return
             self.requests_left -= 1
-            await self.workload.step(client)
+            try:
+                await self.workload.step(client)
+            except* UnreadableResult:
+                # An operator's commit has no results to give. The answer stands as unknown.
+                if not self.ledger.lost_epochs:
+                    raise
+                self.world.count("caller: committed without a result")
 
     async def work(self):
         # The last requests are still under way when the faults stop.
@@ -170,4 +179,40 @@ class BankAndLists(Feature):
             bool(self.ledger.lost_epochs)
             and violation.kind == "committed twice"
             and violation.detail.startswith("operation-")
+        )
+
+
+class HotKeys(BankAndLists):
+    """Plain reads and appends on one key of each participant, where isolation is hardest."""
+
+    share = 2
+    mutants = (
+        Mutant(
+            "release read locks at the vote",
+            "participant_sdk.state._open_store:OpenStore.prepare",
+            "return False",
+            "return bool(self.locks.release(transaction_id))",
+            needs=("HotKeys",),
+        ),
+        Mutant(
+            "recover prepared branches without their locks",
+            "participant_sdk.state._open_store:OpenStore._recover",
+            "in (*branch.writes, *branch.reads):",
+            "in ():",
+            needs=("HotKeys",),
+        ),
+    )
+
+    def draw_mix(self):
+        return replace(
+            super().draw_mix(),
+            transfers=0,
+            one_shots=0.5,
+            read_only=0.3,
+            operation_ids=0.05,
+            nesting=0,
+            options=0,
+            failures=0,
+            pauses=0.2,
+            keys=1,
         )

@@ -12,6 +12,7 @@ class NetworkFaults(Feature):
         "fault: half-open link",
         "fault: stalled link",
         "fault: one-way link",
+        "fault: last words arrive late",
         "fault: partition",
         "path: keepalive ended a link",
     )
@@ -22,6 +23,7 @@ class NetworkFaults(Feature):
             Fault("half-open link", self._on_link(self._half_open)),
             Fault("stalled link", self._on_link(self._stall)),
             Fault("one-way link", self._on_link(self._one_way), 2),
+            Fault("last words arrive late", self._on_link(self._break_off), 2),
             Fault("partition", self._partition),
         ]
 
@@ -42,6 +44,9 @@ class NetworkFaults(Feature):
     def _half_open(self, link):
         link.reset(0, self.world.spread(0.02, KEEPALIVE_S[1]))
 
+    def _break_off(self, link):
+        link.break_off(duration_s(self.world))
+
     def _stall(self, link):
         stall_s = duration_s(self.world)
         link.stall(stall_s)
@@ -59,3 +64,6 @@ class NetworkFaults(Feature):
 
     def heal(self):
         self.cluster.network.heal()
+
+    def unsettled(self):
+        return (f"{link.process} has a half-open link" for link in self.cluster.network.half_open())

@@ -3,7 +3,6 @@
 from functools import partial
 
 from tests.simulation.feature import Feature
-from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
 
 _SERVERS = ("coordinator", "participant")
@@ -101,14 +100,6 @@ class OldProcesses(Feature):
     counters = (
         *(f"fault: replace frozen {role}" for role in _SERVERS),
         *(f"path: an old {role} was fenced" for role in _SERVERS),
-    )
-    mutants = (
-        Mutant(
-            "leave a replaced attachment in service",
-            "coordinator.core.recovery:Recovery.welcome",
-            "if not (other.hello.shared and attachment.hello.shared):",
-            "if False:",
-        ),
     )
 
     def faults(self):

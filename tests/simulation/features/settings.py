@@ -13,8 +13,8 @@ class VariedSettings(Feature):
             confirmation_retry_delay_s=choice((0.1, 1, 30)),
             confirmation_retry_limit=choice((1, 3)),
             retention_s=choice((0.01, 0.5, 3600, 3600)),
-            max_open=choice((4, 10_000, 10_000, 10_000, 10_000)),
-            max_open_per_participant=choice((3, 5_000, 5_000, 5_000, 5_000)),
+            max_open=4 if world.chance(0.05) else 10_000,
+            max_open_per_participant=3 if world.chance(0.05) else 5_000,
         )
         self.cluster.store_settings.update(
             lock_timeout=round(world.spread(0.03, 8), 3),

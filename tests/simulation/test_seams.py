@@ -1,0 +1,35 @@
+"""The simulated seams keep the same contracts as the real ones."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from participant_sdk.testing.contracts import STORAGE_CHECKS
+from tests.contracts.log import LogContract
+from tests.simulation.disk import Disk
+from tests.simulation.log import LogData, SimulatedLog
+from tests.simulation.network import Network
+from tests.simulation.storage import SimulatedStorage, StoreData
+from tests.simulation.world import World
+
+
+@pytest.fixture
+async def simulated():
+    """A world on pytest's own loop, where the suites' fixtures live."""
+    world = World(0)
+    world.after = asyncio.get_running_loop().call_later
+    return world
+
+
+class TestSimulatedLog(LogContract):
+    @pytest.fixture
+    def new_log(self, simulated):
+        disk = Disk(simulated, "log", LogData())
+        return lambda: SimulatedLog(disk)
+
+
+@pytest.mark.parametrize("check", STORAGE_CHECKS, ids=lambda check: check.__name__)
+async def test_simulated_storage(simulated, check):
+    disk = Disk(simulated, "store", StoreData())
+    await check(lambda: SimulatedStorage(disk))
