@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tests.simulation.feature import all_features
 from tests.simulation.run import run_seed
+from tests.simulation.world import NO_CRASH
 
 # From this many seeds on, a counter at zero means that a fault or a path is out of reach.
 ENOUGH_SEEDS = 500
@@ -60,6 +61,7 @@ def hunt(mutant, seeds):
     for seed in seeds:
         with mutant.applied():
             result = run_seed(seed, forced=mutant.needs)
-        if result.check and not run_seed(seed, forced=mutant.needs).check:
+        # A crash may only show that the mutant has gone stale, so it proves nothing of the checks.
+        if result.check not in ("", NO_CRASH) and not run_seed(seed, forced=mutant.needs).check:
             return result
     return None

@@ -15,9 +15,11 @@ EARLY_ANSWER = MUTANTS["answer before the sync"]
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_mutant_still_applies_to_the_source(name):
+    function, code = MUTANTS[name].compile()
+    original = function.__code__
     with MUTANTS[name].applied():
-        function, code = MUTANTS[name].compile()
         assert function.__code__ == code
+    assert function.__code__ is original
 
 
 def hunt(monkeypatch, mutant):
@@ -32,9 +34,10 @@ def test_a_broken_rule_is_caught(monkeypatch):
     assert output.startswith("caught  answer before the sync: seed ")
 
 
-def test_a_harmless_change_is_a_miss(monkeypatch):
-    harmless = EARLY_ANSWER._replace(new=EARLY_ANSWER.old)
-    assert hunt(monkeypatch, harmless) == (1, "missed  answer before the sync: seeds 0 to 2\n")
+@pytest.mark.parametrize("new", [EARLY_ANSWER.old, "self.misspelt()"])
+def test_a_harmless_change_or_a_mere_crash_is_a_miss(monkeypatch, new):
+    mutant = EARLY_ANSWER._replace(new=new)
+    assert hunt(monkeypatch, mutant) == (1, "missed  answer before the sync: seeds 0 to 2\n")
 
 
 @pytest.mark.parametrize(

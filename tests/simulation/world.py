@@ -8,6 +8,8 @@ from random import Random
 from tests.simulation.loop import Scheduler
 from tests.simulation.trace import Trace
 
+NO_CRASH = "no stray exception"
+
 
 class World:
     def __init__(self, seed):
@@ -75,4 +77,4 @@ class World:
 
     def _on_error(self, process, message, error):
         details = "".join(traceback.format_exception(error)) if error else ""
-        self.fail("no stray exception", f"{process}: {message}\n{details}")
+        self.fail(NO_CRASH, f"{process}: {message}\n{details}")

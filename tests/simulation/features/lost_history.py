@@ -250,8 +250,8 @@ class OlderStore(_Disaster):
     mutants = (
         Mutant(
             "admit an older copy of a store",
-            "coordinator.core.roster:Roster._objection",
-            "if attachment.position < registration.position:",
+            "coordinator.core.roster:Roster.objection",
+            "if position < registration.position:",
             "if False:",
             needs=("OlderStore",),
         ),
