@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from participant_sdk.testing.contracts import STORAGE_CHECKS
+from tests.contracts.link import LinkContract
 from tests.contracts.log import LogContract
 from tests.simulation.disk import Disk
 from tests.simulation.log import LogData, SimulatedLog
@@ -33,3 +34,13 @@ class TestSimulatedLog(LogContract):
 async def test_simulated_storage(simulated, check):
     disk = Disk(simulated, "store", StoreData())
     await check(lambda: SimulatedStorage(disk))
+
+
+class TestSimulatedLink(LinkContract):
+    @pytest.fixture
+    async def ends(self, simulated):
+        create_future = asyncio.get_running_loop().create_future
+        process = SimpleNamespace(
+            create_future=create_future, is_frozen=False, on_death=[], on_freeze=[]
+        )
+        return Network(simulated).connect(process, process, "client")
