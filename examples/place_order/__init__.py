@@ -1,0 +1,1 @@
+"""An order as a saga: four services, and a payment provider that loses replies."""
