@@ -39,6 +39,8 @@ class Operations:
         self._start = start
         # The attempts at each operation id. The first holds it, and the rest wait their turn.
         self.attempts: dict[str, dict[Transaction, None]] = {}
+        # Holders that await the log. Their operation id may have committed long ago.
+        self._checking: set[Transaction] = set()
         transactions.on_release = self._release
 
     def claim(self, transaction: Transaction, operation_id: str) -> None:
@@ -46,14 +48,18 @@ class Operations:
         attempts = self.attempts.setdefault(operation_id, {})
         if attempts and not transaction.waits_for_duplicate:
             holder = next(iter(attempts))
-            same = holder.fingerprint == transaction.fingerprint
-            failure = in_progress(operation_id) if same else conflict(operation_id)
-            self._transactions.abort(transaction, failure)
-            return
+            if holder not in self._checking:
+                self._turn_away(transaction, holder, operation_id)
+                return
         transaction.operation_id = operation_id
         attempts[transaction] = None
         if len(attempts) == 1:
             self._check(transaction, operation_id)
+
+    def _turn_away(self, transaction: Transaction, holder: Transaction, operation_id: str) -> None:
+        same = holder.fingerprint == transaction.fingerprint
+        failure = in_progress(operation_id) if same else conflict(operation_id)
+        self._transactions.abort(transaction, failure)
 
     def _release(self, transaction: Transaction) -> None:
         operation_id = transaction.operation_id or ""
@@ -66,13 +72,18 @@ class Operations:
             self._check(next(iter(attempts)), operation_id)
 
     def _check(self, holder: Transaction, operation_id: str) -> None:
+        self._checking.add(holder)
         self._effects.find_operation(operation_id, partial(self._found, holder, operation_id))
 
     def _found(self, holder: Transaction, operation_id: str, findings: Findings) -> None:
+        self._checking.discard(holder)
         if holder.phase is not Phase.STARTING:
             return
         decision = findings.by_operation.get(operation_id)
         if decision is None:
+            for attempt in list(self.attempts[operation_id]):
+                if attempt is not holder and not attempt.waits_for_duplicate:
+                    self._turn_away(attempt, holder, operation_id)
             self._start(holder)
             return
         # The holder goes last, so that its release starts no further look-up.
