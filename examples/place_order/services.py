@@ -84,7 +84,9 @@ def _add_stock(stock: Participant, store: StateStore) -> None:
 def _add_payments(payments: Participant, provider_url: str) -> None:
     async def post(path: str, step: Step, body: dict[str, Any]) -> Any:
         headers = {"Idempotency-Key": step.idempotency_key}
-        async with aiohttp.request("POST", provider_url + path, json=body, headers=headers) as reply:
+        async with aiohttp.request(
+            "POST", provider_url + path, json=body, headers=headers
+        ) as reply:
             if reply.status == 402:
                 # The one answer that proves that no money moved.
                 raise Declined((await reply.json())["error"])
@@ -96,7 +98,9 @@ def _add_payments(payments: Participant, provider_url: str) -> None:
     async def charge(order: str, cents: int) -> str:
         step = _step()
         user = step.results[0]
-        answer = await post("/charges", step, {"order": order, "card": user["card"], "cents": cents})
+        answer = await post(
+            "/charges", step, {"order": order, "card": user["card"], "cents": cents}
+        )
         return str(answer["charge"])
 
     @payments.method(external=True)

@@ -1,5 +1,6 @@
 """Middleware for any ASGI application."""
 
+from participant_sdk.integrations.asgi._idempotency import IdempotencyMiddleware
 from participant_sdk.integrations.asgi._transaction import TransactionMiddleware
 
-__all__ = ["TransactionMiddleware"]
+__all__ = ["IdempotencyMiddleware", "TransactionMiddleware"]
