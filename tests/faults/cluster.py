@@ -28,6 +28,7 @@ class Cluster:
     For another resource, `program` names a function of (name, location, address) that ends in
     `programs.serve`, and `locations` has each participant's URL. For another log, `log_options`
     replaces `--data-dir`; with several `coordinators`, everyone is given all their addresses.
+    `replicas` name more processes of `program`, which add no participant of their own.
     `hooks` are calls, as ("module:function", *arguments), that each process makes first.
     """
 
@@ -37,6 +38,7 @@ class Cluster:
         participants=("a", "b"),
         *,
         coordinators=(COORDINATOR,),
+        replicas=(),
         program="tests.faults.programs:state_participant",
         locations=None,
         log_options=None,
@@ -49,7 +51,8 @@ class Cluster:
         self.folder = folder
         self.participants = tuple(participants)
         self.coordinators = tuple(coordinators)
-        self.names = (*coordinators, *participants)
+        self.replicas = tuple(replicas)
+        self.names = (*coordinators, *participants, *replicas)
         self.traps = {name: Trap(folder / name) for name in self.names}
         self.processes = {}
         # By the name of a participant, or CLIENT: one proxy for each coordinator.
@@ -66,7 +69,7 @@ class Cluster:
             self.folder.mkdir(parents=True, exist_ok=True)
             self.ports = {name: _reserve_port(stack) for name in self.coordinators}
             self._http_ports = {name: _reserve_port(stack) for name in self.coordinators}
-            for name in (CLIENT, *self.participants):
+            for name in (CLIENT, *self.participants, *self.replicas):
                 proxies = map(Proxy, self.ports.values())
                 self.proxies[name] = [await stack.enter_async_context(p) for p in proxies]
             self._http = await stack.enter_async_context(aiohttp.ClientSession())

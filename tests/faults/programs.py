@@ -31,15 +31,19 @@ def state_participant(name, location, address):
 
 
 def serve(participant):
-    """Runs a participant of any kind, with the method that the cluster asks for its leftovers."""
+    """Runs a participant of any kind."""
+    offer_leftovers(participant)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    participant.run()
+
+
+def offer_leftovers(participant):
+    """Adds the method by which the cluster learns that it has settled."""
 
     @participant.method(TransactionOption.NOT_ALLOWED)
     async def leftovers() -> list[str]:
         inventory = await participant.resource.scan()
         return [*inventory.prepared, *inventory.applied, *participant._host.branches.table]
-
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    participant.run()
 
 
 def redial_quickly():

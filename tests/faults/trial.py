@@ -46,6 +46,7 @@ async def run_trial(
     long_chance=0.0,
     mix=None,
     serializable=True,
+    nemesis_kind=Nemesis,
 ):
     """Raises AssertionError for a violation, a crash, or work that stops or is left behind.
 
@@ -53,7 +54,7 @@ async def run_trial(
     trial ends with it, or at `kills` or `duration_s`.
     """
     workload = Workload(cluster.participants, Random(f"work {seed}"), mix)
-    nemesis = Nemesis(cluster, long_chance)
+    nemesis = nemesis_kind(cluster, long_chance)
     random = Random(f"faults {seed}")
     deadline_s = time.monotonic() + duration_s
     is_over = False
