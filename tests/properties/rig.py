@@ -4,8 +4,10 @@ from collections import Counter, defaultdict, deque
 from random import Random
 
 from coordinator.core.core import Core
+from coordinator.core.sagas.lanes import Lane
 from coordinator.core.settings import Settings
 from coordinator.core.stats import Stats
+from coordinator.epoch import look_up
 from coordinator.log.sqlite import SqliteLog
 from tests.properties.nonsense import MAX_BATCH_BYTES
 from txcoord import ids
@@ -23,6 +25,7 @@ OPTIONS = {
 
 def hello(name, store_id="", **fields):
     methods = [attach.Method(name=method, option=option) for method, option in OPTIONS.items()]
+    methods.append(attach.Method(name="external", option=OPTIONS["join"], external=True))
     greeting = attach.Hello(name=name, store_id=store_id or name, methods=methods, **fields)
     return attach.FromParticipant(hello=greeting)
 
@@ -50,7 +53,7 @@ class Rig:
         core, effects = self.core, self.core.effects
         core.advance(self.now_s)
         event(*arguments)
-        core.confirmations.flush()
+        core.flush()
         for queues, sent in ((self.replies, effects.replies), (self.inboxes, effects.messages)):
             for peer, items in sent.items():
                 assert max((item.ByteSize() for item in items), default=0) <= MAX_MESSAGE_BYTES
@@ -86,7 +89,7 @@ class Rig:
             meanwhile()
             self.step(self.core.written, write)
         if lookups is not None:
-            findings = await self.log.find(lookups.transaction_ids, lookups.operation_ids)
+            findings = await look_up(self.log, lookups)
             meanwhile()
             self.step(self.core.found, lookups, findings)
         return write is not None or lookups is not None
@@ -98,7 +101,10 @@ class Rig:
         assert core.transactions.open_bytes == core.transactions.outside_calls == 0
         assert not core.confirmations.pending and not core.lifecycle.operations.attempts
         assert not core.deadlocks.reports
-        assert [m.name for m in core.roster.members.values() if m.load or m.parked] == []
+        assert not core.sagas.admission.starting and not core.sagas.runner.attempts
+        for member in core.roster.members.values():
+            # A saga waits for its participant for as long as it takes.
+            assert not member.load and all(isinstance(work, Lane) for work in member.parked)
 
 
 class Obedient:
@@ -120,6 +126,9 @@ class Obedient:
                     answer.result.transaction_id = invoke.transaction_id
                 part = answer.vote if invoke.prepare else answer.result
                 part.results_json.extend(["1"] * len(invoke.calls))
+            case "check":
+                answer.checked.number = message.check.number
+                answer.checked.SetInParent()
             case "prepare":
                 self._vote(answer.vote, message.prepare.transaction_id)
             case "decide" if message.decide.commit:

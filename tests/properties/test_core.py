@@ -22,6 +22,7 @@ STEPS = 300
 MUST_BE_SEEN = {
     *("begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket"),
     *("welcome", "quarantine", "invoke", "prepare", "decide", "forget", "joined", "hung up"),
+    *("start_saga", "get_saga", "check"),
     *("INVALID_REQUEST", "ORPHAN_CALL", "PARTICIPANT_UNAVAILABLE", "TRANSACTION_TIMEOUT"),
     *("OUTCOME_UNKNOWN", "OPERATION_ID_CONFLICT", "ALREADY_COMMITTED", "DEADLOCK"),
 }
@@ -62,6 +63,8 @@ async def settle(rig, react):
 async def heal(rig, honest):
     """Lets everything time out, and brings back each store to acknowledge what it owes."""
     await settle(rig, honest.react)
+    # Or sagas would go on starting transactions.
+    rig.step(rig.core.drain)
     rig.pass_time(25 * 3600)
     await settle(rig, honest.react)
     for peer, member in enumerate(list(rig.core.roster.members.values()), 1_000_000):

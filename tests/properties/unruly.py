@@ -69,7 +69,8 @@ class Unruly:
     def act(self):
         actions = {
             self._request: 40,
-            self._answer: 35,
+            self._saga: 5,
+            self._answer: 40,
             self._volunteer: 10,
             self._attach: 3 if len(self.participants) > 1 else 30,
             self._disconnect: 1,
@@ -119,6 +120,7 @@ class Unruly:
                 "participant": NAMES,
                 "name": NAMES,
                 "method": list(OPTIONS),
+                "compensate": [*OPTIONS, "external"],
                 "ticket": self._tickets,
                 "operation_id": ["one", "two"],
                 "log_id": [history.log_id],
@@ -131,7 +133,7 @@ class Unruly:
         return message
 
     def _call(self):
-        method = self._random.choice([*OPTIONS, *["join", "create_or_join"] * 5])
+        method = self._random.choice([*OPTIONS, "external", "external", *["join", "create_or_join"] * 5])
         return {"participant": self._random.choice(NAMES), "method": method}
 
     def _request(self):
@@ -151,11 +153,22 @@ class Unruly:
         request.MergeFrom(wire.Request(**{kind: fields}))
         self._rig.request(random.choice(CLIENTS), self._spoil(request, kind not in _ACTING))
 
+    def _saga(self):
+        random = self._random
+        operation_id = random.choice(["", "one", "two", "three"])
+        undoings = [*[{"compensate": "join"}] * 3, {"irreversible": True}, {"query": True}]
+        steps = [self._call() | random.choice(undoings) for _ in range(random.randint(1, 3))]
+        start = {"steps": steps, "operation_id": operation_id, "timeout_ms": random.choice([0, 5000])}
+        get = {"operation_id": operation_id, "wait_ms": random.choice([0, 5000])}
+        request = random.choice([wire.Request(start_saga=start), wire.Request(get_saga=get)])
+        self._rig.request(random.choice(CLIENTS), self._spoil(request))
+
     def _attach(self):
         random, peer = self._random, next(self._peers)
         name = random.choice(NAMES)
         store_id = "stranger" if name == "honest" or random.random() < 0.1 else name
-        greeting = self._spoil(hello(name, store_id, shared=random.random() < 0.3))
+        traits = {"shared": random.random() < 0.3, "checks": random.random() < 0.5}
+        greeting = self._spoil(hello(name, store_id, **traits))
         # The honest store's id is as much its own as its files are.
         if greeting.hello.store_id != "honest":
             self.participants[peer] = Obedient()
