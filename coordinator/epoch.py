@@ -201,7 +201,7 @@ class Epoch:
                 self._stats.log_write_s.observe(self._clock() - began_s)
                 self.step(core.written, write)
             if lookups is not None:
-                self.step(core.found, lookups, await self._look_up(lookups))
+                self.step(core.found, lookups, await look_up(self._log, lookups))
             if self._prune_is_due:
                 if await self._log.prune(core.clock.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
                     self._log_work.set()
@@ -210,17 +210,6 @@ class Epoch:
                     self._prune_timer = self._loop.call_later(PRUNE_INTERVAL_S, self._prune_soon)
         except Exception as error:
             raise LogFailed from error
-
-    async def _look_up(self, lookups: Lookups) -> Findings:
-        findings = Findings({}, {}, {})
-        if lookups.transaction_ids or lookups.operation_ids:
-            findings = await self._log.find(lookups.transaction_ids, lookups.operation_ids)
-        if lookups.entry_names:
-            for entry in await self._log.find_entries(lookups.entry_names):
-                findings.entries[entry.key] = findings.entries[entry.alias or entry.key] = entry
-        for listing in lookups.listings:
-            findings.listings[listing] = await self._log.list_entries(listing)
-        return findings
 
     def _prune_soon(self) -> None:
         self._prune_is_due = True
@@ -257,6 +246,18 @@ class Epoch:
         for future in self._unary.values():
             if not future.done():
                 future.set_exception(EpochEnded())
+
+
+async def look_up(log: DecisionLog, lookups: Lookups) -> Findings:
+    findings = Findings({}, {}, {})
+    if lookups.transaction_ids or lookups.operation_ids:
+        findings = await log.find(lookups.transaction_ids, lookups.operation_ids)
+    if lookups.entry_names:
+        for entry in await log.find_entries(lookups.entry_names):
+            findings.entries[entry.key] = findings.entries[entry.alias or entry.key] = entry
+    for listing in lookups.listings:
+        findings.listings[listing] = await log.list_entries(listing)
+    return findings
 
 
 def _stopping() -> Reply:

@@ -133,7 +133,9 @@ class Unruly:
         return message
 
     def _call(self):
-        method = self._random.choice([*OPTIONS, "external", "external", *["join", "create_or_join"] * 5])
+        method = self._random.choice(
+            [*OPTIONS, "external", "external", *["join", "create_or_join"] * 5]
+        )
         return {"participant": self._random.choice(NAMES), "method": method}
 
     def _request(self):
@@ -158,7 +160,11 @@ class Unruly:
         operation_id = random.choice(["", "one", "two", "three"])
         undoings = [*[{"compensate": "join"}] * 3, {"irreversible": True}, {"query": True}]
         steps = [self._call() | random.choice(undoings) for _ in range(random.randint(1, 3))]
-        start = {"steps": steps, "operation_id": operation_id, "timeout_ms": random.choice([0, 5000])}
+        start = {
+            "steps": steps,
+            "operation_id": operation_id,
+            "timeout_ms": random.choice([0, 5000]),
+        }
         get = {"operation_id": operation_id, "wait_ms": random.choice([0, 5000])}
         request = random.choice([wire.Request(start_saga=start), wire.Request(get_saga=get)])
         self._rig.request(random.choice(CLIENTS), self._spoil(request))
