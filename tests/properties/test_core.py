@@ -79,7 +79,7 @@ async def heal(rig, honest):
 def test_senseless_peers_harm_nobody_else(tmp_path):
     seen = Counter()
 
-    @examples(40)
+    @examples(50)
     @given(st.integers(0, 2**32))
     def check(seed):
         with tempfile.TemporaryDirectory(dir=tmp_path) as folder:

@@ -201,7 +201,10 @@ class Unruly:
         if not self.participants:
             return
         random = self._random
+        peer = max(self.participants, key=lambda p: len(self._branches(p)) + 3 * random.random())
         one, other = self._id(), self._id()
+        if len(branches := self._branches(peer)) > 1 and random.random() < 0.8:
+            one, other = random.sample(branches, 2)
         cycle = [{"transaction_id": a, "blockers": [b]} for a, b in ((one, other), (other, one))]
         kind, fields = random.choice(
             [
@@ -223,7 +226,14 @@ class Unruly:
             or message.join.transaction_id != self._honest.transaction_id
             or (kind != "join")
         ):
-            self._send(random.choice(list(self.participants)), message)
+            self._send(peer, message)
+
+    def _branches(self, peer):
+        return [
+            transaction.id
+            for transaction in self._rig.core.transactions.open.values()
+            if any(branch.attachment.peer == peer for branch in transaction.branches.values())
+        ]
 
     def _disconnect(self):
         peer = self._random.choice([*CLIENTS, *self.participants])
