@@ -41,6 +41,8 @@ class _Ended(TransactionEnded, sqlalchemy.exc.DontWrapMixin):
 class BranchConnection(sqlalchemy.Connection):
     def __init__(self, engine: sqlalchemy.Engine, block: Block) -> None:
         self.block = block
+        # The pool's events, or an earlier user, may have left it in another role.
+        block.branch.changed_session = True
         self._gated = GatedConnection(block)
         # A new connection in place of a lost one would be outside the transaction.
         super().__init__(engine, cast(Any, self._gated), _allow_revalidate=False)

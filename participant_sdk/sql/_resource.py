@@ -41,6 +41,8 @@ class SqlResource(abc.ABC):
         self._host: Host | None = None
         self._open: OpenDatabase | None = None
         self._position = 0
+        # A `close` follows each of these, and must not disturb the participant that has it.
+        self._refused_opens = 0
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {without_password(self._settings.url)}>"
@@ -82,6 +84,7 @@ class SqlResource(abc.ABC):
 
     async def open(self, host: Host) -> None:
         if self._open is not None:
+            self._refused_opens += 1
             raise ResourceUnusable(
                 f'{self!r} already serves participant "{self._open.name}". '
                 "Make one for each participant."
@@ -121,6 +124,9 @@ class SqlResource(abc.ABC):
         self._opened().store.forget([_checked(t) for t in transaction_ids])
 
     async def close(self) -> None:
+        if self._refused_opens:
+            self._refused_opens -= 1
+            return
         self._position = self.position
         database, self._open = self._open, None
         if database is not None:

@@ -98,7 +98,8 @@ class EngineLine:
         self._asyncpg = pooled.driver_connection if self._dialect.driver == "asyncpg" else None
         if "txcoord" not in pooled.info:
             try:
-                self._dbapi.rollback()
+                # Keeps what the pool's events have set.
+                self._dbapi.commit()
                 self._dialect.set_isolation_level(self._dbapi, "AUTOCOMMIT")
             except BaseException:
                 pooled.invalidate()

@@ -73,6 +73,8 @@ _ADVICE = {
     "0A000": "A two-phase transaction cannot use NOTIFY, temporary or foreign tables, or held "
     "cursors. Do that after it has committed.",
 }
+# psycopg gives no code for a failure to connect.
+_UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 
 
 class Postgresql(Dialect):
@@ -189,14 +191,19 @@ class Postgresql(Dialect):
 
     def reason(self, error: BaseException) -> AbortReason | None:
         code = _code(error)
+        # After a migration. The driver has dropped its plan, and can retry only outside a branch.
+        if "InvalidCachedStatement" in type(error).__name__:
+            return AbortReason.RESOURCE_ERROR
         return AbortReason.RESOURCE_ERROR if code.startswith(_TRANSIENT) else _REASONS.get(code)
 
     def is_not_ours_to_finish(self, error: Exception) -> bool:
         return _code(error) in ("42704", "55000")
 
     def advice(self, error: BaseException) -> str:
-        # psycopg gives no code for a failure to connect.
-        code = _code(error) or ("28" if "authentication failed" in str(error) else "")
+        code, text = _code(error), str(error)
+        if code == "0A000" and "PREPARE" not in text:
+            return ""
+        code = code or next((c for words, c in _UNCODED if words in text), "")
         return _ADVICE.get(code) or _ADVICE.get(code[:2], "")
 
 

@@ -132,3 +132,15 @@ def create_numbers(database):
         "create table numbers (k varchar(20) primary key, n integer not null)",
         "insert into numbers values ('a', 0), ('b', 0), ('c', 0)",
     )
+
+
+def hold_back(resource, method):
+    """Makes calls of the resource's method wait. Returns the function that lets them go on."""
+    original, is_open = getattr(resource, method), asyncio.Event()
+
+    async def waiting(*arguments):
+        await is_open.wait()
+        return await original(*arguments)
+
+    setattr(resource, method, waiting)
+    return is_open.set

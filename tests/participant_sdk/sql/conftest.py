@@ -26,3 +26,12 @@ async def world(new_database, tmp_path):
 @pytest.fixture
 def site(world, driver, database):
     return Site(world, driver, database)
+
+
+@pytest.fixture(autouse=True)
+def short_timers(monkeypatch):
+    monkeypatch.setattr("coordinator.core.confirmations.LAZY_WRITE_S", 0.02)
+    monkeypatch.setattr("coordinator.core.confirmations.FIRST_CONFIRMATION_RETRY_S", 0.2)
+    monkeypatch.setattr("participant_sdk.sql._store._FORGET_EVERY_S", 0.02)
+    monkeypatch.setattr("participant_sdk._watch._RESCAN_S", 0.1)
+    monkeypatch.setattr("participant_sdk._watch._TICK_S", 0.05)

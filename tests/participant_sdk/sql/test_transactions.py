@@ -1,11 +1,16 @@
 """The two shapes of application, and what a branch costs its database."""
 
 import asyncio
+import contextlib
 import contextvars
+import functools
+import json
+import os
 
 import pytest
+from sqlalchemy import text
 
-from participant_sdk import AbortReason, Call, TransactionAborted, TransactionRequired
+from participant_sdk import AbortReason, Call, TransactionAborted, TransactionRequired, sync
 from tests.support.sql import Site, add, both_servers, every_driver, execute, select, three_drivers
 from tests.support.waiting import until
 
@@ -113,3 +118,93 @@ async def test_read_only_and_writing_methods_share_a_branch(site, client):
             assert await client.call("db", "get") == expected
             await client.call("db", "add", amount=1)
     await site.audit(a=2)
+
+
+@pytest.mark.parametrize("driver", ["Postgres", "asyncpg"])
+async def test_a_plan_that_a_migration_outdated_is_retried(site, client):
+    db = await site.start(pool_size=1)
+    read = functools.partial(execute, db, "select * from numbers where k = 'a'")
+    assert await client.run(read) == [("a", 0)]
+    site.database.query("alter table numbers add column extra int")
+    assert await client.run(read) == [("a", 0, None)]
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_the_connection_has_asyncpgs_query_methods(site, client):
+    async def use_json(connection):
+        codec = {"encoder": json.dumps, "decoder": json.loads, "schema": "pg_catalog"}
+        await connection.set_type_codec("json", **codec)
+
+    db = await site.start(init=use_json)
+    keys = "select k from numbers where n = $1 order by k"
+    async with client.transaction(), db.connection() as connection:
+        await connection.executemany("insert into numbers values ($1, 1)", [["d"], ["e"]])
+        await connection.copy_records_to_table("numbers", records=[("f", 1)])
+        assert [row["k"] async for row in connection.cursor(keys, 1)] == ["d", "e", "f"]
+        assert len(await (await connection.cursor(keys, 1)).fetch(2)) == 2
+        assert await (await connection.prepare(keys)).fetchval(0) == "a"
+        assert await connection.fetchval("select $1::json", {"x": 1}) == {"x": 1}
+        with pytest.raises(AttributeError, match="txcoord opens and ends it"):
+            await connection.close()
+    await site.audit(f=1)
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_a_writing_branch_takes_as_many_round_trips_as_hand_written_2pc(site, client):
+    logs = []
+
+    async def log_queries(connection):
+        logs.append(log := [])
+        connection.add_query_logger(lambda query: log.append(query.query.split()[0][:5]))
+
+    await site.start(init=log_queries)
+    await client.call("db", "add", amount=1)
+    logs[-1].clear()
+    await client.call("db", "add", amount=1)
+    assert logs[-1] == ["BEGIN", "updat", "INSER", "COMMI"]
+
+
+@both_servers
+async def test_blocking_code_commits_two_databases(site, world, new_database):
+    other = Site(world, "psycopg" if site.is_postgres else "pymysql", new_database())
+    first, second = site.participant("first"), other.participant("second")
+
+    def program():
+        with first, second, sync.Client(world.address) as client, client.transaction():
+            with second.resource.session() as session:
+                session.execute(text(add(5)))
+            with first.resource.connection() as connection:
+                if site.driver == "pymysql":
+                    connection.execute(text(add(-5)))
+                    return
+                connection.execute(add(-5))
+                with contextlib.suppress(KeyError), connection.transaction():
+                    connection.execute(add(100))
+                    raise KeyError
+
+    await asyncio.to_thread(program)
+    await site.audit(a=-5)
+    await other.audit(a=5)
+
+
+@pytest.mark.parametrize("driver", ["psycopg"])
+async def test_plain_methods_that_wait_for_a_lock_leave_its_holder_a_thread(site, world, client):
+    waiters = min(32, os.cpu_count() + 4)
+    participant = site.participant(pool_size=waiters + 1, lock_acquire_timeout=600)
+
+    @participant.method
+    def bump() -> None:
+        with participant.resource.connection() as connection:
+            connection.exec_driver_sql(add(1))
+
+    await world.start(participant)
+    async with client.transaction():
+        await client.call("db", "bump")
+        calls = [
+            asyncio.create_task(client.call("db", "bump"), context=contextvars.Context())
+            for _ in range(waiters)
+        ]
+        await site.lock_waiters(waiters)
+        await client.call("db", "bump")
+    await asyncio.gather(*calls)
+    await site.audit(a=waiters + 2)

@@ -1,0 +1,114 @@
+"""A database is the store that it claims to be, and its log is the one that it remembers."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from coordinator.log.sqlite import SqliteLog
+from tests.support.sql import Site, both_servers, hold_back
+from tests.support.waiting import until
+
+only_postgres = pytest.mark.parametrize("driver", ["Postgres"])
+
+
+async def quarantine_of(world, participant):
+    await world.start(participant, attached=False)
+    return await until(lambda: participant._host.quarantine)
+
+
+async def commit_and_report(site, client):
+    """Returns once the coordinator knows of a position after a new commit."""
+    db = site.last.resource
+    before = db.position
+    await client.call("db", "add", amount=1)
+    await until(lambda: db.position > before)
+    await client.call("db", "get")
+
+
+@both_servers
+async def test_a_name_on_a_second_database_is_quarantined_even_if_that_is_a_copy(
+    site, world, client, new_database
+):
+    await site.start()
+    other = Site(world, site.driver, new_database())
+    assert "belongs to store" in await quarantine_of(world, stranger := other.participant())
+    await world.stop(stranger)
+    [(seed,)] = site.database.query("select seed from txcoord_stores")
+    seed = seed if site.is_postgres else seed.decode()
+    other.database.query(f"update txcoord_stores set seed = '{seed}'")
+    assert "belongs to store" in await quarantine_of(world, other.participant())
+    await client.call("db", "add", amount=1)
+    assert (site.value(), other.value()) == (1, 0)
+
+
+@both_servers
+async def test_a_database_restored_under_a_running_participant_is_quarantined(site, world, client):
+    await site.start()
+    await commit_and_report(site, client)
+    site.database.query("update txcoord_stores set store_position = 0")
+    assert "older copy" in await until(lambda: site.last._host.quarantine)
+    world.daemon.engine.epoch.step(world.core.operator.accept, "db", lambda _: None)
+    await until(lambda: site.last.is_attached)
+    await client.call("db", "add", amount=1)
+
+
+@only_postgres
+async def test_a_wiped_database_is_quarantined_and_its_lost_branch_is_heuristic(
+    site, world, client, monkeypatch
+):
+    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    hold_back(await site.start(), "commit")
+    await client.call("db", "add", amount=1)
+    del site.last.resource.commit
+    site.database.drop()
+    site.database.server.create_database(site.database.name)
+    assert "belongs to store" in await until(lambda: site.last._host.quarantine)
+    world.daemon.engine.epoch.step(world.core.operator.accept, "db", lambda _: None)
+    [heuristic] = await until(lambda: world.core.confirmations.heuristics)
+    assert heuristic.participant == "db"
+
+
+@only_postgres
+async def test_an_older_copy_of_the_log_is_noticed(site, world, client):
+    await site.start()
+    await world.stop_daemon()
+    shutil.copytree(world.folder / "log", world.folder / "copy")
+    await world.start_daemon()
+    await commit_and_report(site, client)
+    await world.stop(site.last)
+    await world.start_daemon(SqliteLog(world.folder / "copy"))
+    assert "log is an older copy" in await quarantine_of(world, site.participant())
+
+
+@only_postgres
+async def test_a_replica_that_a_sibling_overtakes_before_its_hello_is_not_quarantined(
+    site, world, client, caplog
+):
+    await site.start()
+    late = site.participant()
+    scan, scans = late.resource.scan, []
+
+    async def overtaken_scan():
+        inventory = await scan()
+        if not scans:
+            del late.resource.scan
+            go_on = hold_back(late.resource, "scan")
+            await commit_and_report(site, client)
+            go_on()
+        scans.append(inventory)
+        return inventory
+
+    late.resource.scan = overtaken_scan
+    await world.start(late)
+    assert scans and "quarantined" not in caplog.text
+
+
+@both_servers
+async def test_replicas_that_start_at_once_on_a_new_database_agree(site, world, client):
+    replicas = [site.participant() for _ in range(3)]
+    await asyncio.gather(*map(world.start, replicas))
+    await asyncio.gather(*(client.call("db", "add", amount=1) for _ in range(30)))
+    await site.audit(a=30)
+    await until(lambda: site.markers() == 0)
+    assert site.database.value("select count(*) from txcoord_stores") == 1

@@ -1,0 +1,55 @@
+import pytest
+
+from participant_sdk.sql._statements import Syntax, read
+
+POSTGRES = Syntax(is_mysql=False, backslash_escapes=False)
+MYSQL = Syntax(is_mysql=True, backslash_escapes=True)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "sql"),
+    [
+        (POSTGRES, " ;; Commit"),
+        (POSTGRES, "-- note\rcommit"),
+        (POSTGRES, "/* a /* nested */ note */ end"),
+        (POSTGRES, r"select '\'; commit"),
+        (POSTGRES, r"select e'\''; commit"),
+        (POSTGRES, "select $a$ $b$ $a$; abort"),
+        (POSTGRES, "select 1 as a$b$; commit; select 1 as c$b$"),
+        (POSTGRES, 'select 1 as "\'"; rollback'),
+        (POSTGRES, "rollback to s; rollback"),
+        (POSTGRES, "create function f() returns int begin atomic select 1; end; commit"),
+        (POSTGRES, "create procedure p() begin atomic end; commit"),
+        (POSTGRES, "prepare transaction 'as'"),
+        (MYSQL, "# note\ncommit"),
+        (MYSQL, "/*!50000 commit */"),
+        (MYSQL, "/* /* */ commit"),
+        (MYSQL, "select 1--1; commit"),
+        (MYSQL, r"select '\''; commit"),
+        (MYSQL._replace(backslash_escapes=False), r"select '\'; commit"),
+        (MYSQL, "set statement max_statement_time = 1 for drop table t"),
+        (MYSQL, "SET @@session.autocommit = 1"),
+    ],
+)
+def test_an_ending_is_seen(syntax, sql):
+    assert read(sql, syntax).refusal
+
+
+@pytest.mark.parametrize(
+    ("syntax", "sql"),
+    [
+        (POSTGRES, ""),
+        (POSTGRES, "select 'it''s; commit', \"; commit\" -- ; commit"),
+        (POSTGRES, "do $$ begin perform 1; end $$"),
+        (POSTGRES, "select case when a then 1 end from commit_log"),
+        (POSTGRES, "ROLLBACK WORK TO SAVEPOINT s"),
+        (POSTGRES, "create function f() returns int begin atomic select 1; select 2; end"),
+        (POSTGRES, "create table t (i int); truncate t"),
+        (POSTGRES, "prepare transaction as select 1"),
+        (MYSQL, r"select 'it\'s; commit', `; commit`"),
+        (MYSQL, "create temporary table t (i int)"),
+        (MYSQL, "update users set password = %s"),
+    ],
+)
+def test_what_only_looks_like_an_ending_runs(syntax, sql):
+    assert not read(sql, syntax).refusal
