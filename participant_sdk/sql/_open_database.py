@@ -327,7 +327,7 @@ class OpenDatabase:
                 self._end(branch)
         if self._owed_commits or self._owed_rollbacks:
             with contextlib.suppress(Exception):
-                await self._settle(list(self._owed_commits))
+                await self._settle(sorted(self._owed_commits))
         return await self.store.scan()
 
     # Errors

@@ -164,7 +164,8 @@ class Ledger:
         self, line: Line, store_id: str, transaction_ids: Collection[str], *, commit: bool
     ) -> set[str]:
         dialect = self._dialect
-        listed = set(await self.prepared(line, store_id)).intersection(transaction_ids)
+        wanted = set(transaction_ids)
+        listed = [t for t in await self.prepared(line, store_id) if t in wanted]
         if listed and dialect.pins_prepared:
             await asyncio.sleep(_LET_GO_S)
         refused = set()
