@@ -32,7 +32,8 @@ async def test_a_name_on_a_second_database_is_quarantined_even_if_that_is_a_copy
 ):
     await site.start()
     other = Site(world, site.driver, new_database())
-    assert "belongs to store" in await quarantine_of(world, stranger := other.participant())
+    stranger = other.participant()
+    assert "belongs to store" in await quarantine_of(world, stranger)
     await world.stop(stranger)
     [(seed,)] = site.database.query("select seed from txcoord_stores")
     seed = seed if site.is_postgres else seed.decode()
