@@ -1,6 +1,7 @@
 import click
 
 from bench.deadlocks import deadlocks
+from bench.sagas import sagas
 from bench.sql import sql
 from bench.transfers import transfers
 from throwaway import PostgresServer
@@ -22,6 +23,7 @@ def bench(context: click.Context) -> None:
 bench.add_command(transfers)
 bench.add_command(deadlocks)
 bench.add_command(sql)
+bench.add_command(sagas)
 
 if __name__ == "__main__":
     bench()
