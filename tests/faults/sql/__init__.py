@@ -1,0 +1,1 @@
+"""Real faults on SQL participants, their replicas and their database servers."""
