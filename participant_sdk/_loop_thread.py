@@ -37,6 +37,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if _loop is None:
             loop = uvloop.new_event_loop()
+            loop.set_exception_handler(_report)
             threading.Thread(target=_serve, args=[loop], name="txcoord", daemon=True).start()
             _loop = loop
         return _loop
@@ -49,6 +50,14 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
         except (SystemExit, KeyboardInterrupt):
             # One task's exit must not strand every thread that waits on the loop.
             logging.getLogger("participant_sdk").exception("A task tried to end the process.")
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # All loops take turns to deliver gRPC's events. The last one of a closed channel may be for
+    # a loop that has since closed too, and nobody waits for it.
+    is_stray = str(context.get("exception")) == "Event loop is closed"
+    if not (is_stray and "PollerCompletionQueue" in context["message"]):
+        loop.default_exception_handler(context)
 
 
 def _forget_loop() -> None:

@@ -107,11 +107,16 @@ def test_misuse_is_named():
 
 def test_a_coordinator_prints_nothing_and_needs_no_pytest():
     script = """
-import logging, sys, structlog
-from participant_sdk import sync
+import asyncio, logging, sys, structlog
+from participant_sdk import Client, sync
 from participant_sdk.testing import LocalCoordinator, contracts
-with LocalCoordinator() as local, sync.Client(local.address) as client, client.transaction():
-    pass
+async def on_a_loop_of_its_own():
+    async with Client(local.address) as client, client.transaction():
+        pass
+with LocalCoordinator() as local, sync.Client(local.address) as client:
+    client.run(lambda: None)
+    for _ in range(20):
+        asyncio.run(on_a_loop_of_its_own())
 assert not (logging.root.handlers or structlog.is_configured() or "pytest" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
