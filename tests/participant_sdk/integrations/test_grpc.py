@@ -189,3 +189,26 @@ async def test_a_bad_header_runs_nothing(shop, client, monkeypatch):
             await call(shop.bare, "unary_unary", b"add", metadata=((HEADER, real),))
             assert await code_for("unary_unary", real) is Code.ABORTED
     assert (shop.runs, await shop.value()) == (1, 0)
+
+
+@pytest.mark.parametrize("shop", ["aio"], indirect=True)
+async def test_an_rpc_driven_by_read_and_write_joins(shop, client):
+    async with client.transaction():
+        one = shop.channel.stream_unary("/Shop/stream_unary")()
+        many = shop.channel.stream_stream("/Shop/stream_stream")()
+        for rpc in (one, many):
+            await rpc.write(b"add")
+        assert await one == b"done"
+        assert [await many.read() for _ in range(3)] == [b"early", b"done", grpc.aio.EOF]
+    assert await shop.value() == 2
+
+
+@pytest.mark.parametrize("shop", ["aio"], indirect=True)
+async def test_a_cancelled_rpc_dooms(shop, client):
+    with pytest.raises(TransactionAborted, match="CANCELLED"):
+        async with client.transaction():
+            calling = asyncio.create_task(call(shop.channel, "unary_unary", b"slow"))
+            await until(lambda: shop.runs)
+            calling.cancel()
+            await asyncio.wait([calling])
+    assert await shop.value() == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import socket
 from types import SimpleNamespace
 
@@ -349,3 +350,24 @@ async def test_a_service_that_is_cut_off_answers_503(world):
     async with httpx.AsyncClient(transport=transport) as http:
         header = f"1.{'0' * 16}-{'0' * 12}-{'0' * 20}.{'0' * 32}"
         assert (await http.get("http://shop.test/", headers={HEADER: header})).status_code == 503
+
+
+async def test_a_request_inherits_an_open_transaction_but_never_an_ended_one(client):
+    seen = []
+
+    async def app(*_):
+        seen.append(current_transaction())
+
+    middleware = TransactionMiddleware(app, None)
+    async with client.transaction() as tx:
+        await middleware({"type": "http", "headers": []}, None, None)
+        leaked = contextvars.copy_context()
+    await asyncio.create_task(middleware({"type": "http"}, None, None), context=leaked)
+    assert seen == [tx, None]
+
+
+async def test_a_websocket_with_the_header_is_refused():
+    sent = asyncio.Queue()
+    scope = {"type": "websocket", "headers": [(HEADER.encode(), b"any")]}
+    await TransactionMiddleware(None, None)(scope, None, sent.put)
+    assert sent.get_nowait()["type"] == "websocket.close"
