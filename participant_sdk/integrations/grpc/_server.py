@@ -81,12 +81,17 @@ class _Rpc:
         return None
 
     def serve_blocking(self, request: Any, inner: Any) -> Any:
-        with self._joined_blocking(context := _Context(inner)):
+        context = _Context(inner)
+        with contextlib.suppress(grpc.aio.AbortError), self._joined_blocking(context):
             return self._behaviour(request, context)
+        return context.send_status()
 
     def stream_blocking(self, request: Any, inner: Any) -> Iterator[Any]:
         def respond() -> Any:
-            with self._joined_blocking(context := _Context(inner)):
+            # The status follows the stream's end. On a grpc.aio server, abort() could collide with
+            # the write of the last response, and then no status would ever be sent.
+            context = _Context(inner)
+            with contextlib.suppress(grpc.aio.AbortError), self._joined_blocking(context):
                 yield from self._behaviour(request, context)
 
         # gRPC may drop the stream halfway, which must not leave the transaction on its thread.
@@ -116,6 +121,7 @@ class _Rpc:
 
     @contextlib.contextmanager
     def _joined_blocking(self, context: "_Context") -> Iterator[None]:
+        """Raises AbortError once the context holds an error status."""
         loop = self._participant._running().loop
         try:
             with _loop_thread.entered(joined(self._participant, self._headers), loop) as call:
@@ -130,8 +136,6 @@ class _Rpc:
         except NotJoined as refusal:
             context.refuse(_CODES[refusal.fault], str(refusal), refusal.failure)
         if context.has_failed:
-            context.send_status()
-            # A grpc.aio server's blocking abort() returns, and the handler must not go on.
             raise grpc.aio.AbortError
 
     async def _finish(
