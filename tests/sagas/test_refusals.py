@@ -111,3 +111,18 @@ async def test_a_start_whose_reply_is_lost_is_in_doubt_and_can_be_repeated(world
     # The participant never answers the check, and the saga starts all the same.
     saga = await client.start_saga([desk.step("a")], operation_id=caught.value.operation_id)
     assert await saga.result() == await desk.journal() == ["do a"]
+
+
+async def test_results_cannot_grow_admitted_sagas_without_bound(world, desk, client, monkeypatch):
+    monkeypatch.setattr("coordinator.core.sagas.attempt.MAX_SAGA_BYTES", 5_000)
+    away = Desk(world, "away")
+    await world.stop(await world.start(away.participant))
+    large = Command("desk", "do", {"what": "a", "size": 20_000}, compensate="undo")
+    first = await client.start_saga([large, away.step("b")])
+    await until(lambda: world.core.sagas.table.size_bytes > 20_000)
+    second = await client.start_saga([large, away.step("b")])
+    await until(lambda: len(desk.calls) > 2)
+    assert "OVERLOADED" in (await second.report()).obstacle
+    await world.start(away.participant)
+    await asyncio.gather(first.result(), second.result())
+    assert await desk.journal() == ["do a", "do a"]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from coordinator.core.clock import Clock
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.table import Table
+from coordinator.core.settings import MAX_SAGA_BYTES, MAX_UNDO_RESULT_BYTES
+from txcoord.failures import Refused, reasons
 from txcoord.v1.coordinator_pb2 import MethodCall, TransactionOptions
 from txcoord.v1.participant_pb2 import StepContext
 
@@ -44,6 +46,19 @@ class Attempt:
 
     def before_commit(self, result_json: str) -> None:
         self.saga.check_result(result_json)
+        self._check_room(result_json)
         self.has_advanced = True
         self.saga.advance(result_json, self._clock.elapsed_ms, self.transaction_id)
         self._table.save(self.saga)
+
+    def _check_room(self, result_json: str) -> None:
+        """Sagas that were small when they were admitted must not grow without bound."""
+        saga = self.saga
+        is_kept = not saga.is_compensating and saga.index + 1 < len(saga.steps)
+        is_large = len(result_json) > MAX_UNDO_RESULT_BYTES
+        if is_kept and is_large and self._table.size_bytes > 2 * MAX_SAGA_BYTES:
+            raise Refused(
+                reasons.REASON_OVERLOADED,
+                "With their results, unfinished sagas are at the limit of "
+                f"{2 * MAX_SAGA_BYTES >> 20} MiB.",
+            )
