@@ -6,10 +6,12 @@ from contextlib import AsyncExitStack
 from typing import Self
 
 from coordinator.engine import Engine
+from coordinator.gate import Gate
 from coordinator.log import LogUnusable
 from coordinator.rpc.server import RpcServer
+from coordinator.security import Security
 from coordinator.web.server import WebServer
-from txcoord.grpc_link import join_address, split_address
+from txcoord.addresses import join_address, split_address
 
 
 class CannotStart(Exception):
@@ -20,8 +22,22 @@ class Daemon:
     """Serves inside `async with`. A port of 0 picks a free one."""
 
     def __init__(
-        self, engine: Engine, listen: str, http_listen: str | None, grace_s: float = 5.0
+        self,
+        engine: Engine,
+        listen: str,
+        http_listen: str | None,
+        grace_s: float = 5.0,
+        security: Security | None = None,
     ) -> None:
+        self._security = security = security or Security()
+        try:
+            auth = security.auth_at(
+                {"--listen": listen, "--http-listen": http_listen}, dev=engine.settings.dev
+            )
+        except ValueError as error:
+            raise CannotStart(str(error)) from None
+        self.gate = Gate(engine, auth, security.bootstrap_folder)
+        self.web: WebServer | None = None
         self.engine = engine
         self.address = listen
         self.http_address = http_listen
@@ -52,16 +68,20 @@ class Daemon:
         return self
 
     async def _listen(self) -> None:
-        rpc = RpcServer(self.engine)
+        self.gate.collect()
+        self._stack.callback(asyncio.create_task(self.gate.keep_collecting()).cancel)
+        rpc = RpcServer(self.engine, self.gate)
         self.engine.on_readiness = lambda _: rpc.readiness_changed()
         host, port = split_address(self.address)
-        self.address = join_address(host, await rpc.start(join_address(host, port)))
+        port = await rpc.start(join_address(host, port), self._security.certificates)
+        self.address = join_address(host, port)
         self._stack.push_async_callback(rpc.stop)
         if self.http_address is not None:
-            web = WebServer(self.engine)
+            self.web = web = WebServer(self.engine)
             self._stack.push_async_callback(web.stop)
             host, port = split_address(self.http_address)
-            self.http_address = join_address(host, await web.start(host, port))
+            port = await web.start(host, port, self.gate, self._security)
+            self.http_address = join_address(host, port)
 
     async def __aexit__(self, *_: object) -> None:
         async with self._stack:

@@ -8,7 +8,9 @@ from random import Random, SystemRandom
 
 import structlog
 
+from coordinator.core.access import ANONYMOUS, Principal
 from coordinator.core.core import Core
+from coordinator.core.keyring import Keyring
 from coordinator.core.settings import Settings
 from coordinator.core.stats import Gauges, Stats
 from coordinator.epoch import Epoch, LogFailed
@@ -38,6 +40,9 @@ class Engine:
         # None between epochs.
         self.epoch: Epoch | None = None
         self.on_readiness: Callable[[bool], None] = lambda _: None
+        # That of the latest epoch, so that a monitor is still known while the log is down.
+        self.keyring: Keyring | None = None
+        self.on_tokens_changed: Callable[[Keyring], None] = lambda _: None
         self._log = log
         self._restored = restored
         self._random = random or SystemRandom()
@@ -69,6 +74,9 @@ class Engine:
         self._restored = False
         core = Core(recovered, self.settings, self.stats, self._random, self._clock())
         self.epoch = Epoch(core, self._log, self.settings, self.stats, self._clock, self._logger)
+        self.keyring = keyring = core.keyring
+        keyring.on_change = lambda: self.on_tokens_changed(keyring)
+        keyring.on_change()
         self._logger.info(
             "epoch opened",
             epoch=core.history.epoch.epoch_id,
@@ -124,10 +132,14 @@ class Engine:
     def serving(self) -> Epoch | None:
         return None if self.epoch is None or self.epoch.ended.is_set() else self.epoch
 
-    async def serve_client(self, link: Link[ExchangeResponse, ExchangeRequest]) -> None:
+    async def serve_client(
+        self, link: Link[ExchangeResponse, ExchangeRequest], who: Principal = ANONYMOUS
+    ) -> None:
         epoch = self.serving()
-        await (link.close() if epoch is None else epoch.serve_client(link))
+        await (link.close() if epoch is None else epoch.serve_client(link, who))
 
-    async def serve_participant(self, link: Link[AttachResponse, AttachRequest]) -> None:
+    async def serve_participant(
+        self, link: Link[AttachResponse, AttachRequest], who: Principal = ANONYMOUS
+    ) -> None:
         epoch = self.serving()
-        await (link.close() if epoch is None else epoch.serve_participant(link))
+        await (link.close() if epoch is None else epoch.serve_participant(link, who))

@@ -9,15 +9,22 @@ from typing import Any, ParamSpec
 
 import structlog
 
+from coordinator.core.access import ANONYMOUS, Principal
 from coordinator.core.core import Core
-from coordinator.core.effects import Lookups
+from coordinator.core.effects import Caller, Lookups
 from coordinator.core.records import Findings
 from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, Settings
 from coordinator.core.stats import Stats
 from coordinator.log import DecisionLog
 from txcoord.failures import fail, reasons
 from txcoord.link import Link, Stream
-from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
+from txcoord.v1.coordinator_pb2 import (
+    AbortRequest,
+    ExchangeRequest,
+    ExchangeResponse,
+    Reply,
+    Request,
+)
 from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, ToParticipant
 
 P = ParamSpec("P")
@@ -112,30 +119,33 @@ class Epoch:
 
     # Peers
 
-    async def ask(self, request: Request) -> Reply:
+    async def ask(self, request: Request, who: Principal = ANONYMOUS) -> Reply:
         """One unary request. Cancelling this does not reach the core."""
         request.number = number = next(self._numbers)
         future: asyncio.Future[Reply] = self._loop.create_future()
         self._unary[number] = future
         try:
-            self.step(self.core.on_request, _UNARY_PEER, request)
+            self.step(self.core.on_request, _UNARY_PEER, request, who)
             if self.ended.is_set() and not future.done():
                 raise EpochEnded
             return await future
         finally:
             del self._unary[number]
 
-    def tell(self, request: Request) -> None:
-        """A request whose reply nobody wants."""
-        self.step(self.core.on_request, _UNARY_PEER, request)
+    def abandon(self, request: AbortRequest) -> None:
+        """Aborts for a caller whose call was let in and has not been answered."""
+        if request.transaction_id in self.core.transactions.open:
+            self.step(self.core.lifecycle.on_abort, Caller(_UNARY_PEER, 0, "abort"), request)
 
-    async def serve_client(self, link: Link[ExchangeResponse, ExchangeRequest]) -> None:
+    async def serve_client(
+        self, link: Link[ExchangeResponse, ExchangeRequest], who: Principal = ANONYMOUS
+    ) -> None:
         peer = next(self._numbers)
         stream = self._clients[peer] = Stream(link, self._wrap_replies)
 
         def on_requests(batch: ExchangeRequest) -> None:
             for request in batch.requests:
-                self.core.on_request(peer, request)
+                self.core.on_request(peer, request, who)
 
         if self.core.transactions.draining:
             stream.put(_stopping())
@@ -153,13 +163,15 @@ class Epoch:
             prepare_timeout_ms=round(self._settings.prepare_timeout_s * 1000),
         )
 
-    async def serve_participant(self, link: Link[AttachResponse, AttachRequest]) -> None:
+    async def serve_participant(
+        self, link: Link[AttachResponse, AttachRequest], who: Principal = ANONYMOUS
+    ) -> None:
         peer = next(self._numbers)
         stream = self._participants[peer] = Stream(link, self._wrap_messages)
 
         def on_batch(batch: AttachRequest) -> None:
             if peer in self._participants:
-                self.step(self.core.on_participant_batch, peer, batch)
+                self.step(self.core.on_participant_batch, peer, batch, who)
 
         try:
             await stream.run(on_batch)

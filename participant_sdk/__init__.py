@@ -11,6 +11,7 @@ from participant_sdk._errors import (
     OperationIdConflict,
     OperationInProgress,
     Overloaded,
+    PermissionDenied,
     ResourceUnusable,
     SagaCompensated,
     StateMismatch,
@@ -20,6 +21,7 @@ from participant_sdk._errors import (
     TransactionInDoubt,
     TransactionNotAllowed,
     TransactionRequired,
+    Unauthenticated,
     UnknownMethod,
     UnknownParticipant,
     UnknownSaga,
@@ -39,6 +41,7 @@ from participant_sdk._saga_values import (
 from participant_sdk._sagas import Saga
 from participant_sdk._steps import Step, UndoneStep, current_step
 from participant_sdk.state import Entry, State, StateStore
+from txcoord.credentials import Tls
 
 __all__ = [
     "AbortReason",
@@ -55,6 +58,7 @@ __all__ = [
     "Outcome",
     "Overloaded",
     "Participant",
+    "PermissionDenied",
     "Query",
     "ResourceUnusable",
     "Saga",
@@ -68,6 +72,7 @@ __all__ = [
     "StateMismatch",
     "StateStore",
     "Step",
+    "Tls",
     "Transaction",
     "TransactionAborted",
     "TransactionEnded",
@@ -76,6 +81,7 @@ __all__ = [
     "TransactionNotAllowed",
     "TransactionOption",
     "TransactionRequired",
+    "Unauthenticated",
     "UndoneStep",
     "UnknownMethod",
     "UnknownParticipant",

@@ -8,7 +8,7 @@ from participant_sdk._branches import Branch, Branches, acknowledge, logger
 from participant_sdk._invocations import Invocations
 from participant_sdk.resource import Inventory, LogMark, Resource
 from txcoord.failures import Failure, fail, reasons
-from txcoord.link import Link, Stream
+from txcoord.link import Link, LinkRefused, Stream
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import CallContext
 
@@ -36,6 +36,7 @@ class Attachment:
         self.end = self._stream.end
         self.finish = self._stream.finish
         self.welcomed = False
+        self._denied = False
         # For the next Hello, if the coordinator asks for the position to be read again.
         self.known_position = 0
         self.ping_interval_s = 60.0
@@ -53,7 +54,10 @@ class Attachment:
         self._inventory = inventory
         self.send(wire.FromParticipant(hello=hello))
         try:
-            return await self._stream.run(self._on_batch)
+            cause = await self._stream.run(self._on_batch)
+            if self._denied:
+                raise LinkRefused(fail(reasons.REASON_PERMISSION_DENIED, cause))
+            return cause
         finally:
             self._branches.on_detach()
             self._bound.set()
@@ -85,6 +89,7 @@ class Attachment:
                     self._host.on_quarantine(message.quarantine.message)
                 case "goodbye":
                     self.known_position = message.goodbye.position
+                    self._denied = message.goodbye.denied
                     self.end(message.goodbye.message)
                     return
         if self.welcomed and batch.log_position > self._host.log.position:

@@ -27,9 +27,11 @@ from participant_sdk._retry import Retries, RetryBudget, check_attempts
 from participant_sdk._saga_values import Command, Query
 from participant_sdk._sagas import Saga
 from txcoord import ids
+from txcoord.credentials import Tls
 from txcoord.failures import Failure, reasons
 from txcoord.grpc_link import GrpcDialer
 from txcoord.link import Dialer
+from txcoord.pem import File
 from txcoord.v1.coordinator_pb2 import GetOutcomeRequest
 
 T = TypeVar("T")
@@ -40,19 +42,21 @@ _MAX_SHAPES = 1000
 class Client:
     """Runs transactions. Share one among all the tasks of an event loop.
 
-    `address` and `token` default to TXCOORD_ADDRESS and TXCOORD_TOKEN. It connects on first use.
+    `address`, `token` and `tls` default to TXCOORD_* variables. A token may be given as the Path
+    of its file. It connects on first use.
     """
 
     def __init__(
         self,
         address: str | None = None,
         *,
-        token: str | None = None,
+        token: File | None = None,
+        tls: Tls | bool | None = None,
         dialer: Dialer | None = None,
         random: Random | None = None,
     ) -> None:
         self._connection = Connection(
-            dialer or GrpcDialer(address, token), random or SystemRandom()
+            dialer or GrpcDialer(address, token, tls), random or SystemRandom()
         )
         self._budget = RetryBudget()
         # Lists of calls that were seen to make nested calls, and so need a prepare round.

@@ -4,10 +4,10 @@ import asyncio
 import math
 from random import Random
 
-from participant_sdk._errors import CoordinatorUnavailable
+from participant_sdk._errors import CoordinatorUnavailable, to_error
 from txcoord import forking, ids
-from txcoord.failures import reasons
-from txcoord.link import Dialer, Link, LinkClosed, Stream
+from txcoord.failures import Failure, reasons
+from txcoord.link import Dialer, Link, LinkClosed, LinkRefused, Stream
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
 
 # An id prefix is fetched again after this long, which also proves that the stream still works.
@@ -103,7 +103,7 @@ class Connection:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._current: Session | None = None
         self._sessions: dict[Session, None] = {}
-        self._connecting: asyncio.Task[None] | None = None
+        self._connecting: asyncio.Task[Failure | None] | None = None
         self._failures = 0
         self._cause = "no answer"
         self.is_closed = False
@@ -142,25 +142,32 @@ class Connection:
                 )
             if self._connecting is None:
                 self._connecting = asyncio.create_task(self._connect())
-            await asyncio.wait([self._connecting], timeout=deadline_s - now_s)
+            done, _ = await asyncio.wait([self._connecting], timeout=deadline_s - now_s)
+            for attempt in done:
+                if not (attempt.cancelled() or attempt.exception()) and (no := attempt.result()):
+                    raise to_error(no)
         return session
 
-    async def _connect(self) -> None:
+    async def _connect(self) -> Failure | None:
+        """Returns the refusal of the token, which no waiting would mend."""
         try:
             session = self._current
             if session is not None and not session.ended:
                 stale = self.now_s() - session.heard_s >= _FRESH_S
                 if stale or not session.draining:
                     await self._refresh(session)
-                    return
+                    return None
             if self._failures:
                 await asyncio.sleep(redial_delay_s(self._failures, self.random))
             self._failures += 1
             await self._dial()
+        except LinkRefused as refusal:
+            return refusal.failure
         except LinkClosed as error:
             self._cause = str(error)
         finally:
             self._connecting = None
+        return None
 
     async def _dial(self) -> None:
         session = Session(await self.dialer.dial_client())
@@ -186,7 +193,7 @@ class Connection:
         if forking.is_tainted():
             # The streams are the parent's, and their tasks will never run here.
             return
-        tasks = [session.task for session in self._sessions]
+        tasks: list[asyncio.Task[object]] = [session.task for session in self._sessions]
         for session in self._sessions:
             session.end("the client was closed")
         if self._connecting is not None:

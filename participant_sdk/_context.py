@@ -114,6 +114,15 @@ class Transaction:
         self._tickets.append(asyncio.run_coroutine_threadsafe(self._issue(request), self._loop))
         return {ids.HEADER_NAME: ids.format_header(self.id, ticket)}
 
+    async def _new_ticket(self) -> str:
+        """Returns once the coordinator knows of it. Any event loop may ask."""
+        ticket = ids.new_ticket(self._connection.random)
+        issuing = self._issue(IssueTicketRequest(transaction_id=self.id, ticket=ticket))
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(issuing, self._loop))
+        if self._failure is not None:
+            raise self._error()
+        return ticket
+
     async def _issue(self, request: IssueTicketRequest) -> None:
         try:
             reply = await self._ask(self._connection, Request(issue_ticket=request), math.inf)

@@ -145,6 +145,18 @@ class CoordinatorUnavailable(TransactionError):
     _reason = reasons.REASON_INTERRUPTED
 
 
+class PermissionDenied(TransactionError):
+    """The token's role or limit forbids it, or the work is another identity's."""
+
+    _reason = reasons.REASON_PERMISSION_DENIED
+
+
+class Unauthenticated(PermissionDenied):
+    """The token is missing, wrong or revoked."""
+
+    _reason = reasons.REASON_UNAUTHENTICATED
+
+
 class UnreadableResult(TransactionError):
     """The call succeeded, but its result does not fit `returns`, or was lost with the log.
 
@@ -201,6 +213,8 @@ _REFUSALS: dict[int, type[TransactionError]] = {
     reasons.REASON_TRANSACTION_NOT_ALLOWED: TransactionNotAllowed,
     reasons.REASON_UNKNOWN_SAGA: UnknownSaga,
     reasons.REASON_OVERLOADED: Overloaded,
+    reasons.REASON_PERMISSION_DENIED: PermissionDenied,
+    reasons.REASON_UNAUTHENTICATED: Unauthenticated,
     reasons.REASON_OPERATION_ID_CONFLICT: OperationIdConflict,
     reasons.REASON_OPERATION_IN_PROGRESS: OperationInProgress,
 }

@@ -10,14 +10,21 @@ from participant_sdk import _watch
 from participant_sdk._attachment import Attachment
 from participant_sdk._branches import Branch, Branches, Stage, logger
 from participant_sdk._connection import Connection, redial_delay_s
-from participant_sdk._errors import ResourceUnusable, TransactionAborted, to_error, to_failure
+from participant_sdk._context import Transaction
+from participant_sdk._errors import (
+    PermissionDenied,
+    ResourceUnusable,
+    TransactionAborted,
+    to_error,
+    to_failure,
+)
 from participant_sdk._invocations import Invocations
 from participant_sdk._joining import Work
 from participant_sdk._methods import Method
 from participant_sdk._metrics import ParticipantMetrics
 from participant_sdk.resource import LogMark, Resource, Wait
 from txcoord.failures import Failure, fail, reasons
-from txcoord.link import LinkClosed
+from txcoord.link import LinkClosed, LinkRefused
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import CallContext
 
@@ -45,6 +52,10 @@ class ParticipantHost:
         # Set while it is accepted and takes work.
         self.attachment: Attachment | None = None
         self.quarantine = ""
+        # Set while the coordinator refuses its token.
+        self._refusal: Failure | None = None
+        # Set once the coordinator has refused it a join without a ticket.
+        self._needs_tickets = False
         self._methods = methods
         self._connection = connection
         self.loop = asyncio.get_running_loop()
@@ -98,6 +109,8 @@ class ParticipantHost:
                 await asyncio.wait_for(self._settled.wait(), _START_LIMIT_S)
             if self.serving.done():
                 self.serving.result()
+            if self._refusal is not None:
+                raise to_error(self._refusal)
         except BaseException:
             await self.stop()
             raise
@@ -179,6 +192,10 @@ class ParticipantHost:
             tried_s = self.loop.time()
             try:
                 cause = await self._attach()
+            except LinkRefused as refusal:
+                # Once started it keeps trying: its token file may be replaced.
+                cause, self._refusal = str(refusal), refusal.failure
+                self._settled.set()
             except LinkClosed as error:
                 cause = str(error)
             except ResourceUnusable:
@@ -228,13 +245,14 @@ class ParticipantHost:
 
     def on_attached(self, attachment: Attachment) -> None:
         self.attachment, self.quarantine, self._last_complaint = attachment, "", ""
+        self._refusal = None
         self._attached.set()
         self._settled.set()
         self.metrics.attached.set(1)
         logger.info('Participant "%s" is attached to %s.', self.name, self._connection.dialer)
 
     def on_quarantine(self, message: str) -> None:
-        self.quarantine = message
+        self.quarantine, self._refusal = message, None
         self._settled.set()
         logger.error("%s", message)
 
@@ -245,8 +263,20 @@ class ParticipantHost:
 
     # Joining
 
+    async def join_ambient(self, transaction: Transaction) -> Branch:
+        """Joins a transaction of this process. Another identity's must invite it with a ticket."""
+        if not self._needs_tickets or transaction._connection is self._connection:
+            try:
+                return (await self.join(transaction.id, "", transaction._deadline_s))[0]
+            except PermissionDenied:
+                self._needs_tickets = True
+        ticket = await transaction._new_ticket()
+        return (await self.join(transaction.id, ticket, transaction._deadline_s))[0]
+
     def detached_failure(self) -> Failure:
         message = self.quarantine or f'Participant "{self.name}" is not attached.'
+        if self._refusal is not None:
+            message += f" {self._refusal.message}"
         return fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, message)
 
     async def join(
@@ -259,7 +289,7 @@ class ParticipantHost:
             deadline_s = began_s + self._connection.timeout_s
         pause_s = 0.001
         while True:
-            if self.attachment is None and not self._stopping:
+            if self.attachment is None and not (self._stopping or self._refusal):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._attached.wait(), deadline_s - self.loop.time())
             if self.attachment is None:

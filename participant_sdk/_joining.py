@@ -57,7 +57,7 @@ class Work:
     async def _join(self) -> Branch:
         transaction = self._transaction
         await transaction._started()
-        branch, _ = await self._host.join(transaction.id, "", transaction._deadline_s)
+        branch = await self._host.join_ambient(transaction)
         # The handle accounts for the work from here on.
         branch.running -= 1
         branch.calls += 1

@@ -9,6 +9,7 @@ from participant_sdk._context import GRACE_S, Scope
 from participant_sdk._errors import (
     CoordinatorUnavailable,
     InvalidRequest,
+    PermissionDenied,
     TransactionInDoubt,
     UnreadableResult,
     to_abort,
@@ -125,7 +126,7 @@ async def _recover(
     query = wire.GetOutcomeRequest(operation_id=operation_id)
     try:
         operation = await ask_outcome(connection, query, connection.now_s() + timeout_s)
-    except CoordinatorUnavailable as error:
+    except (CoordinatorUnavailable, PermissionDenied) as error:
         raise TransactionInDoubt(transaction_id, operation_id, str(error)) from None
     if operation.outcome == wire.OUTCOME_UNKNOWN:
         return failure

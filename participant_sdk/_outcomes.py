@@ -4,7 +4,12 @@ import asyncio
 
 from participant_sdk import _metrics
 from participant_sdk._connection import Connection
-from participant_sdk._errors import CoordinatorUnavailable, TransactionInDoubt, to_error
+from participant_sdk._errors import (
+    CoordinatorUnavailable,
+    PermissionDenied,
+    TransactionInDoubt,
+    to_error,
+)
 from txcoord.failures import reasons
 from txcoord.v1 import coordinator_pb2 as wire
 
@@ -70,5 +75,7 @@ async def resolve(
             poll_s = min(poll_s * 2, _MAX_POLL_S)
     except CoordinatorUnavailable:
         cause = f"The reply was lost, and the coordinator at {connection.dialer} is not answering."
+    except PermissionDenied as error:
+        cause = f"The reply was lost, and the coordinator now refuses this caller. {error}"
     _metrics.in_doubt.inc()
     raise TransactionInDoubt(transaction_id, operation_id, cause)

@@ -11,14 +11,16 @@ import uvloop
 
 from participant_sdk import _json, _loop_thread
 from participant_sdk._client import Client
-from participant_sdk._errors import ResourceUnusable
+from participant_sdk._errors import PermissionDenied, ResourceUnusable
 from participant_sdk._host import ParticipantHost
 from participant_sdk._joining import Joining
 from participant_sdk._methods import Declaration, Method
 from participant_sdk._options import TransactionOption
 from participant_sdk.resource import Resource
-from txcoord import forking
+from txcoord import forking, systemd
+from txcoord.credentials import Tls
 from txcoord.link import Dialer
+from txcoord.pem import File
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Participant:
     """Offers methods to transactions. It dials the coordinator, and needs no port of its own.
 
-    `address` and `token` default to TXCOORD_ADDRESS and TXCOORD_TOKEN.
+    `address`, `token` and `tls` are as for Client.
     """
 
     def __init__(
@@ -35,7 +37,8 @@ class Participant:
         resource: Resource,
         *,
         address: str | None = None,
-        token: str | None = None,
+        token: File | None = None,
+        tls: Tls | bool | None = None,
         dialer: Dialer | None = None,
         random: Random | None = None,
     ) -> None:
@@ -43,7 +46,7 @@ class Participant:
         self.name = name
         self.resource = resource
         #: Makes calls from inside a method.
-        self.client = Client(address, token=token, dialer=dialer, random=random)
+        self.client = Client(address, token=token, tls=tls, dialer=dialer, random=random)
         self._declarations: dict[str, Declaration] = {}
         self._host: ParticipantHost | None = None
 
@@ -165,7 +168,7 @@ class Participant:
             ) from None
         try:
             uvloop.run(self._run_until_signalled())
-        except ResourceUnusable as error:
+        except (ResourceUnusable, PermissionDenied) as error:
             raise SystemExit(str(error)) from None
 
     async def _run_until_signalled(self) -> None:
@@ -173,6 +176,8 @@ class Participant:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        async with self:
+        async with systemd.watchdog(), self:
             self._running().serving.add_done_callback(lambda _: stop.set())
+            systemd.notify("READY=1")
             await stop.wait()
+            systemd.notify("STOPPING=1")

@@ -11,6 +11,7 @@ from participant_sdk._context import GRACE_S, scope_variable
 from participant_sdk._errors import (
     CoordinatorUnavailable,
     InvalidRequest,
+    PermissionDenied,
     SagaCompensated,
     TransactionInDoubt,
     TransactionNotAllowed,
@@ -26,6 +27,8 @@ from txcoord.v1.coordinator_pb2 import Request
 
 _LONG_POLL_S = 30.0
 _PAUSE_S = 0.05
+# Refusals that say nothing of whether an earlier request started the saga.
+_SILENT_ON_EARLIER = (reasons.REASON_OVERLOADED, reasons.REASON_PERMISSION_DENIED)
 
 
 class Saga:
@@ -107,7 +110,7 @@ async def start(
     while True:
         try:
             session = connection.ready(connection.now_s()) or await connection.wait(deadline_s)
-        except CoordinatorUnavailable:
+        except (CoordinatorUnavailable, PermissionDenied):
             if not may_have_started:
                 raise
             break
@@ -119,7 +122,7 @@ async def start(
             returns = [step.returns for step in steps]
             return Saga(connection, reply.start_saga.saga_id, operation_id, returns)
         elif reply.failure.reason != reasons.REASON_NOT_SERVING and not (
-            may_have_started and reply.failure.reason == reasons.REASON_OVERLOADED
+            may_have_started and reply.failure.reason in _SILENT_ON_EARLIER
         ):
             raise to_error(reply.failure)
         if may_have_started and connection.now_s() >= deadline_s:

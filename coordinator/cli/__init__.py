@@ -4,12 +4,15 @@ import sys
 
 import click
 
+from coordinator.cli.audit import audit
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
 from coordinator.cli.participants import participants
+from coordinator.cli.ready import ready
 from coordinator.cli.resolve import clear_heuristic, resolve
 from coordinator.cli.sagas import sagas
 from coordinator.cli.serve import serve
+from coordinator.cli.tokens import token
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -18,7 +21,19 @@ def txcoord() -> None:
     """A two-phase-commit coordinator."""
 
 
-for _command in (serve, demo, participants, sagas, resolve, clear_heuristic, doctor, recover):
+for _command in (
+    serve,
+    demo,
+    participants,
+    sagas,
+    resolve,
+    clear_heuristic,
+    doctor,
+    recover,
+    token,
+    audit,
+    ready,
+):
     txcoord.add_command(_command)
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 import grpc
@@ -15,13 +16,17 @@ from rich.table import Table
 from rich.text import Text
 
 from coordinator.cli.values import Address
-from txcoord.grpc_link import DEFAULT_ADDRESS, bind, open_channel
+from txcoord.addresses import DEFAULT_ADDRESS
+from txcoord.credentials import Credentials, Tls
+from txcoord.grpc_link import bind, connection_fault, open_channel
 from txcoord.v1 import operator_pb2
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _TIMEOUT_S = 10.0
 _OPERATOR = operator_pb2.DESCRIPTOR.services_by_name["Operator"]
 
-address_option = click.option(
+_address_option = click.option(
     "--address",
     envvar="TXCOORD_ADDRESS",
     default=DEFAULT_ADDRESS,
@@ -32,18 +37,57 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value is not None:
+        context.meta.setdefault(__name__, {})[option.name] = value
+
+
+def address_option(command: F) -> F:
+    """Adds `--address`, and the options for the token and TLS, which `ask` picks up by itself."""
+    file = {"type": click.Path(path_type=Path, readable=False), "metavar": "FILE"}
+    options: dict[str, tuple[str, dict[str, Any]]] = {
+        # The token itself has no flag, since other users can read a command line.
+        "--token-file": ("Holds the token. Or set TXCOORD_TOKEN.", file),
+        "--tls/--no-tls": ("[default: TLS off loopback, or with a file below]", {}),
+        "--ca-file": ("The authorities that may vouch for the daemon.", file),
+        "--cert-file": ("This caller's certificate, for mutual TLS.", file),
+        "--key-file": ("Its key.", file),
+        "--server-name": ("The name in the daemon's certificate.", {"metavar": "NAME"}),
+    }
+    for flag, (text, keywords) in reversed(options.items()):
+        command = click.option(
+            flag, help=text, default=None, expose_value=False, callback=_remember, **keywords
+        )(command)
+    return _address_option(command)
+
+
+def _credentials() -> Credentials:
+    context = click.get_current_context(silent=True)
+    given = dict(context.meta.get(__name__, {})) if context else {}
+    token, tls = given.pop("token_file", None), given.pop("tls", None)
+    try:
+        return Credentials(token, Tls(**given) if given and tls is not False else tls)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 def ask(address: str, method: str, request: Message, service: ServiceDescriptor = _OPERATOR) -> Any:
     descriptor = service.methods_by_name[method]
+    credentials = _credentials()
 
     async def call() -> Any:
-        async with open_channel(address) as channel:
-            return await bind(channel, descriptor)(request, timeout=_TIMEOUT_S)
+        async with open_channel(address, credentials) as channel:
+            rpc = bind(channel, descriptor)
+            return await rpc(request, timeout=_TIMEOUT_S, metadata=credentials.metadata())
 
     try:
         return asyncio.run(call())
     except grpc.aio.AioRpcError as error:
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            message = f"No coordinator is serving at {address}. Is `txcoord serve` running?"
+            cause = connection_fault(error.details() or "", credentials.uses_tls(address))
+            message = (
+                f"No coordinator is serving at {address} ({cause}). Is `txcoord serve` running?"
+            )
             raise click.ClickException(message) from None
         raise click.ClickException(error.details() or error.code().name) from None
 

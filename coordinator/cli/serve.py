@@ -15,13 +15,18 @@ import structlog
 import uvloop
 from click.core import ParameterSource
 
+from coordinator.certificates import Certificates
+from coordinator.cli import config
+from coordinator.cli.remote import print_table
 from coordinator.cli.values import Address, Duration
 from coordinator.core.settings import Settings
 from coordinator.daemon import CannotStart, Daemon
 from coordinator.engine import Engine
 from coordinator.log import LogUnusable
 from coordinator.log.sqlite import SqliteLog
-from txcoord.grpc_link import DEFAULT_ADDRESS
+from coordinator.security import Auth, Security
+from txcoord import credentials, systemd
+from txcoord.addresses import DEFAULT_ADDRESS
 from txcoord.limits import MAX_TIMEOUT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,7 +34,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _DEV_TIMEOUT_S = 3600.0
 _TIMEOUT = Duration(MAX_TIMEOUT_S)
 _COUNT = click.IntRange(min=1)
-_LOOPBACK = Address(loopback_only=True)
+_ADDRESS = Address(to_bind=True)
+_PATH = click.Path(path_type=Path, readable=False)
 
 
 def _option(flag: str, help: str, *names: str, **keywords: Any) -> Callable[[F], F]:
@@ -43,12 +49,31 @@ def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> 
 
 
 @click.command()
-@_option("--listen", "Where gRPC is served.", default=DEFAULT_ADDRESS, type=_LOOPBACK)
-@_option("--http-listen", "Where HTTP is served.", default="127.0.0.1:7421", type=_LOOPBACK)
+@config.config_option
+@click.option("--check", is_flag=True, help="Check the options, print them, and exit.")
+@_option("--listen", "Where gRPC is served.", default=DEFAULT_ADDRESS, type=_ADDRESS)
+@_option("--http-listen", "Where HTTP is served.", default="127.0.0.1:7421", type=_ADDRESS)
 @_option(
     "--data-dir",
     "The folder of the decision log.  [default: $STATE_DIRECTORY, else ~/.local/state/txcoord]",
-    type=click.Path(path_type=Path, readable=False),
+    type=_PATH,
+    callback=lambda _, __, folder: (folder or _default_data_dir()).expanduser(),
+)
+@_option(
+    "--auth",
+    "When callers need tokens. auto is off loopback, or once one has been made.",
+    default="auto",
+    type=click.Choice([auth.value for auth in Auth], case_sensitive=False),
+)
+@_option("--tls-cert", "The certificate chain for both ports, in PEM form.", type=_PATH)
+@_option("--tls-key", "Its key.", type=_PATH)
+@_option("--tls-client-ca", "gRPC callers need a certificate from this authority.", type=_PATH)
+@_option("--allow-plaintext", "Serve off loopback without TLS.", is_flag=True)
+@_option(
+    "--http-host",
+    "A name besides localhost for HTTP on loopback, as behind a proxy. Repeat for more.",
+    multiple=True,
+    metavar="NAME",
 )
 @_option("--restored", "Declare that the log was put back from a copy.", is_flag=True)
 @_option("--dev", "Accept wiped participants, and allow for breakpoints.", is_flag=True)
@@ -75,23 +100,38 @@ def serve(
     /,
     listen: str,
     http_listen: str,
-    data_dir: Path | None,
+    data_dir: Path,
+    check: bool,
     restored: bool,
     grace_period_s: float,
     log_format: str,
     **settings: Any,
 ) -> None:
     """Run the coordinator. Each option is also a variable: --data-dir is TXCOORD_DATA_DIR."""
+    _configure_logs(log_format)
+    for variable, close in config.misspelt_variables(context.command, credentials.VARIABLES):
+        structlog.get_logger().warning("ignored a variable", variable=variable, did_you_mean=close)
+    protection = {name: settings.pop(name) for name in _SECURITY_OPTIONS}
+    try:
+        security = _security(data_dir, **protection)
+        security.auth_at({"--listen": listen, "--http-listen": http_listen}, dev=settings["dev"])
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     if settings["dev"]:
         for name in ("transaction_timeout_s", "prepare_timeout_s"):
             if context.get_parameter_source(name) is ParameterSource.DEFAULT:
                 settings[name] = _DEV_TIMEOUT_S
-    _configure_logs(log_format)
-    log = SqliteLog((data_dir or _default_data_dir()).expanduser())
+    if check:
+        print_table(
+            ["OPTION", "VALUE", "FROM"], config.describe(context, context.params | settings)
+        )
+        return
+    log = SqliteLog(data_dir)
 
     async def run() -> None:
         engine = Engine(log, Settings(**settings), restored=restored)
-        await _run_until_signalled(Daemon(engine, listen, http_listen, grace_period_s), str(log))
+        daemon = Daemon(engine, listen, http_listen, grace_period_s, security)
+        await _run_until_signalled(daemon, str(log))
 
     try:
         uvloop.run(run())
@@ -99,16 +139,50 @@ def serve(
         raise click.ClickException(str(error)) from None
 
 
+def serve_options(arguments: list[str]) -> dict[str, Any]:
+    """What `serve` would make of these arguments, its variables and its file."""
+    return serve.make_context("serve", arguments).params
+
+
+_SECURITY_OPTIONS = ("auth", "tls_cert", "tls_key", "tls_client_ca", "allow_plaintext", "http_host")
+
+
+def _security(
+    data_dir: Path,
+    auth: str,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    tls_client_ca: Path | None,
+    allow_plaintext: bool,
+    http_host: tuple[str, ...],
+) -> Security:
+    certificates = None
+    if tls_cert and tls_key:
+        certificates = Certificates(tls_cert, tls_key, tls_client_ca)
+    elif tls_cert or tls_key or tls_client_ca:
+        raise ValueError("TLS needs both --tls-cert and --tls-key.")
+    hosts = tuple(name for names in http_host for name in names.lower().replace(",", " ").split())
+    if odd := [name for name in hosts if "/" in name or ":" in name]:
+        raise ValueError(f"--http-host {odd[0]!r}: give only the name, with no scheme or port.")
+    return Security(Auth(auth), certificates, allow_plaintext, hosts, data_dir)
+
+
 async def _run_until_signalled(daemon: Daemon, log: str) -> None:
     logger, stop = structlog.get_logger(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with daemon:
+    async with systemd.watchdog(), daemon:
         # Start-up objects live for good, so the collector need not keep visiting them.
         gc.freeze()
         daemon.running.add_done_callback(lambda _: stop.set())
         logger.info("ready", address=daemon.address, http_address=daemon.http_address, log=log)
+        if daemon.gate.is_locked_out:
+            logger.warning(
+                "every caller needs a token, and there is none; run: txcoord token bootstrap"
+            )
+        systemd.notify(f"READY=1\nSTATUS=Serving on {daemon.address}")
         await stop.wait()
+        systemd.notify("STOPPING=1")
         logger.info("stopping")
     logger.info("stopped")
 
@@ -135,7 +209,12 @@ def _configure_logs(log_format: str) -> None:
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
-            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True)
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(),
+                repr_native_str=True,
+                # The default would print local variables, and so arguments and tokens.
+                exception_formatter=structlog.dev.plain_traceback,
+            )
             if is_text
             else structlog.processors.JSONRenderer(),
         ],

@@ -1,11 +1,10 @@
 """Option types: durations and addresses, as people type them."""
 
-import ipaddress
 import re
 
 import click
 
-from txcoord.grpc_link import join_address, split_address
+from txcoord.addresses import join_address, split_address
 
 _UNITS_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _PART = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(ms|s|m|h|d)\s*+")
@@ -43,8 +42,8 @@ class Duration(click.ParamType[float]):
 class Address(click.ParamType[str]):
     name = "host:port"
 
-    def __init__(self, *, loopback_only: bool = False) -> None:
-        self._loopback_only = loopback_only
+    def __init__(self, *, to_bind: bool = False) -> None:
+        self._to_bind = to_bind
 
     def convert(
         self, value: object, param: click.Parameter | None, ctx: click.Context | None
@@ -53,16 +52,5 @@ class Address(click.ParamType[str]):
             host, port = split_address(str(value))
         except ValueError as error:
             self.fail(str(error), param, ctx)
-        if self._loopback_only:
-            host = "127.0.0.1" if host == "localhost" else host
-            if not is_loopback(host):
-                message = f"{host!r} is not loopback, and the daemon has no authentication."
-                self.fail(message, param, ctx)
-        return join_address(host, port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+        # What the name resolves to is not ours to rely on.
+        return join_address("127.0.0.1" if self._to_bind and host == "localhost" else host, port)

@@ -5,12 +5,16 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
+from coordinator.core.access import ANONYMOUS, RULES, Principal
+from coordinator.core.audit import Audit
 from coordinator.core.clock import Clock
 from coordinator.core.confirmations import Confirmations
 from coordinator.core.deadlocks import Deadlocks
 from coordinator.core.deciding import Transactions
-from coordinator.core.effects import Caller, Effects, Lookups, ProtocolViolation
+from coordinator.core.effects import Caller, Effects, Impostor, Lookups, ProtocolViolation
+from coordinator.core.guard import ACTIONS, Guard
 from coordinator.core.history import History
+from coordinator.core.keyring import Keyring
 from coordinator.core.lifecycle import Lifecycle
 from coordinator.core.operator import Operator
 from coordinator.core.outside import OutsideCalls
@@ -33,6 +37,8 @@ class Core:
         self._stats = stats
         self.clock = clock = Clock(now_s, recovered.elapsed_ms)
         self.effects = effects = Effects()
+        self.audit = audit = Audit(recovered.entries, effects)
+        self.keyring = Keyring(recovered.entries, effects, audit)
         self.history = history = History(recovered, clock, effects, random)
         self.roster = roster = Roster(recovered.registrations, settings, effects, history)
         self.confirmations = confirmations = Confirmations(
@@ -50,8 +56,9 @@ class Core:
             settings, effects, history, roster, transactions, confirmations, outside, deadlocks
         )
         self.operator = Operator(
-            clock, effects, history, roster, transactions, confirmations, recovery
+            clock, effects, history, roster, transactions, confirmations, recovery, audit
         )
+        self._guard = Guard(history, transactions)
         self.sagas = sagas = Sagas(
             recovered,
             settings,
@@ -64,6 +71,7 @@ class Core:
             confirmations,
             transactions,
             lifecycle,
+            audit,
         )
         relay = Relay(effects, random, history, roster, transactions, lifecycle, outside)
         self._on_request: dict[str, Callable[[Caller, Any], None]] = {
@@ -113,14 +121,17 @@ class Core:
 
     # Clients
 
-    def on_request(self, peer: int, request: Request) -> None:
+    def on_request(self, peer: int, request: Request, who: Principal = ANONYMOUS) -> None:
         kind = request.WhichOneof("kind")
         if kind is None:
             self.effects.replies[peer].append(Reply(number=request.number))
             return
-        caller = Caller(peer, request.number, kind)
+        caller, message = Caller(peer, request.number, kind, who), getattr(request, kind)
         try:
-            self._on_request[kind](caller, getattr(request, kind))
+            # While the log has no token, every caller is anonymous and nothing has an owner.
+            if self.keyring.tokens or ACTIONS[kind] not in RULES:
+                self._guard.check(who, kind, message)
+            self._on_request[kind](caller, message)
         except Refused as refusal:
             self._stats.refusals[refusal.failure.reason] += 1
             self.effects.fail(caller, refusal.failure)
@@ -130,17 +141,21 @@ class Core:
 
     # Participants
 
-    def on_participant_batch(self, peer: int, batch: AttachRequest) -> None:
+    def on_participant_batch(
+        self, peer: int, batch: AttachRequest, who: Principal = ANONYMOUS
+    ) -> None:
         try:
             if attachment := self.roster.attachments.get(peer):
                 self.roster.advance(attachment, batch.position)
             for message in batch.messages:
-                self._dispatch(peer, message, batch.position)
+                self._dispatch(peer, message, batch.position, who)
+        except Impostor as refusal:
+            self.recovery.hang_up(peer, str(refusal), denied=True)
         except (ProtocolViolation, Refused) as violation:
             self.effects.notice("warning", "participant broke the protocol", cause=str(violation))
             self.recovery.hang_up(peer, str(violation))
 
-    def _dispatch(self, peer: int, message: FromParticipant, position: int) -> None:
+    def _dispatch(self, peer: int, message: FromParticipant, position: int, who: Principal) -> None:
         kind = message.WhichOneof("kind")
         if kind is None:
             return
@@ -148,6 +163,8 @@ class Core:
         if kind == "hello":
             if attachment is not None:
                 raise ProtocolViolation("Hello came twice.")
+            if who.identity not in ("", message.hello.name):
+                raise Impostor(f'The token is for participant "{who.identity}", not this one.')
             self.recovery.on_hello(peer, message.hello, position)
         elif attachment is None or not attachment.accepted:
             raise ProtocolViolation("Send Hello first, and wait for Welcome.")

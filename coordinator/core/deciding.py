@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from coordinator.core.access import unscoped
 from coordinator.core.clock import Clock
 from coordinator.core.confirmations import Confirmations
 from coordinator.core.effects import Effects, ProtocolViolation
@@ -191,6 +192,7 @@ class Transactions:
             transaction.results_json,
             transaction.operation_id,
             transaction.fingerprint,
+            identity=transaction.identity,
         )
         if not writers and transaction.operation_id is None:
             self.announce(decision)
@@ -265,7 +267,7 @@ class Transactions:
         self.open_bytes -= transaction.size_bytes
         for branch in transaction.branches.values():
             branch.attachment.member.load -= 1
-        self._history.remember(transaction.id, abort)
+        self._history.remember(transaction.id, abort, transaction.identity)
         if transaction.operation_id is not None:
             self.on_release(transaction)
 
@@ -306,6 +308,7 @@ class Transactions:
 
 
 def in_progress(operation_id: str) -> Failure:
+    operation_id = unscoped(operation_id)
     message = f'Another attempt at operation "{operation_id}" may be running. Ask again later.'
     return fail(reasons.REASON_OPERATION_IN_PROGRESS, message)
 

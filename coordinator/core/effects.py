@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from coordinator.core.access import ANONYMOUS, Principal
 from coordinator.core.records import Entry, Findings, Listing, LogWrite
 from txcoord.failures import Failure
 from txcoord.v1.coordinator_pb2 import Reply
@@ -17,6 +18,7 @@ class Caller(NamedTuple):
     peer: int
     number: int
     kind: str
+    who: Principal = ANONYMOUS
 
 
 class Notice(NamedTuple):
@@ -42,6 +44,10 @@ class BrokenInvariant(Exception):
 
 class ProtocolViolation(Exception):
     """A participant sent nonsense, and loses its stream."""
+
+
+class Impostor(ProtocolViolation):
+    """A participant gave a name that is not its token's."""
 
 
 class Effects:

@@ -80,7 +80,8 @@ class Externals:
             if context is not None and context.depth:
                 message = f"The calling method's transaction {transaction_id} has aborted."
                 raise Refused(reasons.REASON_ORPHAN_CALL, message)
-            self.history.remember(transaction_id, note_external(abort))
+            identity = self.history.identity_of_abort(transaction_id)
+            self.history.remember(transaction_id, note_external(abort), identity)
         self._put(transaction_id)
 
     def _put(self, transaction_id: str) -> None:

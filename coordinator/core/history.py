@@ -37,7 +37,7 @@ class History:
         self.epoch = recovered.epochs[-1]
         # Rises with each restore, whether it was declared or detected.
         self.gaps = sum(not epoch.whole for epoch in recovered.epochs)
-        # Ids that ended lately, each with its encoded abort, or nothing for a commit. An id that
+        # Ids that ended lately, each with its owner and abort, or nothing for a commit. An id that
         # has left both generations is stamped below the floor, so it can never start again.
         self._young: dict[str, bytes] = {}
         self._old: dict[str, bytes] = {}
@@ -66,8 +66,8 @@ class History:
             and ids.stamp_of(transaction_id) > self._clock.elapsed_ms
         )
 
-    def remember(self, transaction_id: str, abort: Failure | None) -> None:
-        entry = b"" if abort is None else abort.SerializeToString()
+    def remember(self, transaction_id: str, abort: Failure | None, identity: str = "") -> None:
+        entry = b"" if abort is None else identity.encode() + b"\0" + abort.SerializeToString()
         self._young[transaction_id] = entry
         self._young_bytes += _ENTRY_BYTES + len(entry)
         if self._young_bytes > GENERATION_BYTES and self._rotated_ms + 1 < self._clock.elapsed_ms:
@@ -75,7 +75,11 @@ class History:
 
     def recent_abort(self, transaction_id: str) -> Failure | None:
         entry = self._young.get(transaction_id) or self._old.get(transaction_id)
-        return Failure.FromString(entry) if entry else None
+        return Failure.FromString(entry.partition(b"\0")[2]) if entry else None
+
+    def identity_of_abort(self, transaction_id: str) -> str:
+        entry = self._young.get(transaction_id) or self._old.get(transaction_id) or b""
+        return entry.partition(b"\0")[0].decode()
 
     def verdict(self, transaction_id: str, findings: Findings) -> Verdict:
         if decision := findings.by_transaction.get(transaction_id):

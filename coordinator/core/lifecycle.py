@@ -5,6 +5,7 @@ from functools import partial
 from itertools import count
 
 from coordinator.core import methods
+from coordinator.core.access import scoped, unscoped
 from coordinator.core.clock import Clock
 from coordinator.core.deciding import Transactions, reported
 from coordinator.core.effects import Caller, Effects
@@ -145,6 +146,7 @@ class Lifecycle:
         self._transactions.check_room(size_bytes, options)
         transaction = self._transactions.add(transaction_id or self._history.new_id(), options)
         transaction.anonymous = not transaction_id
+        transaction.identity = caller.who.identity
         transaction.waiters.append(caller)
         return transaction
 
@@ -175,6 +177,7 @@ class Lifecycle:
         self._transactions.check_room(size_bytes, options)
         transaction = self._transactions.add(self._history.new_id(), options)
         transaction.waiters.append(caller)
+        transaction.identity = caller.who.identity
         transaction.one_round = one_round
         # No request of a client's has this one, so none can pass for the step.
         transaction.fingerprint = "saga"
@@ -194,7 +197,7 @@ class Lifecycle:
 
     def _claim(self, transaction: Transaction, operation_id: str) -> None:
         if operation_id:
-            self.operations.claim(transaction, operation_id)
+            self.operations.claim(transaction, scoped(transaction.identity, operation_id))
         else:
             self._start(transaction)
 
@@ -289,9 +292,9 @@ class Lifecycle:
         )
         rerun = self._transactions.add(self._history.new_id(), options)
         rerun.waiters, rerun.fingerprint = waiters, transaction.fingerprint
-        self.run_listed(
-            rerun, transaction.listed, transaction.size_bytes, transaction.operation_id or ""
-        )
+        rerun.identity = transaction.identity
+        operation_id = unscoped(transaction.operation_id or "")
+        self.run_listed(rerun, transaction.listed, transaction.size_bytes, operation_id)
 
     def on_commit(self, caller: Caller, request: wire.CommitRequest) -> None:
         transaction = self._transactions.open.get(request.transaction_id)

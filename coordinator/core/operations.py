@@ -7,6 +7,7 @@ from functools import partial
 
 import msgspec
 
+from coordinator.core.access import unscoped
 from coordinator.core.deciding import Transactions, in_progress
 from coordinator.core.effects import Effects
 from coordinator.core.records import Findings
@@ -104,5 +105,5 @@ class Operations:
 
 
 def conflict(operation_id: str) -> Failure:
-    message = f'Operation id "{operation_id}" is bound to a different request.'
+    message = f'Operation id "{unscoped(operation_id)}" is bound to a different request.'
     return fail(reasons.REASON_OPERATION_ID_CONFLICT, message)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from coordinator.core.audit import UNKNOWN_ACTOR, Actor, Audit
 from coordinator.core.clock import Clock
 from coordinator.core.confirmations import Confirmations
 from coordinator.core.deciding import Transactions
@@ -32,6 +33,7 @@ class Operator:
     transactions: Transactions
     confirmations: Confirmations
     recovery: Recovery
+    audit: Audit
     _resolving: set[str] = field(default_factory=set)
 
     def gauges(self) -> Gauges:
@@ -66,7 +68,7 @@ class Operator:
             )
         return response
 
-    def accept(self, name: str, done: Done) -> None:
+    def accept(self, name: str, done: Done, actor: Actor = UNKNOWN_ACTOR) -> None:
         member = self.roster.known(name)
         if not member.quarantined:
             raise limits.invalid(f'Participant "{name}" is not quarantined.')
@@ -79,10 +81,13 @@ class Operator:
         for candidate in candidates:
             if candidate.peer in self.roster.attachments:
                 self.recovery.welcome(candidate)
-        self.effects.notice("warning", "operator accepted a store", participant=name)
+        store_id = candidates[-1].hello.store_id
+        self.audit.record(actor, "participants accept", name, f"store {store_id}")
         self.effects.when_durable(lambda: done(None))
 
-    def resolve(self, transaction_id: str, commit: bool, done: Done) -> None:
+    def resolve(
+        self, transaction_id: str, commit: bool, done: Done, actor: Actor = UNKNOWN_ACTOR
+    ) -> None:
         limits.check_transaction_id(transaction_id)
         if transaction_id.startswith(self.history.epoch.epoch_id):
             raise limits.invalid(f"The log has the whole history of {transaction_id}.")
@@ -96,6 +101,7 @@ class Operator:
                 # Kept for good, since a branch may turn up at any later time.
                 decision = Decision(transaction_id, expires_ms=NEVER_MS, committed=commit)
                 self.effects.write.decisions.append(decision)
+                self.audit.record(actor, "resolve", transaction_id, "commit" if commit else "abort")
                 self.effects.when_durable(resolved)
             elif verdict is (Verdict.COMMITTED if commit else Verdict.ABORTED):
                 resolved()
@@ -106,9 +112,6 @@ class Operator:
 
         def resolved() -> None:
             self._resolving.discard(transaction_id)
-            self.effects.notice(
-                "warning", "operator resolved", transaction=transaction_id, commit=commit
-            )
             for member in self.roster.members.values():
                 member.in_doubt.pop(transaction_id, None)
                 for attachment in member.attachments:
@@ -119,7 +122,9 @@ class Operator:
 
         self.effects.find_transaction(transaction_id, found)
 
-    def clear_heuristic(self, transaction_id: str, done: Done) -> None:
+    def clear_heuristic(
+        self, transaction_id: str, done: Done, actor: Actor = UNKNOWN_ACTOR
+    ) -> None:
         heuristics = self.confirmations.heuristics
         found = [h for h in heuristics if h.transaction_id == transaction_id]
         if not found:
@@ -127,7 +132,7 @@ class Operator:
         for heuristic in found:
             del heuristics[heuristic]
         self.effects.write.cleared_heuristics.append(transaction_id)
-        self.effects.notice("warning", "operator cleared a heuristic", transaction=transaction_id)
+        self.audit.record(actor, "clear", transaction_id, ", ".join(h.participant for h in found))
         self.effects.when_durable(lambda: done(None))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from coordinator.core import externals
+from coordinator.core.access import Role, not_yours, scoped
 from coordinator.core.deciding import Transactions
 from coordinator.core.effects import Caller, Effects
 from coordinator.core.history import History, Verdict
@@ -19,6 +20,8 @@ from txcoord.v1 import coordinator_pb2 as wire
 # A commit, a definite abort, or a failure with OUTCOME_UNKNOWN.
 Ending = Decision | Failure
 
+_WORK = ("call", "issue_ticket")
+
 
 @dataclass
 class Outcomes:
@@ -26,6 +29,25 @@ class Outcomes:
     history: History
     transactions: Transactions
     operations: Operations
+
+    def _find_for(
+        self, caller: Caller, transaction_id: str, then: Callable[[Ending], None]
+    ) -> None:
+        """`find`, unless the transaction is another identity's. The caller is then refused."""
+
+        def found(ending: Ending) -> None:
+            if isinstance(ending, Decision):
+                identity = ending.identity
+            else:
+                identity = self.history.identity_of_abort(transaction_id)
+            # A method's late work learns why it is too late, which involves no result.
+            is_work = caller.who.role is Role.PARTICIPANT and caller.kind in _WORK
+            if is_work or caller.who.owns(identity):
+                then(ending)
+            else:
+                self.effects.fail(caller, not_yours(transaction_id).failure)
+
+        self.find(transaction_id, found)
 
     def find(self, transaction_id: str, then: Callable[[Ending], None]) -> None:
         """How a transaction that is not open ended. One that never started is barred."""
@@ -63,7 +85,7 @@ class Outcomes:
 
     def answer_late(self, caller: Caller, transaction_id: str) -> None:
         """Answers a request that names a transaction which is not open."""
-        self.find(transaction_id, partial(self._answer_late, caller))
+        self._find_for(caller, transaction_id, partial(self._answer_late, caller))
 
     def _answer_late(self, caller: Caller, ending: Ending) -> None:
         if isinstance(ending, Failure):
@@ -91,7 +113,7 @@ class Outcomes:
             else:
                 self.effects.fail(caller, in_use(transaction_id))
 
-        self.find(transaction_id, answer)
+        self._find_for(caller, transaction_id, answer)
 
     def on_query(self, caller: Caller, query: wire.GetOutcomeRequest) -> None:
         if bool(query.transaction_id) == bool(query.operation_id):
@@ -100,13 +122,14 @@ class Outcomes:
             raise Refused(reasons.REASON_OVERLOADED, "Too many questions await the log.")
         if operation_id := query.operation_id:
             limits.check_name(operation_id, "operation id")
+            operation_id = scoped(caller.who.identity, operation_id)
             was_pending = operation_id in self.operations.attempts
             found = partial(self._report_operation, caller, operation_id, was_pending)
             self.effects.find_operation(operation_id, found)
         elif query.transaction_id in self.transactions.open:
             self._reply(caller, wire.OUTCOME_PENDING, query.transaction_id)
         else:
-            self.find(query.transaction_id, partial(self._report, caller))
+            self._find_for(caller, query.transaction_id, partial(self._report, caller))
 
     def _report_operation(
         self, caller: Caller, operation_id: str, was_pending: bool, findings: Findings

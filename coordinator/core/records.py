@@ -21,6 +21,8 @@ class Decision(Struct, array_like=True):
     # In the log's elapsed time. None until every participant has acknowledged.
     expires_ms: int | None = None
     committed: bool = True
+    # Who may read it. Empty if it was begun without a token.
+    identity: str = ""
 
 
 class Registration(Struct, array_like=True):

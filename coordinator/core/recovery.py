@@ -71,9 +71,9 @@ class Recovery:
             if resume := member.parked.pop(key, None):
                 resume()
 
-    def hang_up(self, peer: int, message: str, position: int = 0) -> None:
+    def hang_up(self, peer: int, message: str, position: int = 0, denied: bool = False) -> None:
         self.on_detach(peer)
-        goodbye = wire.Goodbye(message=message, position=position)
+        goodbye = wire.Goodbye(message=message, position=position, denied=denied)
         self.effects.messages[peer].append(wire.ToParticipant(goodbye=goodbye))
         self.effects.hangups.append(peer)
 

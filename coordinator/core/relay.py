@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from coordinator.core import methods
+from coordinator.core import access, methods
 from coordinator.core.deciding import Transactions, reported
 from coordinator.core.effects import Caller, Effects, ProtocolViolation
 from coordinator.core.history import History
@@ -218,6 +218,9 @@ class Relay:
             self.effects.fail(caller, self._doom(transaction, refusal.failure))
             return
         tickets[ticket] = methods.narrow(transaction.context, request.context)
+        if caller.who.reach is not None:
+            transaction.limited_tickets = transaction.limited_tickets or {}
+            transaction.limited_tickets[ticket] = caller.who
         reply = wire.Reply(number=caller.number)
         reply.issue_ticket.header = ids.format_header(transaction.id, ticket)
         self.effects.replies[caller.peer].append(reply)
@@ -228,6 +231,9 @@ class Relay:
         if transaction is None or (join.ticket and join.ticket not in (transaction.tickets or ())):
             # A forged ticket must not disturb the transaction that it names.
             joined.failure.CopyFrom(self._unknown_ticket(join.transaction_id, transaction))
+        elif not join.ticket and not _takes_part(attachment.member.name, transaction):
+            # Knowing an id is no invitation.
+            joined.failure.CopyFrom(access.not_yours(transaction.id).failure)
         else:
             try:
                 if context := self._admit(transaction, attachment, join.ticket):
@@ -252,9 +258,16 @@ class Relay:
             if context is None:
                 message = "A txcoord-context header was used twice. Make one for each request."
                 raise Refused(reasons.REASON_ORPHAN_CALL, message)
+            issuer = (transaction.limited_tickets or {}).get(ticket)
+            if issuer is not None and attachment.member.name not in (issuer.reach or ()):
+                raise access.out_of_reach(issuer.identity, attachment.member.name)
         self._check_active(transaction)
         self._add_call(transaction, attachment)
         return context
+
+
+def _takes_part(name: str, transaction: Transaction) -> bool:
+    return transaction.identity in ("", name) or name in transaction.branches
 
 
 def _too_late(transaction_id: str) -> Failure:

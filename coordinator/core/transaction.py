@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
+from coordinator.core.access import Principal
 from coordinator.core.effects import BrokenInvariant, Caller
 from coordinator.core.roster import Attachment, Member
 from txcoord.v1.coordinator_pb2 import CallContext, MethodCall
@@ -79,9 +80,12 @@ class Transaction:
     phase: Phase = Phase.STARTING
     # What the caller asked for, or 0.
     timeout_s: float = 0.0
+    # Of the token that began it.
+    identity: str = ""
     # The client stream whose end aborts it, until commit is requested.
     owner: int | None = None
     size_bytes: int = 0
+    # Scoped to the identity.
     operation_id: str | None = None
     fingerprint: str | None = None
     waits_for_duplicate: bool = True
@@ -93,6 +97,8 @@ class Transaction:
     call_ids: set[str] | None = None
     # Each ticket's context, or None once it is used.
     tickets: dict[str, CallContext | None] | None = None
+    # The issuers of those tickets that may admit only some participants.
+    limited_tickets: dict[str, Principal] | None = None
     # Where it is parked: on a participant while STARTING.
     parked_on: Member | None = None
     listed: Sequence[MethodCall] = ()

@@ -6,6 +6,7 @@ from typing import Any
 
 from coordinator.engine import Engine
 from coordinator.epoch import Epoch, EpochEnded
+from coordinator.rpc.admission import admitted, refuse
 from coordinator.rpc.status import Context, abort_in_doubt, abort_with
 from txcoord.failures import fail, reasons
 from txcoord.grpc_link import GrpcLink
@@ -30,7 +31,7 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
                 await abort_in_doubt(context)
             epoch = await serving(engine, context)
             try:
-                reply = await epoch.ask(Request(**{kind: message}))
+                reply = await epoch.ask(Request(**{kind: message}), admitted.get())
             except EpochEnded:
                 await abort_in_doubt(context)
             except asyncio.CancelledError:
@@ -38,6 +39,8 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
                     _abandon(epoch, message.transaction_id)
                 raise
             if reply.HasField("failure"):
+                if reply.failure.reason == reasons.REASON_PERMISSION_DENIED:
+                    await refuse(context, reply.failure, message)
                 await abort_with(context, reply.failure)
             return getattr(reply, kind)
 
@@ -45,7 +48,7 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
 
     async def exchange(_: object, context: Context) -> None:
         await serving(engine, context)
-        await engine.serve_client(GrpcLink(context))
+        await engine.serve_client(GrpcLink(context), admitted.get())
 
     return {
         "Begin": unary("begin"),
@@ -62,12 +65,12 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
 def _abandon(epoch: Epoch, transaction_id: str) -> None:
     """A caller that gave up on a call cannot know what it did, so it must not commit (rule 8)."""
     cause = fail(reasons.REASON_ORPHAN_CALL, "The caller gave up on a call that was running.")
-    epoch.tell(Request(abort=AbortRequest(transaction_id=transaction_id, cause=cause)))
+    epoch.abandon(AbortRequest(transaction_id=transaction_id, cause=cause))
 
 
 def participants_handlers(engine: Engine) -> dict[str, Handler]:
     async def attach(_: object, context: Context) -> None:
         await serving(engine, context)
-        await engine.serve_participant(GrpcLink(context))
+        await engine.serve_participant(GrpcLink(context), admitted.get())
 
     return {"Attach": attach}

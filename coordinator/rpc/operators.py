@@ -8,6 +8,7 @@ from coordinator.core.core import Core
 from coordinator.core.operator import Done, Operator
 from coordinator.core.reconciling import Reconciling
 from coordinator.engine import Engine
+from coordinator.rpc.admission import actor
 from coordinator.rpc.clients import Handler, serving
 from coordinator.rpc.status import Context, abort_in_doubt, abort_with
 from txcoord.failures import Failure, Refused
@@ -49,15 +50,20 @@ def operator_handlers(engine: Engine) -> dict[str, Handler]:
         return (await serving(engine, context)).core.operator.participants()
 
     async def accept(request: wire.AcceptParticipantRequest, context: Context) -> object:
-        await change(context, lambda operator, done: operator.accept(request.name, done))
+        await change(context, lambda o, d: o.accept(request.name, d, actor(context)))
         return wire.AcceptParticipantResponse()
 
     async def resolve(request: wire.ResolveRequest, context: Context) -> object:
-        await change(context, lambda o, d: o.resolve(request.transaction_id, request.commit, d))
+        await change(
+            context,
+            lambda o, d: o.resolve(request.transaction_id, request.commit, d, actor(context)),
+        )
         return wire.ResolveResponse()
 
     async def clear(request: wire.ClearHeuristicRequest, context: Context) -> object:
-        await change(context, lambda o, d: o.clear_heuristic(request.transaction_id, d))
+        await change(
+            context, lambda o, d: o.clear_heuristic(request.transaction_id, d, actor(context))
+        )
         return wire.ClearHeuristicResponse()
 
     async def reconcile(request: wire.ReconcileRequest, context: Context) -> object:

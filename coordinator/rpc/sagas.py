@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from coordinator.core.audit import Actor
 from coordinator.core.sagas import Sagas
 from coordinator.engine import Engine
 from coordinator.epoch import EpochEnded
+from coordinator.rpc.admission import actor, admitted
 from coordinator.rpc.clients import Handler, serving
 from coordinator.rpc.operators import act
 from coordinator.rpc.status import Context, abort_in_doubt, abort_with
@@ -17,7 +19,7 @@ def saga_handlers(engine: Engine) -> dict[str, Handler]:
         async def handle(message: Any, context: Context) -> Any:
             epoch = await serving(engine, context)
             try:
-                reply = await epoch.ask(Request(**{kind: message}))
+                reply = await epoch.ask(Request(**{kind: message}), admitted.get())
             except EpochEnded:
                 await abort_in_doubt(context)
             if reply.HasField("failure"):
@@ -30,14 +32,19 @@ def saga_handlers(engine: Engine) -> dict[str, Handler]:
 
 
 def saga_operator_handlers(engine: Engine) -> dict[str, Handler]:
-    def handler(pick: Callable[[Sagas], Callable[[Any, Any], None]]) -> Handler:
+    def handler(pick: Callable[[Sagas], Callable[[Any, Any, Actor], None]]) -> Handler:
         async def handle(request: Any, context: Context) -> Any:
-            return await act(engine, context, lambda core, done: pick(core.sagas)(request, done))
+            by = actor(context)
+            return await act(engine, context, lambda c, done: pick(c.sagas)(request, done, by))
 
         return handle
 
+    async def list_sagas(request: Any, context: Context) -> Any:
+        who = admitted.get()
+        return await act(engine, context, lambda c, d: c.sagas.reports.on_list(request, d, who))
+
     return {
-        "ListSagas": handler(lambda sagas: sagas.reports.on_list),
+        "ListSagas": list_sagas,
         "RetrySaga": handler(lambda sagas: sagas.operator.retry),
         "ResumeSagas": handler(lambda sagas: sagas.operator.resume),
         "CancelSaga": handler(lambda sagas: sagas.operator.cancel),

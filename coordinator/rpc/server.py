@@ -6,15 +6,19 @@ from typing import Any
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from coordinator.certificates import Certificates
 from coordinator.engine import Engine
+from coordinator.gate import Gate
+from coordinator.rpc.access import access_handlers
+from coordinator.rpc.admission import guarded
 from coordinator.rpc.clients import Handler, coordinator_handlers, participants_handlers
 from coordinator.rpc.operators import operator_handlers
 from coordinator.rpc.sagas import saga_handlers, saga_operator_handlers
 from txcoord.grpc_link import KEEPALIVE_OPTIONS
-from txcoord.v1 import coordinator_pb2, operator_pb2, participant_pb2, saga_pb2
+from txcoord.v1 import access_pb2, coordinator_pb2, operator_pb2, participant_pb2, saga_pb2
 
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
@@ -23,10 +27,16 @@ _OPTIONS = (
     # By default a second daemon would share the port in silence.
     ("grpc.so_reuseport", 0),
 )
+# By whether the requests, and the responses, are streams.
+_SHAPES: dict[tuple[bool, bool], Any] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
 
 
 class RpcServer:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, gate: Gate) -> None:
         self._engine = engine
         self._server = grpc.aio.server(options=_OPTIONS)
         services = {
@@ -35,21 +45,29 @@ class RpcServer:
             operator_pb2.DESCRIPTOR.services_by_name["Operator"]: operator_handlers,
             saga_pb2.DESCRIPTOR.services_by_name["Sagas"]: saga_handlers,
             saga_pb2.DESCRIPTOR.services_by_name["SagaOperator"]: saga_operator_handlers,
+            access_pb2.DESCRIPTOR.services_by_name["Access"]: access_handlers,
         }
-        self._server.add_generic_rpc_handlers(
-            [_service(service, handlers(engine)) for service, handlers in services.items()]
-        )
         self._names = [service.full_name for service in services]
         self._health = health.aio.HealthServicer()
         self._reports: set[asyncio.Task[None]] = set()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        handlers = {service: make(engine) for service, make in services.items()}
+        names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        for module, servicer in (
+            (health_pb2, self._health),
+            (reflection_pb2, reflection.aio.ReflectionServicer(names)),
+        ):
+            [service] = module.DESCRIPTOR.services_by_name.values()
+            handlers[service] = {m.name: getattr(servicer, m.name) for m in service.methods}
+        self._server.add_generic_rpc_handlers(
+            [_service(service, own, gate) for service, own in handlers.items()]
         )
 
-    async def start(self, address: str) -> int:
+    async def start(self, address: str, certificates: Certificates | None) -> int:
         """Returns the port. Raises RuntimeError if the address cannot be bound."""
-        port = self._server.add_insecure_port(address)
+        if certificates is None:
+            port = self._server.add_insecure_port(address)
+        else:
+            port = self._server.add_secure_port(address, certificates.grpc_credentials())
         await self._report_health()
         await self._server.start()
         return port
@@ -69,16 +87,13 @@ class RpcServer:
         await self._server.stop(grace=1)
 
 
-def _service(service: ServiceDescriptor, handlers: dict[str, Handler]) -> grpc.GenericRpcHandler:
+def _service(
+    service: ServiceDescriptor, handlers: dict[str, Handler], gate: Gate
+) -> grpc.GenericRpcHandler:
     methods = {}
     for method in service.methods:
-        make: Any = (
-            grpc.stream_stream_rpc_method_handler
-            if method.client_streaming
-            else grpc.unary_unary_rpc_method_handler
-        )
-        methods[method.name] = make(
-            handlers[method.name],
+        methods[method.name] = _SHAPES[method.client_streaming, method.server_streaming](
+            guarded(gate, method, handlers[method.name]),
             request_deserializer=GetMessageClass(method.input_type).FromString,
             response_serializer=GetMessageClass(method.output_type).SerializeToString,
         )

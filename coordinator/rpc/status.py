@@ -16,6 +16,8 @@ _CODES = {
     reasons.REASON_UNKNOWN_METHOD: grpc.StatusCode.NOT_FOUND,
     reasons.REASON_UNKNOWN_TICKET: grpc.StatusCode.NOT_FOUND,
     reasons.REASON_UNKNOWN_SAGA: grpc.StatusCode.NOT_FOUND,
+    reasons.REASON_UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    reasons.REASON_PERMISSION_DENIED: grpc.StatusCode.PERMISSION_DENIED,
     reasons.REASON_OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     reasons.REASON_NOT_SERVING: grpc.StatusCode.UNAVAILABLE,
     reasons.REASON_OPERATION_IN_PROGRESS: grpc.StatusCode.UNAVAILABLE,
@@ -24,7 +26,7 @@ _CODES = {
 }
 
 
-async def abort_with(context: Context, failure: Failure) -> NoReturn:
+async def abort_with(context: Context, failure: Failure, *, in_doubt: bool = False) -> NoReturn:
     # With no ErrorInfo, the status means in doubt.
     if failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
         await context.abort(grpc.StatusCode.NOT_FOUND, failure.message)
@@ -33,6 +35,8 @@ async def abort_with(context: Context, failure: Failure) -> NoReturn:
         if is_abort(failure)
         else _CODES.get(failure.reason, grpc.StatusCode.FAILED_PRECONDITION)
     )
+    if in_doubt:
+        await context.abort(code, failure.message)
     metadata = {
         "retryable": str(failure.retryable).lower(),
         "transaction_id": failure.transaction_id,

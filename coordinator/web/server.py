@@ -5,7 +5,11 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
 from coordinator.engine import Engine
+from coordinator.gate import Gate
+from coordinator.security import Security
 from coordinator.web.metrics import EngineCollector
+from coordinator.web.protection import protect, server_logger
+from txcoord.addresses import is_loopback
 
 
 class WebServer:
@@ -14,16 +18,19 @@ class WebServer:
         self._registry = CollectorRegistry()
         self._registry.register(EngineCollector(engine))
         ProcessCollector(registry=self._registry)
-        app = web.Application()
+        self.app = app = web.Application()
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/readyz", self._readiness)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        self._runner = web.AppRunner(app, access_log=None, logger=server_logger, shutdown_timeout=1)
 
-    async def start(self, host: str, port: int) -> int:
+    async def start(self, host: str, port: int, gate: Gate, security: Security) -> int:
         """Returns the port. Raises OSError if the address cannot be bound."""
+        # Elsewhere every page needs a token, which a browser never sends under another name.
+        protect(self.app, gate, security.http_hosts if is_loopback(host) else None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port).start()
+        context = security.certificates.http_context() if security.certificates else None
+        await web.TCPSite(self._runner, host, port, ssl_context=context).start()
         return int(self._runner.addresses[0][1])
 
     async def stop(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 
 from coordinator.core import methods
+from coordinator.core.access import ANONYMOUS, Principal
 from coordinator.engine import Engine
 from txcoord.failures import Failure, Refused, fail, reasons
 from txcoord.link import Link
@@ -28,8 +29,8 @@ class Fault:
 class FaultyEngine(Engine):
     faults: list[Fault]
 
-    async def serve_client(self, link: ClientLink) -> None:
-        await super().serve_client(_FaultyLink(link, self))
+    async def serve_client(self, link: ClientLink, who: Principal = ANONYMOUS) -> None:
+        await super().serve_client(_FaultyLink(link, self), who)
 
     def take_fault(self, request: wire.Request) -> tuple[Fault, str] | None:
         """The oldest fault that is not spent, and the transaction, if this asks for a commit."""

@@ -9,12 +9,16 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from txcoord import forking
-from txcoord.link import In, Link, LinkClosed, Out
+from txcoord import forking, pem
+from txcoord.addresses import DEFAULT_ADDRESS, join_address, split_address
+from txcoord.credentials import Credentials, Tls
+from txcoord.failures import fail, reasons
+from txcoord.link import In, Link, LinkClosed, LinkRefused, Out
 from txcoord.v1 import coordinator_pb2, participant_pb2
 
-DEFAULT_ADDRESS = "127.0.0.1:7420"
 CONNECT_TIMEOUT_S = 3.0
+# In the initial metadata of a stream whose caller has passed the gate.
+ADMITTED = "txcoord-admitted"
 
 # Without these a frozen idle peer is never noticed.
 KEEPALIVE_OPTIONS = (
@@ -33,26 +37,14 @@ _CHANNEL_OPTIONS = (
     # A shared connection would bring along another channel's reconnect back-off.
     ("grpc.use_local_subchannel_pool", 1),
 )
-_ADDRESS = re.compile(r"(?P<host>[\w.:%-]+|\[[\w.:%-]+\]):(?P<port>[0-9]{1,5})")
 _EXCHANGE = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name["Exchange"]
 _ATTACH = participant_pb2.DESCRIPTOR.services_by_name["Participants"].methods_by_name["Attach"]
 
 
-def split_address(address: str) -> tuple[str, int]:
-    """Host and port. Raises ValueError."""
-    match = _ADDRESS.fullmatch(address.strip().lower())
-    if match is None or int(match["port"]) > 65535:
-        raise ValueError(f"{address!r} is not an address. Write host:port, like {DEFAULT_ADDRESS}.")
-    return match["host"].strip("[]"), int(match["port"])
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
+    """Each call must still be given `credentials.metadata()`. Raises ValueError."""
     forking.note_dial()
-    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    return (credentials or Credentials()).channel(address, _CHANNEL_OPTIONS)
 
 
 def bind(channel: grpc.aio.Channel, method: MethodDescriptor) -> Any:
@@ -104,11 +96,15 @@ def _closed(error: Exception) -> LinkClosed:
 class GrpcDialer:
     """Dials the given addresses in turn, each time on a new channel."""
 
-    def __init__(self, address: str | None = None, token: str | None = None) -> None:
+    def __init__(
+        self,
+        address: str | None = None,
+        token: pem.File | None = None,
+        tls: Tls | bool | None = None,
+    ) -> None:
         address = address or os.environ.get("TXCOORD_ADDRESS", "").strip() or DEFAULT_ADDRESS
-        token = (token or os.environ.get("TXCOORD_TOKEN", "")).strip()
         self._addresses = [join_address(*split_address(a)) for a in address.strip(", ").split(",")]
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._credentials = Credentials(token, tls)
         self._dials = 0
 
     def __str__(self) -> str:
@@ -125,19 +121,51 @@ class GrpcDialer:
         return await self._dial(_ATTACH)
 
     async def _dial(self, method: MethodDescriptor) -> GrpcLink[Any, Any]:
-        channel = open_channel(self._addresses[self._dials % len(self._addresses)])
+        address = self._addresses[self._dials % len(self._addresses)]
         self._dials += 1
         try:
+            metadata = self._credentials.metadata()
+            channel = open_channel(address, self._credentials)
+        except ValueError as error:
+            # Its file may be in the middle of a rotation.
+            raise LinkClosed(str(error)) from None
+        try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                state = channel.get_state(try_to_connect=True)
-                while state is not grpc.ChannelConnectivity.READY:
-                    if state is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-                        raise LinkClosed("cannot connect")
-                    await channel.wait_for_state_change(state)
-                    state = channel.get_state(try_to_connect=True)
+                call = bind(channel, method)(metadata=metadata)
+                if ADMITTED not in await call.initial_metadata():
+                    raise await self._turned_away(call, address)
         except BaseException as error:
             await channel.close()
             if isinstance(error, TimeoutError):
                 raise LinkClosed("no answer") from None
             raise
-        return GrpcLink(bind(channel, method)(metadata=self._metadata), channel)
+        return GrpcLink(call, channel)
+
+    async def _turned_away(self, call: Any, address: str) -> LinkClosed:
+        code, details = await call.code(), await call.details() or ""
+        if reason := _REFUSALS.get(code):
+            return LinkRefused(fail(reason, details))
+        return LinkClosed(connection_fault(details, self._credentials.uses_tls(address)))
+
+
+_REFUSALS = {
+    grpc.StatusCode.UNAUTHENTICATED: reasons.REASON_UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED: reasons.REASON_PERMISSION_DENIED,
+}
+
+
+def connection_fault(details: str, uses_tls: bool) -> str:
+    """gRPC's account of a failed connection, in terms of what to change."""
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return "its certificate is not trusted, or has expired; see TXCOORD_CA_FILE"
+    if re.search("hostname verification|not in peer certificate", details, re.IGNORECASE):
+        return "its certificate is for another name; see TXCOORD_SERVER_NAME"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "it does not speak TLS; TXCOORD_TLS=off asks for plaintext"
+    if re.search(
+        "Socket closed|reset by peer|Broken pipe|End of TCP|alert", details, re.IGNORECASE
+    ):
+        if uses_tls:
+            return "it hung up, and may need another client certificate; see TXCOORD_CERT_FILE"
+        return "it hung up, and may need TLS; see TXCOORD_CA_FILE"
+    return "cannot connect"

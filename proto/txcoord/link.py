@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
+from txcoord.failures import Failure
 from txcoord.limits import BATCH_BYTES, MAX_BACKLOG_BYTES
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse
 from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse
@@ -23,6 +24,14 @@ _FRAMING_BYTES = 5
 
 class LinkClosed(Exception):
     """The link is down. What was sent last may or may not have arrived."""
+
+
+class LinkRefused(LinkClosed):
+    """The coordinator does not accept the caller's token. Nothing was sent."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
 class Link(Protocol[Out_contra, In_co]):

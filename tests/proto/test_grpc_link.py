@@ -9,7 +9,7 @@ import pytest
 from coordinator.rpc.server import RpcServer
 from tests.contracts.link import LinkContract, replies, requests
 from tests.support.waiting import until
-from txcoord.grpc_link import GrpcDialer, GrpcLink, split_address
+from txcoord.grpc_link import ADMITTED, GrpcDialer, GrpcLink, split_address
 from txcoord.limits import BATCH_BYTES
 from txcoord.link import LinkClosed, Stream
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
@@ -34,6 +34,7 @@ async def ends():
 
     class Servicer(CoordinatorServicer):
         async def Exchange(self, _, context):
+            await context.send_initial_metadata(((ADMITTED, "1"),))
             accepted.set_result(link := Served(context))
             await link.closed.wait()
 
@@ -75,7 +76,7 @@ async def test_even_empty_messages_fill_a_batch(ends):
 
 async def test_a_second_server_cannot_share_the_port(world):
     with pytest.raises(RuntimeError, match="bind"):
-        await RpcServer(world.daemon.engine).start(world.address)
+        await RpcServer(world.daemon.engine, world.daemon.gate).start(world.address, None)
 
 
 async def test_dialling_a_daemon_that_has_stopped_fails(world):

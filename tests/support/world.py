@@ -7,6 +7,7 @@ from coordinator.core.settings import Settings
 from coordinator.daemon import Daemon
 from coordinator.engine import Engine
 from coordinator.log.sqlite import SqliteLog
+from coordinator.security import Security
 from participant_sdk import Client, Participant, StateStore, TransactionOption
 from tests.support.waiting import until
 
@@ -23,6 +24,7 @@ class World:
         self.folder = folder
         self.address = "127.0.0.1:0"
         self.daemon = None
+        self.security = Security()
         self._participants = []
         self._stack = contextlib.AsyncExitStack()
 
@@ -35,7 +37,8 @@ class World:
         await self.stop_daemon()
         log = log or SqliteLog(self.folder / "log")
         engine = Engine(log, Settings(**settings), restored=restored)
-        self.daemon = await Daemon(engine, self.address, "127.0.0.1:0", grace_s=0).__aenter__()
+        daemon = Daemon(engine, self.address, "127.0.0.1:0", grace_s=0, security=self.security)
+        self.daemon = await daemon.__aenter__()
         self.address = self.daemon.address
 
     async def stop_daemon(self):

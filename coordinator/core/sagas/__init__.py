@@ -5,6 +5,7 @@
 
 from random import Random
 
+from coordinator.core.audit import Audit
 from coordinator.core.clock import Clock
 from coordinator.core.confirmations import Confirmations
 from coordinator.core.deciding import Transactions
@@ -38,6 +39,7 @@ class Sagas:
         confirmations: Confirmations,
         transactions: Transactions,
         lifecycle: Lifecycle,
+        audit: Audit,
     ) -> None:
         self.timers = timers = Timers(clock)
         self.table = table = Table(recovered, settings, clock, effects, history)
@@ -60,6 +62,6 @@ class Sagas:
         self.admission = Admission(
             settings, clock, effects, random, roster, transactions, timers, table, lanes, runner
         )
-        self.operator = SagaOperator(clock, effects, roster, table, runner)
+        self.operator = SagaOperator(clock, effects, roster, table, runner, audit)
         for saga in list(table.unfinished.values()):
             runner.proceed(saga)

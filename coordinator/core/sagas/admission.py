@@ -8,6 +8,7 @@ from random import Random
 import msgspec
 
 from coordinator.core import methods
+from coordinator.core.access import scoped, unscoped
 from coordinator.core.clock import Clock
 from coordinator.core.deciding import Transactions, reported
 from coordinator.core.effects import Caller, Effects
@@ -38,6 +39,7 @@ class Start:
     """A request, from its arrival until its answer."""
 
     caller: Caller
+    # Scoped to the caller's identity.
     operation_id: str
     fingerprint: str
     steps: list[Step]
@@ -190,13 +192,14 @@ class Admission:
         now_ms = self.clock.elapsed_ms
         saga = Saga(
             ids.new_saga_id(now_ms, self.random),
-            start.operation_id,
+            unscoped(start.operation_id),
             start.fingerprint,
             start.steps,
             now_ms,
             start.timeout_ms,
             now_ms + start.timeout_ms,
             self.table.gaps,
+            identity=start.caller.who.identity,
         )
         # Its first step may start at once: log writes are ordered, so nothing of it can last
         # unless this does.
@@ -244,7 +247,8 @@ def _parse(caller: Caller, request: wire.StartSagaRequest) -> Start:
         undoing = msgspec.json.encode([(step.compensate, step.query) for step in steps])
         digest = fingerprint(calls, undoing.decode())
     timeout_ms = request.timeout_ms or round(limits.DEFAULT_SAGA_TIMEOUT_S * 1000)
-    return Start(caller, request.operation_id, digest, steps, timeout_ms, size_bytes)
+    operation_id = scoped(caller.who.identity, request.operation_id)
+    return Start(caller, operation_id, digest, steps, timeout_ms, size_bytes)
 
 
 def _parse_step(index: int, step: wire.SagaStep) -> Step:

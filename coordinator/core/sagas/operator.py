@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from coordinator.core.audit import UNKNOWN_ACTOR, Actor, Audit
 from coordinator.core.clock import Clock
 from coordinator.core.effects import Effects
 from coordinator.core.roster import Roster
@@ -23,18 +24,26 @@ class SagaOperator:
     roster: Roster
     table: Table
     runner: Runner
+    audit: Audit
 
     def retry(
-        self, request: wire.RetrySagaRequest, done: Callable[[wire.RetrySagaResponse], None]
+        self,
+        request: wire.RetrySagaRequest,
+        done: Callable[[wire.RetrySagaResponse], None],
+        actor: Actor = UNKNOWN_ACTOR,
     ) -> None:
         saga = self._unfinished(request.saga_id)
         if self.table.is_paused(saga):
             raise limits.invalid(f"Saga {saga.id} is paused. Run: txcoord sagas resume {saga.id}")
         self.runner.proceed(saga)
-        done(wire.RetrySagaResponse())
+        self.audit.record(actor, "sagas retry", saga.id)
+        self.effects.when_durable(lambda: done(wire.RetrySagaResponse()))
 
     def resume(
-        self, request: wire.ResumeSagasRequest, done: Callable[[wire.ResumeSagasResponse], None]
+        self,
+        request: wire.ResumeSagasRequest,
+        done: Callable[[wire.ResumeSagasResponse], None],
+        actor: Actor = UNKNOWN_ACTOR,
     ) -> None:
         if request.all == bool(request.saga_id):
             raise limits.invalid("Name one saga, or ask for all.")
@@ -46,13 +55,14 @@ class SagaOperator:
         for saga in paused:
             self._unpause(saga)
             self.runner.changed(saga)
-        self.effects.notice("warning", "operator resumed sagas", count=len(paused))
+        self.audit.record(actor, "sagas resume", request.saga_id or "all", f"{len(paused)} resumed")
         self.effects.when_durable(lambda: done(wire.ResumeSagasResponse(count=len(paused))))
 
     def cancel(
         self,
         request: wire.CancelSagaRequest,
         done: Callable[[wire.CancelSagaResponse | Failure], None],
+        actor: Actor = UNKNOWN_ACTOR,
     ) -> None:
         def check(saga: Saga) -> None:
             if saga.is_compensating:
@@ -67,7 +77,7 @@ class SagaOperator:
         def change(saga: Saga) -> None:
             self._unpause(saga)
             saga.turn_back(Error(saga.index, "CANCELLED", "An operator cancelled the saga."))
-            self.effects.notice("warning", "operator cancelled a saga", saga=saga.id)
+            self.audit.record(actor, "sagas cancel", saga.id)
 
         self._change(request.saga_id, check, change, lambda f: done(f or wire.CancelSagaResponse()))
 
@@ -75,6 +85,7 @@ class SagaOperator:
         self,
         request: wire.MarkStepDoneRequest,
         done: Callable[[wire.MarkStepDoneResponse | Failure], None],
+        actor: Actor = UNKNOWN_ACTOR,
     ) -> None:
         result_json = request.result_json or "null"
         limits.check_size(len(result_json.encode()), "The result")
@@ -89,8 +100,8 @@ class SagaOperator:
 
         def change(saga: Saga) -> None:
             saga.advance(result_json, self.clock.elapsed_ms)
-            event = "operator marked a step as done"
-            self.effects.notice("warning", event, saga=saga.id, step=request.step)
+            what = "the compensation of step" if request.compensation else "step"
+            self.audit.record(actor, "sagas mark-done", saga.id, f"{what} {request.step}")
 
         self._change(
             request.saga_id, check, change, lambda f: done(f or wire.MarkStepDoneResponse())

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from coordinator.core.access import ANONYMOUS, Principal, Role, denied, scoped, unscoped
 from coordinator.core.clock import Clock
 from coordinator.core.effects import Caller, Effects
 from coordinator.core.records import Entry, Listing
@@ -60,7 +61,7 @@ class Reports:
         if request.wait_ms and self._waiter_count >= MAX_SAGA_WAITERS:
             message = f"The limit of {MAX_SAGA_WAITERS:,} callers who wait for sagas is reached."
             raise Refused(reasons.REASON_OVERLOADED, message)
-        name = request.saga_id or ALIAS_PREFIX + request.operation_id
+        name = request.saga_id or ALIAS_PREFIX + scoped(caller.who.identity, request.operation_id)
         wait_s = min(request.wait_ms / 1000, MAX_SAGA_WAIT_S)
         question = Question(caller, name, request.brief, wait_s)
         if not self._wait(question, request.saga_id):
@@ -72,7 +73,7 @@ class Reports:
 
     def _wait(self, question: Question, saga_id: str) -> bool:
         saga = self.table.unfinished.get(saga_id)
-        if saga is None or not question.wait_s:
+        if saga is None or not question.wait_s or _is_stranger(question.caller.who, saga):
             return False
         self._waiters.setdefault(saga, {})[question] = None
         self._waiter_count += 1
@@ -97,18 +98,23 @@ class Reports:
 
     def _found(self, question: Question, entry: Entry | None) -> None:
         if entry is None:
-            failure = unknown_saga(question.name.removeprefix(ALIAS_PREFIX)).failure
+            failure = unknown_saga(unscoped(question.name.removeprefix(ALIAS_PREFIX))).failure
             self.effects.fail(question.caller, failure)
         elif not self._wait(question, entry.key):
             self._answer(question, decode(entry.body))
 
     def _answer(self, question: Question, saga: Saga) -> None:
+        if _is_stranger(question.caller.who, saga):
+            refusal = denied(f"Saga {saga.id} belongs to another identity.")
+            self.effects.fail(question.caller, refusal.failure)
+            return
         reply = Reply(number=question.caller.number)
         report = reply.get_saga.saga
         self._summarise(saga, report)
         report.results_json.extend(saga.results_json)
         if not question.brief:
             _add_details(saga, report)
+        _withhold(question.caller.who, saga, report)
         self.effects.replies[question.caller.peer].append(reply)
 
     def _summarise(self, saga: Saga, report: wire.Saga) -> None:
@@ -139,7 +145,10 @@ class Reports:
     # Many
 
     def on_list(
-        self, request: wire.ListSagasRequest, done: Callable[[wire.ListSagasResponse], None]
+        self,
+        request: wire.ListSagasRequest,
+        done: Callable[[wire.ListSagasResponse], None],
+        who: Principal = ANONYMOUS,
     ) -> None:
         if request.limit > _MAX_LISTED:
             raise limits.invalid(f"A listing holds at most {_MAX_LISTED:,} sagas.")
@@ -160,6 +169,7 @@ class Reports:
             for saga in heapq.nlargest(limit + 1, wanted, key=lambda saga: saga.id):
                 report = reports[saga.id] = wire.Saga()
                 self._summarise(saga, report)
+                _withhold(who, saga, report)
             newest = [reports[saga_id] for saga_id in sorted(reports, reverse=True)]
             done(wire.ListSagasResponse(sagas=newest[:limit], more=len(newest) > limit))
 
@@ -169,7 +179,7 @@ class Reports:
     def _outline(self, entry: Entry) -> wire.Saga:
         return wire.Saga(
             saga_id=entry.key,
-            operation_id=(entry.alias or "").removeprefix(ALIAS_PREFIX),
+            operation_id=unscoped((entry.alias or "").removeprefix(ALIAS_PREFIX)),
             status=_STATUS_OF_KIND[entry.kind],
             age_ms=max(0, self.clock.elapsed_ms - ids.stamp_of_saga(entry.key)),
         )
@@ -178,6 +188,28 @@ class Reports:
 def unknown_saga(name: str) -> Refused:
     message = f'There is no saga "{name}". It never started, or its retention is over.'
     return Refused(reasons.REASON_UNKNOWN_SAGA, message)
+
+
+def _is_stranger(who: Principal, saga: Saga) -> bool:
+    return who.role in (Role.CLIENT, Role.PARTICIPANT) and not who.owns(saga.identity)
+
+
+def _withhold(who: Principal, saga: Saga, report: wire.Saga) -> None:
+    """Leaves an operator how the saga stands. Only an admin reads errors, which may quote data."""
+    if who.role is not Role.MONITOR and who.owns(saga.identity):
+        return
+    del report.results_json[:]
+    for step in report.steps:
+        step.arguments_json = ""
+    for event in report.history:
+        event.result_json = ""
+    if who.role is Role.ADMIN:
+        return
+    for error in (report.cause, *(event.error for event in report.history)):
+        if error.message:
+            error.message = ""
+    if report.HasField("next") and saga.history and (last := saga.history[-1].error):
+        report.next.obstacle = report.next.obstacle.removesuffix(f": {last.message}")
 
 
 def _add_details(saga: Saga, report: wire.Saga) -> None:

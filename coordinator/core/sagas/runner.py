@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from random import Random
 
+from coordinator.core.access import Principal, Role
 from coordinator.core.clock import Clock
 from coordinator.core.confirmations import Confirmations
 from coordinator.core.deciding import Transactions
@@ -136,7 +137,8 @@ class Runner:
         number = next(self._numbers)
         attempt = Attempt(saga, self.clock, self.table, self._ages.pop(saga, 0))
         self.attempts[saga] = self._by_number[number] = attempt
-        call, caller = attempt.call, Caller(PEER, number, "transact")
+        call = attempt.call
+        caller = Caller(PEER, number, "transact", Principal(saga.identity, Role.CLIENT))
         self.lanes.count_running(call.participant, 1)
         try:
             self.lifecycle.run_step(

@@ -58,6 +58,8 @@ class Saga(Struct, omit_defaults=True, eq=False):
     deadline_ms: int
     # `History.gaps` when it was started or resumed. Any other count pauses it.
     gaps: int
+    # Of the token that started it. Its steps run as that identity.
+    identity: str = ""
     # Of the steps that have committed.
     results_json: list[str] = []
     history: list[Event] = []

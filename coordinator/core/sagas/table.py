@@ -2,6 +2,7 @@
 
 import msgspec
 
+from coordinator.core.access import scoped
 from coordinator.core.clock import Clock
 from coordinator.core.effects import Effects
 from coordinator.core.history import History
@@ -69,7 +70,8 @@ class Table:
         if saga.is_finished:
             kind = FINISHED_KINDS[self.status(saga)]
             expires_ms = self._clock.elapsed_ms + self._retention_ms
-        alias = ALIAS_PREFIX + saga.operation_id if saga.operation_id else None
+        operation_id = scoped(saga.identity, saga.operation_id)
+        alias = ALIAS_PREFIX + operation_id if operation_id else None
         self._effects.put_entry(Entry(saga.id, kind, body.decode(), expires_ms, alias))
 
     def remove(self, saga: Saga) -> None:

@@ -90,6 +90,12 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """NOT_FOUND: nobody issued that ticket, or its `IssueTicket` is still on the way."""
     REASON_UNKNOWN_SAGA: _Reason.ValueType  # 113
     """NOT_FOUND: no such saga started, or its retention is over."""
+    REASON_UNAUTHENTICATED: _Reason.ValueType  # 114
+    """UNAUTHENTICATED: the token is missing, wrong or revoked. This and the next have no ErrorInfo if
+    the request names a transaction, since an earlier request may have committed it.
+    """
+    REASON_PERMISSION_DENIED: _Reason.ValueType  # 115
+    """PERMISSION_DENIED: the token's role or limit forbids it, or it concerns another identity's work."""
     REASON_OUTCOME_UNKNOWN: _Reason.ValueType  # 200
     """The request did nothing, but its transaction id may have committed: the history is pruned or
     missing, or another request used the id. NOT_FOUND, with no ErrorInfo, because it is in doubt.
@@ -167,6 +173,12 @@ REASON_UNKNOWN_TICKET: Reason.ValueType  # 112
 """NOT_FOUND: nobody issued that ticket, or its `IssueTicket` is still on the way."""
 REASON_UNKNOWN_SAGA: Reason.ValueType  # 113
 """NOT_FOUND: no such saga started, or its retention is over."""
+REASON_UNAUTHENTICATED: Reason.ValueType  # 114
+"""UNAUTHENTICATED: the token is missing, wrong or revoked. This and the next have no ErrorInfo if
+the request names a transaction, since an earlier request may have committed it.
+"""
+REASON_PERMISSION_DENIED: Reason.ValueType  # 115
+"""PERMISSION_DENIED: the token's role or limit forbids it, or it concerns another identity's work."""
 REASON_OUTCOME_UNKNOWN: Reason.ValueType  # 200
 """The request did nothing, but its transaction id may have committed: the history is pruned or
 missing, or another request used the id. NOT_FOUND, with no ErrorInfo, because it is in doubt.

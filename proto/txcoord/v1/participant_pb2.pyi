@@ -572,7 +572,9 @@ class Join(google.protobuf.message.Message):
     number: builtins.int
     transaction_id: builtins.str
     ticket: builtins.str
-    """From the `txcoord-context` header. Empty only if the caller is this very process."""
+    """From the `txcoord-context` header. Empty only if the caller is this very process, and then
+    PERMISSION_DENIED unless the transaction is this participant's own or has a branch here.
+    """
     def __init__(
         self,
         *,
@@ -678,8 +680,11 @@ class Goodbye(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGE_FIELD_NUMBER: builtins.int
+    DENIED_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
     message: builtins.str
+    denied: builtins.bool
+    """The token is for another name, so attaching again will not help."""
     position: builtins.int
     """A shared store said hello with a position below this one, which a replica may have reached just
     after it was read. Read it anew and attach again, with this as `Hello.known_position`.
@@ -688,9 +693,10 @@ class Goodbye(google.protobuf.message.Message):
         self,
         *,
         message: builtins.str = ...,
+        denied: builtins.bool = ...,
         position: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "position", b"position"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["denied", b"denied", "message", b"message", "position", b"position"]) -> None: ...
 
 global___Goodbye = Goodbye
 

@@ -1,0 +1,118 @@
+"""`txcoord token`."""
+
+from pathlib import Path
+
+import click
+
+from coordinator import bootstrap as inbox
+from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
+from coordinator.cli.serve import serve_options
+from coordinator.core.keyring import id_in
+from txcoord.failures import Refused
+from txcoord.v1 import access_pb2 as wire
+
+_ACCESS = wire.DESCRIPTOR.services_by_name["Access"]
+
+_ROLES = ("client", "participant", "monitor", "admin")
+
+
+@click.group()
+def token() -> None:
+    """Make, list and revoke tokens."""
+
+
+@token.command()
+@click.option("--name", default="admin", help="The token's identity.")
+@click.option("--data-dir", help="The daemon's data folder.  [default: as for serve]")
+@click.option("--config", help="The daemon's TOML file, if that names the folder.")
+def bootstrap(name: str, data_dir: str | None, config: str | None) -> None:
+    """Make an admin token without having one: the first, or in place of a lost one.
+
+    Run it on the daemon's machine, as its user or as root. The daemon may be running or not.
+    """
+    given = {"--data-dir": data_dir, "--config": config}
+    folder: Path = serve_options([f"{flag}={v}" for flag, v in given.items() if v])["data_dir"]
+    is_new = not folder.exists()
+    try:
+        text = inbox.leave(folder, name.strip())
+    except Refused as refusal:
+        raise click.UsageError(str(refusal)) from None
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot write to {folder}: {error.strerror}. Run this as the daemon's user, or root."
+        ) from None
+    click.echo(text)
+    click.echo(
+        f"This admin token is for the daemon whose data folder is {folder}"
+        f"{', which is new' if is_new else ''}. It is shown only once. "
+        "That daemon now needs a token of every caller, unless it has --auth optional.",
+        err=True,
+    )
+
+
+@token.command()
+@click.argument("name")
+@click.option("--role", required=True, type=click.Choice(_ROLES, case_sensitive=False))
+@click.option(
+    "--participant",
+    "participants",
+    multiple=True,
+    metavar="NAME",
+    help="Let it use only this participant. Repeat for more.",
+)
+@address_option
+@json_option
+def create(
+    name: str, role: str, participants: tuple[str, ...], address: str, as_json: bool
+) -> None:
+    """Make a token for the identity NAME, and print it.
+
+    A participant's token needs the participant's name. To rotate a token, make another with the
+    same name, and then revoke the old one.
+    """
+    request = wire.CreateTokenRequest(
+        name=name.strip(),
+        role=wire.Role.Value(f"ROLE_{role.upper()}"),
+        participants=[participant.strip() for participant in participants],
+    )
+    response = ask(address, "CreateToken", request, _ACCESS)
+    if as_json:
+        print_json(response)
+    else:
+        click.echo(response.token)
+        click.echo(f"Token {response.info.id} is shown only once.", err=True)
+
+
+@token.command("list")
+@address_option
+@json_option
+def list_tokens(address: str, as_json: bool) -> None:
+    """List the tokens that work, without their secrets."""
+    pages = [ask(address, "ListTokens", wire.ListTokensRequest(), _ACCESS)]
+    while pages[-1].next_page:
+        pages.append(
+            ask(address, "ListTokens", wire.ListTokensRequest(page=pages[-1].next_page), _ACCESS)
+        )
+    tokens = sorted((t for page in pages for t in page.tokens), key=lambda t: (t.name, t.created))
+    if as_json:
+        print_json(wire.ListTokensResponse(tokens=tokens))
+        return
+    print_table(
+        ["ID", "NAME", "ROLE", "LIMITED TO", "CREATED"],
+        [(t.id, t.name, _role(t), ", ".join(t.participants) or "-", t.created) for t in tokens],
+    )
+
+
+@token.command()
+@click.argument("token_id", metavar="ID")
+@address_option
+def revoke(token_id: str, address: str) -> None:
+    """Withdraw a token, and end its streams. ID is from `token list`, or the whole token."""
+    token_id = token_id.strip().lower()
+    request = wire.RevokeTokenRequest(id=id_in(token_id) or token_id)
+    info = ask(address, "RevokeToken", request, _ACCESS).info
+    click.echo(f'Token {info.id} of {_role(info)} "{info.name}" is revoked.')
+
+
+def _role(info: wire.TokenInfo) -> str:
+    return wire.Role.Name(info.role).removeprefix("ROLE_").lower()

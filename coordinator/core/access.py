@@ -1,0 +1,131 @@
+"""Who may do what. Whatever the table does not name is refused to everyone."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from txcoord.failures import Refused, reasons
+
+# No name holds a control character, so a scoped name splits in only one way.
+_SCOPE_MARK = "\x1f"
+
+
+class Role(StrEnum):
+    CLIENT = auto()
+    PARTICIPANT = auto()
+    MONITOR = auto()
+    ADMIN = auto()
+    # A caller with no token, where the daemon admits those. No token has this role.
+    ANONYMOUS = auto()
+
+
+class Principal(NamedTuple):
+    """A caller, as its token describes it."""
+
+    # Owns transactions, operation ids and sagas. All tokens of one name share it.
+    identity: str
+    role: Role
+    # The participants that it may use, or None for all.
+    reach: frozenset[str] | None = None
+    token_id: str = ""
+
+    def owns(self, identity: str) -> bool:
+        """What was done without a token belongs to nobody in particular."""
+        return identity in ("", self.identity)
+
+
+ANONYMOUS = Principal("", Role.ANONYMOUS)
+
+
+class Rule(NamedTuple):
+    roles: frozenset[Role]
+    # Needs no token even where tokens are required.
+    is_public: bool = False
+    # Also open to the participants that hold a branch of the transaction that it names.
+    is_work: bool = False
+
+
+_PUBLIC = Rule(frozenset(Role), is_public=True)
+_ANYONE = Rule(frozenset(Role))
+_CALLERS = Rule(frozenset({Role.CLIENT, Role.PARTICIPANT, Role.ADMIN, Role.ANONYMOUS}))
+_WORKERS = _CALLERS._replace(is_work=True)
+_PARTICIPANTS = Rule(frozenset({Role.PARTICIPANT, Role.ANONYMOUS}))
+_READERS = Rule(frozenset({Role.MONITOR, Role.ADMIN, Role.ANONYMOUS}))
+_OPERATORS = Rule(frozenset({Role.ADMIN, Role.ANONYMOUS}))
+# Never anonymous, or any local user could plant a token for the day that the daemon goes public.
+_ADMINS = Rule(frozenset({Role.ADMIN}))
+
+# A request inside the Exchange stream follows the rule of the unary RPC that takes its message.
+RULES: dict[str, Rule] = {
+    "Coordinator.Begin": _CALLERS,
+    "Coordinator.Call": _WORKERS,
+    "Coordinator.Commit": _CALLERS,
+    "Coordinator.Abort": _CALLERS,
+    "Coordinator.Transact": _CALLERS,
+    "Coordinator.GetOutcome": _CALLERS,
+    "Coordinator.IssueTicket": _WORKERS,
+    "Coordinator.Exchange": _CALLERS,
+    "Sagas.StartSaga": _CALLERS,
+    # Only a saga's own identity is shown its arguments and results.
+    "Sagas.GetSaga": _ANYONE,
+    "Participants.Attach": _PARTICIPANTS,
+    "Operator.ListParticipants": _READERS,
+    "Operator.AcceptParticipant": _OPERATORS,
+    "Operator.Resolve": _OPERATORS,
+    "Operator.ClearHeuristic": _OPERATORS,
+    "Operator.Reconcile": _OPERATORS,
+    "SagaOperator.ListSagas": _READERS,
+    "SagaOperator.RetrySaga": _OPERATORS,
+    "SagaOperator.ResumeSagas": _OPERATORS,
+    "SagaOperator.CancelSaga": _OPERATORS,
+    "SagaOperator.MarkStepDone": _OPERATORS,
+    "Access.CreateToken": _ADMINS,
+    "Access.ListTokens": _ADMINS,
+    "Access.RevokeToken": _ADMINS,
+    "Access.ListAuditRecords": _READERS,
+    "Health.Check": _PUBLIC,
+    "Health.List": _PUBLIC,
+    "Health.Watch": _PUBLIC,
+    "ServerReflection.ServerReflectionInfo": _ANYONE,
+    "GET /healthz": _PUBLIC,
+    "GET /readyz": _PUBLIC,
+    # Every other page: the metrics, the status page and its data.
+    "GET": _READERS,
+}
+
+
+def authorize(who: Principal, action: str) -> Rule:
+    rule = RULES.get(action)
+    if rule is None:
+        raise denied(f"Nobody may use {action}: coordinator/core/access.py has no rule for it.")
+    if who.role not in rule.roles:
+        roles = " or ".join(sorted(rule.roles - {Role.ANONYMOUS}))
+        if who.role is Role.ANONYMOUS:
+            raise Refused(
+                reasons.REASON_UNAUTHENTICATED,
+                f"{action} needs a token with the role {roles}. "
+                "`txcoord token bootstrap` makes the first one.",
+            )
+        raise denied(f'{action} needs the role {roles}, and "{who.identity}" has {who.role}.')
+    return rule
+
+
+def denied(message: str) -> Refused:
+    return Refused(reasons.REASON_PERMISSION_DENIED, message)
+
+
+def not_yours(transaction_id: str) -> Refused:
+    return denied(f"Transaction {transaction_id} belongs to another identity.")
+
+
+def out_of_reach(identity: str, participant: str) -> Refused:
+    return denied(f'The token of "{identity}" may not use participant {participant[:256]!r}.')
+
+
+def scoped(identity: str, operation_id: str) -> str:
+    """An operation id as the core and the log know it. Each identity has its own."""
+    return f"{identity}{_SCOPE_MARK}{operation_id}" if identity and operation_id else operation_id
+
+
+def unscoped(operation_id: str) -> str:
+    """An operation id as its owner wrote it."""
+    return operation_id.rpartition(_SCOPE_MARK)[2]
