@@ -30,6 +30,9 @@ from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, ToParticip
 P = ParamSpec("P")
 
 _UNARY_PEER = 0
+# A client's requests are taken this many at a time, and not while as many await the log. So a huge
+# batch cannot stall the loop, nor have thousands of stored results read and queued at once.
+_SLICE = 256
 
 
 class EpochEnded(Exception):
@@ -62,6 +65,7 @@ class Epoch:
         self._participants: dict[int, Stream[ToParticipant, AttachResponse, AttachRequest]] = {}
         self._unary: dict[int, asyncio.Future[Reply]] = {}
         self._log_work = asyncio.Event()
+        self._lookups_taken = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = math.inf
         self._prune_timer: asyncio.TimerHandle | None = None
@@ -143,14 +147,23 @@ class Epoch:
         peer = next(self._numbers)
         stream = self._clients[peer] = Stream(link, self._wrap_replies)
 
-        def on_requests(batch: ExchangeRequest) -> None:
-            for request in batch.requests:
+        def on_requests(requests: list[Request]) -> None:
+            for request in requests:
                 self.core.on_request(peer, request, who)
+
+        async def on_batch(batch: ExchangeRequest) -> None:
+            for start in range(0, len(batch.requests), _SLICE):
+                if start:
+                    await asyncio.sleep(0)
+                while len(self.core.effects.lookups.continuations) >= _SLICE:
+                    self._lookups_taken.clear()
+                    await self._lookups_taken.wait()
+                self.step(on_requests, batch.requests[start : start + _SLICE])
 
         if self.core.transactions.draining:
             stream.put(_stopping())
         try:
-            await stream.run(lambda batch: self.step(on_requests, batch))
+            await stream.run(on_batch)
         finally:
             del self._clients[peer]
             self.step(self.core.on_client_gone, peer)
@@ -206,6 +219,7 @@ class Epoch:
         core = self.core
         core.advance(self._clock())
         write, lookups = core.take_write(), core.take_lookups()
+        self._lookups_taken.set()
         try:
             if write is not None:
                 began_s = self._clock()

@@ -171,6 +171,7 @@ class Transactions:
             for slot, result in zip(slots, results_json, strict=True):
                 limits.check_json(result, "The result")
                 results[slot] = result
+                self.hold(transaction, len(result))
             limits.check_size(len("".join(results).encode()), "The results")
         except Refused as refusal:
             self.abort(transaction, refusal.failure)

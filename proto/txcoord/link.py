@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Generic, Protocol, TypeVar
 
 from google.protobuf.message import Message
@@ -91,7 +91,7 @@ class Stream(Generic[M, Out, In]):
         timer = asyncio.get_running_loop().call_later(1, self.end, "closed")
         self._ended.add_done_callback(lambda _: timer.cancel())
 
-    async def run(self, on_batch: Callable[[In], None]) -> str:
+    async def run(self, on_batch: Callable[[In], Awaitable[None] | None]) -> str:
         """Pumps both ways until the link ends, closes it, and says why it ended."""
         tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read(on_batch))]
         for task in tasks:
@@ -111,9 +111,11 @@ class Stream(Generic[M, Out, In]):
         elif not self._ended.done():
             self._ended.set_exception(error)
 
-    async def _read(self, on_batch: Callable[[In], None]) -> None:
+    async def _read(self, on_batch: Callable[[In], Awaitable[None] | None]) -> None:
         while True:
-            on_batch(await self._link.receive())
+            # A handler that returns something to await holds back the other end.
+            if (handling := on_batch(await self._link.receive())) is not None:
+                await handling
 
     async def _write(self) -> None:
         while True:
