@@ -39,7 +39,10 @@ class Mutant(NamedTuple):
         # A class around a method keeps its indentation, and its `super()`.
         is_method = source[0].isspace()
         flags = __future__.annotations.compiler_flag
-        code = compile("class _:\n" * is_method + source, f"<{self.name}>", "exec", flags)
+        try:
+            code = compile("class _:\n" * is_method + source, f"<{self.name}>", "exec", flags)
+        except SyntaxError as error:
+            raise DoesNotApply(f"the replacement does not fit {self.target} ({error})") from None
         for name in ("_", function.__name__)[not is_method :]:
             code = next(c for c in code.co_consts if inspect.iscode(c) and c.co_name == name)
         if unknown := _unknown_globals(code, function):

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import sys
+import warnings
 from collections import Counter
 from contextvars import Context
 from dataclasses import dataclass
@@ -141,7 +142,9 @@ def _isolated():
     try:
         yield
     finally:
-        Context().run(gc.collect, 0)
+        # A killed process may have made a coroutine that it had no time to start.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            Context().run(gc.collect, 0)
         sys.unraisablehook = hook
         if was_enabled:
             gc.enable()

@@ -41,7 +41,13 @@ def test_a_harmless_change_or_a_mere_crash_is_a_miss(monkeypatch, new):
 
 
 @pytest.mark.parametrize(
-    "change", [{"old": "not in the source"}, {"target": "txcoord.ids:gone"}, {"new": "unknown()"}]
+    "change",
+    [
+        {"old": "not in the source"},
+        {"target": "txcoord.ids:gone"},
+        {"new": "unknown()"},
+        {"new": "("},
+    ],
 )
 def test_a_mutant_that_no_longer_applies_is_a_miss(monkeypatch, change):
     status, output = hunt(monkeypatch, EARLY_ANSWER._replace(**change))

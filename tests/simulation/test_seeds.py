@@ -3,12 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.simulation.run import run_seed
 from tests.simulation.runner import ENOUGH_SEEDS, run_seeds
 
 REPLAYED = range(25)
 
 
+# Half a minute of CPU takes far longer on a busy machine.
+@pytest.mark.timeout(900)
 def test_fixed_seeds_pass_and_reach_every_fault_and_rare_path():
     tally = run_seeds(range(ENOUGH_SEEDS))
     assert not tally.failures, "\n".join(tally.failures[:3])

@@ -9,6 +9,7 @@ import contextlib
 from coordinator.core.settings import GENERATION_S
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
+from tests.simulation.loop import halt_if_killed
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
 from txcoord.link import LinkClosed
@@ -29,8 +30,8 @@ class RepeatedRequests(Feature):
         Mutant(
             "let an id start again after it ended",
             "coordinator.core.deciding:Transactions._remove",
-            "self._history.remember(transaction.id, abort)",
-            "pass",
+            "self._history.remember(",
+            "(lambda *_: None)(",
             needs=("RepeatedRequests",),
         ),
     )
@@ -123,3 +124,6 @@ class StaleRequests(RepeatedRequests):
 
 async def _idle(process):
     await process.terminated.wait()
+    # The proxy is no part of the product, so what it leaves behind is of no interest.
+    process.kill()
+    await halt_if_killed(process)
