@@ -52,6 +52,8 @@ class TransactionAborted(TransactionError):
         self.retryable = fail(code, "", retryable=retryable).retryable
         self.transaction_id = transaction_id
         self.error_type = error_type
+        #: The coordinator says that an external method may have run. Its effect is not undone.
+        self.external = False
         self._age = 0
 
     def __str__(self) -> str:
@@ -248,6 +250,7 @@ def to_abort(failure: Failure) -> TransactionAborted:
         failure.transaction_id or None,
         failure.error_type or None,
     )
+    error.external = failure.external
     error._age = failure.age
     return error
 
