@@ -141,9 +141,12 @@ class _Disaster(Feature):
             for transaction_id in status.heuristic:
                 self._command(operator.clear_heuristic, transaction_id)
         # Evidence of a commit that the log has lost is kept, as the operator's only source.
+        # A store that knows a later epoch also makes the log distrust those that it has whole.
+        epochs = self.cluster.log_disk.data.epochs
+        doubted = [*self.ledger.lost_epochs, *(e for e in epochs if not epochs[e].whole)]
         for node in self.stores():
             for transaction_id, record in node.disk.data.branches.items():
-                if record is None and ids.epoch_of(transaction_id) in self.ledger.lost_epochs:
+                if record is None and ids.epoch_of(transaction_id) in doubted:
                     self._resolve(operator, transaction_id)
 
     def _accept(self, operator, name):
