@@ -64,6 +64,8 @@ class ParticipantHost:
         self._fault: asyncio.Future[Exception] = self.loop.create_future()
         self._last_complaint = ""
         self._known_position = 0
+        # The open stream, and the mark in its Hello.
+        self._greeting: tuple[Attachment, LogMark] | None = None
         self._stopping = False
         # Ends by itself only with ResourceUnusable.
         self.serving: asyncio.Task[None]
@@ -234,10 +236,12 @@ class ParticipantHost:
                 attachment.end("no answer")
 
         timer = self.loop.call_later(_WELCOME_TIMEOUT_S, give_up)
+        self._greeting = attachment, inventory.log
         try:
             return await attachment.run(hello, inventory)
         finally:
             timer.cancel()
+            self._greeting = None
             self._known_position = attachment.known_position
             self.attachment, self.quarantine = None, ""
             self._attached.clear()
@@ -250,6 +254,11 @@ class ParticipantHost:
         self._settled.set()
         self.metrics.attached.set(1)
         logger.info('Participant "%s" is attached to %s.', self.name, self._connection.dialer)
+
+    def on_scan(self, log: LogMark) -> None:
+        """A sibling may have been accepted, and have bound the store anew, just after our Hello."""
+        if self.quarantine and self._greeting and self._greeting[1][:2] != log[:2]:
+            self._greeting[0].end("its store's log mark has changed")
 
     def on_quarantine(self, message: str) -> None:
         self.quarantine, self._refusal = message, None

@@ -62,6 +62,7 @@ async def rescan(host: "ParticipantHost") -> None:
             logger.debug('"%s" could not scan: %r', host.name, error)
         else:
             host.branches.adopt(inventory.prepared)
+            host.on_scan(inventory.log)
             if host.attachment is not None:
                 acknowledge(host.attachment.send, [t for t in inventory.applied if t in seen])
             seen = set(inventory.applied)

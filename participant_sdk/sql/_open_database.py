@@ -288,12 +288,14 @@ class OpenDatabase:
                 timer.reschedule(0)
 
     def _end(self, branch: Branch) -> None:
-        """A connection that code still uses is closed when that code leaves its block."""
+        """A connection that code still uses keeps its place until that code leaves its block."""
         if self.branches.get(branch.gid.transaction_id) is branch:
             del self.branches[branch.gid.transaction_id]
         self._wake(branch)
         branch.drop_savepoints()
-        if branch.line is not None and not branch.blocks:
+        if branch.line is not None and branch.blocks:
+            branch.line.sever()
+        elif branch.line is not None:
             line, branch.line = branch.line, None
             line.discard()
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # A statement that runs at two ticks in a row may be waiting, so the database is asked.
 _TICK_S = 0.02
-_MAX_PAUSE_S = 0.25
+_MAX_PAUSE_S = 0.16
 # Any one holder could free a connection. Once none has for this long, all count as in the way.
 _POOL_STALL_S = 0.5
 
@@ -32,8 +32,8 @@ async def report_waits(database: "OpenDatabase") -> None:
         slow = {t for t, serial in running.items() if before.get(t) == serial}
         began_s = loop.time()
         waits = await _lock_waits(database, slow) if slow else []
-        # A server that is slow to answer is asked less often.
-        pause_s = min(max(_TICK_S, (loop.time() - began_s) * 4), _MAX_PAUSE_S)
+        # On a busy server all statements are slow, and asking would only add to that.
+        pause_s = min(pause_s * 2, _MAX_PAUSE_S) if slow and not waits else _TICK_S
 
         held_before, holders = holders, [t for t, b in branches.items() if b.line is not None]
         if holders != held_before:

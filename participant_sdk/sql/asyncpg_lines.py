@@ -68,6 +68,9 @@ class AsyncpgLine:
     def is_lost(self, error: BaseException) -> bool:
         return self.driver.is_closed()
 
+    def sever(self) -> None:
+        self.driver.terminate()
+
     async def release(self, *, reset: bool) -> None:
         is_usable = False
         try:

@@ -134,6 +134,10 @@ class EngineLine:
         is_drivers = isinstance(error, self._dialect.loaded_dbapi.Error)
         return is_drivers and self._dialect.is_disconnect(error, self._dbapi, None)  # type: ignore[arg-type]
 
+    def sever(self) -> None:
+        if self._asyncpg is not None:
+            self._asyncpg.terminate()
+
     def check_in(self) -> None:
         with self.in_use:
             if self._pool.is_closed:

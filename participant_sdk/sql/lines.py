@@ -26,6 +26,9 @@ class Line(Protocol):
     def is_lost(self, error: BaseException) -> bool:
         """Whether this error from it means that the connection is gone."""
 
+    def sever(self) -> None:
+        """Fails the statement that is running, without the server's help, if the driver can."""
+
     async def release(self, *, reset: bool) -> None:
         """Back to the pool. `reset` says that the session's settings may have changed."""
 

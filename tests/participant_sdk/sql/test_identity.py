@@ -1,6 +1,7 @@
 """A database is the store that it claims to be, and its log is the one that it remembers."""
 
 import asyncio
+import dataclasses
 import shutil
 
 import pytest
@@ -113,3 +114,25 @@ async def test_replicas_that_start_at_once_on_a_new_database_agree(site, world, 
     await site.audit(a=30)
     await until(lambda: site.markers() == 0)
     assert site.database.value("select count(*) from txcoord_stores") == 1
+
+
+@only_postgres
+async def test_a_replica_whose_hello_crosses_the_operators_accept_gets_in(site, world):
+    await site.start()
+    first, late = site.last, site.participant()
+    await world.start_daemon(SqliteLog(world.folder / "empty"))
+    await until(lambda: first._host.quarantine)
+    scan, scans = late.resource.scan, []
+
+    async def overtaken_scan():
+        scans.append(inventory := await scan())
+        if len(scans) == 1:
+            world.daemon.engine.epoch.step(world.core.operator.accept, "db", lambda _: None)
+            await until(lambda: first.is_attached)
+            # Read a little before the mark that the operator accepted.
+            return dataclasses.replace(inventory, log=inventory.log._replace(epoch_id="0" * 16))
+        return inventory
+
+    late.resource.scan = overtaken_scan
+    await world.start(late)
+    assert scans[0].log.log_id != scans[-1].log.log_id

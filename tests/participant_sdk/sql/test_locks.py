@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 from functools import partial
 
+import psutil
 import pytest
 
 from participant_sdk import AbortReason, Call, TransactionAborted
@@ -170,3 +171,18 @@ async def test_an_abort_frees_the_locks_of_a_branch_that_waits_in_the_database(s
         await asyncio.gather(call, return_exceptions=True)
         await client.call("db", "add", amount=5)
     await site.audit(a=5, b=0)
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_a_statement_that_the_server_never_answers_ends_with_its_transaction(site, client):
+    db = await site.start()
+    with contextlib.ExitStack() as stack, pytest.raises(TransactionAborted) as raised:
+        async with client.transaction(timeout=60) as transaction, db.connection() as connection:
+            backend = psutil.Process(connection.get_server_pid())
+            backend.suspend()
+            stack.callback(backend.resume)
+            error = TransactionAborted(AbortReason.TRANSACTION_TIMEOUT, "Too slow.")
+            asyncio.get_running_loop().call_soon(site.last._host.abort, transaction.id, error)
+            await connection.execute(add(1))
+    assert raised.value.reason is AbortReason.TRANSACTION_TIMEOUT
+    await site.audit(a=0)
