@@ -4,6 +4,7 @@ import asyncio
 import gc
 from collections import deque
 
+from coordinator.core.audit import Audit
 from coordinator.core.history import History
 from participant_sdk.resource import Inventory
 from tests.simulation.feature import Feature
@@ -12,8 +13,8 @@ from tests.simulation.storage import StoreData
 from txcoord import ids
 
 _PRODUCT = ("coordinator.", "participant_sdk.", "txcoord.link")
-# History bars ended ids within bounds of its own, and an Inventory is a snapshot, not a table.
-_REMEMBERING = (History, Inventory)
+# History and Audit remember within bounds of their own, and an Inventory is a snapshot.
+_REMEMBERING = (History, Audit, Inventory)
 # The timers of an idle process, by the name of their callback. The first is a task's `sleep`.
 _STANDING_TIMERS = ("_set_result_unless_cancelled", "_on_timer", "_prune_soon", "give_up")
 
