@@ -16,12 +16,15 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from participant_sdk import (
     Participant,
+    ResourceUnusable,
     TransactionAborted,
     TransactionError,
 )
 from participant_sdk.sql import Postgres, SQLAlchemy
+from participant_sdk.state import _postgres
 from tests.faults import traps
 from tests.faults.programs import offer_leftovers
+from tests.support.waiting import PATIENCE_S
 from tests.workloads import install_on
 from tests.workloads.history import Row
 
@@ -142,10 +145,25 @@ async def _serve(replicas, path):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         for participant, _ in replicas:
-            await stack.enter_async_context(participant)
+            await _start(participant, stack)
         if len(replicas) > 1:
             await _write_receipts(replicas, path, stop)
         await stop.wait()
+
+
+async def _start(participant, stack):
+    """A start fails while the database is down. A supervisor would repeat it, as this does."""
+    while True:
+        try:
+            return await stack.enter_async_context(participant)
+        except ResourceUnusable as error:
+            logging.warning("%s", error)
+            await asyncio.sleep(0.2)
+
+
+def wait_long_for_a_database():
+    """A hook for state stores, since an outage on a loaded machine may last."""
+    _postgres.START_WAIT_S = PATIENCE_S
 
 
 async def _write_receipts(replicas, path, stop):

@@ -30,7 +30,9 @@ async def run_state_trial(folder, seed, schedule=None, **limits):
     # A server that commits lazily shows whether the stores insist on durability.
     with PostgresServer(synchronous_commit="off") as server:
         database = server.create_database()
-        async with Cluster(folder, locations=dict.fromkeys("ab", database.url)) as cluster:
+        locations = dict.fromkeys("ab", database.url)
+        hooks = [("tests.faults.sql.programs:wait_long_for_a_database",)]
+        async with Cluster(folder, locations=locations, hooks=hooks) as cluster:
             cluster.databases = dict.fromkeys("ab", database)
             schedule = schedule or random_state_faults(cluster, Random(f"schedule {seed}"))
             return await run_trial(cluster, seed, schedule, nemesis_kind=SqlNemesis, **limits)
