@@ -1,3 +1,5 @@
+import os
+
 import click
 
 from bench.deadlocks import deadlocks
@@ -5,12 +7,16 @@ from bench.sagas import sagas
 from bench.sql import sql
 from bench.transfers import transfers
 from throwaway import PostgresServer
+from txcoord.credentials import VARIABLES
 
 
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
 @click.pass_context
 def bench(context: click.Context) -> None:
     """Benchmarks on real processes. With no command, runs `transfers` and `sql`."""
+    # A token or TLS setting in the shell is for the user's own deployment.
+    for name in VARIABLES:
+        os.environ.pop(name, None)
     if context.invoked_subcommand is None:
         context.invoke(transfers)
         click.echo()

@@ -1,5 +1,6 @@
 """Opens the SQLite file of a decision log or a state store: durable, versioned, with one owner."""
 
+import logging
 import os
 import sqlite3
 from dataclasses import dataclass
@@ -33,6 +34,19 @@ class Format:
     schema: str
 
 
+class _Unlogged(sqlite3.Connection):
+    """aiosqlite logs each statement's parameters at debug level, and ours are users' data."""
+
+
+def _is_about_another_database(record: logging.LogRecord) -> bool:
+    call = record.args[0] if isinstance(record.args, tuple) and record.args else None
+    owner = getattr(getattr(call, "func", None), "__self__", None)
+    return not isinstance(getattr(owner, "_connection", owner), _Unlogged)
+
+
+logging.getLogger("aiosqlite").addFilter(_is_about_another_database)
+
+
 async def open_database(path: Path, format: Format) -> aiosqlite.Connection:
     """Raises Unusable, or sqlite3.Error for a fault that may pass."""
     try:
@@ -45,7 +59,9 @@ async def open_database(path: Path, format: Format) -> aiosqlite.Connection:
             await peek.execute("pragma writable_schema = on")  # tolerates a half-done checkpoint
             await _is_new(peek, path, format)
         _make_private(path, format)
-        database = await aiosqlite.connect(path, isolation_level=None, timeout=0.5)
+        database = await aiosqlite.connect(
+            path, isolation_level=None, timeout=0.5, factory=_Unlogged
+        )
         try:
             await database.execute("pragma locking_mode = exclusive")
             await _prepare(database, path, format)

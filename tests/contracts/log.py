@@ -101,7 +101,7 @@ class LogContract:
         written = decision(
             1, participants=[HARD_TEXT], results_json=results, operation_id=HARD_TEXT
         )
-        written.fingerprint = "abc"
+        written.fingerprint, written.identity = "abc", HARD_TEXT
         await log.write(decisions=[written, decision(2)])
         for epoch_id in (SECOND, THIRD):
             wanted = [written.transaction_id, written.transaction_id, transaction_id(3)]

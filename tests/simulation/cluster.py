@@ -183,7 +183,9 @@ class Cluster:
                 await process.terminated.wait()
                 process.participant = None
 
-        return self.add(Node(self, node_name or name, "participant", main, disk))
+        node = Node(self, node_name or name, "participant", main, disk)
+        node.participant_name = name
+        return self.add(node)
 
 
 class _Logger:

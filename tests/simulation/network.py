@@ -6,6 +6,7 @@ Emits "sent" and "received" with the link and each message of a batch, by kind.
 import asyncio
 from collections import deque
 
+from coordinator.core.access import ANONYMOUS
 from tests.simulation.loop import halt_if_killed
 from txcoord.link import LinkClosed
 
@@ -19,6 +20,8 @@ class Network:
     def __init__(self, world):
         self.world = world
         self.latency_s = world.spread(0.0001, 0.004)
+        # Given who dials and the engine that answers, the caller's principal.
+        self.admit = lambda *_: ANONYMOUS
         # The open ends of links.
         self.links = {}
         # By node: until when nothing leaves it, and until when nothing reaches it.
@@ -237,5 +240,6 @@ class SimulatedDialer:
             await asyncio.sleep(network.world.spread(0.05, _DIAL_TIMEOUT_S))
             raise LinkClosed("connection timed out")
         near, far = network.connect(self._process, server, kind)
-        server.spawn(getattr(server.engine, f"serve_{kind}")(far))
+        who = network.admit(self._process, server.engine)
+        server.spawn(getattr(server.engine, f"serve_{kind}")(far, who))
         return near

@@ -23,7 +23,7 @@ def demo() -> None:
         if task := asyncio.current_task():
             for number in (signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with Client(cluster.address) as client:
+        async with Client(cluster.address, token="", tls=False) as client:
             return await Story(cluster, client, Console(highlight=False)).tell()
 
     with (

@@ -8,6 +8,7 @@ import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from coordinator.core.access import unscoped
 from coordinator.core.sagas.table import decode
 from participant_sdk import (
     AbortReason,
@@ -365,7 +366,7 @@ class Sagas(Feature):
                 if saga.stuck:
                     self.world.count("saga: stuck")
         for decision in write.decisions:
-            saga_id = (decision.operation_id or "").partition("/")[0]
+            saga_id = unscoped(decision.operation_id or "").partition("/")[0]
             if saga_id.startswith("saga-") and not (
                 saga_id in write.entries and decision.transaction_id in write.entries[saga_id].body
             ):
