@@ -53,7 +53,7 @@ class Dialect(abc.ABC):
         """Returns once they are durable. Holds no lock between round trips."""
 
     @abc.abstractmethod
-    def delete_markers(self, condition: str) -> str: ...
+    def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str: ...
 
     @abc.abstractmethod
     async def prepared(self, line: Line) -> list[Gid]:

@@ -180,9 +180,8 @@ class Ledger:
 
     async def forget(self, line: Line, store_id: str, transaction_ids: Sequence[str]) -> None:
         for start in range(0, len(transaction_ids), _MARKERS_PER_DELETE):
-            listed = "', '".join(transaction_ids[start : start + _MARKERS_PER_DELETE])
-            condition = f"store_id = '{store_id}' AND transaction_id IN ('{listed}')"
-            await self._dialect.write(line, self._dialect.delete_markers(condition))
+            some = transaction_ids[start : start + _MARKERS_PER_DELETE]
+            await self._dialect.write(line, self._dialect.delete_markers(store_id, some))
 
 
 def _text(value: str | bytes) -> str:

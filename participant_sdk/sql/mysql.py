@@ -4,7 +4,7 @@ import math
 import random
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from participant_sdk._branches import logger
 from participant_sdk._errors import AbortReason
@@ -93,9 +93,14 @@ class Mysql(Dialect):
         for statement in statements:
             await line.run(statement)
 
-    def delete_markers(self, condition: str) -> str:
-        # A scan of the table would wait for the markers of prepared branches.
-        return f"DELETE m FROM {self.applied} m FORCE INDEX (PRIMARY) WHERE {condition}"
+    def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str:
+        # One look-up for each id. For IN (...), the server may scan all of the store's markers,
+        # even on a forced index, and then waits for those of prepared branches.
+        listed = " UNION ALL ".join(f"SELECT _binary'{t}' AS id" for t in transaction_ids)
+        return (
+            f"DELETE m FROM ({listed}) gone STRAIGHT_JOIN {self.applied} m FORCE INDEX (PRIMARY) "
+            f"ON m.store_id = '{store_id}' AND m.transaction_id = gone.id"
+        )
 
     async def prepared(self, line: Line) -> list[Gid]:
         rows = await line.rows("XA RECOVER")

@@ -1,7 +1,7 @@
 """Two-phase commit in PostgreSQL's SQL."""
 
 import random
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from participant_sdk._errors import AbortReason
 from participant_sdk.resource import Wait
@@ -107,7 +107,9 @@ class Postgresql(Dialect):
         level = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
         await line.run(";".join([level, _DURABLY, *statements]))
 
-    def delete_markers(self, condition: str) -> str:
+    def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str:
+        listed = "', '".join(transaction_ids)
+        condition = f"store_id = '{store_id}' AND transaction_id IN ('{listed}')"
         return f"DELETE FROM {self.applied} WHERE {condition}"
 
     async def prepared(self, line: Line) -> list[Gid]:
