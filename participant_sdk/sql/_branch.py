@@ -51,8 +51,10 @@ class Branch:
         self.may_have_written = False
         self.changed_session = False
         self.forbids_writes = False
-        self.rows_changed: int | None = None
-        self.rows_changed_at_read_only = 0
+        # On MariaDB and MySQL, how many writes the connection had run before the first read,
+        # and before the current read-only block.
+        self.write_count: int | None = None
+        self.write_count_at_read_only = 0
         # A statement's error, until a savepoint undoes it. MariaDB would not remember it.
         self.failure: BaseException | None = None
         # A misuse, which nothing undoes.

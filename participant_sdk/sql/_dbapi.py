@@ -65,7 +65,11 @@ class GatedConnection:
         self._block = block
         self._line = cast(EngineLine, block.line)
         self._has_uncommitted = False
-        self.is_valid = True
+
+    @property
+    def is_valid(self) -> bool:
+        """Once this is false, SQLAlchemy sends no more SQL to clean up."""
+        return self._block.is_open and not self._block.branch.is_broken
 
     def refuse(self, message: str) -> NoReturn:
         self._block.branch.refuse(TransactionNotAllowed(message))
@@ -132,7 +136,6 @@ class GatedConnection:
         self.rollback()
 
     def invalidate(self, error: BaseException | None = None, soft: bool = False) -> None:
-        self.is_valid = False
         if self._block.is_open:
             branch = self._block.branch
             branch.is_broken = True

@@ -134,7 +134,10 @@ class OpenDatabase:
         except TransactionError:
             raise
         except Exception as error:
-            message = self.describe(error, connecting=True)
+            holders = sum(other.line is not None for other in self.branches.values())
+            message = self.describe(error, connecting=not holders)
+            if holders:
+                message += f" Transactions hold {holders} connections; a larger pool may help."
             raise TransactionAborted(AbortReason.RESOURCE_ERROR, message) from None
 
     async def _begin(self, branch: Branch) -> None:

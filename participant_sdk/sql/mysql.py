@@ -20,14 +20,16 @@ SELECT database(), @@sql_mode, version(), (
     SELECT count(*) FROM information_schema.tables
     WHERE table_schema = database() AND table_name IN ('{tables.STORES}', '{tables.APPLIED}'))"""
 
-# Nothing else tells whether a SELECT called a function that wrote.
-_ROWS_CHANGED = """SHOW SESSION STATUS
-WHERE variable_name IN ('Handler_write', 'Handler_update', 'Handler_delete')"""
+# These also count the statements of a function that a SELECT called. The Handler_ counters would
+# include the server's own writes, such as to a log table.
+_WRITE_COUNT = """SHOW SESSION STATUS WHERE variable_name IN (
+    'Com_insert', 'Com_insert_select', 'Com_replace', 'Com_replace_select', 'Com_load',
+    'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi')"""
 
 _WITHOUT_TRANSACTIONS = """
 SELECT t.table_name, t.engine FROM information_schema.tables t
 JOIN information_schema.engines e ON e.engine = t.engine AND e.transactions <> 'YES'
-WHERE t.table_schema = {schema} AND t.table_name IN ({names})"""
+WHERE t.table_schema IN (database(), {names}) AND t.table_name IN ({names})"""
 _ENGINE_CHECK_S = 60.0
 _MAX_CHECKED = 2_000
 
@@ -71,13 +73,13 @@ class Mysql(Dialect):
         self.location = database
         self.syntax = Syntax(is_mysql=True, backslash_escapes="NO_BACKSLASH_ESCAPES" not in mode)
         self.has_tables = count == 2
-        self._is_mariadb = "MariaDB" in version
-        self._version = tuple(int(part) for part in version.split(".")[:2])
+        oldest = (10, 5) if "MariaDB" in version else (8, 0)
+        self._is_too_old = tuple(int(part) for part in version.split(".")[:2]) < oldest
         schema = "`" + database.replace("`", "``") + "`"
         self.stores, self.applied = f"{schema}.{tables.STORES}", f"{schema}.{tables.APPLIED}"
 
     async def check(self, line: Line) -> None:
-        if self._version < ((10, 5) if self._is_mariadb else (8, 0)):
+        if self._is_too_old:
             raise Unfit("the server is older than MariaDB 10.5 or MySQL 8.0. Upgrade it.")
         [(flushing,)] = await line.rows("SELECT @@innodb_flush_log_at_trx_commit")
         if flushing in (0, 2):
@@ -145,29 +147,21 @@ class Mysql(Dialect):
             line.notes["lock_timeout_s"] = lock_timeout_s
         await line.run(f"XA START {gid.xid}")
 
-    # A transaction cannot change between read-only and read-write here, so a hidden write is
-    # found afterwards. MySQL also counts rows in its own temporary tables, so there it is undone.
-
     async def forbid_writes(self, line: Line, branch: Branch) -> None:
-        if self._is_mariadb:
-            branch.rows_changed_at_read_only = _total(await line.rows(_ROWS_CHANGED))
-        else:
-            await line.run("SAVEPOINT txcoord_read_only")
+        # A transaction cannot turn read-only and back here, so a hidden write is found afterwards.
+        branch.write_count_at_read_only = _total(await line.rows(_WRITE_COUNT))
 
     async def allow_writes(self, line: Line, branch: Branch) -> bool:
-        if self._is_mariadb:
-            return _total(await line.rows(_ROWS_CHANGED)) == branch.rows_changed_at_read_only
-        await line.run("ROLLBACK TO SAVEPOINT txcoord_read_only")
-        return True
+        return _total(await line.rows(_WRITE_COUNT)) == branch.write_count_at_read_only
 
     def inspect(self, statement: Statement, branch: Branch, rows: Callable[[str], Rows]) -> str:
-        if branch.may_have_written and not branch.wrote and branch.rows_changed is None:
-            branch.rows_changed = _total(rows(_ROWS_CHANGED))
+        if branch.may_have_written and not branch.wrote and branch.write_count is None:
+            branch.write_count = _total(rows(_WRITE_COUNT))
         now_s, targets = time.monotonic(), statement.targets
         if not targets or now_s < self._checked_s.get(targets, -math.inf) + _ENGINE_CHECK_S:
             return ""
         names = ", ".join(f"_utf8mb4 {self.literal(name)}" for name in targets)
-        for table, engine in rows(_WITHOUT_TRANSACTIONS.format(schema="database()", names=names)):
+        for table, engine in rows(_WITHOUT_TRANSACTIONS.format(names=names)):
             return (
                 f"Table {table} uses the engine {engine}, which cannot roll back. "
                 f"Run: ALTER TABLE {table} ENGINE=InnoDB"
@@ -178,7 +172,7 @@ class Mysql(Dialect):
         return ""
 
     def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
-        return _ROWS_CHANGED, lambda rows: _total(rows) != branch.rows_changed
+        return _WRITE_COUNT, lambda rows: _total(rows) != branch.write_count
 
     async def prepare(self, line: Line, branch: Branch) -> None:
         await line.run(self.insert_marker(branch.gid))

@@ -79,6 +79,20 @@ def test_lock_timeout_interrupts_a_blocked_postgres_prepare(postgres):
     assert code_of(postgres.query, *second) == "55P03"
 
 
+async def test_postgres_runs_out_of_slots_and_calls_a_gid_busy(private_postgres):
+    database = private_postgres(max_prepared_transactions=1)
+    database.query("begin", "create table t (i int)", "prepare transaction 'x'")
+    assert code_of(database.query, "begin", "prepare transaction 'y'") == "53200"
+    # A commit that waits for a standby, which never comes, keeps the gid in hand.
+    database.server.restart(synchronous_standby_names="absent")
+    waiting = asyncio.create_task(asyncio.to_thread(database.query, "commit prepared 'x'"))
+    waiters = "from pg_stat_activity where wait_event = 'SyncRep'"
+    await until(lambda: database.query(f"select pid {waiters}"))
+    assert code_of(database.query, "commit prepared 'x'") == "55000"
+    database.query(f"select pg_cancel_backend(pid) {waiters}")
+    await waiting
+
+
 def test_the_longest_names_fit(postgres, mariadb):
     gid = Gid("f" * 16, f"{'a' * 16}-{'b' * 12}-{'c' * 20}")
     assert postgres.query(f"set application_name = '{gid.label}'", "show application_name") == [

@@ -312,3 +312,14 @@ async def test_a_killed_server_loses_nothing_and_quarantines_nobody(
     await world.settled()
     assert heuristics(world) == []
     await world.stop(site.last)
+
+
+@both_servers
+async def test_markers_are_cleaned_up_around_a_branch_that_stays_in_doubt(site, client):
+    db = await site.start()
+    foreign = Gid(db._open.store.id, f"{'0' * 16}-{'0' * 12}-{'0' * 20}")
+    site.database.query(*prepare_statements(site, foreign, "b"))
+    for _ in range(10):
+        await client.call("db", "add", amount=1)
+    await until(lambda: site.markers() == 0)
+    assert len(site.database.prepared()) == 1

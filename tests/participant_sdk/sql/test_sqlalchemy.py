@@ -203,3 +203,18 @@ async def test_the_wrong_kind_of_with_is_explained(site, client):
             pass
     with pytest.raises(RuntimeError, match="would block the event loop"), db.session():
         pass
+
+
+@engines
+async def test_the_callers_error_passes_an_open_savepoint_unchanged(site, client):
+    db = await site.start()
+
+    def body(session):
+        session.begin_nested()
+        session.execute(sa.text(add(1)))
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        async with client.transaction():
+            await in_session(db, body)
+    await site.audit(a=0)

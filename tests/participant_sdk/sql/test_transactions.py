@@ -208,3 +208,13 @@ async def test_plain_methods_that_wait_for_a_lock_leave_its_holder_a_thread(site
         await client.call("db", "bump")
     await asyncio.gather(*calls)
     await site.audit(a=waiters + 2)
+
+
+@pytest.mark.parametrize("driver", ["asyncmy"])
+async def test_mariadbs_own_log_table_is_no_write_of_the_branch(site, client):
+    await site.start()
+    site.database.query("set global log_output = 'TABLE', global general_log = 1")
+    try:
+        assert await client.call("db", "get") == 0
+    finally:
+        site.database.query("set global general_log = 0, global log_output = 'FILE'")
