@@ -54,6 +54,10 @@ class Engine:
     def is_ready(self) -> bool:
         return self.epoch is not None and not self._stopping.is_set()
 
+    @property
+    def log(self) -> DecisionLog:
+        return self._log
+
     def gauges(self) -> Gauges:
         if self.epoch is None:
             return Gauges()

@@ -16,7 +16,7 @@ from coordinator.core.records import Findings
 from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, Settings
 from coordinator.core.stats import Stats
 from coordinator.log import DecisionLog
-from txcoord.failures import fail, reasons
+from txcoord.failures import Refused, fail, reasons
 from txcoord.link import Link, Stream
 from txcoord.v1.coordinator_pb2 import (
     AbortRequest,
@@ -140,6 +140,26 @@ class Epoch:
         """Aborts for a caller whose call was let in and has not been answered."""
         if request.transaction_id in self.core.transactions.open:
             self.step(self.core.lifecycle.on_abort, Caller(_UNARY_PEER, 0, "abort"), request)
+
+    async def act(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
+        """Runs an operator's action until it calls back. A refusal is returned as its Failure."""
+        result: asyncio.Future[Any] = self._loop.create_future()
+
+        def begin() -> None:
+            try:
+                action(self.core, result.set_result)
+            except Refused as refusal:
+                result.set_result(refusal.failure)
+
+        self.step(begin)
+        ended = asyncio.ensure_future(self.ended.wait())
+        try:
+            await asyncio.wait([result, ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ended.cancel()
+        if not result.done():
+            raise EpochEnded
+        return result.result()
 
     async def serve_client(
         self, link: Link[ExchangeResponse, ExchangeRequest], who: Principal = ANONYMOUS

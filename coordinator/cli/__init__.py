@@ -5,11 +5,13 @@ import sys
 import click
 
 from coordinator.cli.audit import audit
+from coordinator.cli.backup import backup, restore
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
+from coordinator.cli.monitor import list_, show, status
 from coordinator.cli.participants import participants
 from coordinator.cli.ready import ready
-from coordinator.cli.resolve import clear_heuristic, resolve
+from coordinator.cli.resolve import abort, clear_heuristic, resolve
 from coordinator.cli.sagas import sagas
 from coordinator.cli.serve import serve
 from coordinator.cli.tokens import token
@@ -24,6 +26,12 @@ def txcoord() -> None:
 for _command in (
     serve,
     demo,
+    status,
+    list_,
+    show,
+    abort,
+    backup,
+    restore,
     participants,
     sagas,
     resolve,

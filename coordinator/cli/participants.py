@@ -1,10 +1,25 @@
 """`txcoord participants`."""
 
+import shlex
+from collections.abc import Sequence
+
 import click
 from click.core import ParameterSource
 
-from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
+from coordinator.cli.remote import (
+    address_option,
+    ask,
+    confirm,
+    json_option,
+    print_json,
+    print_table,
+    yes_option,
+)
+from coordinator.cli.text import safe
+from coordinator.core.monitor.status import counted
 from txcoord.v1 import operator_pb2 as wire
+
+_MAX_PRINTED_IDS = 20
 
 
 @click.group(invoke_without_command=True)
@@ -17,7 +32,7 @@ def participants(context: click.Context, /, address: str, as_json: bool) -> None
         if context.get_parameter_source("address") is ParameterSource.COMMANDLINE:
             context.default_map = {context.invoked_subcommand: {"address": address}}
         return
-    response = ask(address, "ListParticipants", wire.ListParticipantsRequest())
+    response = _list(address)
     if as_json:
         print_json(response)
     elif not response.participants:
@@ -26,36 +41,90 @@ def participants(context: click.Context, /, address: str, as_json: bool) -> None
         _print(response)
 
 
+def _list(address: str) -> wire.ListParticipantsResponse:
+    listing = wire.ListParticipantsResponse(more=True)
+    while listing.more:
+        last = listing.participants[-1].name if listing.participants else ""
+        page = ask(address, "ListParticipants", wire.ListParticipantsRequest(after_name=last))
+        listing.participants.extend(page.participants)
+        listing.more = page.more
+    return listing
+
+
+def _find(address: str, name: str) -> wire.ParticipantStatus:
+    for participant in _list(address).participants:
+        if participant.name == name:
+            return participant
+    raise click.ClickException(f"There is no participant {name!r}. See: txcoord participants")
+
+
 def _print(response: wire.ListParticipantsResponse) -> None:
     print_table(
         ["NAME", "STATE", "PROCESSES", "UNCONFIRMED", "IN DOUBT", "HEURISTIC"],
         [
-            (p.name, _state(p), p.attachments, p.unconfirmed, len(p.in_doubt), len(p.heuristic))
+            (p.name, _state(p), p.attachments, p.unconfirmed, p.in_doubt_count, p.heuristic_count)
             for p in response.participants
         ],
     )
     for participant in response.participants:
-        name = participant.name
+        name = safe(participant.name)
         if participant.quarantine:
-            click.echo(f"\n{participant.quarantine}")
+            click.echo(f"\n{safe(participant.quarantine)}")
         if participant.in_doubt:
-            click.echo(f'\nIn doubt at "{name}". End each with: txcoord resolve ID commit|abort')
-            click.echo("\n".join(f"  {t}" for t in participant.in_doubt))
+            click.echo(f'\nIn doubt at "{name}". See how to end each with: txcoord show ID')
+            _print_ids(participant.in_doubt, participant.in_doubt_count)
         if participant.heuristic:
             click.echo(f'\nHeuristic at "{name}". Put the data right, then: txcoord clear ID')
-            click.echo("\n".join(f"  {t}" for t in participant.heuristic))
+            _print_ids(participant.heuristic, participant.heuristic_count)
+
+
+def _print_ids(transaction_ids: Sequence[str], count: int) -> None:
+    for transaction_id in transaction_ids[:_MAX_PRINTED_IDS]:
+        click.echo(f"  {transaction_id}")
+    if count > _MAX_PRINTED_IDS:
+        click.echo(f"  And {count - _MAX_PRINTED_IDS:,} more. See: txcoord list")
 
 
 def _state(participant: wire.ParticipantStatus) -> str:
     if participant.attachments:
         return "attached"
-    return "quarantined" if participant.quarantine else "detached"
+    if participant.quarantine:
+        return "quarantined"
+    return "retired" if participant.retired else "detached"
 
 
 @participants.command()
 @click.argument("name")
 @address_option
-def accept(name: str, address: str) -> None:
+@yes_option
+def accept(name: str, address: str, yes: bool) -> None:
     """Let the quarantined store of NAME take work, as it is now."""
+    if quarantine := _find(address, name).quarantine:
+        confirm(
+            f"{quarantine.rpartition(' If that is intended')[0]} The store will take work as it is "
+            "now, and its prepared branches will follow this log.",
+            yes,
+        )
     ask(address, "AcceptParticipant", wire.AcceptParticipantRequest(name=name))
-    click.echo(f'Participant "{name}" is accepted.')
+    click.echo(f'Participant "{safe(name)}" is accepted.')
+
+
+@participants.command()
+@click.argument("name")
+@address_option
+@yes_option
+def retire(name: str, address: str, yes: bool) -> None:
+    """Give up on NAME, whose store is gone for good."""
+    participant = _find(address, name)
+    if not participant.attachments:
+        confirm(
+            f'"{name}" has yet to apply {counted(participant.unconfirmed, "commit")}. Each such '
+            "commit stays committed everywhere else, and becomes a heuristic outcome. Calls to "
+            "the name will be refused, and a store that returns will be quarantined.",
+            yes,
+        )
+    response = ask(address, "RetireParticipant", wire.RetireParticipantRequest(name=name))
+    click.echo(f'Participant "{safe(name)}" is retired.')
+    if response.heuristic:
+        click.echo(f"Make up for {counted(response.heuristic, 'commit')} by hand, then clear each:")
+        click.echo(safe(f"    txcoord list heuristic --participant={shlex.quote(name)}"))

@@ -2,19 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from coordinator.cli.text import safe
 from coordinator.cli.values import Address
 from txcoord.addresses import DEFAULT_ADDRESS
 from txcoord.credentials import Credentials, Tls
@@ -24,6 +25,7 @@ from txcoord.v1 import operator_pb2
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TIMEOUT_S = 10.0
+_STREAM_TIMEOUT_S = 3600.0
 _OPERATOR = operator_pb2.DESCRIPTOR.services_by_name["Operator"]
 
 _address_option = click.option(
@@ -72,13 +74,32 @@ def _credentials() -> Credentials:
 
 
 def ask(address: str, method: str, request: Message, service: ServiceDescriptor = _OPERATOR) -> Any:
-    descriptor = service.methods_by_name[method]
+    return _call(address, service.methods_by_name[method], request, _TIMEOUT_S, lambda call: call)
+
+
+def ask_for_stream(
+    address: str, method: str, request: Message, receive: Callable[[Any], object]
+) -> None:
+    async def read(call: Any) -> None:
+        async for response in call:
+            receive(response)
+
+    _call(address, _OPERATOR.methods_by_name[method], request, _STREAM_TIMEOUT_S, read)
+
+
+def _call(
+    address: str,
+    descriptor: MethodDescriptor,
+    request: Message,
+    timeout_s: float,
+    finish: Callable[[Any], Awaitable[Any]],
+) -> Any:
     credentials = _credentials()
 
     async def call() -> Any:
         async with open_channel(address, credentials) as channel:
             rpc = bind(channel, descriptor)
-            return await rpc(request, timeout=_TIMEOUT_S, metadata=credentials.metadata())
+            return await finish(rpc(request, timeout=timeout_s, metadata=credentials.metadata()))
 
     try:
         return asyncio.run(call())
@@ -89,7 +110,20 @@ def ask(address: str, method: str, request: Message, service: ServiceDescriptor 
                 f"No coordinator is serving at {address} ({cause}). Is `txcoord serve` running?"
             )
             raise click.ClickException(message) from None
-        raise click.ClickException(error.details() or error.code().name) from None
+        raise click.ClickException(safe(error.details() or error.code().name)) from None
+
+
+def confirm(consequence: str, yes: bool) -> None:
+    """Says what will happen, and goes on only if the operator agrees."""
+    click.echo(safe(consequence), err=True)
+    if yes:
+        return
+    try:
+        agreed = click.confirm("Go on?", err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise click.ClickException("Nothing was changed. To skip the question, pass --yes.")
 
 
 def print_json(message: Message) -> None:
@@ -105,7 +139,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_column(heading, overflow="fold")
     for row in rows:
         # Text, so that nothing in a name is read as markup.
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(safe(str(cell))) for cell in row))
     console = Console()
     # Off a terminal nothing is folded, so that each row stays one line for grep.
     Console(width=console.width if console.is_terminal else 10_000).print(table)

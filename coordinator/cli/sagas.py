@@ -14,6 +14,7 @@ from coordinator.cli.remote import (
     print_table,
     yes_option,
 )
+from coordinator.cli.text import duration, print_facts, safe
 from txcoord import ids
 from txcoord.v1 import saga_pb2 as wire
 
@@ -101,11 +102,11 @@ def list_(
             [
                 (
                     saga.saga_id,
-                    _safe(saga.operation_id),
+                    safe(saga.operation_id),
                     _STATUS_NAMES[saga.status],
-                    _duration(saga.age_ms),
+                    duration(saga.age_ms),
                     _action(saga.next) if saga.HasField("next") else "",
-                    _safe(saga.next.obstacle, 80),
+                    safe(saga.next.obstacle, 80),
                 )
                 for saga in response.sagas
             ],
@@ -124,28 +125,26 @@ def show(name: str, address: str, as_json: bool) -> None:
     if as_json:
         print_json(saga)
         return
-    facts = {
+    facts: dict[str, object] = {
         "Saga": saga.saga_id,
-        "Operation": _safe(saga.operation_id),
+        "Operation": safe(saga.operation_id),
         "Status": _STATUS_NAMES[saga.status],
-        "Age": _duration(saga.age_ms),
+        "Age": duration(saga.age_ms),
         "Turned back": saga.HasField("cause") and f"step {saga.cause.step}, {_error(saga.cause)}",
         "Next": saga.HasField("next") and _action(saga.next),
         "Key": saga.next.idempotency_key,
-        "Obstacle": _safe(saga.next.obstacle),
+        "Obstacle": safe(saga.next.obstacle),
     }
-    for title, text in facts.items():
-        if text:
-            click.echo(f"{title + ':':<13}{text}")
+    print_facts(facts)
     click.echo()
     print_table(
         ["STEP", "METHOD", "UNDO", "ARGUMENTS"],
         [
             (
                 index,
-                _safe(f"{step.participant}.{step.method}"),
-                _safe(step.compensate) or ("(query)" if step.query else "(cannot be undone)"),
-                _safe(step.arguments_json, 200),
+                safe(f"{step.participant}.{step.method}"),
+                safe(step.compensate) or ("(query)" if step.query else "(cannot be undone)"),
+                safe(step.arguments_json, 200),
             )
             for index, step in enumerate(saga.steps)
         ],
@@ -219,7 +218,7 @@ def mark_done(name: str, result: str, yes: bool, address: str) -> None:
 
 def _action(action: wire.NextAction) -> str:
     verb = "undo step" if action.compensation else "step"
-    return _safe(f"{verb} {action.step} ({action.participant}.{action.method})")
+    return safe(f"{verb} {action.step} ({action.participant}.{action.method})")
 
 
 def _event(saga: wire.Saga, event: wire.SagaEvent) -> tuple[object, ...]:
@@ -228,25 +227,12 @@ def _event(saga: wire.Saga, event: wire.SagaEvent) -> tuple[object, ...]:
         detail = _error(event.error)
     else:
         result = event.result_json if event.compensation else saga.results_json[event.step]
-        detail = _safe(result, 200)
+        detail = safe(result, 200)
     kind = wire.SagaEventKind.Name(event.kind).removeprefix("SAGA_EVENT_KIND_")
-    method = _safe(step.compensate if event.compensation else step.method)
+    method = safe(step.compensate if event.compensation else step.method)
     outcome = kind.lower().replace("_", " ")
-    return _duration(event.after_ms), event.step, method, outcome, event.attempts, detail
+    return duration(event.after_ms), event.step, method, outcome, event.attempts, detail
 
 
 def _error(error: wire.SagaError) -> str:
-    return _safe(f"{error.error_type or error.reason}: {error.message}")
-
-
-def _safe(text: str, width: int = 2_000) -> str:
-    """Users' text, with nothing that a terminal would act on."""
-    text = text if len(text) <= width else f"{text[: width - 3]}..."
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def _duration(milliseconds: int) -> str:
-    for unit, size_ms in (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1_000)):
-        if milliseconds >= size_ms:
-            return f"{milliseconds / size_ms:.1f}{unit}"
-    return f"{milliseconds}ms"
+    return safe(f"{error.error_type or error.reason}: {error.message}")

@@ -7,7 +7,7 @@ from random import Random
 
 from coordinator.core.clock import Clock
 from coordinator.core.effects import Effects
-from coordinator.core.records import Decision, Heuristic, Recovered
+from coordinator.core.records import NEVER_MS, Decision, Heuristic, Recovered
 from coordinator.core.roster import Attachment, Member, Roster
 from coordinator.core.settings import (
     CONFIRMATION_WAIT_S,
@@ -29,6 +29,9 @@ class Confirmation:
     writers: dict[Member, Attachment | None]
     unacknowledged: list[Member]
     retry_s: float
+    # For the timeline. None for a commit of an earlier epoch.
+    began_s: float | None = None
+    prepare_began_s: float | None = None
     failures: int = 0
     # Sends the caller's reply, while that waits for shared databases.
     reply: Callable[[], None] | None = None
@@ -61,6 +64,10 @@ class Confirmations:
         for decision in recovered.unconfirmed:
             writers = [roster.members[name] for name in decision.participants]
             self.add(decision, dict.fromkeys(writers), None)
+            for member in writers:
+                # Its heuristic outcome went into the same write as its retirement.
+                if member.is_retired:
+                    self._excuse(self.pending[decision.transaction_id], member)
 
     def retention_s(self, decision: Decision) -> float:
         if decision.operation_id is None:
@@ -72,6 +79,8 @@ class Confirmations:
         decision: Decision,
         writers: dict[Member, Attachment | None],
         reply: Callable[[], None] | None,
+        began_s: float | None = None,
+        prepare_began_s: float | None = None,
     ) -> None:
         """Starts phase two of a durable commit."""
         transaction_id = decision.transaction_id
@@ -85,6 +94,8 @@ class Confirmations:
             writers,
             [*writers],
             retry_s,
+            began_s,
+            prepare_began_s,
             reply=reply,
         )
         self._clock.wake_at(retry_s)
@@ -129,6 +140,25 @@ class Confirmations:
                 self._clock.wake_at(self.lazy_write_s)
             if confirmation.then is not None:
                 confirmation.then()
+
+    def give_up_on(self, member: Member) -> int:
+        """Makes each commit that awaits a retired participant heuristic. Returns how many."""
+        awaiting = [c for c in self.pending.values() if member in c.unacknowledged]
+        for confirmation in awaiting:
+            self.add_heuristic(Heuristic(confirmation.transaction_id, member.name, committed=True))
+            self._excuse(confirmation, member)
+        return len(awaiting)
+
+    def _excuse(self, confirmation: Confirmation, member: Member) -> None:
+        # Kept for good: if the store did return, a pruned commit would pass for an abort.
+        confirmation.retention_s = NEVER_MS / 1000
+        self.acknowledge(confirmation, member, vanished=False)
+
+    def heuristics_by_participant(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for heuristic in self.heuristics:
+            found.setdefault(heuristic.participant, []).append(heuristic.transaction_id)
+        return found
 
     def defer_until_visible(self, transaction_id: str, then: Callable[[], None]) -> bool:
         """Whether `then` has to wait. State makes readers wait by its locks; SQL does not."""

@@ -51,7 +51,7 @@ class Core:
             settings, effects, history, roster, transactions, clock
         )
         self.outside = outside = OutsideCalls(clock, effects, roster, transactions, lifecycle)
-        self.deadlocks = deadlocks = Deadlocks(transactions)
+        self.deadlocks = deadlocks = Deadlocks(transactions, clock)
         self.recovery = recovery = Recovery(
             settings, effects, history, roster, transactions, confirmations, outside, deadlocks
         )

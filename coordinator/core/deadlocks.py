@@ -7,6 +7,8 @@ old its report is. A cycle among them is therefore real.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from coordinator.core.clock import Clock
+from coordinator.core.contention import Contention
 from coordinator.core.deciding import Transactions
 from coordinator.core.roster import Attachment
 from coordinator.core.transaction import Phase, Transaction
@@ -23,7 +25,9 @@ class Edge(NamedTuple):
 
 
 class Deadlocks:
-    def __init__(self, transactions: Transactions) -> None:
+    def __init__(self, transactions: Transactions, clock: Clock) -> None:
+        self._clock = clock
+        self.contention = Contention()
         self._transactions = transactions
         self.reports: dict[Attachment, Waits] = {}
 
@@ -31,6 +35,8 @@ class Deadlocks:
         if not report.waits:
             self.reports.pop(attachment, None)
             return
+        previous = self.reports.get(attachment)
+        self.contention.observe(attachment.member.name, report, previous, self._clock.now_s)
         self.reports[attachment] = report
         graph = self._graph()
         cleared: set[Transaction] = set()

@@ -227,7 +227,9 @@ class Transactions:
                 self._confirmations.send_commit(attachment, transaction.id)
         if writers:
             reply = partial(self._tell_committed, transaction) if shared else None
-            self._confirmations.add(decision, writers, reply)
+            self._confirmations.add(
+                decision, writers, reply, transaction.began_s, transaction.prepare_began_s
+            )
         if not shared:
             self._tell_committed(transaction)
         self._remove(transaction, None)

@@ -1,4 +1,4 @@
-"""What an operator can see and do."""
+"""What an operator can do, and the counts to go by."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,10 +12,11 @@ from coordinator.core.effects import Effects
 from coordinator.core.history import History, Verdict
 from coordinator.core.records import NEVER_MS, Decision, Findings
 from coordinator.core.recovery import Recovery
-from coordinator.core.roster import Member, Roster
+from coordinator.core.roster import Roster
 from coordinator.core.stats import Gauges
+from coordinator.core.transaction import Phase
 from txcoord import limits
-from txcoord.failures import Failure
+from txcoord.failures import Failure, fail, reasons
 from txcoord.v1 import operator_pb2 as wire
 
 # Called once, with None when the change is durable.
@@ -43,30 +44,67 @@ class Operator:
         times_s += [c.decided_s for c in unconfirmed]
         return Gauges(
             open=len(times_s),
-            in_doubt=len({t for member in members for t in _in_doubt(member)}),
+            in_doubt=len({t for member in members for t in member.all_in_doubt()}),
             stuck=sum(map(self.confirmations.is_stuck, unconfirmed)),
             heuristic=len({h.transaction_id for h in self.confirmations.heuristics}),
             oldest_age_s=self.clock.now_s - min(times_s, default=self.clock.now_s),
             attached=sum(bool(member.attachments) for member in members),
+            detached=sum(not (member.attachments or member.is_retired) for member in members),
             quarantined=sum(bool(member.quarantined) for member in members),
         )
 
-    def participants(self) -> wire.ListParticipantsResponse:
+    def participants(self, after_name: str = "") -> wire.ListParticipantsResponse:
         pending = self.confirmations.pending.values()
         unconfirmed = Counter(member for c in pending for member in c.unacknowledged)
-        response = wire.ListParticipantsResponse()
-        for name, member in sorted(self.roster.members.items()):
-            heuristics = [h for h in self.confirmations.heuristics if h.participant == name]
-            response.participants.add(
+        heuristics = self.confirmations.heuristics_by_participant()
+        response, size_bytes = wire.ListParticipantsResponse(), 0
+        for name in sorted(name for name in self.roster.members if name > after_name):
+            if size_bytes > limits.BATCH_BYTES:
+                response.more = True
+                break
+            member = self.roster.members[name]
+            in_doubt, heuristic = member.all_in_doubt(), heuristics.get(name, [])
+            size_bytes += response.participants.add(
                 name=name,
                 attachments=len(member.attachments),
                 store_id=member.registration.store_id if member.registration else "",
                 quarantine=member.quarantined[-1].quarantine if member.quarantined else "",
-                in_doubt=_in_doubt(member)[:_MAX_LISTED_IDS],
+                in_doubt=in_doubt[:_MAX_LISTED_IDS],
+                in_doubt_count=len(in_doubt),
                 unconfirmed=unconfirmed[member],
-                heuristic=[h.transaction_id for h in heuristics[:_MAX_LISTED_IDS]],
-            )
+                heuristic=heuristic[:_MAX_LISTED_IDS],
+                heuristic_count=len(heuristic),
+                retired=member.is_retired,
+            ).ByteSize()
         return response
+
+    def abort(self, transaction_id: str, done: Done, actor: Actor = UNKNOWN_ACTOR) -> None:
+        limits.check_transaction_id(transaction_id)
+        transaction = self.transactions.open.get(transaction_id)
+        if transaction is None or transaction.phase >= Phase.DECIDING:
+            raise limits.invalid(
+                f"It is too late to abort, or not open here. See: txcoord show {transaction_id}"
+            )
+        self.audit.record(actor, "abort", transaction_id, transaction.phase.name.lower())
+        failure = fail(reasons.REASON_REQUESTED, "An operator aborted the transaction.")
+        self.transactions.abort(transaction, failure)
+        self.effects.when_durable(lambda: done(None))
+
+    def retire(
+        self,
+        name: str,
+        done: Callable[[wire.RetireParticipantResponse], None],
+        actor: Actor = UNKNOWN_ACTOR,
+    ) -> None:
+        member = self.roster.known(name)
+        if any(a.member is member for a in self.roster.attachments.values()):
+            raise limits.invalid(f'A process of "{name}" is connected. Stop it first.')
+        if any(name in t.branches for t in self.transactions.open.values()):
+            raise limits.invalid(f'A commit with a branch at "{name}" is being logged. Try again.')
+        self.roster.retire(member)
+        count = self.confirmations.give_up_on(member)
+        self.audit.record(actor, "participants retire", name, f"commits not applied: {count}")
+        self.effects.when_durable(lambda: done(wire.RetireParticipantResponse(heuristic=count)))
 
     def accept(self, name: str, done: Done, actor: Actor = UNKNOWN_ACTOR) -> None:
         member = self.roster.known(name)
@@ -134,10 +172,3 @@ class Operator:
         self.effects.write.cleared_heuristics.append(transaction_id)
         self.audit.record(actor, "clear", transaction_id, ", ".join(h.participant for h in found))
         self.effects.when_durable(lambda: done(None))
-
-
-def _in_doubt(member: Member) -> list[str]:
-    found = dict(member.in_doubt)
-    for attachment in (*member.attachments, *member.quarantined):
-        found.update(attachment.in_doubt)
-    return list(found)

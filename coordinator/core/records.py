@@ -33,6 +33,8 @@ class Registration(Struct, array_like=True):
     position: int = 0
     # A log mark of this store's that does not fit this log, and that an operator accepted.
     accepted_mark: str = ""
+    # An operator gave the store up for lost.
+    retired: bool = False
 
 
 class Heuristic(Struct, array_like=True, frozen=True):

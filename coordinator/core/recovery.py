@@ -117,8 +117,7 @@ class Recovery:
             if not attachment.in_doubt:
                 self.effects.notice(
                     "error",
-                    "branches are in doubt, as this log lacks their history; "
-                    "see txcoord participants",
+                    "branches are in doubt, as this log lacks their history; see txcoord status",
                     participant=attachment.member.name,
                 )
             attachment.in_doubt[transaction_id] = None
@@ -134,6 +133,8 @@ class Recovery:
     def _forget(self, attachment: Attachment, transaction_id: str, verdict: Verdict) -> None:
         """Deals with evidence of a commit that the coordinator is not waiting for."""
         forget = partial(self.confirmations.send_forget, attachment, transaction_id)
+        evidence = attachment.member.applied_unlogged
+        evidence.pop(transaction_id, None)
         if verdict is Verdict.ABORTED:
             # Past the bound the participant keeps its evidence, and reports it again later.
             if len(self.confirmations.heuristics) >= MAX_HEURISTICS:
@@ -142,8 +143,10 @@ class Recovery:
             self.confirmations.add_heuristic(heuristic)
             self.effects.when_durable(forget)
         elif verdict is not Verdict.MISSING:
-            # With history missing, the evidence is all that an operator has to go by.
             forget()
+        elif len(evidence) < limits.MAX_IDS_PER_MESSAGE:
+            # With history missing, the evidence is all that an operator has to go by.
+            evidence[transaction_id] = None
 
     def _check_began(self, transaction_id: str) -> None:
         limits.check_transaction_id(transaction_id)

@@ -48,7 +48,19 @@ class Member:
     load: int = 0
     # What its last attachment left in doubt.
     in_doubt: dict[str, None] = field(default_factory=dict)
+    # Commits that it holds evidence of, and whose history the log lacks.
+    applied_unlogged: dict[str, None] = field(default_factory=dict)
     turn: int = 0
+
+    @property
+    def is_retired(self) -> bool:
+        return self.registration is not None and self.registration.retired
+
+    def all_in_doubt(self) -> list[str]:
+        found = dict(self.in_doubt)
+        for attachment in (*self.attachments, *self.quarantined):
+            found.update(attachment.in_doubt)
+        return list(found)
 
     def pick(self) -> Attachment | None:
         """An attachment for a new branch. Replicas take turns."""
@@ -68,7 +80,7 @@ class Member:
     def absence(self) -> str:
         if self.quarantined:
             return self.quarantined[-1].quarantine
-        return f'Participant "{self.name}" is not attached.'
+        return f'Participant "{self.name}" is {"retired" if self.is_retired else "not attached"}.'
 
 
 class Roster:
@@ -97,6 +109,8 @@ class Roster:
         return member
 
     def check_room(self, member: Member) -> None:
+        if not member.attachments and member.is_retired:
+            raise Refused(reasons.REASON_UNKNOWN_PARTICIPANT, member.absence())
         limit = self._settings.max_open_per_participant
         if member.load + len(member.parked) >= limit:
             raise Refused(
@@ -138,6 +152,8 @@ class Roster:
         member = self.members.get(hello.name)
         registration = None if member is None else member.registration
         if registration is not None:
+            if registration.retired:
+                return "an operator retired it, and its commits may have been made up for by hand"
             if registration.store_id != hello.store_id:
                 return (
                     f"the name belongs to store {registration.store_id}, not {hello.store_id} "
@@ -165,6 +181,12 @@ class Roster:
         mark = _spell(hello.log) if attachment.quarantine else ""
         member.registration = Registration(member.name, hello.store_id, attachment.position, mark)
         self._changed[member.name] = member.registration
+        self._effects.write_is_due = True
+
+    def retire(self, member: Member) -> None:
+        registration = member.registration or Registration(member.name, "")
+        member.registration = self._changed[member.name] = replace(registration, retired=True)
+        member.quarantined, member.in_doubt = [], {}
         self._effects.write_is_due = True
 
     def admit(self, attachment: Attachment) -> None:

@@ -29,4 +29,6 @@ class Gauges:
     heuristic: int = 0
     oldest_age_s: float = 0.0
     attached: int = 0
+    # Not counting the retired.
+    detached: int = 0
     quarantined: int = 0

@@ -169,6 +169,15 @@ class SqliteLog:
     def __str__(self) -> str:
         return str(self._path)
 
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def connection(self) -> aiosqlite.Connection | None:
+        """For backups, which no other connection could make."""
+        return self._database
+
     async def open(self, epoch_id: str, new_log_id: str, *, restored: bool = False) -> Recovered:
         try:
             self._database = await open_database(self._path, FORMAT)

@@ -1,6 +1,5 @@
 """The `Operator` service."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +7,11 @@ from coordinator.core.core import Core
 from coordinator.core.operator import Done, Operator
 from coordinator.core.reconciling import Reconciling
 from coordinator.engine import Engine
+from coordinator.epoch import EpochEnded
 from coordinator.rpc.admission import actor
 from coordinator.rpc.clients import Handler, serving
 from coordinator.rpc.status import Context, abort_in_doubt, abort_with
-from txcoord.failures import Failure, Refused
+from txcoord.failures import Failure
 from txcoord.v1 import operator_pb2 as wire
 
 
@@ -20,25 +20,13 @@ async def act(
 ) -> Any:
     """Runs an operator's action, and returns what it ends with, unless that is a failure."""
     epoch = await serving(engine, context)
-    result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-
-    def begin() -> None:
-        try:
-            action(epoch.core, result.set_result)
-        except Refused as refusal:
-            result.set_result(refusal.failure)
-
-    epoch.step(begin)
-    ended = asyncio.ensure_future(epoch.ended.wait())
     try:
-        await asyncio.wait([result, ended], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        ended.cancel()
-    if not result.done():
+        result = await epoch.act(action)
+    except EpochEnded:
         await abort_in_doubt(context)
-    if isinstance(result.result(), Failure):
-        await abort_with(context, result.result())
-    return result.result()
+    if isinstance(result, Failure):
+        await abort_with(context, result)
+    return result
 
 
 def operator_handlers(engine: Engine) -> dict[str, Handler]:
@@ -46,8 +34,16 @@ def operator_handlers(engine: Engine) -> dict[str, Handler]:
         """Returns once the change is durable."""
         await act(engine, context, lambda core, done: action(core.operator, done))
 
-    async def participants(_: object, context: Context) -> wire.ListParticipantsResponse:
-        return (await serving(engine, context)).core.operator.participants()
+    async def participants(request: wire.ListParticipantsRequest, context: Context) -> object:
+        return (await serving(engine, context)).core.operator.participants(request.after_name)
+
+    async def retire(request: wire.RetireParticipantRequest, context: Context) -> object:
+        who = actor(context)
+        return await act(engine, context, lambda c, d: c.operator.retire(request.name, d, who))
+
+    async def abort(request: wire.AbortTransactionRequest, context: Context) -> object:
+        await change(context, lambda o, d: o.abort(request.transaction_id, d, actor(context)))
+        return wire.AbortTransactionResponse()
 
     async def accept(request: wire.AcceptParticipantRequest, context: Context) -> object:
         await change(context, lambda o, d: o.accept(request.name, d, actor(context)))
@@ -74,6 +70,8 @@ def operator_handlers(engine: Engine) -> dict[str, Handler]:
     return {
         "ListParticipants": participants,
         "AcceptParticipant": accept,
+        "RetireParticipant": retire,
+        "AbortTransaction": abort,
         "Resolve": resolve,
         "ClearHeuristic": clear,
         "Reconcile": reconcile,

@@ -14,11 +14,20 @@ from coordinator.engine import Engine
 from coordinator.gate import Gate
 from coordinator.rpc.access import access_handlers
 from coordinator.rpc.admission import guarded
+from coordinator.rpc.backup import backup_handler
 from coordinator.rpc.clients import Handler, coordinator_handlers, participants_handlers
+from coordinator.rpc.monitor import monitor_handlers
 from coordinator.rpc.operators import operator_handlers
 from coordinator.rpc.sagas import saga_handlers, saga_operator_handlers
 from txcoord.grpc_link import KEEPALIVE_OPTIONS
-from txcoord.v1 import access_pb2, coordinator_pb2, operator_pb2, participant_pb2, saga_pb2
+from txcoord.v1 import (
+    access_pb2,
+    coordinator_pb2,
+    monitor_pb2,
+    operator_pb2,
+    participant_pb2,
+    saga_pb2,
+)
 
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
@@ -42,7 +51,8 @@ class RpcServer:
         services = {
             coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"]: coordinator_handlers,
             participant_pb2.DESCRIPTOR.services_by_name["Participants"]: participants_handlers,
-            operator_pb2.DESCRIPTOR.services_by_name["Operator"]: operator_handlers,
+            operator_pb2.DESCRIPTOR.services_by_name["Operator"]: _operator_handlers,
+            monitor_pb2.DESCRIPTOR.services_by_name["Monitor"]: monitor_handlers,
             saga_pb2.DESCRIPTOR.services_by_name["Sagas"]: saga_handlers,
             saga_pb2.DESCRIPTOR.services_by_name["SagaOperator"]: saga_operator_handlers,
             access_pb2.DESCRIPTOR.services_by_name["Access"]: access_handlers,
@@ -85,6 +95,10 @@ class RpcServer:
 
     async def stop(self) -> None:
         await self._server.stop(grace=1)
+
+
+def _operator_handlers(engine: Engine) -> dict[str, Handler]:
+    return operator_handlers(engine) | {"Backup": backup_handler(engine)}
 
 
 def _service(

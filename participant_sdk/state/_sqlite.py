@@ -4,6 +4,7 @@ Each operation is one statement, with its rows passed as JSON. That costs one th
 release of the GIL, where `executemany` would compete for the GIL at every row.
 """
 
+import asyncio
 import contextlib
 import sqlite3
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from participant_sdk._errors import ResourceUnusable
 from participant_sdk.resource import LogMark
 from participant_sdk.state.storage import Changes, Stored
 from txcoord.sqlite import Format, Unusable, diagnose, open_database
+from txcoord.sqlite_copy import CopyFailed, copy_live, new_file
 
 FILE_NAME = "state.sqlite"
 FORMAT = Format(
@@ -103,6 +105,15 @@ class SqliteStorage:
     async def keys(self, start: str, limit: int) -> Sequence[str]:
         statement = "select key from entries where key >= ? order by key limit ?"
         return [key for (key,) in await self._run(statement, start, limit)]
+
+    async def backup(self, folder: Path) -> None:
+        if self._database is None:
+            raise CopyFailed("The state store is not open. Try again.")
+        with contextlib.ExitStack() as stack:
+            part = stack.enter_context(new_file(folder / FILE_NAME))
+            await copy_live(self._database, self._path, part)
+            # This syncs the copy, which takes a while.
+            await asyncio.to_thread(stack.pop_all().close)
 
     async def close(self) -> None:
         database, self._database = self._database, None

@@ -16,6 +16,7 @@ from participant_sdk.state._waiting import LockSettings
 from participant_sdk.state.storage import StateStorage
 from txcoord import ids
 from txcoord.database_url import without_password
+from txcoord.sqlite_copy import CopyFailed
 
 T = TypeVar("T")
 
@@ -58,6 +59,17 @@ class StateStore:
         if self._kinds.setdefault(name, kind) is not kind:
             raise ValueError(f'State "{name}" is already declared as {self._kinds[name]!r}.')
         return state
+
+    async def backup(self, folder: str | os.PathLike[str]) -> None:
+        """Copies the store into a new folder while its participant runs. Raises OSError."""
+        if self._open is None:
+            raise OSError("A state store can be backed up only while its participant runs.")
+        if not isinstance(self._storage, SqliteStorage):
+            raise OSError("This store is in a database. Use that database's tools, like pg_dump.")
+        try:
+            await self._storage.backup(Path(folder).expanduser())
+        except CopyFailed as error:
+            raise OSError(str(error)) from None
 
     def _hosted(self) -> Host:
         if self._host is None:

@@ -49,7 +49,8 @@ def open_channel(address: str, credentials: Credentials | None = None) -> grpc.a
 
 def bind(channel: grpc.aio.Channel, method: MethodDescriptor) -> Any:
     """The callable for one RPC."""
-    make: Any = channel.stream_stream if method.client_streaming else channel.unary_unary
+    unary = channel.unary_stream if method.server_streaming else channel.unary_unary
+    make: Any = channel.stream_stream if method.client_streaming else unary
     return make(
         f"/{method.containing_service.full_name}/{method.name}",
         request_serializer=GetMessageClass(method.input_type).SerializeToString,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from txcoord.v1 import participant_pb2 as txcoord_dot_v1_dot_participant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19txcoord/v1/operator.proto\x12\ntxcoord.v1\x1a\x1ctxcoord/v1/participant.proto\"\x19\n\x17ListParticipantsRequest\"\x96\x01\n\x11ParticipantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x02 \x01(\r\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x12\n\nquarantine\x18\x04 \x01(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x03(\t\"O\n\x18ListParticipantsResponse\x12\x33\n\x0cparticipants\x18\x01 \x03(\x0b\x32\x1d.txcoord.v1.ParticipantStatus\"(\n\x18\x41\x63\x63\x65ptParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1b\n\x19\x41\x63\x63\x65ptParticipantResponse\"8\n\x0eResolveRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x08\"\x11\n\x0fResolveResponse\"/\n\x15\x43learHeuristicRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"\x18\n\x16\x43learHeuristicResponse\"z\n\x10ReconcileRequest\x12 \n\x05store\x18\x01 \x01(\x0b\x32\x11.txcoord.v1.Hello\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07\x61pplied\x18\x03 \x03(\t\x12\x10\n\x08vanished\x18\x04 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\"\xa2\x01\n\x11ReconcileResponse\x12\x11\n\tobjection\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x03(\t\x12\r\n\x05\x61\x62ort\x18\x03 \x03(\t\x12\x11\n\tundecided\x18\x04 \x03(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x03(\t\x12\x0e\n\x06\x66orget\x18\x07 \x03(\t\x12\x11\n\theuristic\x18\x08 \x03(\t2\xb2\x03\n\x08Operator\x12]\n\x10ListParticipants\x12#.txcoord.v1.ListParticipantsRequest\x1a$.txcoord.v1.ListParticipantsResponse\x12`\n\x11\x41\x63\x63\x65ptParticipant\x12$.txcoord.v1.AcceptParticipantRequest\x1a%.txcoord.v1.AcceptParticipantResponse\x12\x42\n\x07Resolve\x12\x1a.txcoord.v1.ResolveRequest\x1a\x1b.txcoord.v1.ResolveResponse\x12W\n\x0e\x43learHeuristic\x12!.txcoord.v1.ClearHeuristicRequest\x1a\".txcoord.v1.ClearHeuristicResponse\x12H\n\tReconcile\x12\x1c.txcoord.v1.ReconcileRequest\x1a\x1d.txcoord.v1.ReconcileResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19txcoord/v1/operator.proto\x12\ntxcoord.v1\x1a\x1ctxcoord/v1/participant.proto\"-\n\x17ListParticipantsRequest\x12\x12\n\nafter_name\x18\x01 \x01(\t\"\xd8\x01\n\x11ParticipantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x02 \x01(\r\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x12\n\nquarantine\x18\x04 \x01(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x03(\t\x12\x16\n\x0ein_doubt_count\x18\x08 \x01(\r\x12\x17\n\x0fheuristic_count\x18\t \x01(\r\x12\x0f\n\x07retired\x18\n \x01(\x08\"]\n\x18ListParticipantsResponse\x12\x33\n\x0cparticipants\x18\x01 \x03(\x0b\x32\x1d.txcoord.v1.ParticipantStatus\x12\x0c\n\x04more\x18\x02 \x01(\x08\"(\n\x18\x41\x63\x63\x65ptParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1b\n\x19\x41\x63\x63\x65ptParticipantResponse\"(\n\x18RetireParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\".\n\x19RetireParticipantResponse\x12\x11\n\theuristic\x18\x01 \x01(\r\"1\n\x17\x41\x62ortTransactionRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"\x1a\n\x18\x41\x62ortTransactionResponse\"\x0f\n\rBackupRequest\"\x1f\n\x0e\x42\x61\x63kupResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"8\n\x0eResolveRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x08\"\x11\n\x0fResolveResponse\"/\n\x15\x43learHeuristicRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"\x18\n\x16\x43learHeuristicResponse\"z\n\x10ReconcileRequest\x12 \n\x05store\x18\x01 \x01(\x0b\x32\x11.txcoord.v1.Hello\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07\x61pplied\x18\x03 \x03(\t\x12\x10\n\x08vanished\x18\x04 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\"\xa2\x01\n\x11ReconcileResponse\x12\x11\n\tobjection\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x03(\t\x12\r\n\x05\x61\x62ort\x18\x03 \x03(\t\x12\x11\n\tundecided\x18\x04 \x03(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x03(\t\x12\x0e\n\x06\x66orget\x18\x07 \x03(\t\x12\x11\n\theuristic\x18\x08 \x03(\t2\xb6\x05\n\x08Operator\x12]\n\x10ListParticipants\x12#.txcoord.v1.ListParticipantsRequest\x1a$.txcoord.v1.ListParticipantsResponse\x12`\n\x11\x41\x63\x63\x65ptParticipant\x12$.txcoord.v1.AcceptParticipantRequest\x1a%.txcoord.v1.AcceptParticipantResponse\x12\x42\n\x07Resolve\x12\x1a.txcoord.v1.ResolveRequest\x1a\x1b.txcoord.v1.ResolveResponse\x12`\n\x11RetireParticipant\x12$.txcoord.v1.RetireParticipantRequest\x1a%.txcoord.v1.RetireParticipantResponse\x12]\n\x10\x41\x62ortTransaction\x12#.txcoord.v1.AbortTransactionRequest\x1a$.txcoord.v1.AbortTransactionResponse\x12\x41\n\x06\x42\x61\x63kup\x12\x19.txcoord.v1.BackupRequest\x1a\x1a.txcoord.v1.BackupResponse0\x01\x12W\n\x0e\x43learHeuristic\x12!.txcoord.v1.ClearHeuristicRequest\x1a\".txcoord.v1.ClearHeuristicResponse\x12H\n\tReconcile\x12\x1c.txcoord.v1.ReconcileRequest\x1a\x1d.txcoord.v1.ReconcileResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,27 +33,39 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'txcoord.v1.operator_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LISTPARTICIPANTSREQUEST']._serialized_start=71
-  _globals['_LISTPARTICIPANTSREQUEST']._serialized_end=96
-  _globals['_PARTICIPANTSTATUS']._serialized_start=99
-  _globals['_PARTICIPANTSTATUS']._serialized_end=249
-  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_start=251
-  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_end=330
-  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_start=332
-  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_end=372
-  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_start=374
-  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_end=401
-  _globals['_RESOLVEREQUEST']._serialized_start=403
-  _globals['_RESOLVEREQUEST']._serialized_end=459
-  _globals['_RESOLVERESPONSE']._serialized_start=461
-  _globals['_RESOLVERESPONSE']._serialized_end=478
-  _globals['_CLEARHEURISTICREQUEST']._serialized_start=480
-  _globals['_CLEARHEURISTICREQUEST']._serialized_end=527
-  _globals['_CLEARHEURISTICRESPONSE']._serialized_start=529
-  _globals['_CLEARHEURISTICRESPONSE']._serialized_end=553
-  _globals['_RECONCILEREQUEST']._serialized_start=555
-  _globals['_RECONCILEREQUEST']._serialized_end=677
-  _globals['_RECONCILERESPONSE']._serialized_start=680
-  _globals['_RECONCILERESPONSE']._serialized_end=842
-  _globals['_OPERATOR']._serialized_start=845
-  _globals['_OPERATOR']._serialized_end=1279
+  _globals['_LISTPARTICIPANTSREQUEST']._serialized_end=116
+  _globals['_PARTICIPANTSTATUS']._serialized_start=119
+  _globals['_PARTICIPANTSTATUS']._serialized_end=335
+  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_start=337
+  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_end=430
+  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_start=432
+  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_end=472
+  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_start=474
+  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_end=501
+  _globals['_RETIREPARTICIPANTREQUEST']._serialized_start=503
+  _globals['_RETIREPARTICIPANTREQUEST']._serialized_end=543
+  _globals['_RETIREPARTICIPANTRESPONSE']._serialized_start=545
+  _globals['_RETIREPARTICIPANTRESPONSE']._serialized_end=591
+  _globals['_ABORTTRANSACTIONREQUEST']._serialized_start=593
+  _globals['_ABORTTRANSACTIONREQUEST']._serialized_end=642
+  _globals['_ABORTTRANSACTIONRESPONSE']._serialized_start=644
+  _globals['_ABORTTRANSACTIONRESPONSE']._serialized_end=670
+  _globals['_BACKUPREQUEST']._serialized_start=672
+  _globals['_BACKUPREQUEST']._serialized_end=687
+  _globals['_BACKUPRESPONSE']._serialized_start=689
+  _globals['_BACKUPRESPONSE']._serialized_end=720
+  _globals['_RESOLVEREQUEST']._serialized_start=722
+  _globals['_RESOLVEREQUEST']._serialized_end=778
+  _globals['_RESOLVERESPONSE']._serialized_start=780
+  _globals['_RESOLVERESPONSE']._serialized_end=797
+  _globals['_CLEARHEURISTICREQUEST']._serialized_start=799
+  _globals['_CLEARHEURISTICREQUEST']._serialized_end=846
+  _globals['_CLEARHEURISTICRESPONSE']._serialized_start=848
+  _globals['_CLEARHEURISTICRESPONSE']._serialized_end=872
+  _globals['_RECONCILEREQUEST']._serialized_start=874
+  _globals['_RECONCILEREQUEST']._serialized_end=996
+  _globals['_RECONCILERESPONSE']._serialized_start=999
+  _globals['_RECONCILERESPONSE']._serialized_end=1161
+  _globals['_OPERATOR']._serialized_start=1164
+  _globals['_OPERATOR']._serialized_end=1858
 # @@protoc_insertion_point(module_scope)

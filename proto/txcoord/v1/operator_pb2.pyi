@@ -15,13 +15,19 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class ListParticipantsRequest(google.protobuf.message.Message):
-    """No filter."""
+    """Where to begin."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    AFTER_NAME_FIELD_NUMBER: builtins.int
+    after_name: builtins.str
+    """To go on from an earlier listing: its last name."""
     def __init__(
         self,
+        *,
+        after_name: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_name", b"after_name"]) -> None: ...
 
 global___ListParticipantsRequest = ListParticipantsRequest
 
@@ -38,6 +44,9 @@ class ParticipantStatus(google.protobuf.message.Message):
     IN_DOUBT_FIELD_NUMBER: builtins.int
     UNCONFIRMED_FIELD_NUMBER: builtins.int
     HEURISTIC_FIELD_NUMBER: builtins.int
+    IN_DOUBT_COUNT_FIELD_NUMBER: builtins.int
+    HEURISTIC_COUNT_FIELD_NUMBER: builtins.int
+    RETIRED_FIELD_NUMBER: builtins.int
     name: builtins.str
     attachments: builtins.int
     """Processes that are attached and accepted."""
@@ -46,6 +55,10 @@ class ParticipantStatus(google.protobuf.message.Message):
     """Why a store with this name is quarantined, or empty."""
     unconfirmed: builtins.int
     """Commits that it has yet to acknowledge."""
+    in_doubt_count: builtins.int
+    """Each list above stops at 1,000 ids. These count them all."""
+    heuristic_count: builtins.int
+    retired: builtins.bool
     @property
     def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Prepared branches for which this log has no decision to give."""
@@ -64,8 +77,11 @@ class ParticipantStatus(google.protobuf.message.Message):
         in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
         unconfirmed: builtins.int = ...,
         heuristic: collections.abc.Iterable[builtins.str] | None = ...,
+        in_doubt_count: builtins.int = ...,
+        heuristic_count: builtins.int = ...,
+        retired: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "name", b"name", "quarantine", b"quarantine", "store_id", b"store_id", "unconfirmed", b"unconfirmed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "heuristic", b"heuristic", "heuristic_count", b"heuristic_count", "in_doubt", b"in_doubt", "in_doubt_count", b"in_doubt_count", "name", b"name", "quarantine", b"quarantine", "retired", b"retired", "store_id", b"store_id", "unconfirmed", b"unconfirmed"]) -> None: ...
 
 global___ParticipantStatus = ParticipantStatus
 
@@ -76,14 +92,18 @@ class ListParticipantsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PARTICIPANTS_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
+    more: builtins.bool
+    """The page is full, at about 1 MiB."""
     @property
     def participants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ParticipantStatus]: ...
     def __init__(
         self,
         *,
         participants: collections.abc.Iterable[global___ParticipantStatus] | None = ...,
+        more: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["participants", b"participants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more", b"more", "participants", b"participants"]) -> None: ...
 
 global___ListParticipantsResponse = ListParticipantsResponse
 
@@ -115,6 +135,99 @@ class AcceptParticipantResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___AcceptParticipantResponse = AcceptParticipantResponse
+
+@typing.final
+class RetireParticipantRequest(google.protobuf.message.Message):
+    """Names a participant that has no process connected."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___RetireParticipantRequest = RetireParticipantRequest
+
+@typing.final
+class RetireParticipantResponse(google.protobuf.message.Message):
+    """The retirement is durable."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEURISTIC_FIELD_NUMBER: builtins.int
+    heuristic: builtins.int
+    """How many commits it had not applied."""
+    def __init__(
+        self,
+        *,
+        heuristic: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["heuristic", b"heuristic"]) -> None: ...
+
+global___RetireParticipantResponse = RetireParticipantResponse
+
+@typing.final
+class AbortTransactionRequest(google.protobuf.message.Message):
+    """Names an undecided transaction."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["transaction_id", b"transaction_id"]) -> None: ...
+
+global___AbortTransactionRequest = AbortTransactionRequest
+
+@typing.final
+class AbortTransactionResponse(google.protobuf.message.Message):
+    """It has aborted."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AbortTransactionResponse = AbortTransactionResponse
+
+@typing.final
+class BackupRequest(google.protobuf.message.Message):
+    """No options."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___BackupRequest = BackupRequest
+
+@typing.final
+class BackupResponse(google.protobuf.message.Message):
+    """The next part of the file. It is whole only if the call ends with OK."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHUNK_FIELD_NUMBER: builtins.int
+    chunk: builtins.bytes
+    def __init__(
+        self,
+        *,
+        chunk: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk"]) -> None: ...
+
+global___BackupResponse = BackupResponse
 
 @typing.final
 class ResolveRequest(google.protobuf.message.Message):

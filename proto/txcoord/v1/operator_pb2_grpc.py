@@ -50,6 +50,21 @@ class OperatorStub(object):
                 request_serializer=txcoord_dot_v1_dot_operator__pb2.ResolveRequest.SerializeToString,
                 response_deserializer=txcoord_dot_v1_dot_operator__pb2.ResolveResponse.FromString,
                 _registered_method=True)
+        self.RetireParticipant = channel.unary_unary(
+                '/txcoord.v1.Operator/RetireParticipant',
+                request_serializer=txcoord_dot_v1_dot_operator__pb2.RetireParticipantRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_operator__pb2.RetireParticipantResponse.FromString,
+                _registered_method=True)
+        self.AbortTransaction = channel.unary_unary(
+                '/txcoord.v1.Operator/AbortTransaction',
+                request_serializer=txcoord_dot_v1_dot_operator__pb2.AbortTransactionRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_operator__pb2.AbortTransactionResponse.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/txcoord.v1.Operator/Backup',
+                request_serializer=txcoord_dot_v1_dot_operator__pb2.BackupRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_operator__pb2.BackupResponse.FromString,
+                _registered_method=True)
         self.ClearHeuristic = channel.unary_unary(
                 '/txcoord.v1.Operator/ClearHeuristic',
                 request_serializer=txcoord_dot_v1_dot_operator__pb2.ClearHeuristicRequest.SerializeToString,
@@ -87,6 +102,27 @@ class OperatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RetireParticipant(self, request, context):
+        """Gives up on a participant whose store is gone. Its unconfirmed commits become heuristic.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AbortTransaction(self, request, context):
+        """Aborts a transaction that is still undecided.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """Sends a copy of a SQLite log, in which the open epoch is marked as incomplete.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ClearHeuristic(self, request, context):
         """Drops the heuristic outcomes of a transaction, once the data has been put right.
         """
@@ -118,6 +154,21 @@ def add_OperatorServicer_to_server(servicer, server):
                     servicer.Resolve,
                     request_deserializer=txcoord_dot_v1_dot_operator__pb2.ResolveRequest.FromString,
                     response_serializer=txcoord_dot_v1_dot_operator__pb2.ResolveResponse.SerializeToString,
+            ),
+            'RetireParticipant': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetireParticipant,
+                    request_deserializer=txcoord_dot_v1_dot_operator__pb2.RetireParticipantRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_operator__pb2.RetireParticipantResponse.SerializeToString,
+            ),
+            'AbortTransaction': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortTransaction,
+                    request_deserializer=txcoord_dot_v1_dot_operator__pb2.AbortTransactionRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_operator__pb2.AbortTransactionResponse.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=txcoord_dot_v1_dot_operator__pb2.BackupRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_operator__pb2.BackupResponse.SerializeToString,
             ),
             'ClearHeuristic': grpc.unary_unary_rpc_method_handler(
                     servicer.ClearHeuristic,
@@ -212,6 +263,87 @@ class Operator(object):
             '/txcoord.v1.Operator/Resolve',
             txcoord_dot_v1_dot_operator__pb2.ResolveRequest.SerializeToString,
             txcoord_dot_v1_dot_operator__pb2.ResolveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetireParticipant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Operator/RetireParticipant',
+            txcoord_dot_v1_dot_operator__pb2.RetireParticipantRequest.SerializeToString,
+            txcoord_dot_v1_dot_operator__pb2.RetireParticipantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AbortTransaction(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Operator/AbortTransaction',
+            txcoord_dot_v1_dot_operator__pb2.AbortTransactionRequest.SerializeToString,
+            txcoord_dot_v1_dot_operator__pb2.AbortTransactionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/txcoord.v1.Operator/Backup',
+            txcoord_dot_v1_dot_operator__pb2.BackupRequest.SerializeToString,
+            txcoord_dot_v1_dot_operator__pb2.BackupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -32,7 +32,7 @@ async def start_quarantined(world, cause, caplog):
 
 
 async def accept(world, counter):
-    assert (await cli(world, "participants", "accept", "a")).exit_code == 0
+    assert (await cli(world, "participants", "accept", "a", "--yes")).exit_code == 0
     await until(lambda: counter.is_attached)
 
 
@@ -75,7 +75,7 @@ async def test_a_process_that_has_exited_can_be_accepted_through_a_restart(world
     shutil.rmtree(world.folder / "a")
     await world.stop(await start_quarantined(world, "wiped volume", caplog))
     await until(lambda: not world.core.roster.attachments)
-    assert (await cli(world, "participants", "accept", "a")).exit_code == 0
+    assert (await cli(world, "participants", "accept", "a", "--yes")).exit_code == 0
     await world.start_daemon()
     await world.start(world.counter("a"))
     assert await client.call("a", "get") == 0
@@ -107,7 +107,7 @@ async def test_a_newcomer_with_a_taken_name_leaves_the_holder_alone(world, clien
         await client.call("a", "add", amount=1)
         newcomer = world.counter("a", world.counter("elsewhere").resource)
         await world.start(newcomer, attached=False)
-    refusal = await cli(world, "participants", "accept", "a")
+    refusal = await cli(world, "participants", "accept", "a", "--yes")
     assert (refusal.exit_code, "Stop it first" in refusal.stderr) == (1, True)
     assert await client.call("a", "get") == 1
 

@@ -1,0 +1,48 @@
+"""`txcoord backup` and `txcoord restore`."""
+
+from pathlib import Path
+
+import click
+
+from coordinator.cli.remote import address_option, ask_for_stream
+from coordinator.log import backup as backups
+from coordinator.log.sqlite import FILE_NAME
+from txcoord.sqlite_copy import CopyFailed, new_file
+from txcoord.v1.operator_pb2 import BackupRequest
+
+_FOLDER = {
+    "type": click.Path(path_type=Path, file_okay=False),
+    "callback": lambda _, __, folder: folder.expanduser(),
+}
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", **_FOLDER)  # type: ignore[arg-type]
+@address_option
+def backup(folder: Path, address: str) -> None:
+    """Copy the log of a serving coordinator into DIR, on this machine."""
+    path = folder / FILE_NAME
+    try:
+        with new_file(path) as part:
+            with part.open("wb") as file:
+                ask_for_stream(address, "Backup", BackupRequest(), lambda r: file.write(r.chunk))
+            backups.check(part, "The copy")
+    except CopyFailed as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(f"Wrote {path} ({path.stat().st_size / (1 << 20):,.1f} MiB).")
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", **_FOLDER)  # type: ignore[arg-type]
+@click.argument("data_dir", **_FOLDER)  # type: ignore[arg-type]
+def restore(folder: Path, data_dir: Path) -> None:
+    """Put the backup in DIR into DATA_DIR, which must hold no log."""
+    try:
+        backups.restore(folder, data_dir)
+    except CopyFailed as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(
+        f"Restored into {data_dir}. Serve from there, and then follow `txcoord status`.\n"
+        "Transactions since the backup are unknown to this log, and tokens that were revoked "
+        "since then work again."
+    )

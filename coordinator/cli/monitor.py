@@ -1,0 +1,200 @@
+"""`txcoord status`, `list` and `show`."""
+
+from typing import Any
+
+import click
+from google.protobuf.message import Message
+
+from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
+from coordinator.cli.text import duration, print_facts, safe
+from txcoord import ids
+from txcoord.v1 import monitor_pb2 as wire
+
+NEEDS_ATTENTION = 3
+
+_MONITOR = wire.DESCRIPTOR.services_by_name["Monitor"]
+_PAGE = 1_000
+_UNDECIDED = ("STARTING", "ACTIVE", "PREPARING", "DECIDING")
+_KINDS = {
+    "open": (*_UNDECIDED, "CONFIRMING", "STUCK"),
+    "undecided": _UNDECIDED,
+    "in-doubt": ("IN_DOUBT",),
+    "stuck": ("STUCK",),
+    "heuristic": ("HEURISTIC",),
+}
+_TROUBLED = (
+    wire.TRANSACTION_STATE_STUCK,
+    wire.TRANSACTION_STATE_IN_DOUBT,
+    wire.TRANSACTION_STATE_HEURISTIC,
+)
+
+
+def _ask(address: str, method: str, request: Message) -> Any:
+    return ask(address, method, request, _MONITOR)
+
+
+def state_name(state: wire.TransactionState.ValueType) -> str:
+    name = wire.TransactionState.Name(state).removeprefix("TRANSACTION_STATE_")
+    return name.lower().replace("_", " ")
+
+
+def look_up(address: str, transaction_id: str) -> wire.GetTransactionResponse:
+    request = wire.GetTransactionRequest(transaction_id=transaction_id.strip().lower() or "''")
+    report: wire.GetTransactionResponse = _ask(address, "GetTransaction", request)
+    return report
+
+
+@click.command()
+@address_option
+@json_option
+def status(address: str, as_json: bool) -> None:
+    """Say what needs attention. Exits with 3 if anything does."""
+    report: wire.GetStatusResponse = _ask(address, "GetStatus", wire.GetStatusRequest())
+    if as_json:
+        print_json(report)
+    else:
+        _print_status(address, report)
+    if report.concerns:
+        raise click.exceptions.Exit(NEEDS_ATTENTION)
+
+
+def _print_status(address: str, report: wire.GetStatusResponse) -> None:
+    oldest = f" (the oldest {duration(report.oldest_age_s * 1000)})" if report.open else ""
+    print_facts(
+        {
+            "Coordinator": f"{'stopping' if report.stopping else 'serving'} at {address}, "
+            f"log {report.log_id}, epoch {report.epoch_id}",
+            "Transactions": f"{report.open:,} open{oldest}, {report.stuck:,} stuck, "
+            f"{report.in_doubt:,} in doubt, {report.heuristic:,} heuristic",
+            "Participants": f"{report.attached:,} of {report.participants:,} attached",
+            "Sagas": ", ".join(f"{n:,} {name}" for name, n in sorted(report.sagas.items()) if n),
+            "Contended": ", ".join(
+                f"{k.key!r} at {k.participant} ({k.waits:,})" for k in report.contended_keys[:3]
+            ),
+        }
+    )
+    click.echo("\nNeeds attention:" if report.concerns else "\nNothing needs attention.")
+    for concern in report.concerns:
+        click.echo(f"  - {safe(concern.text)}")
+        if concern.command:
+            click.echo(f"      {safe(concern.command)}")
+    if more := report.concern_count - len(report.concerns):
+        click.echo(f"  And {more:,} more. See: txcoord participants")
+
+
+class _Kind(click.Choice[str]):
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        return str(choice).strip().lower().replace("_", "-").replace(" ", "-")
+
+
+@click.command("list")
+@click.argument("kinds", nargs=-1, type=_Kind(list(_KINDS)))
+@click.option("--participant", default="", metavar="NAME", help="Only those that involve it.")
+@click.option("--limit", default=100, type=click.IntRange(min=0), help="0 lists all.")
+@click.option("--ids", "ids_only", is_flag=True, help="Print only the ids.")
+@address_option
+@json_option
+def list_(
+    kinds: tuple[str, ...],
+    participant: str,
+    limit: int,
+    ids_only: bool,
+    address: str,
+    as_json: bool,
+) -> None:
+    """List transactions that are open, in doubt, stuck or heuristic, oldest first."""
+    states = [f"TRANSACTION_STATE_{state}" for kind in kinds for state in _KINDS[kind]]
+    request = wire.ListTransactionsRequest(
+        states=map(wire.TransactionState.Value, states), participant=participant
+    )
+    listing = wire.ListTransactionsResponse()
+    rows = listing.transactions
+    while True:
+        request.limit = min(limit - len(rows), _PAGE) if limit else _PAGE
+        page = _ask(address, "ListTransactions", request)
+        rows.extend(page.transactions)
+        listing.remaining = page.remaining
+        if not page.remaining or len(rows) == limit:
+            break
+        request.after_id = rows[-1].transaction_id
+    if as_json:
+        print_json(listing)
+        return
+    if ids_only:
+        for row in rows:
+            click.echo(row.transaction_id)
+    elif rows:
+        print_table(["ID", "STATE", "AGE", "PARTICIPANTS", "WAITING FOR"], map(_cells, rows))
+    else:
+        click.echo("No such transaction.")
+    if listing.remaining:
+        click.echo(f"And {listing.remaining:,} more. --limit 0 lists all.", err=True)
+
+
+def _cells(row: wire.TransactionSummary) -> tuple[str, ...]:
+    age = duration(row.age_s * 1000) if row.HasField("age_s") else "-"
+    names = (", ".join(names) or "-" for names in (row.participants, row.waiting_for))
+    return row.transaction_id, state_name(row.state), age, *names
+
+
+@click.command()
+@click.argument("name", metavar="ID")
+@click.option("--identity", default="", metavar="NAME", help="Whose operation id it is.")
+@address_option
+@json_option
+def show(name: str, identity: str, address: str, as_json: bool) -> None:
+    """Explain a transaction, by its id or its operation id.
+
+    Exits with 3 if it is stuck, in doubt or heuristic.
+    """
+    if ids.is_saga_id(name.strip().lower()):
+        raise click.UsageError(f"That is a saga. Run: txcoord sagas show {name.strip()}")
+    if ids.is_transaction_id(name.strip().lower()):
+        report = look_up(address, name)
+    else:
+        request = wire.GetTransactionRequest(operation_id=name, identity=identity)
+        report = _ask(address, "GetTransaction", request)
+    if as_json:
+        print_json(report)
+    else:
+        _print_transaction(report)
+    if report.state in _TROUBLED:
+        raise click.exceptions.Exit(NEEDS_ATTENTION)
+
+
+def _print_transaction(report: wire.GetTransactionResponse) -> None:
+    print_facts(
+        {
+            "Transaction": report.transaction_id,
+            "State": state_name(report.state),
+            "Decision": report.decision,
+            "Reason": ": ".join(filter(None, (report.abort_reason, report.abort_message))),
+            "Operation": report.operation_id,
+            "Begun by": report.identity,
+        }
+    )
+    if report.timeline:
+        click.echo()
+        print_table(["WHEN", "WHAT"], [(_when(moment), moment.text) for moment in report.timeline])
+    if report.branches:
+        click.echo()
+        print_table(
+            ["PARTICIPANT", "BRANCH", "ATTACHED"],
+            [
+                (b.participant, b.state.replace("_", " "), "yes" if b.attached else "no")
+                for b in report.branches
+            ],
+        )
+    click.echo()
+    for wait in report.waits:
+        click.echo(f"Waits for {safe(wait)}.")
+    click.echo(safe(report.advice))
+    for command in report.commands:
+        click.echo(f"    {safe(command)}")
+
+
+def _when(moment: wire.Moment) -> str:
+    if not moment.HasField("ago_s"):
+        return "-"
+    text = duration(abs(moment.ago_s) * 1000)
+    return f"{text} ago" if moment.ago_s >= 0 else f"in {text}"

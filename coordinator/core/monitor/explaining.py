@@ -1,0 +1,288 @@
+"""Explains one transaction: its timeline, its branches, who it waits for and what to do next."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from coordinator.core.access import Principal, Role, scoped, unscoped
+from coordinator.core.confirmations import Confirmation
+from coordinator.core.core import Core
+from coordinator.core.history import Verdict
+from coordinator.core.monitor.listing import awaited, state_of_commit, state_of_open
+from coordinator.core.monitor.status import counted, retire_command
+from coordinator.core.records import Decision, Findings
+from coordinator.core.settings import MAX_LOOKUPS
+from coordinator.core.transaction import Phase, Transaction
+from txcoord import ids, limits
+from txcoord.failures import Failure, Refused, reason_name, reasons
+from txcoord.v1 import monitor_pb2 as wire
+from txcoord.v1.participant_pb2 import BALLOT_PREPARED, BALLOT_READ_ONLY
+
+_MAX_ITEMS = 1_000
+_MAX_NAMED = 5
+_BALLOTS: dict[int, str] = {BALLOT_PREPARED: "prepared", BALLOT_READ_ONLY: "read_only"}
+
+
+def explain(
+    core: Core,
+    request: wire.GetTransactionRequest,
+    who: Principal,
+    done: Callable[[wire.GetTransactionResponse | Failure], None],
+) -> None:
+    if bool(request.transaction_id) == bool(request.operation_id):
+        raise limits.invalid("Give either a transaction id or an operation id.")
+    if len(core.effects.lookups.continuations) >= MAX_LOOKUPS:
+        raise Refused(reasons.REASON_OVERLOADED, "Too many questions await the log.")
+    if request.transaction_id:
+        limits.check_transaction_id(request.transaction_id)
+        _Explanation(core, request.transaction_id, who, done).begin()
+        return
+    limits.check_name(request.operation_id, "operation id")
+    if request.identity:
+        limits.check_name(request.identity, "identity")
+    operation_id = scoped(request.identity, request.operation_id)
+
+    def found(findings: Findings) -> None:
+        known = [t.id for t in core.transactions.open.values() if t.operation_id == operation_id]
+        if decision := findings.by_operation.get(operation_id):
+            known = [decision.transaction_id]
+        if known:
+            _Explanation(core, known[0], who, done).begin()
+        else:
+            message = (
+                f"{request.operation_id!r} is neither a transaction id, nor an operation id that "
+                "is running or has committed within its retention."
+            )
+            done(limits.invalid(message).failure)
+
+    core.effects.find_operation(operation_id, found)
+
+
+class _Explanation:
+    def __init__(
+        self,
+        core: Core,
+        transaction_id: str,
+        who: Principal,
+        done: Callable[[wire.GetTransactionResponse], None],
+    ) -> None:
+        self._core = core
+        self._id = transaction_id
+        self._who = who
+        self._done = done
+        self._report = wire.GetTransactionResponse(transaction_id=transaction_id)
+        # By participant. A later word on a branch replaces an earlier one.
+        self._branches: dict[str, str] = {}
+
+    def begin(self) -> None:
+        history = self._core.history
+        if transaction := self._core.transactions.open.get(self._id):
+            self._undecided(transaction)
+            self._finish()
+        elif history.may_start(self._id) or history.is_from_the_future(self._id):
+            self._conclude(wire.TRANSACTION_STATE_UNKNOWN, "It has not begun. Check the id.")
+            self._finish()
+        else:
+            self._core.effects.find_transaction(self._id, self._found)
+
+    def _found(self, findings: Findings) -> None:
+        verdict = self._core.history.verdict(self._id, findings)
+        decision = findings.by_transaction.get(self._id)
+        if decision is not None and decision.committed:
+            self._committed(decision)
+        elif verdict is Verdict.MISSING:
+            self._missing()
+        elif verdict is Verdict.ABORTED or self._core.history.recent_abort(self._id):
+            self._aborted(by_operator=decision is not None)
+        else:
+            self._note_stamp()
+            advice = "It has ended, and its retention is over, so the log no longer says how."
+            self._conclude(wire.TRANSACTION_STATE_UNKNOWN, advice)
+        self._heuristics()
+        self._finish()
+
+    def _finish(self) -> None:
+        members = self._core.roster.members
+        for name, state in islice(self._branches.items(), _MAX_ITEMS):
+            attached = name in members and bool(members[name].attachments)
+            self._report.branches.add(participant=name, state=state, attached=attached)
+        del self._report.waits[_MAX_ITEMS:]
+        self._done(self._report)
+
+    def _conclude(self, state: wire.TransactionState.ValueType, advice: str, *todo: str) -> None:
+        self._report.state, self._report.advice = state, advice
+        self._report.commands[:] = todo
+
+    def _note(self, time_s: float | None, text: str) -> None:
+        ago_s = None if time_s is None else self._core.clock.now_s - time_s
+        self._report.timeline.add(ago_s=ago_s, text=text)
+
+    def _note_stamp(self) -> None:
+        """The stamp counts only the time that a coordinator ran, so it dates this epoch alone."""
+        clock = self._core.clock
+        if ids.epoch_of(self._id) == self._core.history.epoch.epoch_id:
+            ago_s = (clock.elapsed_ms - ids.stamp_of(self._id)) / 1000
+            self._note(clock.now_s - ago_s, "began, going by the stamp in its id")
+        else:
+            self._note(None, "began, before this coordinator started")
+
+    # Before the decision
+
+    def _undecided(self, transaction: Transaction) -> None:
+        report, phase = self._report, transaction.phase
+        report.operation_id = unscoped(transaction.operation_id or "")
+        report.identity = transaction.identity
+        self._note(transaction.began_s, "began")
+        if phase >= Phase.PREPARING:
+            what = "calls were sent, and votes" if transaction.one_round else "votes were"
+            self._note(transaction.prepare_began_s, f"{what} requested")
+        self._branches = dict.fromkeys(awaited(transaction), "awaited")
+        for name, branch in transaction.branches.items():
+            busy = "voting" if phase is Phase.PREPARING else "working"
+            self._branches[name] = _BALLOTS.get(branch.ballot, busy)
+        report.waits.extend(islice(self._waits(transaction), _MAX_ITEMS))
+        if phase is Phase.DECIDING:
+            advice = "It can no longer be aborted. If this lasts, look at the log's disk."
+            self._conclude(state_of_open(transaction), advice)
+        else:
+            self._note(transaction.deadline_s, "aborts, unless it gets further")
+            advice = "It ends by itself, at its timeout at the latest. To end it now, abort it."
+            self._conclude(state_of_open(transaction), advice, f"txcoord abort {self._id}")
+
+    def _waits(self, transaction: Transaction) -> Iterator[str]:
+        names = awaited(transaction)
+        for name in names:
+            if not self._core.roster.members[name].attachments:
+                yield f'"{name}" to attach'
+            elif transaction.phase is Phase.PREPARING:
+                yield f'the vote of "{name}"'
+            else:
+                yield f'a call to "{name}" to return'
+        for attachment, report in self._core.deadlocks.reports.items():
+            for wait in report.waits:
+                if wait.transaction_id == self._id:
+                    holders = ", ".join(b[:64] for b in wait.blockers[:_MAX_NAMED])
+                    lock = f'the lock on {wait.key[:256]!r} at "{attachment.member.name}"'
+                    yield f"{lock}, behind {holders}" if holders else lock
+        for child in self._core.transactions.open.values():
+            if child.context and child.context.parent_id == self._id:
+                yield f"its child {child.id}"
+        if transaction.phase is Phase.DECIDING:
+            yield "the log to make its commit durable"
+        elif transaction.phase is Phase.ACTIVE and not names:
+            yield "its caller to go on, or to commit"
+        elif transaction.phase is Phase.STARTING and not names:
+            yield "the log, or another attempt with its operation id"
+
+    # After it
+
+    def _committed(self, decision: Decision) -> None:
+        report = self._report
+        report.decision, report.identity = "commit", decision.identity
+        report.operation_id = unscoped(decision.operation_id or "")
+        members = self._core.roster.members
+        for name in decision.participants:
+            self._branches[name] = "retired" if members[name].is_retired else "applied"
+        confirmation = self._core.confirmations.pending.get(self._id)
+        if confirmation is None or confirmation.began_s is None:
+            self._note_stamp()
+            self._note(None, "committed")
+        else:
+            self._note(confirmation.began_s, "began")
+            self._note(confirmation.prepare_began_s, "votes were requested")
+            self._note(confirmation.decided_s, "committed")
+        if confirmation is not None and confirmation.unacknowledged:
+            self._unconfirmed(confirmation)
+        else:
+            self._conclude(wire.TRANSACTION_STATE_COMMITTED, "Nothing is left to do.")
+
+    def _unconfirmed(self, confirmation: Confirmation) -> None:
+        if confirmation.began_s is None:
+            self._note(confirmation.decided_s, "was found unconfirmed when the coordinator started")
+        if confirmation.failures:
+            self._note(None, f"confirmation failed {counted(confirmation.failures, 'time')}")
+        self._note(confirmation.retry_s, "confirmation is tried again")
+        for member in confirmation.unacknowledged:
+            self._branches[member.name] = "unconfirmed"
+            how = "" if member.attachments else "attach, and "
+            self._report.waits.append(f'"{member.name}" to {how}apply the commit')
+        absent = [m for m in confirmation.unacknowledged if not m.attachments][:_MAX_NAMED]
+        advice = "It has committed, and cannot be aborted. "
+        if quarantined := [m for m in absent if m.quarantined]:
+            advice += quarantined[0].absence()
+            absent = []
+        elif absent:
+            advice += (
+                f"Start {_names([m.name for m in absent])} again, and it ends by itself. For a SQL "
+                "participant, `txcoord recover URL` does the same. Only if the store is gone for "
+                "good, retire the participant."
+            )
+        else:
+            advice += "If this lasts, look at the participant's log and at its store."
+        commands = [retire_command(member.name) for member in absent]
+        self._conclude(state_of_commit(self._core, confirmation), advice, *commands)
+
+    def _aborted(self, by_operator: bool) -> None:
+        report, history = self._report, self._core.history
+        report.decision = "abort"
+        self._note_stamp()
+        advice = "It changed nothing. A branch that is still prepared is undone when it asks."
+        if failure := history.recent_abort(self._id):
+            report.identity = history.identity_of_abort(self._id)
+            report.abort_reason = reason_name(failure.reason)
+            if self._who.role is Role.ADMIN or (
+                self._who.role is Role.ANONYMOUS and not report.identity
+            ):
+                report.abort_message = ": ".join(
+                    filter(None, (failure.error_type, failure.message))
+                )
+            self._note(None, "aborted")
+        elif by_operator:
+            self._note(None, "an operator resolved it as an abort")
+        else:
+            self._note(None, "ended with no commit in the log: it aborted, or only read")
+        self._conclude(wire.TRANSACTION_STATE_ABORTED, advice)
+
+    def _missing(self) -> None:
+        self._note(None, "began, in an epoch that this log does not hold whole")
+        members = self._core.roster.members.values()
+        applied = [m.name for m in members if self._id in m.applied_unlogged]
+        prepared = [m.name for m in members if self._id in m.all_in_doubt()]
+        absent = [m.name for m in members if not (m.attachments or m.is_retired)]
+        self._branches = dict.fromkeys(applied, "applied") | dict.fromkeys(prepared, "in_doubt")
+        commit, abort = (f"txcoord resolve {self._id} {word}" for word in ("commit", "abort"))
+        state = wire.TRANSACTION_STATE_IN_DOUBT if prepared else wire.TRANSACTION_STATE_UNKNOWN
+        if prepared:
+            self._report.waits.append("an operator's decision")
+        if applied:
+            self._conclude(state, f"{_names(applied)} applied it, so it had committed.", commit)
+        elif not prepared:
+            self._conclude(state, "This log lacks its history, and no participant reports it.")
+        elif absent:
+            advice = f"Start or accept {_names(absent)} first, which may have applied it."
+            self._conclude(state, advice)
+        else:
+            advice = (
+                "No participant that this log knows reports having applied it. If none is missing "
+                "from `txcoord participants`, abort keeps the data consistent. Commit only if its "
+                "caller was told so, or if every branch that it wrote is listed here."
+            )
+            self._conclude(state, advice, abort, commit)
+
+    def _heuristics(self) -> None:
+        found = [h for h in self._core.confirmations.heuristics if h.transaction_id == self._id]
+        if not found:
+            return
+        names = [heuristic.participant for heuristic in found]
+        self._branches |= dict.fromkeys(names, "heuristic")
+        self._report.decision = "commit" if found[0].committed else "abort"
+        deed = "is not known to have applied it" if found[0].committed else "applied it"
+        advice = f"The decision was to {self._report.decision}, but {_names(names)} {deed}. "
+        if found[0].committed and not self._core.history.holds_whole(self._id):
+            advice += "It may have done so after the backup of this log was made. "
+        advice += "Check its data and put that right, then clear the record."
+        self._conclude(wire.TRANSACTION_STATE_HEURISTIC, advice, f"txcoord clear {self._id}")
+
+
+def _names(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(f'"{name}"' for name in names[:_MAX_NAMED]) + more

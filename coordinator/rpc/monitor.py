@@ -1,0 +1,27 @@
+"""The `Monitor` service."""
+
+from typing import Any
+
+from coordinator.core.monitor.explaining import explain
+from coordinator.core.monitor.listing import list_transactions
+from coordinator.core.monitor.status import status
+from coordinator.engine import Engine
+from coordinator.rpc.admission import admitted
+from coordinator.rpc.clients import Handler
+from coordinator.rpc.operators import act
+from coordinator.rpc.status import Context
+from txcoord.v1 import monitor_pb2 as wire
+
+
+def monitor_handlers(engine: Engine) -> dict[str, Handler]:
+    async def get_status(_: object, context: Context) -> Any:
+        return await act(engine, context, lambda core, done: done(status(core)))
+
+    async def list_(request: wire.ListTransactionsRequest, context: Context) -> Any:
+        return await act(engine, context, lambda core, done: done(list_transactions(core, request)))
+
+    async def get(request: wire.GetTransactionRequest, context: Context) -> Any:
+        who = admitted.get()
+        return await act(engine, context, lambda core, done: explain(core, request, who, done))
+
+    return {"GetStatus": get_status, "ListTransactions": list_, "GetTransaction": get}

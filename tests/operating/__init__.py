@@ -1,0 +1,1 @@
+"""The operator's commands, backups, the status page, dashboards and traces."""
