@@ -33,6 +33,9 @@ class Recovery:
         database = self._database
         database.do(database.dialect.survey)
         stores = sorted(database.do(self._ledger.stores))
+        if stores:
+            # A standby's answers may be stale, and a lazy server could lose what we acknowledge.
+            database.do(database.dialect.check)
         outcomes = [Outcome(store.name) for store in stores]
         # All marks go first, since any one of them may show that the log is an older copy.
         for step in (self._introduce, self._recover):

@@ -237,6 +237,21 @@ async def test_a_branch_whose_transaction_is_undecided_stays_prepared(site, clie
     await site.audit(a=1)
 
 
+@pytest.mark.parametrize("driver", ["pymysql"])
+async def test_a_branch_that_a_live_connection_holds_is_reported_and_finished_later(site, client):
+    ids = await strand(site, client, committed="", aborted="a")
+    xid = Gid.parse_xid(1, len(ids["a"]), site.database.prepared()[0]).xid
+    finish_by_hand(site, "rollback")
+    with site.database.server.connect(site.database.name) as holder:
+        for statement in (f"xa start {xid}", add(1), f"xa end {xid}", f"xa prepare {xid}"):
+            holder.query(statement)
+        assert (await recover(site))["db"]["held"] == [ids["a"]]
+    connections = "select count(*) from information_schema.processlist where db = database()"
+    await until(lambda: site.database.value(connections) == 1)
+    assert (await recover(site))["db"]["rolled_back"] == [ids["a"]]
+    await site.audit(a=0)
+
+
 async def _after(event, coroutine):
     await event.wait()
     return await coroutine
