@@ -48,9 +48,11 @@ async def report_waits(database: "OpenDatabase") -> None:
 async def _lock_waits(database: "OpenDatabase", transaction_ids: set[str]) -> list[Wait]:
     if not database.dialect.shows_waits:
         return []
+    if rest_s := database.dialect.rest_before_waits_s():
+        await asyncio.sleep(rest_s)
     try:
         async with database.upkeep.line() as line:
-            return await database.dialect.waits(line, transaction_ids)
+            return await database.dialect.waits(line, transaction_ids, database.branches)
     except Exception as error:
         logger.debug('"%s" could not read lock waits: %s', database.name, type(error).__name__)
         return []

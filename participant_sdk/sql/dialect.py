@@ -26,12 +26,13 @@ class Dialect(abc.ABC):
     set_up: ClassVar[Sequence[str]] = ()
     # Whether others can finish a prepared branch only once its connection has closed.
     pins_prepared: ClassVar[bool] = False
-    shows_waits: ClassVar[bool] = False
 
     syntax: Syntax
     # Differs for a copy of the database on the same server.
     location: str
     has_tables: bool
+    # Until `waits` finds that the user may not see them.
+    shows_waits = True
     # The tables' full names, which hold whatever a branch does to its search path.
     stores: str
     applied: str
@@ -70,8 +71,14 @@ class Dialect(abc.ABC):
     async def interrupt(self, line: Line, gid: Gid, notes: Mapping[object, str]) -> None:
         """Ends the server's side of an unprepared branch. `notes` are its line's, if known."""
 
-    async def waits(self, line: Line, transaction_ids: Collection[str]) -> list[Wait]:
-        return []
+    def rest_before_waits_s(self) -> float:
+        return 0.0
+
+    @abc.abstractmethod
+    async def waits(
+        self, line: Line, transaction_ids: Collection[str], branches: Mapping[str, Branch]
+    ) -> list[Wait]:
+        """Whom these transactions wait for. `branches` is all of this process's, kept current."""
 
     # One branch
 

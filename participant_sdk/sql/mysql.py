@@ -4,10 +4,11 @@ import math
 import random
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from participant_sdk._branches import logger
 from participant_sdk._errors import AbortReason
+from participant_sdk.resource import Wait
 from participant_sdk.sql import tables
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._statements import Statement, Syntax
@@ -32,6 +33,19 @@ JOIN information_schema.engines e ON e.engine = t.engine AND e.transactions <> '
 WHERE t.table_schema IN (database(), {names}) AND t.table_name IN ({names})"""
 _ENGINE_CHECK_S = 60.0
 _MAX_CHECKED = 2_000
+
+# The server answers from a cache, which it renews only when nobody has read it for 0.1 s. It is
+# fresh if it lists this very statement.
+_WAITS = """/* {nonce} */
+SELECT waiter.trx_mysql_thread_id, holder.trx_mysql_thread_id, l.lock_table
+FROM information_schema.innodb_trx own, information_schema.innodb_lock_waits w
+JOIN information_schema.innodb_trx waiter ON waiter.trx_id = w.requesting_trx_id
+JOIN information_schema.innodb_trx holder ON holder.trx_id = w.blocking_trx_id
+JOIN information_schema.innodb_locks l ON l.lock_id = w.requested_lock_id
+WHERE own.trx_mysql_thread_id = connection_id() AND locate('{nonce}', own.trx_query)
+    AND waiter.trx_id <> 0 AND holder.trx_id <> 0"""
+# The user lacks PROCESS, or this is MySQL, which has no such tables.
+_WAITS_ARE_HIDDEN = (1227, 1109)
 
 _REASONS = {
     1213: AbortReason.DEADLOCK,
@@ -134,6 +148,30 @@ class Mysql(Dialect):
                 if _code(error) != _UNKNOWN_THREAD:
                     raise
 
+    def rest_before_waits_s(self) -> float:
+        # At random, so that several readers leave the cache a gap.
+        return random.uniform(0.1, 0.3)
+
+    async def waits(
+        self, line: Line, transaction_ids: Collection[str], branches: Mapping[str, Branch]
+    ) -> list[Wait]:
+        """Only those among this process's branches, as the server does not name transactions."""
+        before = _by_connection(branches)
+        await line.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        await line.run("START TRANSACTION WITH CONSISTENT SNAPSHOT")
+        try:
+            rows = await line.rows(_WAITS.format(nonce=secrets.token_hex(8)))
+        except Exception as error:
+            self.shows_waits = _code(error) not in _WAITS_ARE_HIDDEN
+            raise
+        await line.run("ROLLBACK")
+        owners = dict(before.items() & _by_connection(branches).items())
+        waits: dict[tuple[str, str], list[str]] = {}
+        for waiter, holder, table in rows:
+            if waiter in owners and holder in owners:
+                waits.setdefault((owners[waiter], table), []).append(owners[holder])
+        return [Wait(waiter, sorted(ahead), table) for (waiter, table), ahead in waits.items()]
+
     async def begin(self, line: Line, gid: Gid, isolation: str, lock_timeout_s: float) -> None:
         if line.notes.get("lock_timeout_s") != lock_timeout_s:
             # Equal timeouts would fail both sides of a deadlock across databases.
@@ -143,7 +181,9 @@ class Mysql(Dialect):
                 await line.run(f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
             # Names the connection for `interrupt`. Its id would be another's after a restart.
             lock = line.notes.setdefault("lock", f"txcoord:{secrets.token_hex(16)}")
-            await line.run(f"DO get_lock('{lock}', 0)")
+            [(line.notes["id"], _)] = await line.rows(
+                f"SELECT connection_id(), get_lock('{lock}', 0)"
+            )
             line.notes["lock_timeout_s"] = lock_timeout_s
         await line.run(f"XA START {gid.xid}")
 
@@ -200,6 +240,10 @@ class Mysql(Dialect):
 
 def _code(error: BaseException) -> int:
     return error.args[0] if error.args and isinstance(error.args[0], int) else 0
+
+
+def _by_connection(branches: Mapping[str, Branch]) -> dict[int, str]:
+    return {branch.line.notes["id"]: t for t, branch in branches.items() if branch.line}
 
 
 def _total(rows: Rows) -> int:

@@ -79,7 +79,6 @@ _UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 
 class Postgresql(Dialect):
     name = "postgresql"
-    shows_waits = True
 
     async def survey(self, line: Line) -> None:
         [(self.location, schema, conforming, self._role)] = await line.rows(_SURVEY)
@@ -132,7 +131,9 @@ class Postgresql(Dialect):
             f"WHERE application_name = '{gid.label}'"
         )
 
-    async def waits(self, line: Line, transaction_ids: Collection[str]) -> list[Wait]:
+    async def waits(
+        self, line: Line, transaction_ids: Collection[str], branches: Mapping[str, Branch]
+    ) -> list[Wait]:
         sessions = await line.rows(_WAITERS)
         owners = {pid: labelled_transaction(name or "") for pid, name, _ in sessions}
         blockers = {pid: pids for pid, _, pids in sessions if pids}

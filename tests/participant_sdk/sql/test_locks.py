@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import re
 from functools import partial
 
 import psutil
@@ -29,19 +30,19 @@ async def cross(client, first, second):
     return [result for result in results if result is not None]
 
 
-@pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncpg"])
-async def test_a_deadlock_across_postgres_databases_is_found(site, world, client, new_database):
+@pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncpg", "asyncmy", "pymysql"])
+async def test_a_deadlock_across_databases_is_found(site, world, client, new_database):
     other = Site(world, site.driver, new_database())
     one = await site.start("one", lock_acquire_timeout=LONG_S)
     two = await other.start("two", lock_acquire_timeout=LONG_S)
     [abort] = await cross(client, lambda: execute(one, add(1)), lambda: execute(two, add(1)))
     assert (abort.reason, abort.retryable) == (AbortReason.DEADLOCK, True)
-    assert "'numbers' at one" in abort.message
+    assert re.search("numbers`?' at one", abort.message)
     await site.audit(a=1)
     await other.audit(a=1)
 
 
-@pytest.mark.parametrize("driver", ["Postgres"])
+@pytest.mark.parametrize("driver", ["Postgres", "pymysql"])
 async def test_a_deadlock_through_a_prepared_branch_and_state_is_found(site, world, client):
     db = await site.start(lock_acquire_timeout=LONG_S)
     await world.start(world.counter("state", lock_timeout=LONG_S, lock_acquire_timeout=LONG_S))
@@ -78,7 +79,11 @@ async def test_a_deadlock_that_mariadb_does_not_show_ends_by_a_retryable_timeout
     site, world, client, new_database
 ):
     other = Site(world, site.driver, new_database())
-    one = await site.start("one", lock_acquire_timeout=1)
+    server, user = site.database.server, f"blind_{site.database.name}"
+    grant = f"grant all on {site.database.name}.* to {user}@'127.0.0.1'"
+    server.query(f"{grant} identified by '{server.password}'")
+    url = site.database.url.replace(f"//{server.user}:", f"//{user}:")
+    one = await site.start("one", url=url, lock_acquire_timeout=1)
     two = await other.start("two", lock_acquire_timeout=LONG_S)
     [abort] = await cross(client, lambda: execute(one, add(1)), lambda: execute(two, add(1)))
     assert (abort.reason, abort.retryable) == (AbortReason.LOCK_ACQUIRE_TIMEOUT, True)
