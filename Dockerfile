@@ -1,4 +1,4 @@
-FROM python:3.12-slim AS build
+FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY requirements requirements
@@ -9,7 +9,7 @@ COPY participant_sdk participant_sdk
 RUN python -m venv /opt/txcoord \
     && /opt/txcoord/bin/pip install --no-cache-dir -c requirements/dev.txt ".[postgres]"
 
-FROM python:3.12-slim
+FROM python:3.11-slim
 RUN install -d -o 10001 -g 10001 -m 0700 /var/lib/txcoord
 COPY --from=build /opt/txcoord /opt/txcoord
 ENV PATH=/opt/txcoord/bin:$PATH

@@ -103,7 +103,9 @@ class Connection:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._current: Session | None = None
         self._sessions: dict[Session, None] = {}
-        self._connecting: asyncio.Task[Failure | None] | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        # Set if the last attempt to connect had its token refused, which no waiting would mend.
+        self._refusal: Failure | None = None
         self._failures = 0
         self._cause = "no answer"
         self.is_closed = False
@@ -143,31 +145,29 @@ class Connection:
             if self._connecting is None:
                 self._connecting = asyncio.create_task(self._connect())
             done, _ = await asyncio.wait([self._connecting], timeout=deadline_s - now_s)
-            for attempt in done:
-                if not (attempt.cancelled() or attempt.exception()) and (no := attempt.result()):
-                    raise to_error(no)
+            if done and self._refusal is not None:
+                raise to_error(self._refusal)
         return session
 
-    async def _connect(self) -> Failure | None:
-        """Returns the refusal of the token, which no waiting would mend."""
+    async def _connect(self) -> None:
+        refusal = None
         try:
             session = self._current
             if session is not None and not session.ended:
                 stale = self.now_s() - session.heard_s >= _FRESH_S
                 if stale or not session.draining:
                     await self._refresh(session)
-                    return None
+                    return
             if self._failures:
                 await asyncio.sleep(redial_delay_s(self._failures, self.random))
             self._failures += 1
             await self._dial()
-        except LinkRefused as refusal:
-            return refusal.failure
+        except LinkRefused as error:
+            refusal = error.failure
         except LinkClosed as error:
             self._cause = str(error)
         finally:
-            self._connecting = None
-        return None
+            self._connecting, self._refusal = None, refusal
 
     async def _dial(self) -> None:
         session = Session(await self.dialer.dial_client())
@@ -193,7 +193,7 @@ class Connection:
         if forking.is_tainted():
             # The streams are the parent's, and their tasks will never run here.
             return
-        tasks: list[asyncio.Task[object]] = [session.task for session in self._sessions]
+        tasks = [session.task for session in self._sessions]
         for session in self._sessions:
             session.end("the client was closed")
         if self._connecting is not None:

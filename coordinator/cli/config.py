@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -47,13 +48,13 @@ def _read(path: Path) -> dict[str, Any]:
         raise ValueError("it is over the limit of 1 MiB.")
     try:
         # Windows editors add a byte-order mark, or save as UTF-16.
-        return tomllib.loads("\n".join(data.decode(json.detect_encoding(data)).splitlines()))
+        return tomllib.loads(re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data))))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(
-            f'not valid TOML: {error}. Write each option as key = "value", with plain quotes.'
+            f'not valid TOML: {error}. Write key = "value", with plain quotes and spaces.'
         ) from None
 
 
@@ -84,6 +85,10 @@ def _defaults(context: click.Context, table: dict[str, Any], folder: Path) -> di
             option.type_cast_value(context, texts)
         except click.BadParameter as error:
             raise ValueError(f"{spelling}: {error.message}") from None
+        except UnicodeEncodeError:
+            raise ValueError(
+                f"{spelling}: this locale cannot spell it. Set PYTHONUTF8=1."
+            ) from None
         defaults[str(option.name)] = texts
     return defaults
 
