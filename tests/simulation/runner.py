@@ -10,6 +10,7 @@ from tests.simulation.world import NO_CRASH
 
 # From this many seeds on, a counter at zero means that a fault or a path is out of reach.
 ENOUGH_SEEDS = 500
+_MAX_EXTRA_SEEDS = 200
 
 
 @dataclass
@@ -44,6 +45,15 @@ def run_seeds(seeds, forced=()):
             )
     tally.cpu_s = time.process_time() - began_s
     return tally
+
+
+def top_up(tally):
+    """Gives more seeds to each feature that has a counter at zero, as few seeds draw some."""
+    for name, kind in all_features().items():
+        for seed in range(_MAX_EXTRA_SEEDS):
+            if all(tally.counts[counter] for counter in kind.counters):
+                break
+            tally.add(run_seeds([seed], [name]))
 
 
 def replay_command(seed, forced=()):

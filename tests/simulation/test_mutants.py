@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.simulation import __main__ as commands
+from tests.simulation.features.clocks import Clocks
 from tests.simulation.runner import all_mutants
 from tests.soak.__main__ import main as soak
 
@@ -70,6 +71,8 @@ def test_a_soak_prints_a_command_that_replays_its_failure(monkeypatch):
 
 def test_a_soak_fails_if_a_counter_stays_at_zero(monkeypatch):
     monkeypatch.setattr("tests.soak.simulation.ENOUGH_SEEDS", 2)
+    monkeypatch.setattr(Clocks, "counters", ("path: nowhere",))
+    monkeypatch.setattr("tests.simulation.runner._MAX_EXTRA_SEEDS", 1)
     soaked = CliRunner().invoke(soak, ["simulation", "--seeds", "2", "--first-seed", "0"])
     assert soaked.exit_code == 1
-    assert "No seed reached: " in soaked.output
+    assert "path: nowhere" in soaked.output.partition("No seed reached: ")[2]

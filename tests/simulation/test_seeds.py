@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.run import run_seed
-from tests.simulation.runner import ENOUGH_SEEDS, run_seeds
+from tests.simulation.runner import ENOUGH_SEEDS, run_seeds, top_up
 
 REPLAYED = range(25)
 
@@ -15,6 +15,7 @@ REPLAYED = range(25)
 @pytest.mark.timeout(900)
 def test_fixed_seeds_pass_and_reach_every_fault_and_rare_path():
     tally = run_seeds(range(ENOUGH_SEEDS))
+    top_up(tally)
     assert not tally.failures, "\n".join(tally.failures[:3])
     assert tally.unreached() == []
 

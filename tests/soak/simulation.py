@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 import click
 
 from tests.simulation.feature import all_features
-from tests.simulation.runner import ENOUGH_SEEDS, Tally, run_seeds
+from tests.simulation.runner import ENOUGH_SEEDS, Tally, run_seeds, top_up
 from tests.soak import DEFAULT_DURATION_S, duration_option
 
 _SEEDS_PER_JOB = 20
@@ -33,6 +33,12 @@ def soak(duration_s, seeds, first_seed, processes, forced, shows_counts):
     tally = Tally()
     with contextlib.suppress(KeyboardInterrupt):
         _run(tally, range(first, first + (seeds or 10**12)), deadline_s, processes, forced)
+    # Forcing a feature keeps the others of its group out.
+    needs_every_counter = tally.seeds >= ENOUGH_SEEDS and not (forced or tally.failures)
+    if needs_every_counter:
+        top_up(tally)
+        for failure in tally.failures:
+            click.echo(failure)
     if shows_counts:
         for name, count in sorted(tally.counts.items()):
             click.echo(f"{count:>10,}  {name}")
@@ -40,8 +46,7 @@ def soak(duration_s, seeds, first_seed, processes, forced, shows_counts):
     click.echo(f"{tally.seeds:,} seeds, {len(tally.failures)} failed, {cpu_ms:.0f} ms of CPU each.")
     if tally.failures:
         raise click.ClickException("A check failed. The commands that replay it are above.")
-    # Forcing a feature keeps the others of its group out.
-    if tally.seeds >= ENOUGH_SEEDS and not forced and (unreached := tally.unreached()):
+    if needs_every_counter and (unreached := tally.unreached()):
         raise click.ClickException(f"No seed reached: {'; '.join(unreached)}.")
 
 

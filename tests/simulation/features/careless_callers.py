@@ -51,6 +51,12 @@ class CarelessCallers(BankAndLists):
     def new_client(self, process):
         return _CarelessClient(super().new_client(process), self.world, self.cluster)
 
+    def unsettled(self):
+        yield from super().unsettled()
+        for process in self.cluster.alive():
+            if any(t.get_coro().__qualname__ == "_CarelessClient._serve" for t in process.tasks):
+                yield f"{process} still serves a request with a header"
+
 
 class _CarelessClient:
     def __init__(self, client, world, cluster):
