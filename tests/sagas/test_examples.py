@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,15 @@ def run_example(name):
 
 
 def test_place_order_keeps_the_money_only_for_the_order_that_completes():
-    assert [line for line in run_example("place_order") if "cents kept" in line] == [
+    *endings, timed_out = [line for line in run_example("place_order") if "cents kept" in line]
+    assert endings == [
         "completed: order placed, 998 in stock, 900 cents kept",
         "compensated: order cancelled, 998 in stock, 0 cents kept",
-        "compensated: order cancelled, 998 in stock, 0 cents kept",
     ]
+    # On a busy machine the timeout may come before there is an order to cancel.
+    assert re.fullmatch(
+        "compensated: order (cancelled|none), 998 in stock, 0 cents kept", timed_out
+    )
 
 
 def test_the_consumer_applies_a_repeated_message_once():

@@ -24,6 +24,11 @@ def hiccup():
     return TransactionAborted(AbortReason.RESOURCE_ERROR, "busy")
 
 
+def let_days_pass(world):
+    """On the log's clock, which is the one that a saga's deadline is on."""
+    world.core.clock._origin_s -= 2 * 86_400
+
+
 # In a saga
 
 
@@ -53,9 +58,13 @@ async def test_a_refusal_does_not_vouch_for_an_earlier_unknown_attempt(desk, cli
     assert desk.seen("refund card")
 
 
-async def test_a_step_whose_every_reply_is_lost_is_undone_and_then_the_earlier_ones(desk, client):
+async def test_a_step_whose_every_reply_is_lost_is_undone_and_then_the_earlier_ones(
+    world, desk, client
+):
     desk.script["charge card"] = [ConnectionError("reply lost")] * 1_000
-    saga = await client.start_saga([desk.step("a"), desk.step("b"), desk.charge()], timeout=2)
+    saga = await client.start_saga([desk.step("a"), desk.step("b"), desk.charge()])
+    await until(lambda: len(desk.seen("charge card")) > 1)
+    let_days_pass(world)
     with pytest.raises(SagaCompensated, match=r"SAGA_TIMEOUT.*reply lost"):
         await saga.result()
     assert [line for line, _ in desk.calls][-3:] == ["refund card", "undo b", "undo a"]
@@ -78,11 +87,11 @@ async def test_an_attempt_that_a_restart_cut_off_is_remembered(world, desk, clie
 async def test_an_unknown_step_that_cannot_be_undone_outlasts_the_deadline(world, desk, client):
     await world.start_daemon(confirmation_retry_delay_s=0.02)
     desk.script["charge card"] = [ConnectionError()] * 10_000
-    await until(lambda: desk.participant.is_attached and world.core.roster.attachments)
-    saga = await client.start_saga([desk.charge(None)], timeout=1)
+    saga = await client.start_saga([desk.charge(None)])
     await reaches(saga, SagaStatus.STUCK)
-    with pytest.raises(TimeoutError):
-        await saga.result(timeout=1)
+    let_days_pass(world)
+    calls = len(desk.calls)
+    await until(lambda: len(desk.calls) > calls + 1)
     desk.script.clear()
     assert await saga.result() == ["charge card"]
 

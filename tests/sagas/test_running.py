@@ -1,5 +1,6 @@
 import asyncio
 import uuid
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -119,7 +120,8 @@ async def test_a_step_that_cannot_be_undone_may_itself_fail(desk, client):
 
 
 async def test_a_compensation_that_waits_long_for_its_participant_is_stuck(world, desk, client):
-    await world.start_daemon(confirmation_retry_limit=1, transaction_timeout_s=1)
+    runner = world.core.sagas.runner
+    runner.settings = replace(runner.settings, transaction_timeout_s=0.01)
     first = Desk(world, "first")
     await world.start(first.participant)
     desk.script["do b"] = [hiccup()] * 10_000
@@ -226,7 +228,8 @@ async def test_finished_sagas_are_not_loaded_and_are_pruned(world, desk, client)
 
     await until(is_gone)
     assert await kept.status() is SagaStatus.COMPLETED
-    await (await client.start_saga([desk.step("b")], operation_id="again")).result()
+    await client.start_saga([desk.step("b")], operation_id="again")
+    await until(lambda: len(desk.seen("do b")) == 2)
     first, second = desk.seen("do b")
     assert first.idempotency_key != second.idempotency_key
 
