@@ -52,7 +52,7 @@ def sql(seconds: float, concurrency: int, as_json: bool) -> None:
 
 
 def _open_bank(stack: contextlib.ExitStack, concurrency: int) -> Database:
-    room = 4 * concurrency + 20
+    room = 5 * concurrency + 20
     server = PostgresServer(
         shared_buffers="128MB", max_connections=room, max_prepared_transactions=room
     )
@@ -70,7 +70,8 @@ async def _measure(
     urls: Sequence[str], address: str, seconds: float, concurrency: int
 ) -> tuple[list[dict[str, Any]], list[Done]]:
     contenders = {
-        "txcoord": sql_contenders.txcoord(urls, concurrency, address),
+        "txcoord, block": sql_contenders.txcoord(urls, concurrency, address, one_shot=False),
+        "txcoord, one-shot": sql_contenders.txcoord(urls, concurrency, address, one_shot=True),
         _CEILING: sql_contenders.asyncpg_without_log(urls, concurrency),
         "SQLAlchemy twophase, no log": sql_contenders.sqlalchemy_twophase(urls, concurrency),
     }

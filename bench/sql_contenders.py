@@ -1,4 +1,4 @@
-"""Three ways to move 1 from an account in one PostgreSQL to an account in another.
+"""Ways to move 1 from an account in one PostgreSQL to an account in another.
 
 Each runs the same two statements from one process, with a connection to each database for every
 transfer in flight, prepared statements, and no reset or ping of a pooled connection.
@@ -18,7 +18,7 @@ import sqlalchemy
 from sqlalchemy.orm import Session
 
 from bench.load import ACCOUNTS
-from participant_sdk import Client, Participant
+from participant_sdk import Call, Client, Participant
 from participant_sdk.sql import Postgres
 
 _CHANGE = "update accounts set balance = balance + $2 where id = $1"
@@ -55,22 +55,44 @@ def _on_tasks(transfers: Sequence[Transfer]) -> Run:
 
 
 @contextlib.asynccontextmanager
-async def txcoord(urls: Sequence[str], concurrency: int, address: str) -> AsyncIterator[Run]:
-    first, second = (Postgres(url, pool_size=concurrency) for url in urls)
+async def txcoord(
+    urls: Sequence[str], concurrency: int, address: str, *, one_shot: bool
+) -> AsyncIterator[Run]:
+    """`one_shot` sends both changes as methods, in one request."""
 
-    async def transfer(source: int, target: int) -> None:
+    def bank(name: str, url: str) -> tuple[Participant, Callable[[int, int], Awaitable[None]]]:
+        database = Postgres(url, pool_size=concurrency)
+        participant = Participant(
+            f"{name}, one-shot" if one_shot else name, database, address=address
+        )
+
+        @participant.method
+        async def change(account: int, amount: int) -> None:
+            async with database.connection() as connection:
+                await connection.execute(_CHANGE, account, amount)
+
+        return participant, change
+
+    (first, change_first), (second, change_second) = map(bank, ("first", "second"), urls)
+
+    async def in_a_block(source: int, target: int) -> None:
         async with client.transaction():
-            async with first.connection() as connection:
-                await connection.execute(_CHANGE, source, -1)
-            async with second.connection() as connection:
-                await connection.execute(_CHANGE, target, 1)
+            await change_first(source, -1)
+            await change_second(target, 1)
 
-    async with (
-        Client(address) as client,
-        Participant("first", first, address=address),
-        Participant("second", second, address=address),
-    ):
-        yield _on_tasks([transfer] * concurrency)
+    async def in_one_request(source: int, target: int) -> None:
+        await client.transact(
+            [
+                Call(first.name, "change", {"account": source, "amount": -1}),
+                Call(second.name, "change", {"account": target, "amount": 1}),
+            ]
+        )
+
+    async with Client(address) as client:
+        # Waits until the coordinator serves.
+        await client.outcome(operation_id="none")
+        async with first, second:
+            yield _on_tasks([in_one_request if one_shot else in_a_block] * concurrency)
 
 
 @contextlib.asynccontextmanager

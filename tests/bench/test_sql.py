@@ -13,7 +13,7 @@ def test_every_contender_moves_exactly_what_it_counts():
     command = ["-m", "bench", "sql", "--seconds=0.1", "--concurrency=2", "--json"]
     report = json.loads(subprocess.check_output([sys.executable, *command]))
     assert report["audit_passed"]
-    assert [row["per_second"] > 0 for row in report["results"]] == [True] * 3
+    assert [row["per_second"] > 0 for row in report["results"]] == [True] * 4
 
 
 def test_the_audit_notices_a_half_commit(new_postgres):
