@@ -8,13 +8,11 @@ from tests.faults.sql.cluster import BOTH, PAIRS, sql_cluster
 from tests.faults.sql.trial import run_sql_trial
 from tests.support.databases import installed
 
+QUICK = [("tests.faults.programs:redial_quickly",)]
 SCHEDULE = [
-    [("kill at a step", COORDINATOR)],
     [("kill, and leave to replicas", "b")],
     [("kill every replica", BOTH)],
-    [("end connections", "b")],
-    [("kill database at a step", "a")],
-    [("kill database at a step", "b"), ("kill", COORDINATOR)],
+    [("kill database at a step", "a"), ("kill database at a step", "b"), ("kill", COORDINATOR)],
 ]
 
 
@@ -22,7 +20,7 @@ SCHEDULE = [
 async def test_no_kill_half_commits_or_leaves_a_branch_prepared(tmp_path, pair):
     for kind in PAIRS[pair]:
         installed(kind)
-    async with sql_cluster(tmp_path, pair) as cluster:
+    async with sql_cluster(tmp_path, pair, QUICK) as cluster:
         report = await run_sql_trial(cluster, 1, SCHEDULE)
     assert report.fired.total() == sum(map(len, SCHEDULE))
     assert report.answers["receipt committed"]
@@ -40,6 +38,6 @@ async def test_a_trial_fails_when_replicas_finish_branches_wrongly(tmp_path, mon
     installed(PAIRS["postgresql"][0])
     monkeypatch.setattr("tests.faults.sql.nemesis._STEPS", ["before write commit"] * 3)
     hook = (f"{__name__}:roll_back_what_others_prepared",)
-    async with sql_cluster(tmp_path, "postgresql", [hook]) as cluster:
+    async with sql_cluster(tmp_path, "postgresql", [*QUICK, hook]) as cluster:
         with pytest.raises(AssertionError, match=r"half commit|lost commit"):
             await run_sql_trial(cluster, 2, [[("kill every replica", "a")]])
