@@ -12,6 +12,7 @@ from coordinator.security import Auth
 from participant_sdk import (
     Call,
     Client,
+    Outcome,
     PermissionDenied,
     TransactionInDoubt,
     Unauthenticated,
@@ -253,3 +254,11 @@ def test_unusable_credentials_are_refused_before_any_call(monkeypatch, variables
     with pytest.raises(ValueError, match=words) as caught:
         Client(**keywords)
     assert "canary" not in str(caught.value)
+
+
+async def test_empty_token_and_tls_off_override_the_shells_settings(world, monkeypatch):
+    """As the demo needs, for a daemon of its own."""
+    monkeypatch.setenv("TXCOORD_TOKEN", "txc_of_another_daemon")
+    monkeypatch.setenv("TXCOORD_CA_FILE", "/no/such/file")
+    async with Client(world.address, token="", tls=False) as client:
+        assert await client.outcome(operation_id="none") is Outcome.UNKNOWN
