@@ -142,7 +142,7 @@ class Block:
             return aborted
         except TransactionEnded:
             return None
-        return self.database.transient_abort(self.branch, failure, self.work.read_only)
+        return self.database.explainer.transient_abort(self.branch, failure, self.work.read_only)
 
     @contextlib.contextmanager
     def _own_statement(self) -> Iterator[None]:

@@ -19,12 +19,14 @@ from participant_sdk._errors import (
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.sql import _waits
 from participant_sdk.sql._branch import Branch
+from participant_sdk.sql._explaining import Explainer
+from participant_sdk.sql._orphans import Orphans
 from participant_sdk.sql._store import OpenStore, is_verified
-from participant_sdk.sql.dialect import Dialect, Unfit
+from participant_sdk.sql.dialect import Dialect
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.ledger import Ledger
 from participant_sdk.sql.lines import PATIENCE_S, Line, Pool, Reserved
-from txcoord.database_url import describe_error, without_password
+from txcoord.database_url import without_password
 
 _RELAXED_S = 3600.0
 # How long an aborted branch's code gets to leave its block, and its ROLLBACK to answer.
@@ -32,7 +34,6 @@ _VACATE_S = 0.05
 _ROLLBACK_S = 1.0
 # A prepared branch gives up its connection after this long without a decision.
 _HOLD_S = 1.0
-_MAX_OWED = 10_000
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class OpenDatabase:
         self.host = host
         self.name = host.name
         self.dialect = dialect
+        self.explainer = Explainer(host.name, settings.url, dialect)
         self.loop = host.loop
         self.branches: dict[str, Branch] = {}
         self.has_work = asyncio.Event()
@@ -63,9 +65,6 @@ class OpenDatabase:
         self._finishing = Reserved(finishing, dialect.set_up)
         self.upkeep = Reserved(upkeep, dialect.set_up)
         self._tasks: list[asyncio.Task[None]] = []
-        # Decisions that could not be carried out yet, which each scan tries again.
-        self._owed_commits: set[str] = set()
-        self._owed_rollbacks: dict[str, dict[object, str]] = {}
         self._is_closed = False
 
     @property
@@ -77,8 +76,9 @@ class OpenDatabase:
             store = await self._ledger.enrol(line, self.name)
         self.store = OpenStore(self._ledger, self.upkeep, self.host, store)
         await self.store.scan()
-        # Taken now, while the server has a connection to spare.
-        await self._settle([])
+        self._orphans = Orphans(self.dialect, self._finishing, self.store)
+        # Now, while the server has a connection to spare.
+        await self._orphans.connect()
         chores = (self.store.keep_forgetting(), _waits.report_waits(self))
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
@@ -135,7 +135,7 @@ class OpenDatabase:
             raise
         except Exception as error:
             holders = sum(other.line is not None for other in self.branches.values())
-            message = self.describe(error, connecting=not holders)
+            message = self.explainer.describe(error, connecting=not holders)
             if holders:
                 message += f" Transactions hold {holders} connections; a larger pool may help."
             raise TransactionAborted(AbortReason.RESOURCE_ERROR, message) from None
@@ -168,11 +168,11 @@ class OpenDatabase:
             message = f'Participant "{self.name}" has closed its database.'
             raise TransactionAborted(AbortReason.PARTICIPANT_UNAVAILABLE, message)
         if (failure := branch.failure) is not None and not recovers:
-            raise self.transient_abort(branch, failure, branch.forbids_writes) or (
+            raise self.explainer.transient_abort(branch, failure, branch.forbids_writes) or (
                 TransactionAborted(
                     AbortReason.APPLICATION_ERROR,
                     f'A statement at "{self.name}" failed, and the error was caught outside a '
-                    f"savepoint: {self._text(failure)}",
+                    f"savepoint: {self.explainer.text(failure)}",
                     error_type=type(failure).__name__,
                 )
             )
@@ -207,9 +207,11 @@ class OpenDatabase:
             return branch.is_preparing
         except Exception as error:
             branch.is_broken = branch.is_broken or isinstance(error, TimeoutError)
-            raise self.transient_abort(branch, error, read_only=False) or TransactionAborted(
+            raise self.explainer.transient_abort(
+                branch, error, read_only=False
+            ) or TransactionAborted(
                 AbortReason.APPLICATION_ERROR,
-                f'"{self.name}" could not prepare: {self._advise(error)}',
+                f'"{self.name}" could not prepare: {self.explainer.advise(error)}',
                 error_type=type(error).__name__,
             ) from None
         finally:
@@ -234,20 +236,14 @@ class OpenDatabase:
         results = [await finishing[0]] if len(held) == 1 else await asyncio.gather(*finishing)
         answers = {b.gid.transaction_id: True for b, ok in zip(held, results, strict=True) if ok}
         if rest := [t for t in transaction_ids if t not in answers]:
-            self._owed_commits.update(rest)
-            # What was committed above must be acknowledged, whatever becomes of the rest.
-            with contextlib.suppress(Exception):
-                answers |= await self._settle(rest)
+            answers |= await self._orphans.commit(rest)
         return answers
 
     async def rollback(self, transaction_id: str) -> None:
         branch = self.branches.pop(transaction_id, None)
         notes = dict(branch.line.notes) if branch and branch.line else {}
         if branch is None or not await self._undo(branch):
-            # Past the bound, a rescan finds whatever is prepared.
-            if len(self._owed_rollbacks) < _MAX_OWED:
-                self._owed_rollbacks[transaction_id] = notes
-            await self._settle([])
+            await self._orphans.rollback(transaction_id, notes)
 
     async def _undo(self, branch: Branch) -> bool:
         """False if the server may still hold the branch."""
@@ -302,70 +298,13 @@ class OpenDatabase:
             line, branch.line = branch.line, None
             line.discard()
 
-    async def _settle(self, commits: Sequence[str]) -> dict[str, bool]:
-        """Carries out decisions on branches whose connection is gone, or is another replica's."""
-        try:
-            return await self._settle_once(commits)
-        except Exception:
-            # The reserved connection may have died with the branch's own.
-            return await self._settle_once(commits)
-
-    async def _settle_once(self, commits: Sequence[str]) -> dict[str, bool]:
-        store_id, answers = self.store.id, {}
-        async with self._finishing.line() as line:
-            if not is_verified(line):
-                await self.store.verify(line)
-            if rollbacks := dict(self._owed_rollbacks):
-                for transaction_id, notes in rollbacks.items():
-                    await self.dialect.interrupt(line, Gid(store_id, transaction_id), notes)
-                    del self._owed_rollbacks[transaction_id]
-                await self._ledger.rollback(line, store_id, rollbacks)
-            if commits:
-                answers = await self._ledger.commit(line, store_id, commits)
-                self._owed_commits.difference_update(answers)
-        return answers
-
     async def scan(self) -> Inventory:
         overdue_s = self.loop.time() - _HOLD_S
         for branch in list(self.branches.values()):
             if branch.prepared_s and branch.prepared_s < overdue_s:
                 self._end(branch)
-        if self._owed_commits or self._owed_rollbacks:
-            with contextlib.suppress(Exception):
-                await self._settle(sorted(self._owed_commits))
+        await self._orphans.retry()
         return await self.store.scan()
-
-    # Errors
-
-    def transient_abort(
-        self, branch: Branch, error: BaseException, read_only: bool
-    ) -> TransactionAborted | None:
-        """The abort for an error that the application's SQL is not to blame for."""
-        reason = self.dialect.reason(error)
-        if reason is AbortReason.READ_ONLY_VIOLATED and not read_only:
-            return None
-        if reason is None and (branch.is_broken or (branch.line and branch.line.is_lost(error))):
-            reason = AbortReason.RESOURCE_ERROR
-        if reason is None:
-            return None
-        return TransactionAborted(reason, f'The database of "{self.name}": {self._advise(error)}')
-
-    def describe(self, error: Exception, *, connecting: bool = False) -> str:
-        text = self._advise(error)
-        if connecting and not (isinstance(error, Unfit) or self.dialect.advice(error)):
-            text += " Check the URL, and that the server runs and can be reached from here."
-        return (
-            f'Participant "{self.name}" cannot use {without_password(self._settings.url)}: {text}'
-        )
-
-    def _advise(self, error: BaseException) -> str:
-        return f"{self._text(error)} {self.dialect.advice(error)}".strip()
-
-    def _text(self, error: BaseException) -> str:
-        if isinstance(error, TimeoutError) and not str(error):
-            return "no answer came in time."
-        text = describe_error(error, self._settings.url).strip()
-        return text if text.endswith((".", ";", "?")) else f"{text}."
 
 
 def _was_committed(branch: Branch) -> bool:

@@ -74,7 +74,7 @@ class SqlResource(abc.ABC):
         try:
             yield database
         except Exception as error:
-            raise DatabaseError(database.describe(error)) from None
+            raise DatabaseError(database.explainer.describe(error)) from None
 
     # The Resource protocol
 
@@ -99,7 +99,7 @@ class SqlResource(abc.ABC):
                 raise
             # Once it has worked, the participant waits for it to work again.
             kind = DatabaseError if host is self._host else ResourceUnusable
-            raise kind(database.describe(error, connecting=True)) from None
+            raise kind(database.explainer.describe(error, connecting=True)) from None
         self._host, self._open = host, database
 
     async def scan(self) -> Inventory:

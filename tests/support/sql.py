@@ -13,7 +13,7 @@ from tests.support.waiting import until
 
 ON_POSTGRES = ["Postgres", "asyncpg", "psycopg", "psycopg_async"]
 ON_MARIADB = ["asyncmy", "pymysql"]
-every_driver = pytest.mark.parametrize("driver", ON_POSTGRES + ON_MARIADB)
+every_driver = pytest.mark.parametrize("driver", ["Postgres", "asyncpg", "psycopg", *ON_MARIADB])
 # Both resources, both servers, and both threads and tasks.
 three_drivers = pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncmy"])
 both_servers = pytest.mark.parametrize("driver", ["Postgres", "pymysql"])

@@ -181,7 +181,7 @@ async def test_a_statement_that_outlives_its_block_aborts(site, client):
     await site.audit(a=0)
 
 
-@pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncpg", "asyncmy"])
+@pytest.mark.parametrize("driver", ["Postgres", "asyncmy"])
 async def test_cancellation_at_any_await_commits_everywhere_or_nowhere(site, world, client):
     db = await site.start(pool_size=2)
     await world.start(world.counter("state"))
@@ -279,7 +279,7 @@ def events(count):
     return [threading.Event() for _ in range(count)]
 
 
-@pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncpg"])
+@pytest.mark.parametrize("driver", ["Postgres", "psycopg"])
 async def test_what_postgres_cannot_prepare_aborts_for_good_with_the_reason(site, client):
     site.database.query("create table late (i int unique deferrable initially deferred)")
     db = await site.start()

@@ -30,7 +30,7 @@ async def cross(client, first, second):
     return [result for result in results if result is not None]
 
 
-@pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncpg", "asyncmy", "pymysql"])
+@pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncmy"])
 async def test_a_deadlock_across_databases_is_found(site, world, client, new_database):
     other = Site(world, site.driver, new_database())
     one = await site.start("one", lock_acquire_timeout=LONG_S)

@@ -1,0 +1,66 @@
+"""Carries out decisions on branches whose connection is gone, or is another replica's."""
+
+import contextlib
+from collections.abc import Sequence
+
+from participant_sdk.sql._store import OpenStore, is_verified
+from participant_sdk.sql.dialect import Dialect
+from participant_sdk.sql.gids import Gid
+from participant_sdk.sql.ledger import Ledger
+from participant_sdk.sql.lines import Reserved
+
+# Past this, a rescan finds whatever is prepared.
+_MAX_OWED_ROLLBACKS = 10_000
+
+
+class Orphans:
+    def __init__(self, dialect: Dialect, reserved: Reserved, store: OpenStore) -> None:
+        self._dialect = dialect
+        self._ledger = Ledger(dialect)
+        self._reserved = reserved
+        self._store = store
+        # What could not be done yet. Each rollback has the notes of its branch's line, if known.
+        self._owed_commits: set[str] = set()
+        self._owed_rollbacks: dict[str, dict[object, str]] = {}
+
+    async def connect(self) -> None:
+        await self._settle([])
+
+    async def commit(self, transaction_ids: Sequence[str]) -> dict[str, bool]:
+        """Answers as `Resource.commit` does. After an error, the answer is empty."""
+        self._owed_commits.update(transaction_ids)
+        with contextlib.suppress(Exception):
+            return await self._settle(transaction_ids)
+        return {}
+
+    async def rollback(self, transaction_id: str, notes: dict[object, str]) -> None:
+        if len(self._owed_rollbacks) < _MAX_OWED_ROLLBACKS:
+            self._owed_rollbacks[transaction_id] = notes
+        await self._settle([])
+
+    async def retry(self) -> None:
+        """Frees locks as soon as the database is back, without the coordinator's back-off."""
+        if self._owed_commits or self._owed_rollbacks:
+            await self.commit(sorted(self._owed_commits))
+
+    async def _settle(self, commits: Sequence[str]) -> dict[str, bool]:
+        try:
+            return await self._settle_once(commits)
+        except Exception:
+            # The reserved connection may have died with the branch's own.
+            return await self._settle_once(commits)
+
+    async def _settle_once(self, commits: Sequence[str]) -> dict[str, bool]:
+        store_id, answers = self._store.id, {}
+        async with self._reserved.line() as line:
+            if not is_verified(line):
+                await self._store.verify(line)
+            if rollbacks := dict(self._owed_rollbacks):
+                for transaction_id, notes in rollbacks.items():
+                    await self._dialect.interrupt(line, Gid(store_id, transaction_id), notes)
+                    del self._owed_rollbacks[transaction_id]
+                await self._ledger.rollback(line, store_id, rollbacks)
+            if commits:
+                answers = await self._ledger.commit(line, store_id, commits)
+                self._owed_commits.difference_update(answers)
+        return answers
