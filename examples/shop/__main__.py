@@ -1,9 +1,11 @@
 import asyncio
+import signal
 import threading
 
 import click
 import httpx
 
+from coordinator.cli.demo.cluster import ClusterFailed
 from examples.shop.deployment import Shop, running_shop
 from examples.shop.tour import Tour
 from throwaway import ServerFailed
@@ -13,6 +15,7 @@ from throwaway import ServerFailed
 @click.option("--serve", is_flag=True, help="Skip the tour, and serve until Ctrl-C.")
 def main(serve: bool) -> None:
     """Run the shop, with orders on PostgreSQL and stock on MariaDB."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.echo("Starting PostgreSQL, MariaDB, a coordinator and two services.\n")
     try:
         with running_shop() as shop:
@@ -20,7 +23,7 @@ def main(serve: bool) -> None:
                 _serve(shop)
             elif not asyncio.run(_tour(shop)):
                 raise SystemExit(1)
-    except ServerFailed as error:
+    except (ServerFailed, ClusterFailed) as error:
         raise click.ClickException(str(error)) from None
 
 
@@ -29,9 +32,7 @@ async def _tour(shop: Shop) -> bool:
         try:
             return await Tour(shop, http).give()
         except* TimeoutError:
-            for log in sorted(shop.folder.glob("*.log")):
-                click.echo(f"--- {log.name}\n{log.read_text(errors='replace')[-2000:]}", err=True)
-            raise click.ClickException("The shop stopped taking orders.") from None
+            raise ClusterFailed(f"The shop stopped taking orders.\n{shop.logs()}") from None
 
 
 def _serve(shop: Shop) -> None:
