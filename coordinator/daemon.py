@@ -51,12 +51,15 @@ class Daemon:
         _check_free(self.address, "--listen")
         if self.http_address is not None:
             _check_free(self.http_address, "--http-listen")
+        if self.engine.standby is not None:
+            self.engine.standby.name = _name(self.address)
         try:
             await self.engine.start()
         except LogUnusable as error:
             raise CannotStart(str(error)) from None
         except Exception as error:
-            raise CannotStart(f"Cannot open the decision log: {error}.") from None
+            cause = str(error).rstrip(".")
+            raise CannotStart(f"Cannot open the decision log: {cause}.") from None
         self.running = asyncio.create_task(self.engine.run())
         try:
             await self._listen()
@@ -87,6 +90,11 @@ class Daemon:
         async with self._stack:
             await self.engine.stop(self._grace_s)
             await self.running
+
+
+def _name(address: str) -> str:
+    host, port = split_address(address)
+    return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
 
 
 def _check_free(address: str, option: str) -> None:

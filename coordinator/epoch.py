@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from itertools import count
 from typing import Any, ParamSpec
 
@@ -13,7 +13,7 @@ from coordinator.core.access import ANONYMOUS, Principal
 from coordinator.core.core import Core
 from coordinator.core.effects import Caller, Lookups
 from coordinator.core.records import Findings
-from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, Settings
+from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, RENEWALS_PER_LEASE, Settings
 from coordinator.core.stats import Stats
 from coordinator.log import DecisionLog
 from txcoord.failures import Refused, fail, reasons
@@ -69,6 +69,7 @@ class Epoch:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = math.inf
         self._prune_timer: asyncio.TimerHandle | None = None
+        self._renewal_timer: asyncio.TimerHandle | None = None
         self._prune_is_due = True
         self._stopping = False
         self._crash: Exception | None = None
@@ -143,6 +144,15 @@ class Epoch:
 
     async def act(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
         """Runs an operator's action until it calls back. A refusal is returned as its Failure."""
+        await self._check_lead()
+        return await self._run_action(action)
+
+    async def _check_lead(self) -> None:
+        """Returns if no newer epoch existed when it was called. Raises EpochEnded."""
+        if self.core.effects.is_shared:
+            await self._run_action(lambda core, done: core.effects.when_leading(lambda: done(None)))
+
+    async def _run_action(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
         result: asyncio.Future[Any] = self._loop.create_future()
 
         def begin() -> None:
@@ -202,9 +212,21 @@ class Epoch:
         peer = next(self._numbers)
         stream = self._participants[peer] = Stream(link, self._wrap_messages)
 
-        def on_batch(batch: AttachRequest) -> None:
+        def deliver(batch: AttachRequest) -> None:
             if peer in self._participants:
                 self.step(self.core.on_participant_batch, peer, batch, who)
+
+        async def deliver_once_leading(batch: AttachRequest) -> None:
+            with contextlib.suppress(EpochEnded):
+                await self._check_lead()
+                deliver(batch)
+
+        def on_batch(batch: AttachRequest) -> Awaitable[None] | None:
+            # A Hello may carry the mark of a successor, which would pass for lost history.
+            if self.core.effects.is_shared and peer not in self.core.roster.attachments:
+                return deliver_once_leading(batch)
+            deliver(batch)
+            return None
 
         try:
             await stream.run(on_batch)
@@ -220,12 +242,20 @@ class Epoch:
     async def run(self) -> None:
         """Serves until `stop`. Raises LogFailed, or an error of the core's."""
         self.step(self.core.tick)
+        # Past its lease it is likely deposed, and its streams would only hold their callers back.
+        patience_s = self._settings.lease_s if self.core.effects.is_shared else None
+        if patience_s is not None:
+            self._renew_lease()
         try:
             while not self.ended.is_set():
                 self._log_work.clear()
                 stopping = self._stopping
                 self.core.effects.write_is_due |= stopping
-                await self._use_log()
+                try:
+                    async with asyncio.timeout(patience_s):
+                        await self._use_log()
+                except TimeoutError:
+                    raise LogFailed from TimeoutError("The log gave no answer within the lease.")
                 if stopping:
                     break
                 await self._log_work.wait()
@@ -257,6 +287,13 @@ class Epoch:
         except Exception as error:
             raise LogFailed from error
 
+    def _renew_lease(self) -> None:
+        """An idle leader writes too, and so learns if it was deposed."""
+        self.core.effects.write_is_due = True
+        self._log_work.set()
+        pause_s = self._settings.lease_s / RENEWALS_PER_LEASE
+        self._renewal_timer = self._loop.call_later(pause_s, self._renew_lease)
+
     def _prune_soon(self) -> None:
         self._prune_is_due = True
         self._log_work.set()
@@ -280,7 +317,7 @@ class Epoch:
             return
         self.ended.set()
         self._log_work.set()
-        for timer in (self._timer, self._prune_timer):
+        for timer in (self._timer, self._prune_timer, self._renewal_timer):
             if timer is not None:
                 timer.cancel()
         streams: list[Stream[Any, Any, Any]] = [

@@ -11,7 +11,7 @@ from coordinator.bootstrap import Inbox
 from coordinator.core import access
 from coordinator.core.access import ANONYMOUS, Principal
 from coordinator.core.audit import Actor
-from coordinator.core.keyring import Keyring
+from coordinator.core.keyring import Tokens
 from coordinator.engine import Engine
 from coordinator.security import Auth
 from txcoord.failures import Refused, reasons
@@ -64,10 +64,14 @@ class Gate:
             self.collect()
             if who := self._recognise(token):
                 return who
-            if self._engine.serving() is None:
-                # The log may hold the token, so the caller should try again.
-                raise Refused(reasons.REASON_NOT_SERVING, "The log is not open.")
+            # The log may hold the token, so the caller should try again.
+            self.check_serving()
         raise Refused(reasons.REASON_UNAUTHENTICATED, _MISSING if token is None else _WRONG)
+
+    def check_serving(self) -> None:
+        """Raises Refused."""
+        if self._engine.serving() is None:
+            raise Refused(reasons.REASON_NOT_SERVING, self._engine.why_not_serving())
 
     def _recognise(self, token: str) -> Principal | None:
         keyring = self._engine.keyring
@@ -91,7 +95,7 @@ class Gate:
             message = "The token was revoked." if who.token_id else _MISSING
             raise Refused(reasons.REASON_UNAUTHENTICATED, message) from None
 
-    def _end_unwelcome(self, keyring: Keyring) -> None:
+    def _end_unwelcome(self, keyring: Tokens) -> None:
         for lease, who in list(self._live.items()):
             if who.token_id not in keyring.tokens if who.token_id else self.requires_tokens:
                 del self._live[lease]

@@ -15,7 +15,7 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 def ready(options: tuple[str, ...]) -> None:
-    """Exit with 0 if the daemon on this machine is ready. A container's health check.
+    """Exit with 0 if the daemon on this machine is ready or stands by. A container's health check.
 
     It finds the daemon by the same OPTIONS, variables and file as `serve`.
     """
@@ -30,11 +30,11 @@ def ready(options: tuple[str, ...]) -> None:
         connection = http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_S, context=context)
     try:
         connection.request("GET", "/readyz")
-        is_ready = connection.getresponse().status == http.client.OK
+        state = connection.getresponse().read(100).decode(errors="replace").strip()
     except (OSError, http.client.HTTPException) as error:
         raise click.ClickException(f"No answer from {join_address(host, port)}: {error}") from None
     finally:
         connection.close()
-    if not is_ready:
+    if state not in ("ready", "standby"):
         raise click.ClickException("The daemon is running, but not ready.")
-    click.echo("ready")
+    click.echo(state)

@@ -11,29 +11,34 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
+from grpc_health.v1 import health_pb2
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from coordinator.cli.text import safe
-from coordinator.cli.values import Address
+from coordinator.cli.values import Addresses
 from txcoord.addresses import DEFAULT_ADDRESS
 from txcoord.credentials import Credentials, Tls
-from txcoord.grpc_link import bind, connection_fault, open_channel
+from txcoord.grpc_link import bind, connection_fault, is_definite, open_channel
+from txcoord.racing import first_success
 from txcoord.v1 import operator_pb2
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TIMEOUT_S = 10.0
 _STREAM_TIMEOUT_S = 3600.0
+_SEARCH_TIMEOUT_S = 3.0
+_ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+_CHECK = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name["Check"]
 _OPERATOR = operator_pb2.DESCRIPTOR.services_by_name["Operator"]
 
 _address_option = click.option(
     "--address",
     envvar="TXCOORD_ADDRESS",
     default=DEFAULT_ADDRESS,
-    type=Address(),
-    help="The daemon's gRPC address.",
+    type=Addresses(),
+    help="The daemon's gRPC address. Of several, the leader is asked.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
@@ -97,20 +102,48 @@ def _call(
     credentials = _credentials()
 
     async def call() -> Any:
-        async with open_channel(address, credentials) as channel:
+        async with open_channel(await _leader(address, credentials), credentials) as channel:
             rpc = bind(channel, descriptor)
             return await finish(rpc(request, timeout=timeout_s, metadata=credentials.metadata()))
 
     try:
         return asyncio.run(call())
     except grpc.aio.AioRpcError as error:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            cause = connection_fault(error.details() or "", credentials.uses_tls(address))
-            message = (
-                f"No coordinator is serving at {address} ({cause}). Is `txcoord serve` running?"
-            )
-            raise click.ClickException(message) from None
+        if error.code() in _ABSENT and not is_definite(error.trailing_metadata()):
+            raise _nobody_at(address, _fault(error, address.split(",")[0], credentials)) from None
         raise click.ClickException(safe(error.details() or error.code().name)) from None
+
+
+async def _leader(addresses: str, credentials: Credentials) -> str:
+    """Found by a health check, since a command that was cut off must not be sent again."""
+    if "," not in addresses:
+        return addresses
+
+    async def check(address: str) -> str:
+        async with open_channel(address, credentials) as channel:
+            try:
+                request = health_pb2.HealthCheckRequest()
+                response = await bind(channel, _CHECK)(request, timeout=_SEARCH_TIMEOUT_S)
+            except grpc.aio.AioRpcError as error:
+                raise ConnectionError(_fault(error, address, credentials)) from None
+        if response.status != health_pb2.HealthCheckResponse.SERVING:
+            raise ConnectionError("it does not lead")
+        return address
+
+    try:
+        return await first_success(map(check, addresses.split(",")))
+    except ExceptionGroup as group:
+        raise _nobody_at(addresses, "; ".join(map(str, group.exceptions))) from None
+
+
+def _fault(error: grpc.aio.AioRpcError, address: str, credentials: Credentials) -> str:
+    return connection_fault(error.details() or "", credentials.uses_tls(address))
+
+
+def _nobody_at(address: str, cause: str) -> click.ClickException:
+    return click.ClickException(
+        f"No coordinator is serving at {address} ({cause}). Is `txcoord serve` running?"
+    )
 
 
 def confirm(consequence: str, yes: bool) -> None:

@@ -18,11 +18,11 @@ from click.core import ParameterSource
 from coordinator.certificates import Certificates
 from coordinator.cli import config
 from coordinator.cli.remote import print_table
-from coordinator.cli.values import Address, Duration
+from coordinator.cli.values import Address, Duration, PostgresUrl
 from coordinator.core.settings import Settings
 from coordinator.daemon import CannotStart, Daemon
 from coordinator.engine import Engine
-from coordinator.log import LogUnusable
+from coordinator.log import DecisionLog, LogUnusable
 from coordinator.log.sqlite import SqliteLog
 from coordinator.security import Auth, Security
 from txcoord import credentials, systemd
@@ -32,6 +32,9 @@ from txcoord.limits import MAX_TIMEOUT_S
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DEV_TIMEOUT_S = 3600.0
+# Nobody commits while a leader drains, and a standby is waiting.
+_HANDOVER_GRACE_S = 0.25
+_MIN_LEASE_S = 0.5
 _TIMEOUT = Duration(MAX_TIMEOUT_S)
 _COUNT = click.IntRange(min=1)
 _ADDRESS = Address(to_bind=True)
@@ -59,6 +62,8 @@ def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> 
     type=_PATH,
     callback=lambda _, __, folder: (folder or _default_data_dir()).expanduser(),
 )
+@_option("--log", "Keep the log in PostgreSQL, where daemons can share it.", type=PostgresUrl())
+@_duration("--lease", "4s", "With --log: how long a silent leader keeps its place.")
 @_option(
     "--auth",
     "When callers need tokens. auto is off loopback, or once one has been made.",
@@ -87,7 +92,7 @@ def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> 
 @_option("--max-open", "Open transactions, in all.", default=10_000, type=_COUNT)
 @_option("--max-open-per-participant", "The same, on one participant.", default=5000, type=_COUNT)
 @_option("--max-sagas", "Unfinished sagas.", default=100_000, type=_COUNT)
-@_duration("--grace-period", "5s", "How long open work may take after SIGTERM.")
+@_duration("--grace-period", "5s", "How long open work may take after SIGTERM; 250ms with --log.")
 @_option(
     "--log-format",
     "auto is text on a terminal, and JSON elsewhere.",
@@ -101,6 +106,7 @@ def serve(
     listen: str,
     http_listen: str,
     data_dir: Path,
+    log: str | None,
     check: bool,
     restored: bool,
     grace_period_s: float,
@@ -121,22 +127,33 @@ def serve(
         for name in ("transaction_timeout_s", "prepare_timeout_s"):
             if context.get_parameter_source(name) is ParameterSource.DEFAULT:
                 settings[name] = _DEV_TIMEOUT_S
+    if settings["lease_s"] < _MIN_LEASE_S:
+        raise click.UsageError("--lease is under 500ms, which a busy leader could not keep.")
+    if log and context.get_parameter_source("grace_period_s") is ParameterSource.DEFAULT:
+        grace_period_s = context.params["grace_period_s"] = _HANDOVER_GRACE_S
     if check:
         print_table(
             ["OPTION", "VALUE", "FROM"], config.describe(context, context.params | settings)
         )
         return
-    log = SqliteLog(data_dir)
+    decision_log = _postgres_log(log) if log else SqliteLog(data_dir)
 
     async def run() -> None:
-        engine = Engine(log, Settings(**settings), restored=restored)
+        engine = Engine(decision_log, Settings(**settings), restored=restored)
         daemon = Daemon(engine, listen, http_listen, grace_period_s, security)
-        await _run_until_signalled(daemon, str(log))
+        await _run_until_signalled(daemon, str(decision_log))
 
     try:
         uvloop.run(run())
     except (CannotStart, LogUnusable) as error:
         raise click.ClickException(str(error)) from None
+
+
+def _postgres_log(url: str) -> DecisionLog:
+    # asyncpg is an extra, which `PostgresUrl` has checked for.
+    from coordinator.log.postgres import PostgresLog
+
+    return PostgresLog(url)
 
 
 def serve_options(arguments: list[str]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Option types: durations and addresses, as people type them."""
 
+import importlib.util
 import re
 
 import click
 
-from txcoord.addresses import join_address, split_address
+from txcoord.addresses import join_address, split_address, split_addresses
 
 _UNITS_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _PART = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(ms|s|m|h|d)\s*+")
@@ -37,6 +38,33 @@ class Duration(click.ParamType[float]):
         if seconds > self._max_s:
             self.fail(f"{value!r} is over the limit of {self._max_s / 3600:g}h.", param, ctx)
         return seconds
+
+
+class PostgresUrl(click.ParamType[str]):
+    name = "url"
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> str:
+        scheme, separator, rest = str(value).strip().partition("://")
+        # Not quoted, since it may hold a password anywhere.
+        if not separator or scheme.lower() not in ("postgresql", "postgres"):
+            self.fail("give a URL like postgresql://user@host/database.", param, ctx)
+        if importlib.util.find_spec("asyncpg") is None:
+            self.fail('it needs asyncpg. Install it with: pip install ".[postgres]"', param, ctx)
+        return f"postgresql://{rest}"
+
+
+class Addresses(click.ParamType[str]):
+    name = "host:port,..."
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> str:
+        try:
+            return ",".join(split_addresses(str(value)))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
 
 
 class Address(click.ParamType[str]):

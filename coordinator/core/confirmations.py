@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from coordinator.core.clock import Clock
@@ -177,13 +178,16 @@ class Confirmations:
         self.heuristics[heuristic] = None
         self._effects.write.heuristics.append(heuristic)
         self._effects.write_is_due = True
-        self._effects.notice(
+        # To a deposed leader, a branch that its successor has finished looks vanished.
+        notice = partial(
+            self._effects.notice,
             "error",
             "heuristic outcome: a branch did not follow the decision",
             transaction=heuristic.transaction_id,
             participant=heuristic.participant,
             decision="commit" if heuristic.committed else "abort",
         )
+        self._effects.when_leading(notice)
 
     def written(self, confirmed: Iterable[tuple[str, int]]) -> None:
         for transaction_id, _ in confirmed:

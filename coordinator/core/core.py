@@ -36,7 +36,7 @@ class Core:
     ) -> None:
         self._stats = stats
         self.clock = clock = Clock(now_s, recovered.elapsed_ms)
-        self.effects = effects = Effects()
+        self.effects = effects = Effects(recovered.is_shared)
         self.audit = audit = Audit(recovered.entries, effects)
         self.keyring = Keyring(recovered.entries, effects, audit)
         self.history = history = History(recovered, clock, effects, random)

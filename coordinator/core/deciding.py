@@ -196,7 +196,9 @@ class Transactions:
             identity=transaction.identity,
         )
         if not writers and transaction.operation_id is None:
-            self.announce(decision)
+            # A deposed leader may have read from a participant process that was replaced too.
+            transaction.enter(Phase.DECIDING)
+            self._effects.when_leading(partial(self.announce, decision))
             return
         if transaction.rider is not None:
             try:
@@ -258,7 +260,12 @@ class Transactions:
             if invocation.caller is not None:
                 self._effects.fail(invocation.caller, failure)
         for caller in transaction.waiters:
-            tell_aborted(self._effects, caller, cause if caller.kind == "commit" else failure)
+            told = cause if caller.kind == "commit" else failure
+            if failure.reason == reasons.REASON_APPLICATION_ERROR:
+                # "Insufficient funds" is as much a reading of the data as a result is.
+                self._effects.when_leading(partial(tell_aborted, self._effects, caller, told))
+            else:
+                tell_aborted(self._effects, caller, told)
         decide = wire.Decide(transaction_ids=[transaction.id], cause=cause)
         for branch in transaction.branches.values():
             if attachment := branch.attachment.member.route(branch.attachment):

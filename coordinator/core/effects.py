@@ -57,7 +57,8 @@ class Effects:
     A look-up must see every write that was asked for before it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_shared: bool = False) -> None:
+        self.is_shared = is_shared
         self.replies: defaultdict[int, list[Reply]] = defaultdict(list)
         self.messages: defaultdict[int, list[ToParticipant]] = defaultdict(list)
         # Participant streams to end, after their messages.
@@ -80,6 +81,16 @@ class Effects:
         """Writes what has collected, and then continues."""
         self.write_is_due = True
         self.after_write.append(then)
+
+    def when_leading(self, then: Callable[[], None]) -> None:
+        """For answers that write nothing, and that would be wrong if a newer epoch existed.
+
+        Only a write that passes the fence proves that none does.
+        """
+        if self.is_shared:
+            self.when_durable(then)
+        else:
+            then()
 
     def find_transaction(self, transaction_id: str, then: Callable[[Findings], None]) -> None:
         self.find_transactions([transaction_id], then)

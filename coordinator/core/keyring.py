@@ -15,7 +15,7 @@ from coordinator.core.records import Entry
 from coordinator.core.settings import MAX_PARTICIPANTS_PER_TOKEN, MAX_TOKENS
 from txcoord import limits
 
-_KIND = "token"
+TOKEN_KIND = "token"
 # The prefix lets a secret scanner spot a token. The id is no secret.
 _TEXT = re.compile(r"txc_([0-9a-f]{12})_[0-9a-f]{64}")
 
@@ -63,21 +63,28 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-class Keyring:
-    """A change holds at once. Whoever asked for it is answered only when it is durable."""
+class Tokens:
+    """All that a standby needs of them."""
 
-    def __init__(self, entries: Iterable[Entry], effects: Effects, audit: Audit) -> None:
-        self._effects = effects
-        self._audit = audit
-        found = [msgspec.json.decode(e.body, type=Token) for e in entries if e.kind == _KIND]
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        found = [msgspec.json.decode(e.body, type=Token) for e in entries if e.kind == TOKEN_KIND]
         self.tokens = {token.id: token for token in found}
-        self.on_change: Callable[[], None] = lambda: None
 
     def recognise(self, text: str) -> Principal | None:
         token = self.tokens.get(id_in(text) or "")
         if token is None or not hmac.compare_digest(token.sha256, _hash(text)):
             return None
         return token.principal()
+
+
+class Keyring(Tokens):
+    """A change holds at once. Whoever asked for it is answered only when it is durable."""
+
+    def __init__(self, entries: Iterable[Entry], effects: Effects, audit: Audit) -> None:
+        super().__init__(entries)
+        self._effects = effects
+        self._audit = audit
+        self.on_change: Callable[[], None] = lambda: None
 
     def add(self, token: Token, actor: Actor, action: str = "token create") -> None:
         if token.id in self.tokens:
@@ -93,7 +100,7 @@ class Keyring:
                 )
         self.tokens[token.id] = token
         body = msgspec.json.encode(token).decode()
-        self._effects.put_entry(Entry(f"token/{token.id}", _KIND, body))
+        self._effects.put_entry(Entry(f"token/{token.id}", TOKEN_KIND, body))
         limit = f", limited to {', '.join(token.participants)}" if token.participants else ""
         self._audit.record(actor, action, token.identity, f"{token.id}, {token.role}{limit}")
         self.on_change()

@@ -79,6 +79,8 @@ class Recovered:
     heuristics: list[Heuristic]
     # Those that do not expire, by key.
     entries: list[Entry] = field(default_factory=list)
+    # Whether another daemon could open a newer epoch while this one runs.
+    is_shared: bool = False
 
 
 @dataclass

@@ -24,6 +24,8 @@ FIRST_CONFIRMATION_RETRY_S = 1.0
 LAZY_WRITE_S = 0.05
 # An idle log saves its elapsed time this often.
 CLOCK_SAVE_S = 60.0
+# A leader on a shared log writes at least this many times in each lease.
+RENEWALS_PER_LEASE = 4
 PRUNE_INTERVAL_S = 1.0
 PRUNE_BATCH = 2_000
 # Timers that fall due within this long of each other fire in one sweep.
@@ -56,4 +58,6 @@ class Settings:
     max_open: int = 10_000
     max_open_per_participant: int = 5_000
     max_sagas: int = 100_000
+    # On a shared log: how long a leader may go without writing before it is replaced.
+    lease_s: float = 4.0
     dev: bool = False

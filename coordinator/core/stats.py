@@ -14,10 +14,13 @@ class Stats:
     refusals: Counter[int] = field(default_factory=Counter)
     confirmation_retries: int = 0
     log_failures: int = 0
+    takeovers: int = 0
+    log_promotions: int = 0
     sagas_completed: int = 0
     sagas_compensated: int = 0
     commit_s: Histogram = field(default_factory=Histogram)
     prepare_s: Histogram = field(default_factory=Histogram)
+    takeover_s: Histogram = field(default_factory=Histogram)
     log_write_s: Histogram = field(default_factory=Histogram)
 
 

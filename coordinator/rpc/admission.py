@@ -40,6 +40,7 @@ def guarded(gate: Gate, method: MethodDescriptor, handler: Any) -> Any:
     async def stream(messages: Any, context: Context) -> None:
         try:
             admitted.set(who := gate.admit(_token(context), action))
+            gate.check_serving()
             async with gate.while_welcome(who):
                 # Tells a dialler that it is admitted, before it has sent anything.
                 await context.send_initial_metadata(((ADMITTED, "1"),))

@@ -18,7 +18,7 @@ Handler = Callable[[Any, Context], Awaitable[Any]]
 async def serving(engine: Engine, context: Context) -> Epoch:
     epoch = engine.serving()
     if epoch is None:
-        await abort_with(context, fail(reasons.REASON_NOT_SERVING, "The log is not open."))
+        await abort_with(context, fail(reasons.REASON_NOT_SERVING, engine.why_not_serving()))
     return epoch
 
 
@@ -28,7 +28,8 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
             epoch = engine.serving()
             # Without the log, nothing definite can be said about an id that may have committed.
             if epoch is None and message.transaction_id:
-                await abort_in_doubt(context)
+                failure = fail(reasons.REASON_NOT_SERVING, engine.why_not_serving())
+                await refuse(context, failure, message)
             epoch = await serving(engine, context)
             try:
                 reply = await epoch.ask(Request(**{kind: message}), admitted.get())

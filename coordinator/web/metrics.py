@@ -6,7 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from coordinator.engine import Engine
+from coordinator.engine import Engine, Role
 from txcoord.failures import reason_name, reasons
 from txcoord.v1 import saga_pb2
 
@@ -43,6 +43,8 @@ class EngineCollector(Collector):
         for name, text, count in (
             ("confirmation_retries", "Commits sent again.", stats.confirmation_retries),
             ("log_failures", "Failures of the decision log.", stats.log_failures),
+            ("takeovers", "Epochs opened in place of another, on a shared log.", stats.takeovers),
+            ("log_promotions", "Times the log's database had moved.", stats.log_promotions),
         ):
             yield CounterMetricFamily(f"txcoord_{name}", text, count)
         for name, text, value in (
@@ -60,11 +62,25 @@ class EngineCollector(Collector):
             ("commit", "From the request for votes to the caller's reply.", stats.commit_s),
             ("prepare", "From the request for votes to the last vote.", stats.prepare_s),
             ("log_write", "One durable write of the log.", stats.log_write_s),
+            ("takeover", "From finding the lease free to serving.", stats.takeover_s),
         ):
             yield HistogramMetricFamily(
                 f"txcoord_{name}_seconds", text, histogram.buckets(), histogram.sum_s
             )
         yield from self._sagas()
+        yield from self._leadership()
+
+    def _leadership(self) -> Iterator[Metric]:
+        family = GaugeMetricFamily("txcoord_role", "1 for this daemon's role.", labels=["role"])
+        for role in Role:
+            family.add_metric([role.value], role is self._engine.role)
+        yield family
+        standby = self._engine.standby
+        for name, text, value in (
+            ("shared", "1 if the log can have standbys.", standby is not None),
+            ("synchronous", "1 if it waits for a replica.", standby and standby.log.is_synchronous),
+        ):
+            yield GaugeMetricFamily(f"txcoord_log_{name}", text, bool(value))
 
     def _sagas(self) -> Iterator[Metric]:
         stats, epoch = self._engine.stats, self._engine.epoch

@@ -4,7 +4,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
-from coordinator.engine import Engine
+from coordinator.engine import Engine, Role
 from coordinator.gate import Gate
 from coordinator.security import Security
 from coordinator.web.metrics import EngineCollector
@@ -46,4 +46,5 @@ class WebServer:
     async def _readiness(self, _: web.Request) -> web.Response:
         if self._engine.is_ready:
             return web.Response(text="ready\n")
-        return web.Response(status=503, text="not ready\n")
+        is_standby = self._engine.role is Role.STANDBY
+        return web.Response(status=503, text="standby\n" if is_standby else "not ready\n")

@@ -12,9 +12,9 @@ import asyncpg
 
 from participant_sdk._errors import ResourceUnusable
 from participant_sdk.resource import LogMark
-from participant_sdk.state._postgres_line import Line, Unreachable
 from participant_sdk.state.storage import Changes, Stored
 from txcoord.database_url import without_password
+from txcoord.postgres import Line, TurnedAway, Unreachable, create_once
 
 VERSION = 1
 # Bytes, so that neither the database's encoding nor its collation touches keys and values.
@@ -37,13 +37,6 @@ create table txcoord_state_entries (
 create table txcoord_state_branches (
     store integer, transaction_id text, record bytea, primary key (store, transaction_id)
 );
-"""
-# Of stores that start together, the later ones wait for the first and then fail on its table.
-_CREATE = f"""
-do $$ begin
-    {DDL}
-exception when duplicate_table or duplicate_object or unique_violation then null;
-end $$
 """
 _ADD = "insert into txcoord_state_stores (name, store_id) values ($1, $2) on conflict do nothing"
 _FIND = "select number, owner from txcoord_state_stores where name = $1"
@@ -87,6 +80,7 @@ _KEYS = _if_owned(
     "select key from txcoord_state_entries where store = $1 and key >= $4 order by key limit $5"
 )
 
+_SETTINGS = {"application_name": "txcoord state store"}
 # How long a start waits for a database that is restarting.
 START_WAIT_S = 10.0
 _RETRY_S = 0.1
@@ -96,7 +90,7 @@ class PostgresStorage:
     def __init__(self, url: str, name: str) -> None:
         self._name = name
         self._title = f'State store "{name}" in {without_password(url)}'
-        self._writer, self._reader = Line(url), Line(url)
+        self._writer, self._reader = Line(url, _SETTINGS), Line(url, _SETTINGS)
         # Starts each `owner` that this object writes.
         self._holder = secrets.token_hex(8)
         # The arguments of _OWNED, while it is open.
@@ -117,6 +111,8 @@ class PostgresStorage:
                     raise
                 if loop.time() > deadline_s:
                     raise ResourceUnusable(f"{self._title} cannot start. {error}") from None
+            except TurnedAway as error:
+                raise ResourceUnusable(str(error)) from None
             except asyncpg.InsufficientPrivilegeError as error:
                 raise ResourceUnusable(
                     f"{self._title} cannot start: {error}. Grant the role select, insert, update "
@@ -147,7 +143,7 @@ class PostgresStorage:
     async def _check_format(self) -> None:
         [(exists,)] = await self._writer.fetch("select to_regclass('txcoord_state_format')::text")
         if not exists:
-            await self._writer.fetch(_CREATE)
+            await self._writer.fetch(create_once(DDL))
         versions = [v for (v,) in await self._writer.fetch("table txcoord_state_format")]
         if versions != [VERSION]:
             raise ResourceUnusable(
@@ -197,6 +193,8 @@ class PostgresStorage:
             rows = await line.fetch(statement, *self._claim, *values)
         except asyncpg.UndefinedTableError:
             rows = []
+        except TurnedAway as error:
+            raise ResourceUnusable(str(error)) from None
         except Exception:
             self._was_cut_off = True
             raise

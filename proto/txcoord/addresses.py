@@ -16,6 +16,12 @@ def split_address(address: str) -> tuple[str, int]:
     return match["host"].strip("[]"), int(match["port"])
 
 
+def split_addresses(addresses: str) -> list[str]:
+    """Of a list with commas, each address once. Raises ValueError."""
+    listed = addresses.strip().strip(", ").split(",")
+    return list(dict.fromkeys(join_address(*split_address(address)) for address in listed))
+
+
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

@@ -10,13 +10,17 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from txcoord import forking, pem
-from txcoord.addresses import DEFAULT_ADDRESS, join_address, split_address
+from txcoord.addresses import DEFAULT_ADDRESS, split_addresses
 from txcoord.credentials import Credentials, Tls
 from txcoord.failures import fail, reasons
 from txcoord.link import In, Link, LinkClosed, LinkRefused, Out
+from txcoord.racing import first_success
 from txcoord.v1 import coordinator_pb2, participant_pb2
 
 CONNECT_TIMEOUT_S = 3.0
+# Between two questions to a standby.
+_FIRST_PAUSE_S = 0.02
+_MAX_PAUSE_S = 0.1
 # In the initial metadata of a stream whose caller has passed the gate.
 ADMITTED = "txcoord-admitted"
 
@@ -95,7 +99,7 @@ def _closed(error: Exception) -> LinkClosed:
 
 
 class GrpcDialer:
-    """Dials the given addresses in turn, each time on a new channel."""
+    """Dials every address at once, on new channels, and keeps the first that admits it."""
 
     def __init__(
         self,
@@ -104,9 +108,8 @@ class GrpcDialer:
         tls: Tls | bool | None = None,
     ) -> None:
         address = address or os.environ.get("TXCOORD_ADDRESS", "").strip() or DEFAULT_ADDRESS
-        self._addresses = [join_address(*split_address(a)) for a in address.strip(", ").split(",")]
+        self._addresses = split_addresses(address)
         self._credentials = Credentials(token, tls)
-        self._dials = 0
 
     def __str__(self) -> str:
         return ",".join(self._addresses)
@@ -122,31 +125,55 @@ class GrpcDialer:
         return await self._dial(_ATTACH)
 
     async def _dial(self, method: MethodDescriptor) -> GrpcLink[Any, Any]:
-        address = self._addresses[self._dials % len(self._addresses)]
-        self._dials += 1
+        attempts = (self._dial_one(address, method) for address in self._addresses)
+        try:
+            return await first_success(attempts, GrpcLink.close, _is_final)
+        except ExceptionGroup as group:
+            raise LinkClosed("; ".join(map(str, group.exceptions))) from None
+
+    async def _dial_one(self, address: str, method: MethodDescriptor) -> GrpcLink[Any, Any]:
         try:
             metadata = self._credentials.metadata()
             channel = open_channel(address, self._credentials)
         except ValueError as error:
             # Its file may be in the middle of a rotation.
             raise LinkClosed(str(error)) from None
+        cause, pause_s = "no answer", _FIRST_PAUSE_S
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                call = bind(channel, method)(metadata=metadata)
-                if ADMITTED not in await call.initial_metadata():
-                    raise await self._turned_away(call, address)
+                while True:
+                    call = bind(channel, method)(metadata=metadata)
+                    if ADMITTED in await call.initial_metadata():
+                        return GrpcLink(call, channel)
+                    cause = await self._why_turned_away(call, address)
+                    # A single address may be a load balancer, which needs a new connection.
+                    if len(self._addresses) == 1:
+                        raise LinkClosed(cause)
+                    await asyncio.sleep(pause_s)
+                    pause_s = min(pause_s * 2, _MAX_PAUSE_S)
         except BaseException as error:
             await channel.close()
             if isinstance(error, TimeoutError):
-                raise LinkClosed("no answer") from None
+                raise LinkClosed(cause) from None
             raise
-        return GrpcLink(call, channel)
 
-    async def _turned_away(self, call: Any, address: str) -> LinkClosed:
+    async def _why_turned_away(self, call: Any, address: str) -> str:
+        """Raises LinkClosed, unless a daemon answered that may soon lead."""
         code, details = await call.code(), await call.details() or ""
         if reason := _REFUSALS.get(code):
-            return LinkRefused(fail(reason, details))
-        return LinkClosed(connection_fault(details, self._credentials.uses_tls(address)))
+            raise LinkRefused(fail(reason, details))
+        if not is_definite(await call.trailing_metadata()):
+            raise LinkClosed(connection_fault(details, self._credentials.uses_tls(address)))
+        return details.partition(".")[0].lower()
+
+
+def _is_final(error: BaseException) -> bool:
+    return isinstance(error, LinkRefused) or not isinstance(error, LinkClosed)
+
+
+def is_definite(trailing_metadata: Any) -> bool:
+    """Whether a status is a coordinator's own, and not that of gRPC or a proxy."""
+    return any(key == "grpc-status-details-bin" for key, _ in trailing_metadata or ())
 
 
 _REFUSALS = {

@@ -9,7 +9,8 @@ import pytest
 from coordinator.rpc.server import RpcServer
 from tests.contracts.link import LinkContract, replies, requests
 from tests.support.waiting import until
-from txcoord.grpc_link import ADMITTED, GrpcDialer, GrpcLink, split_address
+from txcoord.addresses import split_address
+from txcoord.grpc_link import ADMITTED, GrpcDialer, GrpcLink
 from txcoord.limits import BATCH_BYTES
 from txcoord.link import LinkClosed, Stream
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request

@@ -7,6 +7,7 @@
 """
 
 import contextlib
+import secrets
 
 import pytest
 
@@ -63,6 +64,14 @@ def new_mariadb(mariadb_server):
 @pytest.fixture
 def postgres(new_postgres):
     return new_postgres()
+
+
+@pytest.fixture
+def postgres_schema(postgres_server):
+    """The URL of an empty schema, which is much quicker to make than a database."""
+    name = f"s{secrets.token_hex(6)}"
+    postgres_server.query(f"create schema {name}")
+    return f"{postgres_server.url('postgres')}?search_path={name}"
 
 
 @pytest.fixture

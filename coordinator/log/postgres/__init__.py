@@ -1,0 +1,225 @@
+"""The decision log in PostgreSQL, which any number of daemons can share."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from coordinator.core.records import (
+    Decision,
+    Entry,
+    EpochRecord,
+    Findings,
+    Heuristic,
+    Listing,
+    LogWrite,
+    Recovered,
+    Registration,
+)
+from coordinator.log import LogUnusable
+from coordinator.log.postgres import schema, statements
+from coordinator.log.shared import Deposed, Lease
+from txcoord import ids
+from txcoord.database_url import without_password
+from txcoord.postgres import Line
+
+T = TypeVar("T")
+
+_SETTINGS = {
+    "application_name": "txcoord log",
+    # A takeover that was given up must not queue for good behind a write that awaits a standby.
+    "lock_timeout": "5s",
+    # Planning the write costs more than running it.
+    "plan_cache_mode": "force_generic_plan",
+    # Only a plain index scan marks dead rows, so that the next one can skip them.
+    "enable_bitmapscan": "off",
+}
+
+_encode = msgspec.json.encode
+
+
+class PostgresLog:
+    def __init__(self, url: str) -> None:
+        self._title = without_password(url)
+        self._line = Line(url, _SETTINGS)
+        self._log_id = ""
+        self._epoch_id = ""
+        self._digest: str | None = None
+        self._watched: list[Entry] = []
+        self.is_synchronous = False
+
+    def __str__(self) -> str:
+        return self._title
+
+    # Leading
+
+    async def watch(self, kind: str) -> Lease:
+        if not self._line.is_connected:
+            self._epoch_id, self._digest, self._watched = "", None, []
+            await schema.prepare(self._line, self._title)
+        [head] = await self._line.fetch(statements.WATCH, kind)
+        if head["move_id"]:
+            raise LogUnusable(
+                f"A move into the decision log {self} is unfinished. Run `txcoord move-log` again."
+            )
+        if self._log_id not in ("", head["log_id"]):
+            self._line.close()
+            raise ConnectionError(
+                f"{self} no longer holds log {self._log_id}. Check that the URL's hosts are one "
+                "cluster, or restart the daemon to use what is there now."
+            )
+        self._log_id = head["log_id"]
+        if head["digest"] != self._digest:
+            self._watched = _entries(await self._line.fetch(statements.ENTRIES_OF_KIND, kind))
+            self._digest = head["digest"]
+        self.is_synchronous = head["synchronous"]
+        return Lease(
+            head["epoch_id"],
+            head["position"],
+            head["holder"].decode(),
+            head["lease_ms"] / 1000,
+            head["is_held"],
+            head["false_starts"],
+            head["has_moved"],
+            self._watched,
+        )
+
+    async def take_over(
+        self,
+        seen: Lease,
+        epoch_id: str,
+        new_log_id: str,
+        *,
+        holder: str,
+        duration_s: float,
+        restored: bool = False,
+    ) -> Recovered:
+        self._log_id, elapsed_ms, self.is_synchronous = await self._fetch_fenced(
+            statements.TAKE_OVER,
+            seen.epoch_id,
+            seen.position,
+            epoch_id,
+            new_log_id,
+            holder.encode(),
+            round(duration_s * 1000),
+            restored,
+        )
+        self._epoch_id = epoch_id
+        epochs, unconfirmed, registrations, heuristics, entries = await self._as_leader(
+            statements.RECOVER
+        )
+        return Recovered(
+            self._log_id,
+            elapsed_ms,
+            [EpochRecord(*epoch) for epoch in epochs],
+            _decode(unconfirmed, Decision),
+            _decode(registrations, Registration),
+            _decode(heuristics, Heuristic),
+            sorted(_entries(entries), key=lambda entry: entry.key),
+            is_shared=True,
+        )
+
+    async def open(self, epoch_id: str, new_log_id: str, *, restored: bool = False) -> Recovered:
+        while True:
+            seen = await self.watch("")
+            with contextlib.suppress(Deposed):
+                return await self.take_over(
+                    seen, epoch_id, new_log_id, holder="", duration_s=0, restored=restored
+                )
+
+    async def close(self) -> None:
+        """Also gives up the lease."""
+        self._epoch_id = ""
+        self._line.close()
+
+    # The epoch's work
+
+    async def write(self, write: LogWrite) -> None:
+        # The parts of one statement do not see each other, so their order is applied here.
+        decisions, entries = write.decisions, write.entries.values()
+        expiries = {d.transaction_id: d.expires_ms for d in decisions if d.expires_ms is not None}
+        expiries.update(write.confirmed)
+        registrations = {r.name.encode(): _encode(r) for r in write.registrations}
+        heuristics = [
+            h for h in write.heuristics if h.transaction_id not in write.cleared_heuristics
+        ]
+        [self.is_synchronous] = await self._as_leader(
+            statements.WRITE,
+            write.position,
+            write.elapsed_ms,
+            [decision.transaction_id for decision in decisions],
+            [to_bytes(decision.operation_id) for decision in decisions],
+            [_encode(decision) for decision in decisions],
+            [d.transaction_id for d in decisions if d.transaction_id not in expiries],
+            list(expiries.values()),
+            list(expiries),
+            list(registrations),
+            list(registrations.values()),
+            [heuristic.transaction_id for heuristic in heuristics],
+            [_encode(heuristic) for heuristic in heuristics],
+            write.cleared_heuristics,
+            write.incomplete_epochs,
+            [entry.key.encode() for entry in entries],
+            [entry.kind for entry in entries],
+            [entry.body.encode() for entry in entries],
+            [entry.expires_ms for entry in entries],
+            [to_bytes(entry.alias) for entry in entries],
+        )
+
+    async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
+        by_transaction, by_operation, watermarks = await self._as_leader(
+            statements.FIND,
+            transaction_ids,
+            [operation_id.encode() for operation_id in operation_ids],
+            list({ids.epoch_of(transaction_id) for transaction_id in transaction_ids}),
+        )
+        return Findings(
+            {d.transaction_id: d for d in _decode(by_transaction, Decision)},
+            {d.operation_id or "": d for d in _decode(by_operation, Decision)},
+            dict(watermarks),
+        )
+
+    async def find_entries(self, names: Sequence[str]) -> list[Entry]:
+        [rows] = await self._as_leader(statements.FIND_ENTRIES, [name.encode() for name in names])
+        return list({entry.key: entry for entry in _entries(rows)}.values())
+
+    async def list_entries(self, listing: Listing) -> list[Entry]:
+        [rows] = await self._as_leader(
+            statements.LIST_ENTRIES, listing.kind, listing.before_key.encode(), listing.limit
+        )
+        return _entries(rows)
+
+    async def prune(self, elapsed_ms: int, limit: int) -> int:
+        [count] = await self._as_leader(statements.PRUNE, elapsed_ms, limit)
+        return int(count)
+
+    async def _as_leader(self, statement: str, *values: object) -> Any:
+        if not self._epoch_id:
+            raise RuntimeError("The log is not open.")
+        return await self._fetch_fenced(statement, self._epoch_id, *values)
+
+    async def _fetch_fenced(self, statement: str, *values: object) -> Any:
+        # An epoch ends with its connection. The next might reach a replica that lacks its tail.
+        if not self._line.is_connected:
+            raise ConnectionError(f"PostgreSQL at {self} ended the connection.")
+        rows = await self._line.fetch(statement, *values)
+        if not rows:
+            raise Deposed
+        return rows[0]
+
+
+def to_bytes(text: str | None) -> bytes | None:
+    return None if text is None else text.encode()
+
+
+def _decode(records: list[bytes], kind: type[T]) -> list[T]:
+    decode = msgspec.json.Decoder(kind).decode
+    return [decode(record) for record in records]
+
+
+def _entries(rows: Iterable[Any]) -> list[Entry]:
+    return [
+        Entry(key.decode(), kind, body.decode(), expires_ms, alias and alias.decode())
+        for key, kind, body, expires_ms, alias in rows
+    ]

@@ -1,0 +1,88 @@
+"""The tables of a decision log in PostgreSQL. They live in the connection's current schema."""
+
+import asyncpg
+
+from coordinator.log import LogUnusable
+from txcoord.postgres import Line, create_once
+
+VERSION = 1
+
+# By default vacuum waits for a share of the table, so a takeover would wade through dead rows in
+# proportion to the history.
+_VACUUM = "with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 100000)"
+# Whatever users name is bytes, so that neither the encoding nor the collation touches it.
+DDL = f"""\
+create table txcoord_log_format (version integer not null);
+insert into txcoord_log_format values ({VERSION});
+-- One row: the newest epoch. It is the fence and the lease.
+create table txcoord_log_head (
+    one boolean primary key default true check (one),
+    log_id text not null default '',
+    elapsed_ms bigint not null default 0,
+    epoch_id text not null default '',
+    position bigint not null default 0,
+    holder bytea not null default '',
+    holder_pid integer not null default 0,
+    lease_ms bigint not null default 0,
+    false_starts integer not null default 0,
+    -- Where the epoch opened, and whether its last write waited for a standby.
+    origin text not null default '',
+    timeline text not null default '',
+    synchronous boolean not null default false,
+    -- Set while a move from SQLite is unfinished.
+    move_id text not null default ''
+) with (fillfactor = 10);
+insert into txcoord_log_head default values;
+create table txcoord_log_epochs (
+    number bigint generated always as identity,
+    epoch_id text collate "C" primary key,
+    -- Of the newest epoch, the head has the current one.
+    position bigint not null default 0,
+    whole boolean not null default true,
+    watermark_ms bigint not null default 0
+);
+-- Each decision is in one of the two tables after this one.
+create table txcoord_log_decisions (
+    transaction_id text collate "C" primary key, operation_id bytea, record bytea not null
+);
+create unique index on txcoord_log_decisions (operation_id) where operation_id is not null;
+create table txcoord_log_unconfirmed (transaction_id text collate "C" primary key);
+create table txcoord_log_expiries (
+    expires_ms bigint, transaction_id text collate "C", primary key (expires_ms, transaction_id)
+) {_VACUUM};
+create table txcoord_log_participants (name bytea primary key, record bytea not null);
+create table txcoord_log_heuristics (
+    transaction_id text collate "C", record bytea, primary key (transaction_id, record)
+);
+create table txcoord_log_entries (
+    key bytea primary key, kind text collate "C" not null, body bytea not null,
+    expires_ms bigint, alias bytea
+) {_VACUUM};
+create unique index on txcoord_log_entries (alias) where alias is not null;
+create index on txcoord_log_entries (kind, key);
+create index on txcoord_log_entries (expires_ms);
+"""
+
+
+async def prepare(line: Line, title: str) -> None:
+    """Creates the tables if they are missing. Raises LogUnusable."""
+    try:
+        [(exists,)] = await line.fetch("select to_regclass('txcoord_log_format')::text")
+        if not exists:
+            await line.fetch(create_once(DDL))
+        versions = [version for (version,) in await line.fetch("table txcoord_log_format")]
+    except asyncpg.InsufficientPrivilegeError as error:
+        raise LogUnusable(
+            f"Cannot use the decision log {title}: {error.args[0]}. The role must be able to "
+            "create tables in its schema, or own the txcoord_log_ tables there."
+        ) from None
+    except asyncpg.InvalidSchemaNameError:
+        raise LogUnusable(
+            f"Cannot use the decision log {title}: its search_path names no schema that the role "
+            "may use. Create the schema, and make the role its owner."
+        ) from None
+    if versions != [VERSION]:
+        raise LogUnusable(
+            f"The decision log {title} has format {', '.join(map(str, versions)) or 'none'}, and "
+            f"this release reads format {VERSION}. Use the newer txcoord that wrote it."
+        )
