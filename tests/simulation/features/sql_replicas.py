@@ -1,5 +1,7 @@
 """The real SQL resource, with replicas, on servers that crash and whose statements land late."""
 
+import contextlib
+
 import msgspec
 
 from tests.simulation.features import bank_and_lists
@@ -10,7 +12,7 @@ from tests.simulation.postgres import READ, WRITE, Server, SimulatedPostgres
 from tests.workloads import install
 from tests.workloads.history import Row
 from tests.workloads.methods import install_on
-from txcoord import ids
+from txcoord.failures import Refused
 from txcoord.v1.participant_pb2 import BALLOT_PREPARED
 
 _NEEDS = ("SqlReplicas",)
@@ -109,6 +111,19 @@ class SqlReplicas(bank_and_lists.BankAndLists):
 
     # Faults
 
+    async def work(self):
+        # The nemesis has so many faults that it seldom picks these.
+        for fault in self.faults():
+            if self.world.chance(0.6):
+                self.world.after(self.world.spread(0.02, 0.3), self._strike, fault)
+        await super().work()
+
+    def _strike(self, fault):
+        node = self.world.random.choice(list(self._servers))
+        if self.run.faults_are_on and fault.strike(node.process):
+            self.world.note("FAULT", "{}: {}", fault.name, node)
+            self.world.count(f"fault: {fault.name}")
+
     def faults(self):
         return [Fault("database crash", self._crash), Fault("late statement", self._delay, 3)]
 
@@ -134,6 +149,24 @@ class SqlReplicas(bank_and_lists.BankAndLists):
             # Nothing fences a replica, so one that was replaced has to be stopped.
             for process in node.processes[:-1]:
                 process.kill()
+        if self.ledger.lost_epochs:
+            self._operate()
+
+    def _operate(self):
+        """Evidence of a commit that the log has lost stays until an operator resolves it."""
+        if self.cluster.is_stopping:
+            return
+        self.world.after(1.0, self._operate)
+        if (epoch := self.cluster.epoch()) is not None:
+            coordinator = self.cluster.log_disk.owning_process
+            coordinator.call_soon(epoch.step, self._resolve_lost_commits, epoch.core.operator)
+
+    def _resolve_lost_commits(self, operator):
+        decisions = self.cluster.log_disk.data.decisions
+        for transaction_id in [t for server in self._servers.values() for t in server.markers]:
+            if transaction_id not in decisions:
+                with contextlib.suppress(Refused):
+                    operator.resolve(transaction_id, True, lambda failure: None)
 
     # Checks
 
@@ -160,10 +193,8 @@ class SqlReplicas(bank_and_lists.BankAndLists):
     def unsettled(self):
         yield from super().unsettled()
         for server in dict.fromkeys(self._servers.values()):
-            # Evidence of a commit that the log has lost stays until an operator resolves it.
-            markers = [t for t in server.markers if ids.epoch_of(t) not in self.ledger.lost_epochs]
             busy = [s.pid for s in server.sessions.values() if s.transaction]
-            if left := [*server.prepared, *markers, *server.holders, *busy]:
+            if left := [*server.prepared, *server.markers, *server.holders, *busy]:
                 yield f"{server} holds {left}"
 
     def _fail(self, explanation):
