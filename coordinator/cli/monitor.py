@@ -175,7 +175,8 @@ def _print_transaction(report: wire.GetTransactionResponse) -> None:
     )
     if report.timeline:
         click.echo()
-        print_table(["WHEN", "WHAT"], [(_when(moment), moment.text) for moment in report.timeline])
+        rows = [(_when(m), _after(report.timeline[0], m), m.text) for m in report.timeline]
+        print_table(["WHEN", "AFTER", "WHAT"], rows)
     if report.branches:
         click.echo()
         print_table(
@@ -198,3 +199,9 @@ def _when(moment: wire.Moment) -> str:
         return "-"
     text = duration(abs(moment.ago_s) * 1000)
     return f"{text} ago" if moment.ago_s >= 0 else f"in {text}"
+
+
+def _after(first: wire.Moment, moment: wire.Moment) -> str:
+    if first == moment or not (first.HasField("ago_s") and moment.HasField("ago_s")):
+        return ""
+    return f"+{duration((first.ago_s - moment.ago_s) * 1000)}"

@@ -21,6 +21,8 @@ class Ledger:
         # What a fault destroyed: epochs that the log no longer holds whole, and store disks.
         self.lost_epochs = {}
         self.damaged_stores = {}
+        # Names that an operator gave up on.
+        self.retired = {}
         # Whether an operator accepted a loss of data, after which the data proves nothing.
         self.data_was_lost = False
         self._requests = {}
@@ -31,7 +33,7 @@ class Ledger:
 
     @property
     def history_was_destroyed(self):
-        return bool(self.lost_epochs or self.damaged_stores)
+        return bool(self.lost_epochs or self.damaged_stores or self.retired)
 
     def _on_log_written(self, disk, write):
         self.commits.update((d.transaction_id, d) for d in write.decisions if d.committed)
