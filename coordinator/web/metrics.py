@@ -55,6 +55,7 @@ class EngineCollector(Collector):
             ("heuristic_transactions", "A branch did not follow the decision.", gauges.heuristic),
             ("oldest_transaction_age_seconds", "Of the open ones.", gauges.oldest_age_s),
             ("attached_participants", "Names with a process attached.", gauges.attached),
+            ("detached_participants", "Names with none, and not retired.", gauges.detached),
             ("quarantined_participants", "Names with a store refused.", gauges.quarantined),
         ):
             yield GaugeMetricFamily(f"txcoord_{name}", text, value)

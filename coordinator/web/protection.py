@@ -3,15 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Collection
+from contextvars import ContextVar
 
 from aiohttp import BasicAuth, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from coordinator.core.access import RULES
+from coordinator.core.access import RULES, Principal
 from coordinator.gate import Gate
 from txcoord.addresses import is_loopback
 from txcoord.failures import Refused, reasons
+
+# Who made the request, for a route that shows roles different things.
+admitted: ContextVar[Principal] = ContextVar("admitted")
 
 # A route may set its own in place of any of these.
 _HEADERS = {
@@ -49,7 +53,8 @@ def protect(app: web.Application, gate: Gate, hosts: Collection[str] | None) -> 
         elif RULES[action].is_public:
             return await handler(request)
         try:
-            async with gate.while_welcome(gate.admit(_token(request), action)):
+            admitted.set(who := gate.admit(_token(request), action))
+            async with gate.while_welcome(who):
                 return await handler(request)
         except Refused as refusal:
             if request.writer.output_size and request.transport is not None:

@@ -1,4 +1,4 @@
-"""Serves /metrics, /healthz and /readyz from the event loop, so a stalled loop fails them all."""
+"""Serves metrics, probes and pages from the event loop, so a stalled loop fails them all."""
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -8,6 +8,7 @@ from coordinator.engine import Engine, Role
 from coordinator.gate import Gate
 from coordinator.security import Security
 from coordinator.web.metrics import EngineCollector
+from coordinator.web.pages import Pages
 from coordinator.web.protection import protect, server_logger
 from txcoord.addresses import is_loopback
 
@@ -22,6 +23,7 @@ class WebServer:
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/readyz", self._readiness)
+        Pages(engine, app)
         self._runner = web.AppRunner(app, access_log=None, logger=server_logger, shutdown_timeout=1)
 
     async def start(self, host: str, port: int, gate: Gate, security: Security) -> int:
