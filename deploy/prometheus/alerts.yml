@@ -1,1 +1,130 @@
-groups: []
+# Each runbook annotation is a section of docs/runbook.md. Prefix it with where you keep the docs.
+groups:
+  - name: txcoord
+    rules:
+      - alert: TxcoordNotServing
+        expr: sum by (job) (txcoord_ready) == 0 or absent(txcoord_ready)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No coordinator takes work.
+          runbook: docs/runbook.md#txcoordnotserving
+
+      - alert: TxcoordInDoubt
+        expr: txcoord_in_doubt_transactions > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Prepared branches hold locks, and the log has no decision for them.
+          runbook: docs/runbook.md#txcoordindoubt
+
+      - alert: TxcoordHeuristicOutcome
+        expr: txcoord_heuristic_transactions > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A branch did not follow its decision, so data may disagree.
+          runbook: docs/runbook.md#txcoordheuristicoutcome
+
+      - alert: TxcoordStuckCommits
+        expr: txcoord_stuck_transactions > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A participant has not applied transactions that committed.
+          runbook: docs/runbook.md#txcoordstuckcommits
+
+      - alert: TxcoordLogFailing
+        expr: increase(txcoord_log_failures_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The decision log has failed lately.
+          runbook: docs/runbook.md#txcoordlogfailing
+
+      - alert: TxcoordBranchesOverdue
+        expr: txcoord_participant_in_doubt_branches > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A participant has prepared branches that hear no decision.
+          runbook: docs/runbook.md#txcoordbranchesoverdue
+
+      - alert: TxcoordParticipantQuarantined
+        expr: txcoord_quarantined_participants > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A store is refused until an operator accepts it.
+          runbook: docs/runbook.md#txcoordparticipantquarantined
+
+      - alert: TxcoordParticipantDetached
+        expr: txcoord_detached_participants > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A participant has no process attached.
+          runbook: docs/runbook.md#txcoordparticipantdetached
+
+      - alert: TxcoordCallersInDoubt
+        expr: increase(txcoord_client_transactions_total{outcome="in_doubt"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Callers could not learn whether their transactions committed.
+          runbook: docs/runbook.md#txcoordcallersindoubt
+
+      - alert: TxcoordManyAborts
+        expr: |-
+          sum by (job, instance) (rate(txcoord_aborts_total{reason!~"application_error|requested|needs_separate_prepare|lock_timeout|lock_acquire_timeout|prepare_timeout"}[5m]))
+          / sum by (job, instance) (rate(txcoord_transactions_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of transactions abort, and not by the application's choice.
+          runbook: docs/runbook.md#txcoordmanyaborts
+
+      - alert: TxcoordLockTimeouts
+        expr: sum by (job, instance) (rate(txcoord_timeouts_total{kind=~"lock|lock_acquire"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Transactions keep timing out on locks.
+          runbook: docs/runbook.md#txcoordlocktimeouts
+
+      - alert: TxcoordPrepareTimeouts
+        expr: sum by (job, instance) (rate(txcoord_timeouts_total{kind="prepare"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Votes keep arriving too late.
+          runbook: docs/runbook.md#txcoordpreparetimeouts
+
+      - alert: TxcoordSlowLog
+        expr: histogram_quantile(0.99, rate(txcoord_log_write_seconds_bucket[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The slowest 1% of log writes take over 100 ms.
+          runbook: docs/runbook.md#txcoordslowlog
+
+      - alert: TxcoordSlowStorage
+        expr: histogram_quantile(0.99, rate(txcoord_participant_storage_seconds_bucket[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The slowest 1% of a participant's writes take over 100 ms.
+          runbook: docs/runbook.md#txcoordslowstorage
+
+      - alert: TxcoordOverloaded
+        expr: sum by (job, instance) (rate(txcoord_refusals_total{reason="overloaded"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: New work keeps being refused at a limit.
+          runbook: docs/runbook.md#txcoordoverloaded
+
+      - alert: TxcoordSagasWaiting
+        expr: txcoord_stuck_sagas + txcoord_paused_sagas > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Sagas are stuck or paused.
+          runbook: docs/runbook.md#txcoordsagaswaiting
