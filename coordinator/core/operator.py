@@ -152,6 +152,7 @@ class Operator:
             self._resolving.discard(transaction_id)
             for member in self.roster.members.values():
                 member.in_doubt.pop(transaction_id, None)
+                member.applied_unlogged.pop(transaction_id, None)
                 for attachment in member.attachments:
                     if transaction_id in attachment.in_doubt:
                         del attachment.in_doubt[transaction_id]

@@ -162,11 +162,11 @@ class SqlReplicas(bank_and_lists.BankAndLists):
             coordinator.call_soon(epoch.step, self._resolve_lost_commits, epoch.core.operator)
 
     def _resolve_lost_commits(self, operator):
-        decisions = self.cluster.log_disk.data.decisions
-        for transaction_id in [t for server in self._servers.values() for t in server.markers]:
-            if transaction_id not in decisions:
-                with contextlib.suppress(Refused):
-                    operator.resolve(transaction_id, True, lambda failure: None)
+        for transaction_id in [
+            t for m in operator.roster.members.values() for t in m.applied_unlogged
+        ]:
+            with contextlib.suppress(Refused):
+                operator.resolve(transaction_id, True, lambda failure: None)
 
     # Checks
 
