@@ -4,9 +4,9 @@ import contextlib
 import typing
 from contextvars import Token
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from participant_sdk import _interactive, _json
+from participant_sdk import _interactive, _json, _tracing
 from participant_sdk._connection import Connection
 from participant_sdk._context import Scope, Transaction, scope_variable
 from participant_sdk._errors import InvalidRequest
@@ -14,9 +14,16 @@ from participant_sdk._interactive import Options
 from participant_sdk._options import TransactionOption
 from txcoord.failures import Failure, fail, reasons
 
+if TYPE_CHECKING:
+    from participant_sdk._spans import BlockSpan
+
 
 class Block:
     """What `Client.transaction` returns. Entering gives the transaction, or None if it has none."""
+
+    # Set only while tracing: the span, and what makes it current for the block's code.
+    _span: "BlockSpan | None" = None
+    _in_span: contextlib.AbstractContextManager[object] | None = None
 
     def __init__(self, connection: Connection, option: TransactionOption, options: Options) -> None:
         self._connection = connection
@@ -43,6 +50,9 @@ class Block:
     async def __aenter__(self) -> Transaction:
         scope = await self.enter(scope_variable.get())
         self._token = scope_variable.set(scope)
+        if self._span is not None:
+            self._in_span = self._span.current()
+            self._in_span.__enter__()
         # None only for options that the caller chose in order to have no transaction.
         return typing.cast(Transaction, scope.transaction)
 
@@ -56,6 +66,8 @@ class Block:
         with contextlib.suppress(ValueError):
             if self._token is not None:
                 scope_variable.reset(self._token)
+            if self._in_span is not None:
+                self._in_span.__exit__(None, None, None)
         await self.exit(error)
 
     async def enter(self, outer: Scope) -> Scope:
@@ -69,7 +81,12 @@ class Block:
                 outer.transaction._doom_by(error)
             raise
         if scope is None:
-            self._root = await _interactive.begin(self._connection, self._options, outer)
+            beginning = _interactive.begin(self._connection, self._options, outer)
+            if _tracing.spans is None:
+                self._root = await beginning
+            else:
+                self._span = _tracing.spans.block()
+                self._root = await self._span.begin(beginning)
             scope = self._options.scope(outer, self._root)
         elif scope.transaction is not None:
             self._joined = scope.transaction
@@ -83,9 +100,12 @@ class Block:
             if error is not None:
                 self._joined._doom_by(error)
         elif self._root is not None and error is None:
-            await _interactive.commit(self._root, self._options, self._result_json)
+            committing = _interactive.commit(self._root, self._options, self._result_json)
+            await (committing if self._span is None else self._span.end_with(committing))
         elif self._root is not None and error is not None:
             # The block's own error is no reason to retry, even if it is another's retryable abort.
             name = type(error).__name__
             self._root._doom(fail(reasons.REASON_APPLICATION_ERROR, str(error), error_type=name))
             _interactive.abandon(self._root)
+            if self._span is not None:
+                self._span.end_by(error)

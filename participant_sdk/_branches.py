@@ -59,7 +59,7 @@ class Branch:
 
 class Branches:
     def __init__(self, name: str, resource: Resource, metrics: ParticipantMetrics) -> None:
-        self._name = name
+        self.name = name
         self._resource = resource
         self._metrics = metrics
         self.table: dict[str, Branch] = {}
@@ -121,7 +121,7 @@ class Branches:
             await self._resource.rollback(transaction_id)
         except Exception as error:
             # If it is still prepared, a rescan will find it.
-            logger.debug('"%s" could not roll back %s: %r', self._name, transaction_id, error)
+            logger.debug('"%s" could not roll back %s: %r', self.name, transaction_id, error)
 
     def on_abort(self, transaction_ids: Sequence[str], cause: Failure) -> None:
         if not cause.reason:
@@ -134,7 +134,7 @@ class Branches:
 
     def on_detach(self) -> None:
         """The coordinator aborts all that is undecided before it sends new work (rule 11)."""
-        message = f'The stream of participant "{self._name}" ended before the decision.'
+        message = f'The stream of participant "{self.name}" ended before the decision.'
         failure = fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, message)
         for branch in list(self.table.values()):
             branch.send = None
@@ -154,7 +154,7 @@ class Branches:
 
     def start_prepare(self, branch: Branch) -> bool:
         if branch.running:
-            message = f'Commit was requested while a call to "{self._name}" was still running.'
+            message = f'Commit was requested while a call to "{self.name}" was still running.'
             self.fail(branch, fail(reasons.REASON_ORPHAN_CALL, message))
         if branch.stage is not Stage.ACTIVE:
             return False
@@ -170,7 +170,7 @@ class Branches:
                 wrote = await self._resource.prepare(branch.id)
         except Exception as error:
             if branch.failure is None:
-                failure = _resource_failure(self._name, error)
+                failure = _resource_failure(self.name, error)
                 self._vote_no(branch, failure)
                 self._undo(branch, failure, here=True)
         if branch.failure is not None or branch.send is None:
@@ -205,7 +205,7 @@ class Branches:
             applied = await self._resource.commit(transaction_ids)
         except Exception as error:
             # The branches stay prepared, and both sides will ask again.
-            logger.debug('"%s" could not commit: %r', self._name, error)
+            logger.debug('"%s" could not commit: %r', self.name, error)
             return
         finally:
             self._committing.difference_update(transaction_ids)
@@ -219,7 +219,7 @@ class Branches:
             await self._resource.forget(transaction_ids)
         except Exception as error:
             # A rescan will find the evidence and ask again.
-            logger.debug('"%s" could not forget: %r', self._name, error)
+            logger.debug('"%s" could not forget: %r', self.name, error)
 
 
 def acknowledge(send: Send, transaction_ids: Sequence[str], *, vanished: bool = False) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import math
 from dataclasses import dataclass
 
-from participant_sdk import _json, _metrics
+from participant_sdk import _json, _metrics, _tracing
 from participant_sdk._connection import Connection
 from participant_sdk._context import GRACE_S, TOP, Scope, Transaction, lost
 from participant_sdk._errors import (
@@ -51,6 +51,8 @@ class Options:
             options.timeout_ms = max(1, round(left_s * 1000))
         if self.read_only or self.exclusive or outer is not TOP:
             options.context.CopyFrom(self.scope(outer, None).to_wire())
+        if _tracing.spans is not None:
+            _tracing.spans.stamp(options.context)
         if self.age:
             options.age = self.age
         if not self.wait:
@@ -210,6 +212,8 @@ async def call_inside(
     call.call.join_only = True
     if scope.depth or scope.read_only or scope.exclusive:
         call.call.options.context.CopyFrom(scope.to_wire())
+    if _tracing.spans is not None:
+        _tracing.spans.stamp(call.call.options.context)
     deadline_s = math.inf if timeout_s is None else connection.now_s() + timeout_s
     reply = await transaction._ask(connection, call, deadline_s)
     if reply.HasField("call"):

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
+from participant_sdk import _tracing
 from participant_sdk._branches import Branch, Branches, Send, Stage, logger
 from participant_sdk._connection import Connection
 from participant_sdk._context import Scope, Transaction, scope_variable
@@ -132,7 +133,10 @@ class Invocations:
                     parent_id,
                 )
             )
-            result = await method.run(call.arguments_json)
+            running: Awaitable[str] = method.run(call.arguments_json)
+            if _tracing.spans is not None:
+                running = _tracing.spans.method(self._branches.name, call.method, invoke, running)
+            result = await running
             results.append(result)
             size_bytes += len(result) if result.isascii() else len(result.encode())
             limits.check_size(size_bytes, "The results")

@@ -1,9 +1,9 @@
 """Transactions that are one request: `transact`, and a call from outside any transaction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
-from participant_sdk import _json, _metrics
+from participant_sdk import _json, _metrics, _tracing
 from participant_sdk._connection import Connection
 from participant_sdk._context import GRACE_S, Scope
 from participant_sdk._errors import (
@@ -72,7 +72,14 @@ def fill(message: wire.MethodCall | wire.CallRequest | SagaStep, call: Call) -> 
 _checked_names: set[tuple[str, str]] = set()
 
 
-async def attempt(
+def attempt(
+    connection: Connection, request: wire.Request, options: Options, outer: Scope
+) -> Awaitable[Sequence[str] | Failure]:
+    sending = _attempt(connection, request, options, outer)
+    return sending if _tracing.spans is None else _tracing.spans.one_shot(request, sending)
+
+
+async def _attempt(
     connection: Connection, request: wire.Request, options: Options, outer: Scope
 ) -> Sequence[str] | Failure:
     """Sends the request under a new id. Returns the results of a commit, or why there was none."""

@@ -18,6 +18,7 @@ from click.core import ParameterSource
 from coordinator.certificates import Certificates
 from coordinator.cli import config
 from coordinator.cli.remote import print_table
+from coordinator.cli.tracing import Collector, traced
 from coordinator.cli.values import Address, Duration, PostgresUrl
 from coordinator.core.settings import Settings
 from coordinator.daemon import CannotStart, Daemon
@@ -94,6 +95,11 @@ def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> 
 @_option("--max-sagas", "Unfinished sagas.", default=100_000, type=_COUNT)
 @_duration("--grace-period", "5s", "How long open work may take after SIGTERM; 250ms with --log.")
 @_option(
+    "--otlp-endpoint",
+    "Send spans to this OpenTelemetry collector, over OTLP/HTTP.",
+    type=Collector(),
+)
+@_option(
     "--log-format",
     "auto is text on a terminal, and JSON elsewhere.",
     default="auto",
@@ -111,6 +117,7 @@ def serve(
     restored: bool,
     grace_period_s: float,
     log_format: str,
+    otlp_endpoint: str | None,
     **settings: Any,
 ) -> None:
     """Run the coordinator. Each option is also a variable: --data-dir is TXCOORD_DATA_DIR."""
@@ -141,7 +148,8 @@ def serve(
     async def run() -> None:
         engine = Engine(decision_log, Settings(**settings), restored=restored)
         daemon = Daemon(engine, listen, http_listen, grace_period_s, security)
-        await _run_until_signalled(daemon, str(decision_log))
+        async with traced(engine, otlp_endpoint):
+            await _run_until_signalled(daemon, str(decision_log))
 
     try:
         uvloop.run(run())

@@ -14,6 +14,7 @@ from coordinator.core.replies import tell_aborted, tell_committed
 from coordinator.core.roster import Attachment, Member
 from coordinator.core.settings import MAX_OPEN_BYTES, Settings
 from coordinator.core.stats import Stats
+from coordinator.core.traces import trace_of
 from coordinator.core.transaction import Phase, Transaction
 from txcoord import limits
 from txcoord.failures import Failure, Refused, as_abort, fail, note_external, reasons
@@ -181,6 +182,7 @@ class Transactions:
     # Deciding
 
     def _commit(self, transaction: Transaction) -> None:
+        transaction.voted_s = self._clock.now_s
         self._stats.prepare_s.observe(self._clock.now_s - transaction.prepare_began_s)
         writers = [
             name
@@ -280,6 +282,8 @@ class Transactions:
         self._history.remember(transaction.id, abort, transaction.identity)
         if transaction.operation_id is not None:
             self.on_release(transaction)
+        if (context := transaction.context) is not None and context.traceparent:
+            self._stats.traces.append(trace_of(transaction, abort, self._clock.now_s))
 
     # What ends transactions from outside
 

@@ -2,6 +2,7 @@
 
 from coordinator.core.effects import Caller, ProtocolViolation
 from coordinator.core.roster import Attachment
+from coordinator.core.traces import MAX_TRACEPARENT_LENGTH
 from txcoord import limits
 from txcoord.failures import Refused, reasons
 from txcoord.v1 import participant_pb2 as wire
@@ -47,6 +48,8 @@ def check_context(context: CallContext) -> None:
     context.DiscardUnknownFields()
     if context.depth >= limits.MAX_CALL_DEPTH:
         raise limits.invalid(f"Calls are nested deeper than the limit of {limits.MAX_CALL_DEPTH}.")
+    if len(context.traceparent) > MAX_TRACEPARENT_LENGTH:
+        raise limits.invalid(f"The traceparent is over {MAX_TRACEPARENT_LENGTH} characters.")
     if context.parent_id:
         limits.check_transaction_id(context.parent_id)
 
@@ -60,6 +63,7 @@ def narrow(outer: CallContext | None, inner: CallContext) -> CallContext:
         exclusive=outer.exclusive or inner.exclusive,
         depth=max(outer.depth, inner.depth),
         parent_id=outer.parent_id or inner.parent_id,
+        traceparent=inner.traceparent or outer.traceparent,
     )
 
 

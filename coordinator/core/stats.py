@@ -1,9 +1,10 @@
 """Counts that outlive epochs. The metrics endpoint reads them."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from coordinator.core.histogram import Histogram
+from coordinator.core.traces import MAX_TRACES, Trace
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Stats:
     prepare_s: Histogram = field(default_factory=Histogram)
     takeover_s: Histogram = field(default_factory=Histogram)
     log_write_s: Histogram = field(default_factory=Histogram)
+    traces: deque[Trace] = field(default_factory=lambda: deque(maxlen=MAX_TRACES))
 
 
 @dataclass(frozen=True)

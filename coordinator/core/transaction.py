@@ -109,6 +109,8 @@ class Transaction:
     results_json: list[str] = field(default_factory=list)
     votes_missing: int = 0
     prepare_began_s: float = 0.0
+    # When the last vote came.
+    voted_s: float = 0.0
     # Whether `deadline_s` is the prepare timeout's.
     awaits_votes_only: bool = False
     # It, or work that it waits for, has called an external method.

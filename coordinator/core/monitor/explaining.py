@@ -135,6 +135,8 @@ class _Explanation:
         if phase >= Phase.PREPARING:
             what = "calls were sent, and votes" if transaction.one_round else "votes were"
             self._note(transaction.prepare_began_s, f"{what} requested")
+        if phase is Phase.DECIDING:
+            self._note(transaction.voted_s, "every branch had voted to commit")
         self._branches = dict.fromkeys(awaited(transaction), "awaited")
         for name, branch in transaction.branches.items():
             busy = "voting" if phase is Phase.PREPARING else "working"

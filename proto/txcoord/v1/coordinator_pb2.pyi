@@ -63,6 +63,7 @@ class CallContext(google.protobuf.message.Message):
     EXCLUSIVE_FIELD_NUMBER: builtins.int
     DEPTH_FIELD_NUMBER: builtins.int
     PARENT_ID_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
     read_only: builtins.bool
     """Writing is an error."""
     exclusive: builtins.bool
@@ -71,6 +72,8 @@ class CallContext(google.protobuf.message.Message):
     """How many calls enclose this one: 0 for a client. The limit is 16."""
     parent_id: builtins.str
     """A transaction that waits for this work without being part of it. Used to find deadlocks."""
+    traceparent: builtins.str
+    """Optional: the W3C `traceparent` of the caller's span, if that is sampled."""
     def __init__(
         self,
         *,
@@ -78,8 +81,9 @@ class CallContext(google.protobuf.message.Message):
         exclusive: builtins.bool = ...,
         depth: builtins.int = ...,
         parent_id: builtins.str = ...,
+        traceparent: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["depth", b"depth", "exclusive", b"exclusive", "parent_id", b"parent_id", "read_only", b"read_only"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["depth", b"depth", "exclusive", b"exclusive", "parent_id", b"parent_id", "read_only", b"read_only", "traceparent", b"traceparent"]) -> None: ...
 
 global___CallContext = CallContext
 

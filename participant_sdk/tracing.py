@@ -1,0 +1,21 @@
+"""OpenTelemetry spans for transactions and methods. Needs the otel extra."""
+
+from typing import TYPE_CHECKING
+
+from participant_sdk import _tracing
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+__all__ = ["disable", "enable"]
+
+
+def enable(tracer_provider: "TracerProvider | None" = None) -> None:
+    """Traces every client and participant of this process, by default with the global provider."""
+    from participant_sdk._spans import Spans
+
+    _tracing.spans = Spans(tracer_provider)
+
+
+def disable() -> None:
+    _tracing.spans = None
