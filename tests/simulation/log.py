@@ -37,9 +37,13 @@ class SimulatedLog:
         self._epoch_id = ""
 
     async def open(self, epoch_id, new_log_id, *, restored=False):
+        return await self._open(epoch_id, new_log_id, restored, lambda: None)
+
+    async def _open(self, epoch_id, new_log_id, restored, precondition):
         disk, process = self._disk, asyncio.get_running_loop()
 
         def begin_epoch():
+            precondition()
             owner, data = disk.take_over(process), disk.data
             data.log_id = data.log_id or new_log_id
             if restored and data.epochs:
@@ -185,8 +189,11 @@ class SimulatedLog:
         try:
             await disk.write(asyncio.get_running_loop(), step, fenced)
         except Fenced:
-            self._world.count("path: an old coordinator was fenced")
-            raise LogUnusable("Another coordinator has opened the log.") from None
+            raise self._deposed(step) from None
+
+    def _deposed(self, step):
+        self._world.count("path: an old coordinator was fenced")
+        return LogUnusable("Another coordinator has opened the log.")
 
 
 def _copies(records):

@@ -8,9 +8,11 @@ import pytest
 from participant_sdk.testing.contracts import STORAGE_CHECKS
 from tests.contracts.link import LinkContract
 from tests.contracts.log import LogContract
+from tests.contracts.shared_log import SharedLogContract
 from tests.simulation.disk import Disk
 from tests.simulation.log import LogData, SimulatedLog
 from tests.simulation.network import Network
+from tests.simulation.shared_log import Head, SimulatedSharedLog
 from tests.simulation.storage import SimulatedStorage, StoreData
 from tests.simulation.world import World
 
@@ -28,6 +30,13 @@ class TestSimulatedLog(LogContract):
     def new_log(self, simulated):
         disk = Disk(simulated, "log", LogData())
         return lambda: SimulatedLog(disk)
+
+
+class TestSimulatedSharedLog(SharedLogContract):
+    @pytest.fixture
+    def new_log(self, simulated):
+        disk, head = Disk(simulated, "log", LogData()), Head()
+        return lambda: SimulatedSharedLog(disk, head)
 
 
 @pytest.mark.parametrize("check", STORAGE_CHECKS, ids=lambda check: check.__name__)

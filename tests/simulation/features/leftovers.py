@@ -17,6 +17,8 @@ _PRODUCT = ("coordinator.", "participant_sdk.", "txcoord.link")
 _REMEMBERING = (History, Audit, Inventory)
 # The timers of an idle process, by the name of their callback. The first is a task's `sleep`.
 _STANDING_TIMERS = ("_set_result_unless_cancelled", "_on_timer", "_prune_soon", "give_up")
+# A daemon on a shared log is always renewing its lease, or waiting to look at another's.
+_LEASE_TIMERS = ("_renew_lease", "_on_timeout", "_release_waiter")
 
 
 class NothingIsLeft(Feature):
@@ -70,8 +72,10 @@ class NothingIsLeft(Feature):
                 yield f"{decision.transaction_id} is not confirmed"
         yield from self._counts(epoch.core)
         for process in cluster.alive():
+            is_sharing = process.engine is not None and process.engine.standby is not None
+            standing = _STANDING_TIMERS + _LEASE_TIMERS * is_sharing
             for timer in process.timers:
-                if (name := getattr(timer.function, "__name__", "")) not in _STANDING_TIMERS:
+                if (name := getattr(timer.function, "__name__", "")) not in standing:
                     yield f"{process} has a timer for {name or timer.function}"
             if host := process.participant and process.participant._host:
                 if host.invocations.tasks or host.branches.chores:

@@ -123,12 +123,12 @@ class OldProcesses(Feature):
 
     def _clear_away(self):
         """An idle coordinator learns that it is fenced only at its next write."""
-        node = self.cluster.coordinator
-        for process in node.processes:
-            owner = self.cluster.log_disk.owning_process
-            is_fenced = process.engine is not None and owner is not process
-            if process is not node.process or is_fenced:
-                process.kill()
+        for node in self.cluster.with_role("coordinator"):
+            for process in node.processes:
+                engine, owner = process.engine, self.cluster.log_disk.owning_process
+                is_fenced = engine is not None and not engine.standby and owner is not process
+                if process is not node.process or is_fenced:
+                    process.kill()
 
     def unsettled(self):
         for process in self.cluster.alive():
