@@ -8,7 +8,14 @@ This package is not shipped.
 """
 
 from throwaway.mariadb import MariadbServer
-from throwaway.postgres import PostgresServer
+from throwaway.postgres import PostgresReplica, PostgresServer
 from throwaway.server import Database, Server, ServerFailed
 
-__all__ = ["Database", "MariadbServer", "PostgresServer", "Server", "ServerFailed"]
+__all__ = [
+    "Database",
+    "MariadbServer",
+    "PostgresReplica",
+    "PostgresServer",
+    "Server",
+    "ServerFailed",
+]

@@ -49,3 +49,21 @@ class PostgresServer(Server):
     def _command(self) -> list[str]:
         settings = [f"--{name}={value}" for name, value in self.settings.items()]
         return ["postgres", "-D", "data", "-p", str(self.port), *settings]
+
+
+class PostgresReplica(PostgresServer):
+    """A streaming standby of a running server."""
+
+    programs = ("pg_basebackup", "postgres")
+
+    def __init__(self, primary: PostgresServer, **settings: object) -> None:
+        super().__init__(**settings)
+        self.password = primary.password
+        self._source = primary.url("postgres")
+
+    def promote(self) -> None:
+        self.query("select pg_promote()")
+
+    def _prepare_install(self) -> list[str]:
+        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        return ["pg_basebackup", "--pgdata=data", f"--dbname={self._source}", *options]

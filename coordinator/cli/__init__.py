@@ -9,6 +9,7 @@ from coordinator.cli.backup import backup, restore
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
 from coordinator.cli.monitor import list_, show, status
+from coordinator.cli.move_log import move_log
 from coordinator.cli.participants import participants
 from coordinator.cli.ready import ready
 from coordinator.cli.resolve import abort, clear_heuristic, resolve
@@ -32,6 +33,7 @@ for _command in (
     abort,
     backup,
     restore,
+    move_log,
     participants,
     sagas,
     resolve,

@@ -34,7 +34,10 @@ FORMAT = Format(
     application_id=0x7478636C,
     version=1,
     schema="""
-    create table meta (log_id text not null, elapsed_ms integer not null);
+    -- The last two are set once the log has moved to PostgreSQL, and must never serve from here.
+    create table meta (
+        log_id text not null, elapsed_ms integer not null, move_id text, moved_to text
+    );
     create table epochs (
         number integer primary key,
         epoch_id text not null unique,
@@ -70,7 +73,7 @@ FORMAT = Format(
 _PROCEDURES = """
 create temp view do_open (epoch_id, log_id, restored) as select 0, 0, 0;
 create temp trigger on_open instead of insert on do_open begin
-    insert into meta select new.log_id, 0 where not exists (select 1 from meta);
+    insert into meta select new.log_id, 0, null, null where not exists (select 1 from meta);
     update epochs set whole = 0 where new.restored and number = (select max(number) from epochs);
     insert into epochs (epoch_id) values (new.epoch_id);
 end;
@@ -184,6 +187,10 @@ class SqliteLog:
             await self._database.executescript(_PROCEDURES)
         except Unusable as error:
             raise LogUnusable(str(error)) from None
+        for (moved_to,) in await self._run("select moved_to from meta where move_id is not null"):
+            raise LogUnusable(
+                f"The decision log {self} has moved to {moved_to}. Serve from there, with --log."
+            )
         self._epoch_id = epoch_id
         await self._run("insert into do_open values (?, ?, ?)", epoch_id, new_log_id, restored)
         [(log_id, elapsed_ms, unconfirmed, registrations, heuristics)] = await self._run(_RECOVER)

@@ -1,7 +1,11 @@
 """A world whose daemons share a log, all inside the test's own event loop."""
 
-import aiohttp
+import asyncio
 
+import aiohttp
+from click.testing import CliRunner
+
+from coordinator.cli import txcoord
 from coordinator.core.settings import Settings
 from coordinator.daemon import Daemon
 from coordinator.engine import Engine
@@ -52,6 +56,11 @@ class Site(World):
         await super().close()
         for daemon in self.daemons[::-1]:
             await self.remove(daemon)
+
+
+async def command(*words, token=None):
+    environment = {"TXCOORD_TOKEN": token}
+    return await asyncio.to_thread(CliRunner().invoke, txcoord, words, env=environment)
 
 
 async def get(daemon, path, token=None):

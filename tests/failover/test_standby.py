@@ -6,27 +6,20 @@ import socket
 
 import grpc
 import pytest
-from click.testing import CliRunner
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
 from coordinator import bootstrap
-from coordinator.cli import txcoord
 from coordinator.daemon import CannotStart
 from coordinator.engine import Role
 from coordinator.security import Security
 from participant_sdk import Call, Client, CoordinatorUnavailable, Outcome, PermissionDenied
-from tests.failover.site import get
+from tests.failover.site import command, get
 from tests.support.waiting import until
 from txcoord import grpc_link
 from txcoord.v1 import coordinator_pb2 as wire
 
 ADD = [Call("a", "add", {"amount": 1})]
-
-
-async def command(*words, token=None):
-    environment = {"TXCOORD_TOKEN": token}
-    return await asyncio.to_thread(CliRunner().invoke, txcoord, words, env=environment)
 
 
 async def test_a_standby_says_so_in_readyz_health_metrics_and_a_definite_refusal(site):
