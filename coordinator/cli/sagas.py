@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from coordinator.cli.remote import (
     address_option,
     ask,
+    confirm,
     json_option,
     print_json,
     print_table,
@@ -177,8 +178,7 @@ def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
     if everything == (name is not None):
         raise click.UsageError("Name one saga, or pass --all.")
     saga_id = "" if name is None else _find_unfinished(address, name).saga_id
-    if not yes:
-        click.confirm("Steps that ran after the backup was made will run again. Go on?", abort=True)
+    confirm("Steps that ran after the backup was made will run again.", yes)
     request = wire.ResumeSagasRequest(saga_id=saga_id, all=everything)
     click.echo(f"Sagas resumed: {_ask(address, 'ResumeSagas', request).count:,}.")
 
@@ -190,8 +190,7 @@ def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
 def cancel(name: str, yes: bool, address: str) -> None:
     """Stop a saga from going forward, and undo its steps."""
     saga = _find_unfinished(address, name)
-    if not yes:
-        click.confirm(f"Undo all that saga {saga.saga_id} has done?", abort=True)
+    confirm(f"All that saga {saga.saga_id} has done will be undone.", yes)
     _ask(address, "CancelSaga", wire.CancelSagaRequest(saga_id=saga.saga_id))
     click.echo(f"Saga {saga.saga_id} has turned back.")
 
@@ -204,8 +203,7 @@ def cancel(name: str, yes: bool, address: str) -> None:
 def mark_done(name: str, result: str, yes: bool, address: str) -> None:
     """Record that you did by hand what a stuck or paused saga is to do next."""
     saga = _find_unfinished(address, name)
-    if not yes:
-        click.confirm(f"Has this been done by hand: {_action(saga.next)}?", abort=True)
+    confirm(f"This will count as done by hand, and will not run: {_action(saga.next)}.", yes)
     request = wire.MarkStepDoneRequest(
         saga_id=saga.saga_id,
         step=saga.next.step,

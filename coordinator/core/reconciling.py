@@ -5,7 +5,9 @@ and no store is registered, accepted or quarantined.
 """
 
 from collections.abc import Callable
+from functools import partial
 
+from coordinator.core.audit import UNKNOWN_ACTOR, Actor
 from coordinator.core.history import Verdict
 from coordinator.core.operator import Done, Operator
 from coordinator.core.records import Findings, Heuristic
@@ -14,7 +16,8 @@ from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
 
 
 class Reconciling:
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, actor: Actor = UNKNOWN_ACTOR) -> None:
+        self._record = partial(operator.audit.record, actor, "recover")
         self.effects = operator.effects
         self.history = operator.history
         self.roster = operator.roster
@@ -66,6 +69,9 @@ class Reconciling:
             }
             self._judge_prepared(request, verdicts, response)
             self._judge_applied(request, verdicts, response)
+            if (response.commit or response.abort) and not request.dry_run:
+                detail = f"to commit: {len(response.commit)}, to roll back: {len(response.abort)}"
+                self._record(request.store.name, detail)
             self._settle(request, lambda: done(None))
 
         self.effects.find_transactions(asked, found)

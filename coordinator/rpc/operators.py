@@ -64,7 +64,8 @@ def operator_handlers(engine: Engine) -> dict[str, Handler]:
 
     async def reconcile(request: wire.ReconcileRequest, context: Context) -> object:
         response = wire.ReconcileResponse()
-        await change(context, lambda o, d: Reconciling(o).reconcile(request, response, d))
+        who = actor(context)
+        await change(context, lambda o, d: Reconciling(o, who).reconcile(request, response, d))
         return response
 
     return {

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from coordinator.log.postgres import PostgresLog
 from coordinator.log.sqlite import FILE_NAME, SqliteLog
 from participant_sdk import Call, Command, Outcome, StateStore
 from tests.operating.console import audited, cli, die_prepared, report
@@ -179,3 +180,9 @@ async def test_a_state_store_is_copied_whole_while_it_is_written(world, client):
     ones, twos = [[await client.call("a", "get", key=k + s) for k in "wxyz"] for s in "12"]
     assert ones == twos
     assert 40 < sum(ones) < len(done)
+
+
+async def test_a_log_in_a_database_is_left_to_that_databases_tools(postgres, world):
+    await world.start_daemon(PostgresLog(postgres.url))
+    result = await cli(world, "backup", world.folder / "backup")
+    assert (result.exit_code, "serve --restored" in result.stderr) == (1, True)

@@ -6,7 +6,14 @@ import pytest
 from coordinator.core import contention
 from coordinator.core.records import NEVER_MS, Heuristic, Registration
 from coordinator.core.roster import Member
-from participant_sdk import Call, Outcome, TransactionAborted, TransactionError
+from participant_sdk import (
+    Call,
+    Command,
+    Outcome,
+    SagaCompensated,
+    TransactionAborted,
+    TransactionError,
+)
 from tests.operating.console import audited, cli, die_prepared, report
 from tests.support.secured import SecuredWorld
 from tests.support.waiting import until
@@ -234,3 +241,19 @@ def test_contention_counts_each_wait_once_stays_bounded_and_fades():
     assert table.top(1, 2) == [(("a", "hot"), 3)]
     assert len(table.top(10**6, 2)) <= contention.MAX_KEYS
     assert table.top(1, 3 * contention.GENERATION_S) == []
+
+
+async def test_aborting_a_sagas_step_turns_the_saga_back_as_show_says(world, client):
+    a = world.counter("a")
+
+    @a.method()
+    async def hang() -> None:
+        await asyncio.Event().wait()
+
+    await world.start(a)
+    saga = await client.start_saga([Command("a", "hang", compensate=None)])
+    [transaction_id] = await until(lambda: list(world.core.transactions.open))
+    assert saga.id in (await report(world, "show", transaction_id))["advice"]
+    assert (await cli(world, "abort", transaction_id, "-y")).exit_code == 0
+    with pytest.raises(SagaCompensated):
+        await saga.result(timeout=20)

@@ -148,6 +148,9 @@ class _Explanation:
         else:
             self._note(transaction.deadline_s, "aborts, unless it gets further")
             advice = "It ends by itself, at its timeout at the latest. To end it now, abort it."
+            if transaction.rider is not None:
+                saga_id = transaction.rider.step.saga_id
+                advice += f" It belongs to {saga_id}, which takes an abort as its step's failure."
             self._conclude(state_of_open(transaction), advice, f"txcoord abort {self._id}")
 
     def _waits(self, transaction: Transaction) -> Iterator[str]:

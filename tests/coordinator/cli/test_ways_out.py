@@ -5,17 +5,10 @@ import json
 import shutil
 
 import pytest
-from click.testing import CliRunner
 
-from coordinator.cli import txcoord
 from participant_sdk import Call, Outcome, TransactionAborted
+from tests.operating.console import cli
 from tests.support.waiting import until
-
-
-async def cli(world, *words):
-    return await asyncio.to_thread(
-        CliRunner().invoke, txcoord, words, env={"TXCOORD_ADDRESS": world.address}
-    )
 
 
 async def status(world, name="a"):

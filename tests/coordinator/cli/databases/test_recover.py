@@ -201,6 +201,7 @@ async def test_missing_history_is_not_abort(site, client):
     assert site.database.prepared() == [str(lost)]
     assert (await cli(site.world, "resolve", lost.transaction_id, "commit", "-y")).exit_code == 0
     assert (await recover(site))["db"]["committed"] == [lost.transaction_id]
+    assert [r.action for r in site.world.core.audit.records] == ["recover", "resolve", "recover"]
     await site.audit(a=1, b=5)
 
 
