@@ -64,6 +64,7 @@ def _print_status(address: str, report: wire.GetStatusResponse) -> None:
         {
             "Coordinator": f"{'stopping' if report.stopping else 'serving'} at {address}, "
             f"log {report.log_id}, epoch {report.epoch_id}",
+            "Leader": _leader(report.leadership) if report.HasField("leadership") else "",
             "Transactions": f"{report.open:,} open{oldest}, {report.stuck:,} stuck, "
             f"{report.in_doubt:,} in doubt, {report.heuristic:,} heuristic",
             "Participants": f"{report.attached:,} of {report.participants:,} attached",
@@ -80,6 +81,11 @@ def _print_status(address: str, report: wire.GetStatusResponse) -> None:
             click.echo(f"      {safe(concern.command)}")
     if more := report.concern_count - len(report.concerns):
         click.echo(f"  And {more:,} more. See: txcoord participants")
+
+
+def _leader(view: wire.Leadership) -> str:
+    replication = "synchronous" if view.synchronous else "not synchronous"
+    return f"{view.leader}, with a lease of {view.lease_s:g} s; replication is {replication}"
 
 
 class _Kind(click.Choice[str]):

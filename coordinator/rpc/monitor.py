@@ -6,6 +6,7 @@ from coordinator.core.monitor.explaining import explain
 from coordinator.core.monitor.listing import list_transactions
 from coordinator.core.monitor.status import status
 from coordinator.engine import Engine
+from coordinator.leadership import leadership
 from coordinator.rpc.admission import admitted
 from coordinator.rpc.clients import Handler
 from coordinator.rpc.operators import act
@@ -15,7 +16,9 @@ from txcoord.v1 import monitor_pb2 as wire
 
 def monitor_handlers(engine: Engine) -> dict[str, Handler]:
     async def get_status(_: object, context: Context) -> Any:
-        return await act(engine, context, lambda core, done: done(status(core)))
+        report = await act(engine, context, lambda core, done: done(status(core)))
+        report.MergeFrom(wire.GetStatusResponse(leadership=leadership(engine)))
+        return report
 
     async def list_(request: wire.ListTransactionsRequest, context: Context) -> Any:
         return await act(engine, context, lambda core, done: done(list_transactions(core, request)))

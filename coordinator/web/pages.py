@@ -19,6 +19,7 @@ from coordinator.core.monitor.listing import list_transactions
 from coordinator.core.monitor.status import status
 from coordinator.engine import Engine, Role
 from coordinator.epoch import EpochEnded
+from coordinator.leadership import leadership
 from coordinator.web import samples
 from coordinator.web.protection import admitted
 from txcoord import ids
@@ -82,10 +83,14 @@ class Pages:
         return answer
 
     async def _get_overview(self, _: web.Request) -> web.Response:
+        view = leadership(self._engine)
+        shared = {"leadership": _plain(view)} if view else {}
+        if self._engine.role is Role.STANDBY:
+            return _json(shared)
         if self._engine.serving() is None or time.monotonic() > self._overview_s + _FRESH_S:
             self._overview = await self._ask(lambda core, done: done(_overview(core)))
             self._overview_s = time.monotonic()
-        return _json(self._overview | {"samples": list(self.samples.kept)})
+        return _json(self._overview | shared | {"samples": list(self.samples.kept)})
 
     async def _get_transaction(self, request: web.Request) -> web.Response:
         name = request.query.get("id", "")

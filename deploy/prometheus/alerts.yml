@@ -128,3 +128,20 @@ groups:
         annotations:
           summary: Sagas are stuck or paused.
           runbook: docs/runbook.md#txcoordsagaswaiting
+
+      - alert: TxcoordNoStandby
+        expr: |-
+          sum by (job) (txcoord_role{role="standby"}) == 0
+          and max by (job) (txcoord_log_shared * txcoord_ready) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No daemon stands by to replace the leader.
+          runbook: docs/runbook.md#txcoordnostandby
+
+      - alert: TxcoordFrequentTakeovers
+        expr: sum by (job) (increase(txcoord_takeovers_total[15m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: The leader keeps changing.
+          runbook: docs/runbook.md#txcoordfrequenttakeovers

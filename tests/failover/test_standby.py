@@ -15,6 +15,7 @@ from coordinator.engine import Role
 from coordinator.security import Security
 from participant_sdk import Call, Client, CoordinatorUnavailable, Outcome, PermissionDenied
 from tests.failover.site import command, get
+from tests.operating.browser import visit
 from tests.support.waiting import until
 from txcoord import grpc_link
 from txcoord.v1 import coordinator_pb2 as wire
@@ -43,6 +44,17 @@ async def test_a_standby_says_so_in_readyz_health_metrics_and_a_definite_refusal
         call = grpc_link.bind(channel, methods["Commit"])(request)
         assert "is a standby" in await call.details()
         assert await rpc_status.aio.from_call(call) is None
+
+
+async def test_the_status_page_and_command_show_who_leads(site):
+    leader, standby = await site.add_daemon(), await site.add_daemon()
+    for daemon, text in ((leader, "Throughput"), (standby, "on the leader's page")):
+        page, console = await visit(f"http://{daemon.http_address}/")
+        assert console == []
+        for expected in ("High availability", f">{daemon.engine.role}<", "not synchronous", text):
+            assert expected in page
+    status = await command("status", "--address", site.address)
+    assert "with a lease of 600 s; replication is not synchronous" in status.output
 
 
 async def test_a_handover_carries_decisions_operation_ids_and_the_clock(site):

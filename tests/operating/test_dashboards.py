@@ -53,6 +53,11 @@ CASES = {
         "txcoord_stuck_sagas": ("0x40", "0x40"),
         "txcoord_paused_sagas": ("2x40", "0x40"),
     },
+    "TxcoordNoStandby": {
+        'txcoord_role{role="standby"}': ("0x40", "1x19 0x2 1x20"),
+        "txcoord_log_shared": ("1x40", "1x40"),
+    },
+    "TxcoordFrequentTakeovers": {"txcoord_takeovers_total": ("0+1x40", "0x15 3x25")},
 }
 
 

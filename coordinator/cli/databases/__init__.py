@@ -1,5 +1,6 @@
 """`txcoord doctor` and `txcoord recover`. They load the SDK and drivers only when they run."""
 
+import asyncio
 import json
 from functools import partial
 
@@ -7,6 +8,8 @@ import click
 import msgspec
 
 from coordinator.cli.remote import address_option, ask, json_option
+from coordinator.cli.values import PostgresUrl
+from txcoord.database_url import without_password
 
 _NEEDS_ATTENTION = 3
 
@@ -16,20 +19,27 @@ _url_argument = click.argument("url", envvar="DATABASE_URL")
 
 @click.command()
 @_url_argument
+@click.option("--log", "is_log", is_flag=True, help="URL is that of `serve --log`.")
 @json_option
-def doctor(url: str, as_json: bool) -> None:
-    """Check a participant's database, and print each fix. It changes nothing.
+def doctor(url: str, is_log: bool, as_json: bool) -> None:
+    """Check a participant's database or the log's, and print each fix. It changes nothing.
 
     URL is the application's own, and defaults to $DATABASE_URL. Exits with 1 if a check fails.
     """
     from coordinator.cli.databases.checkup import examine, show
     from coordinator.cli.databases.connection import Database
 
-    with Database(url) as database:
-        findings = examine(database)
+    if is_log:
+        url = PostgresUrl()(url)
+        from coordinator.cli.databases.log_checks import examine_log
+
+        findings = asyncio.run(examine_log(url))
+    else:
+        with Database(url) as database:
+            findings = examine(database)
     passed = all(finding.level != "fail" for finding in findings)
     if as_json:
-        _print_json(database=database.title, passed=passed, findings=findings)
+        _print_json(database=without_password(url), passed=passed, findings=findings)
     else:
         _print(show(findings))
     if not passed:

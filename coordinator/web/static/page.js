@@ -108,13 +108,28 @@ function sagas(list, counts) {
   );
 }
 
+function availability({ role, name, leader, lease_s, synchronous, takeovers }) {
+  const replication = synchronous ? badge("synchronous", "good") : badge("not synchronous", "warn");
+  const row = [name, badge(role), leader, replication, duration(lease_s), count(takeovers)];
+  return card(
+    "full", "High availability",
+    table(["This daemon", "Role", "Leader", "Log replication", "#Lease", "#Takeovers"], [row]),
+    role === "standby" && el("p.dim", "Transactions are on the leader's page."),
+  );
+}
+
 function overview(data) {
-  const { status, samples } = data;
+  const { status, samples, leadership } = data;
+  if (!status) {
+    document.title = "standby · txcoord";
+    verdict.replaceChildren(badge("standby"));
+    return [availability(leadership)];
+  }
   const troubles = status.concern_count;
   document.title = troubles ? `(${troubles}) txcoord` : "txcoord";
   verdict.replaceChildren(troubles ? badge("needs attention", "bad") : badge(status.stopping ? "stopping" : "healthy"));
   return [
-    attention(status), throughput(samples), latency(samples), aborts(samples),
+    attention(status), throughput(samples), latency(samples), aborts(samples), leadership && availability(leadership),
     participants(data), contention(status.contended_keys), transactions(data.listing), sagas(data.sagas, status.sagas),
     el("footer", `Log ${status.log_id} · epoch ${status.epoch_id} · this page changes nothing`),
   ];

@@ -180,6 +180,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     CONCERNS_FIELD_NUMBER: builtins.int
     CONCERN_COUNT_FIELD_NUMBER: builtins.int
     CONTENDED_KEYS_FIELD_NUMBER: builtins.int
+    LEADERSHIP_FIELD_NUMBER: builtins.int
     log_id: builtins.str
     epoch_id: builtins.str
     stopping: builtins.bool
@@ -206,6 +207,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def contended_keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContendedKey]:
         """The top ten."""
 
+    @property
+    def leadership(self) -> global___Leadership:
+        """Unset for a log that cannot have standbys."""
+
     def __init__(
         self,
         *,
@@ -223,10 +228,49 @@ class GetStatusResponse(google.protobuf.message.Message):
         concerns: collections.abc.Iterable[global___Concern] | None = ...,
         concern_count: builtins.int = ...,
         contended_keys: collections.abc.Iterable[global___ContendedKey] | None = ...,
+        leadership: global___Leadership | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attached", b"attached", "concern_count", b"concern_count", "concerns", b"concerns", "contended_keys", b"contended_keys", "epoch_id", b"epoch_id", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "log_id", b"log_id", "oldest_age_s", b"oldest_age_s", "open", b"open", "participants", b"participants", "sagas", b"sagas", "stopping", b"stopping", "stuck", b"stuck"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["leadership", b"leadership"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "concern_count", b"concern_count", "concerns", b"concerns", "contended_keys", b"contended_keys", "epoch_id", b"epoch_id", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "leadership", b"leadership", "log_id", b"log_id", "oldest_age_s", b"oldest_age_s", "open", b"open", "participants", b"participants", "sagas", b"sagas", "stopping", b"stopping", "stuck", b"stuck"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class Leadership(google.protobuf.message.Message):
+    """One daemon's view of a shared log."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    LEADER_FIELD_NUMBER: builtins.int
+    LEASE_S_FIELD_NUMBER: builtins.int
+    SYNCHRONOUS_FIELD_NUMBER: builtins.int
+    TAKEOVERS_FIELD_NUMBER: builtins.int
+    role: builtins.str
+    """"leader" or "standby"."""
+    name: builtins.str
+    """This daemon and the leader, each by the address that it listens on."""
+    leader: builtins.str
+    lease_s: builtins.float
+    """How long the leader may be silent before it is replaced."""
+    synchronous: builtins.bool
+    """Whether the log's writes wait for a replica of its database."""
+    takeovers: builtins.int
+    """By this daemon, since it started."""
+    def __init__(
+        self,
+        *,
+        role: builtins.str = ...,
+        name: builtins.str = ...,
+        leader: builtins.str = ...,
+        lease_s: builtins.float = ...,
+        synchronous: builtins.bool = ...,
+        takeovers: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leader", b"leader", "lease_s", b"lease_s", "name", b"name", "role", b"role", "synchronous", b"synchronous", "takeovers", b"takeovers"]) -> None: ...
+
+global___Leadership = Leadership
 
 @typing.final
 class ListTransactionsRequest(google.protobuf.message.Message):
