@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Mapping
 from typing import TypeAlias
+from urllib.parse import urlsplit
 
 import asyncpg
 from asyncpg.connect_utils import SessionAttribute
@@ -124,6 +125,8 @@ class Line:
         raise next((error for error in errors if isinstance(error, _READ_ONLY)), errors[0])
 
     async def _dial(self, url: str) -> Connection:
+        # asyncpg would let a port over 65535 wrap around to another.
+        urlsplit(url).port  # noqa: B018
         return await asyncpg.connect(
             url,
             timeout=_CONNECT_TIMEOUT_S,

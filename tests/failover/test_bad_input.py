@@ -1,0 +1,83 @@
+"""Whatever is wrong with `--log`, the daemon says so in one line that has no password in it."""
+
+import socket
+
+import pytest
+import structlog
+from click.testing import CliRunner
+
+from coordinator.cli import txcoord
+
+ANY_PORTS = ("--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
+
+
+@pytest.fixture
+def refusal(tmp_path, postgres_server):
+    def serve(url, *options):
+        words = ["serve", *ANY_PORTS, "--data-dir", str(tmp_path), "--log", url, *options]
+        result = CliRunner().invoke(txcoord, words, catch_exceptions=False)
+        assert result.exit_code in (1, 2)
+        for password in (postgres_server.password, "hunter2"):
+            assert password not in result.output
+        *usage, line = result.output.splitlines()
+        assert line.startswith("Error: ") and (result.exit_code == 2 or not usage)
+        return line
+
+    configuration = structlog.get_config()
+    yield serve
+    structlog.configure(**configuration)
+
+
+def test_an_unreachable_database(refusal):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"postgresql://ida:hunter2@127.0.0.1:{closed.getsockname()[1]}/log"
+        assert "Check that it is running" in refusal(url)
+
+
+def test_wrong_credentials_and_a_missing_database(refusal, postgres_server):
+    url = postgres_server.url("postgres")
+    assert "authentication failed" in refusal(url.replace(postgres_server.password, "hunter2"))
+    assert '"absent" does not exist' in refusal(postgres_server.url("absent"))
+
+
+def test_a_read_only_database(refusal, postgres_schema):
+    assert "it is read-only" in refusal(f"{postgres_schema}&default_transaction_read_only=on")
+
+
+def test_a_newer_schema(refusal, postgres):
+    postgres.query("create table txcoord_log_format as select 2 as version")
+    assert "has format 2, and this release reads format 1" in refusal(postgres.url)
+
+
+def test_a_missing_schema_and_a_role_without_rights(refusal, postgres_server):
+    url = postgres_server.url("postgres")
+    assert "Create the schema" in refusal(f"{url}?search_path=absent")
+    postgres_server.query("create role guest login password 'hunter2'")
+    guest = url.replace(f"postgres:{postgres_server.password}", "guest:hunter2")
+    assert "must be able to create tables" in refusal(guest)
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("mysql://ida:hunter2@127.0.0.1/log", "give a URL like"),
+        ("host=127.0.0.1 password=hunter2", "give a URL like"),
+        ("postgresql://ida:hunter2@127.0.0.1:port/log", "Check the URL"),
+        ("postgresql://ida:hunter2@127.0.0.1:99999/log", "Check the URL"),
+    ],
+)
+def test_a_malformed_url(refusal, url, advice):
+    assert advice in refusal(url)
+
+
+def test_a_lease_that_no_leader_could_keep(refusal, postgres_schema):
+    assert "--lease is under 500ms" in refusal(postgres_schema, "--lease", "10ms")
+
+
+def test_check_reads_a_url_as_typed_and_hides_its_password():
+    words = ["serve", "--check", "--log", " Postgres://ida:hunter2@db/log\n"]
+    output = CliRunner().invoke(txcoord, words).output
+    structlog.reset_defaults()
+    assert "postgresql://ida:***@db/log" in output
+    assert "0.25s" in output

@@ -1,0 +1,161 @@
+"""PostgreSQL itself restarts, fails over, stalls or is copied."""
+
+import asyncio
+import socket
+import subprocess
+
+import pytest
+
+from coordinator.core.records import LogWrite
+from coordinator.engine import Role
+from coordinator.log.postgres import PostgresLog
+from participant_sdk import Call, Outcome, SagaStatus
+from tests.contracts.log import FIRST, LOG_ID, SECOND, decision
+from tests.failover.site import Site, command, get
+from tests.sagas.desk import HANG, Desk, reaches
+from tests.support.programs import require_program
+from tests.support.replication import replicated
+from tests.support.waiting import until
+from txcoord import postgres as connections
+
+ADD = [Call("a", "add", {"amount": 1})]
+
+
+async def doctor(url):
+    return (await command("doctor", "--log", url)).output
+
+
+@pytest.fixture
+async def site_at(tmp_path):
+    sites = []
+    yield lambda url: sites.append(Site(tmp_path, url)) or sites[-1]
+    for site in sites:
+        await site.close()
+
+
+@pytest.fixture
+async def log_at():
+    logs = []
+    yield lambda url: logs.append(PostgresLog(url)) or logs[-1]
+    for log in logs:
+        await log.close()
+
+
+async def test_daemons_wait_out_a_crash_of_a_server_that_commits_lazily(private_postgres, site_at):
+    database = private_postgres(synchronous_commit="off", wal_writer_delay="10s")
+    site = site_at(f"{database.url}?synchronous_commit=off")
+    daemons = [await site.add_daemon(), await site.add_daemon()]
+    client = await site.client()
+    await site.start(site.counter("a"))
+    await client.transact(ADD, operation_id="order")
+    await asyncio.to_thread(database.server.kill)
+    await until(lambda: all(daemon.engine.role is Role.WAITING for daemon in daemons))
+    assert await get(daemons[1], "/readyz") == (503, "not ready\n")
+    await asyncio.to_thread(database.server.start)
+    await site.leader()
+    assert await client.transact(ADD, operation_id="order") == [1]
+    assert await client.transact(ADD) == [2]
+    assert site.core.history.gaps == 0
+
+
+async def test_after_an_asynchronous_promotion_history_is_missing_and_sagas_pause(site_at):
+    with replicated(synchronous=False) as pair:
+        site = site_at(pair.url)
+        daemon, client = await site.add_daemon(), await site.client()
+        assert "WARN  replication: Asynchronous" in await doctor(pair.url)
+        desk = Desk(site, "desk")
+        desk.script["do b"].append(HANG)
+        await site.start(desk.participant, site.counter("a"))
+        saga = await client.start_saga([desk.step("a"), desk.step("b")])
+        await until(lambda: desk.seen("do b"))
+        [(position,)] = pair.primary.query("select pg_current_wal_flush_lsn()::text")
+        await asyncio.to_thread(pair.wait_for, f"flush_lsn >= '{position}'")
+        await asyncio.to_thread(pair.replica.stop)
+        async with client.transaction(timeout=60) as lost:
+            await client.call("a", "add", amount=1)
+        await asyncio.to_thread(pair.fail_over)
+        await until(lambda: daemon.engine.stats.log_promotions)
+        assert await client.outcome(transaction_id=lost.id) is Outcome.UNKNOWN
+        await reaches(saga, SagaStatus.PAUSED)
+
+
+async def test_a_commit_that_stops_waiting_for_its_standby_counts_only_once_it_has_it(log_at):
+    with replicated(synchronous=True) as pair:
+        primary, log = pair.primary, log_at(pair.url + "?client_min_messages=error")
+
+        def waiting():
+            return primary.query("select pid from pg_stat_activity where wait_event = 'SyncRep'")
+
+        await log.open(FIRST, LOG_ID)
+        assert log.is_synchronous
+        assert "ok    replication: Synchronous" in await doctor(pair.url)
+        pair.replica.stop()
+        await until(lambda: not primary.query("select 1 from pg_stat_replication"))
+        assert "FAIL  replication: Commits wait" in await doctor(pair.url)
+        writing = asyncio.create_task(log.write(LogWrite(1, 0, [decision(1)])))
+        [(pid,)] = await until(waiting)
+        primary.query(f"select pg_cancel_backend({pid})")
+        with pytest.raises(ConnectionError, match="stopped waiting for its synchronous standby"):
+            await writing
+        assert primary.query("select count(*) from txcoord_log_decisions") == [(1,)]
+        opening = asyncio.create_task(log.open(SECOND, LOG_ID))
+        await until(waiting)
+        assert not opening.done()
+        pair.replica.start()
+        assert (await opening).unconfirmed == [decision(1)]
+
+
+async def test_doctor_warns_of_a_log_with_no_replica_or_no_syncs(postgres_schema):
+    output = await doctor(postgres_schema)
+    assert "WARN  replication: None" in output
+    assert "FAIL  durability: fsync = off" in output
+
+
+async def test_a_restored_dump_lacks_its_open_epochs_history_without_being_declared(
+    new_postgres, log_at
+):
+    original, copy = new_postgres(), new_postgres()
+    await log_at(original.url).open(FIRST, LOG_ID)
+    dump = subprocess.check_output([require_program("pg_dump", "postgresql"), original.url])
+    restore = [require_program("psql", "postgresql"), "--no-psqlrc", copy.url]
+    subprocess.run(restore, input=dump, check=True, capture_output=True)
+    recovered = await log_at(copy.url).open(SECOND, LOG_ID)
+    assert [epoch.whole for epoch in recovered.epochs] == [False, True]
+
+
+async def test_an_epoch_never_goes_on_over_a_new_connection(postgres, log_at):
+    log = log_at(postgres.url)
+    await log.open(FIRST, LOG_ID)
+    postgres.query("select pg_terminate_backend(holder_pid, 60000) from txcoord_log_head")
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await log.write(LogWrite(1))
+
+
+async def test_a_silent_first_host_does_not_hide_the_second(postgres_schema, log_at, monkeypatch):
+    monkeypatch.setattr(connections, "_CONNECT_TIMEOUT_S", 600)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = postgres_schema.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},")
+        assert (await log_at(url).open(FIRST, LOG_ID)).log_id == LOG_ID
+
+
+async def test_a_daemon_does_not_take_another_log_for_its_own(postgres, log_at):
+    log = log_at(postgres.url)
+    await log.open(FIRST, LOG_ID)
+    await log.close()
+    postgres.query("drop schema public cascade", "create schema public")
+    with pytest.raises(ConnectionError, match=f"no longer holds log {LOG_ID}"):
+        await log.open(SECOND, "2" * 16)
+
+
+async def test_two_deployments_share_a_database_in_their_own_schemas(
+    site, postgres_server, site_at
+):
+    postgres_server.query("create schema neighbour")
+    neighbour = site_at(f"{postgres_server.url('postgres')}?search_path=neighbour")
+    daemons = [await site.add_daemon(), await neighbour.add_daemon()]
+    assert [daemon.engine.role for daemon in daemons] == [Role.LEADER] * 2
+    client = await site.client()
+    await site.start(site.counter("a"))
+    await client.transact(ADD, operation_id="order")
+    assert await (await neighbour.client()).outcome(operation_id="order") is Outcome.UNKNOWN

@@ -1,0 +1,1 @@
+"""Real daemons that share a log in PostgreSQL, and lose their leader."""
