@@ -1,69 +1,103 @@
-"""Drives transfers in a closed loop, and keeps what is needed to audit them."""
+"""Drives any operation in a closed or an open loop, and records how it went."""
 
 import asyncio
-import random
 import time
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
-from participant_sdk import Call, Client, TransactionAborted
+from hdrh.histogram import HdrHistogram
 
-ACCOUNTS = 100_000
-MODES = ("interactive", "one-shot")
+from participant_sdk import Overloaded, TransactionAborted
+
+# One transaction. It returns if it committed.
+Operation = Callable[[], Awaitable[object]]
+
+_HOUR_US = 3600 * 10**6
+# A generator that is behind starts this many, and then lets the replies in.
+_STARTS_PER_TURN = 1_000
 
 
-@dataclass
-class Tally:
-    latencies_s: list[float] = field(default_factory=list)
+@dataclass(frozen=True)
+class Sample:
+    """One timed run. Latencies are of commits, and 0 if there were none."""
+
+    per_second: float
+    p50_ms: float
+    p99_ms: float
     aborts: int = 0
-    elapsed_s: float = 0.0
+    refusals: int = 0
+    refusal_p50_ms: float = 0.0
+    refusal_p99_ms: float = 0.0
+    # Only an open loop has one.
+    offered_per_second: float = 0.0
 
 
-class Transfers:
-    """Each moves 1 from a random account of bank-a to one of bank-b. Aborts are not retried."""
+class Tally:
+    def __init__(self) -> None:
+        self._commits_us = HdrHistogram(1, _HOUR_US, 3)
+        self._refusals_us = HdrHistogram(1, _HOUR_US, 3)
+        self._aborts = 0
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self.sent: Counter[str] = Counter()
-        self.received: Counter[str] = Counter()
+    @property
+    def commits(self) -> int:
+        return int(self._commits_us.total_count)
 
-    async def open_accounts(self) -> None:
-        """Writes every account, so that the load runs on stores of the stated size."""
-        for start in range(0, ACCOUNTS, 500):
-            await self._client.transact(
-                Call(bank, "change", {"account": str(account), "amount": 0})
-                for bank in ("bank-a", "bank-b")
-                for account in range(start, start + 500)
-            )
+    def commit(self, latency_s: float) -> None:
+        self._commits_us.record_value(int(latency_s * 1e6))
 
-    async def run(self, mode: str, concurrency: int, seconds: float) -> Tally:
-        tally, start_s = Tally(), time.perf_counter()
-        transfer = self._one_shot if mode == "one-shot" else self._interactive
+    async def time(self, operation: Operation, began_s: float) -> None:
+        try:
+            await operation()
+        except TransactionAborted:
+            self._aborts += 1
+        except Overloaded:
+            self._refusals_us.record_value(int((time.perf_counter() - began_s) * 1e6))
+        else:
+            self.commit(time.perf_counter() - began_s)
 
-        async def work() -> None:
-            while (began_s := time.perf_counter()) < start_s + seconds:
-                source, target = str(random.randrange(ACCOUNTS)), str(random.randrange(ACCOUNTS))
-                try:
-                    await transfer(source, target)
-                except TransactionAborted:
-                    tally.aborts += 1
-                    continue
-                tally.latencies_s.append(time.perf_counter() - began_s)
-                self.sent[source] += 1
-                self.received[target] += 1
+    def sample(self, per_second: float, offered_per_second: float = 0.0) -> Sample:
+        commits_ms, refusals_ms = _p50_p99_ms(self._commits_us), _p50_p99_ms(self._refusals_us)
+        refusals = self._refusals_us.total_count
+        return Sample(
+            per_second, *commits_ms, self._aborts, refusals, *refusals_ms, offered_per_second
+        )
 
-        await asyncio.gather(*(work() for _ in range(concurrency)))
-        tally.elapsed_s = time.perf_counter() - start_s
-        return tally
 
-    async def _one_shot(self, source: str, target: str) -> None:
-        calls = [
-            Call("bank-a", "change", {"account": source, "amount": -1}),
-            Call("bank-b", "change", {"account": target, "amount": 1}),
-        ]
-        await self._client.transact(calls, attempts=1)
+def _p50_p99_ms(histogram_us: HdrHistogram) -> tuple[float, float]:
+    found = histogram_us.get_percentile_to_value_dict([50, 99])
+    return found.get(50, 0) / 1000, found.get(99, 0) / 1000
 
-    async def _interactive(self, source: str, target: str) -> None:
-        async with self._client.transaction():
-            await self._client.call("bank-a", "change", account=source, amount=-1)
-            await self._client.call("bank-b", "change", account=target, amount=1)
+
+async def closed_loop(callers: Sequence[Operation], seconds: float) -> Sample:
+    """Each caller starts its next operation when its last one has ended."""
+    tally, start_s = Tally(), time.perf_counter()
+
+    async def work(operation: Operation) -> None:
+        while (began_s := time.perf_counter()) < start_s + seconds:
+            commits = tally.commits
+            await tally.time(operation, began_s)
+            if tally.commits == commits:
+                # A refusal need not have waited for anything, and the others must get to run.
+                await asyncio.sleep(0)
+
+    async with asyncio.TaskGroup() as group:
+        for operation in callers:
+            group.create_task(work(operation))
+    return tally.sample(tally.commits / (time.perf_counter() - start_s))
+
+
+async def open_loop(operation: Operation, rate: float, seconds: float) -> Sample:
+    """Operation n is due at n / rate, and its latency counts from then, however late it starts.
+
+    The rate of commits leaves out the backlog that drains once the load has ended.
+    """
+    tally, start_s = Tally(), time.perf_counter()
+    total, started = max(1, round(rate * seconds)), 0
+    async with asyncio.TaskGroup() as group:
+        while started < total:
+            due = min(total, int((time.perf_counter() - start_s) * rate) + 1)
+            for number in range(started, started := min(due, started + _STARTS_PER_TURN)):
+                group.create_task(tally.time(operation, start_s + number / rate))
+            await asyncio.sleep(start_s + started / rate - time.perf_counter())
+        commits, elapsed_s = tally.commits, time.perf_counter() - start_s
+    return tally.sample(commits / elapsed_s, total / elapsed_s)

@@ -1,108 +1,109 @@
 """The transfer benchmark."""
 
-import json
-import tempfile
+import itertools
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import click
-import psutil
-import uvloop
 
-from bench import yardstick
-from bench.load import ACCOUNTS, MODES, Transfers
-from coordinator.cli.demo.bank import OPENING_BALANCE
-from coordinator.cli.demo.cluster import COORDINATOR, Books, Cluster
-from coordinator.cli.remote import print_table
-from participant_sdk import Client
-
-_WARM_UP_S = 1.0
+from bench import command, yardstick
+from bench.plots import plot_latency
+from bench.repeats import Contender, Plan, summarize
+from bench.sites import local_site, named_site
+from bench.workloads import KEYS, MODES, Workload
+from coordinator.cli.remote import json_option
+from coordinator.cli.values import Address
+from txcoord.credentials import Credentials
 
 
 @click.command()
-@click.option("--seconds", default=5.0, type=click.FloatRange(min=0.1), help="For each row.")
-@click.option("--mode", "modes", multiple=True, default=MODES, type=click.Choice(MODES))
-@click.option("--concurrency", multiple=True, default=(1, 32, 256), type=click.IntRange(min=1))
 @click.option(
-    "--yardstick",
-    "script",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A reference script to run beside the highest concurrency.",
+    "--mode",
+    "modes",
+    multiple=True,
+    default=("interactive", "one-shot"),
+    type=click.Choice(list(MODES), case_sensitive=False),
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--keys",
+    multiple=True,
+    default=("uniform",),
+    type=click.Choice(list(KEYS), case_sensitive=False),
+)
+@click.option("--participants", multiple=True, default=(2,), type=click.IntRange(2, 8))
+@click.option(
+    "--concurrency",
+    "concurrencies",
+    multiple=True,
+    type=click.IntRange(1, 100_000),
+    help="Callers in a closed loop.  [default: 1, 32 and 256, unless --rate is given]",
+)
+@click.option(
+    "--rate",
+    "rates",
+    multiple=True,
+    type=click.IntRange(1, 1_000_000),
+    help="Transfers a second, in an open loop.",
+)
+@command.accounts_option
+@command.plan_options
+@click.option("--address", type=Address(), help="Load this deployment, and start nothing.")
+@command.yardstick_option
+@click.option(
+    "--plot",
+    type=click.File("wb", lazy=False),
+    help="Draw latency against load in this PNG file.",
+)
+@json_option
 def transfers(
-    seconds: float,
     modes: tuple[str, ...],
-    concurrency: tuple[int, ...],
+    keys: tuple[str, ...],
+    participants: tuple[int, ...],
+    concurrencies: tuple[int, ...],
+    rates: tuple[int, ...],
+    accounts: int,
+    seconds: float,
+    repeats: int,
+    address: str | None,
     script: Path | None,
+    plot: BinaryIO | None,
     as_json: bool,
 ) -> None:
-    """Transfers between two banks of 100,000 accounts, with full durability."""
-    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
-        report = uvloop.run(_measure(cluster, seconds, modes, concurrency, script))
-    if as_json:
-        click.echo(json.dumps(report, indent=2))
-    else:
-        for rows in filter(None, (report["results"], report["yardstick"])):
-            print_table(list(rows[0]), [list(row.values()) for row in rows])
-            click.echo()
-        click.echo(f"audit: {'passed' if report['audit_passed'] else 'FAILED'}")
-    if not report["audit_passed"]:
-        raise SystemExit(1)
+    """Transfers between banks, with full durability. Repeat an option to run each combination."""
+    workloads = list(itertools.starmap(Workload, itertools.product(modes, keys, participants)))
+    concurrencies = concurrencies or (() if rates else (1, 32, 256))
+    if address is None:
+        command.forget_deployment()
+    try:
+        Credentials()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
 
+    async def measure() -> None:
+        banks = max(participants)
+        opening = named_site(address, banks, accounts) if address else local_site(banks, accounts)
+        contenders: dict[str, Contender] = {}
+        curves: dict[str, list[str]] = {}
 
-async def _measure(
-    cluster: Cluster,
-    seconds: float,
-    modes: tuple[str, ...],
-    concurrencies: tuple[int, ...],
-    script: Path | None,
-) -> dict[str, Any]:
-    results, references = [], []
-    async with Client(cluster.address) as client:
-        await cluster.start_all(client)
-        load = Transfers(client)
-        click.echo(f"Opening {ACCOUNTS:,} accounts in each bank.", err=True)
-        await load.open_accounts()
-        for mode in modes:
-            for concurrency in concurrencies:
-                click.echo(f"Running {mode} at concurrency {concurrency}.", err=True)
-                await load.run(mode, concurrency, min(seconds, _WARM_UP_S))
-                tally = await load.run(mode, concurrency, seconds)
-                latencies_s = sorted(tally.latencies_s)
-                results.append(
-                    {
-                        "mode": mode,
-                        "concurrency": concurrency,
-                        "per_second": round(len(latencies_s) / tally.elapsed_s),
-                        "p50_ms": round(1e3 * latencies_s[len(latencies_s) // 2], 2),
-                        "p99_ms": round(1e3 * latencies_s[int(len(latencies_s) * 0.99)], 2),
-                        "aborts": tally.aborts,
-                        "daemon_mib": _peak_mib(cluster, COORDINATOR),
-                        "bank_mib": max(_peak_mib(cluster, bank) for bank in cluster.banks),
-                    }
-                )
-    books = await cluster.close_books()
-    if script is not None:
-        for mode in ("textbook", *modes):
-            click.echo(f"Running the yardstick's {mode}.", err=True)
-            references.append(await yardstick.measure(script, mode, max(concurrencies), seconds))
-    return {"results": results, "yardstick": references, "audit_passed": _audit(load, books)}
+        def add(curve: str, point: str, contender: Contender) -> None:
+            contenders[name := f"{curve}, {point}"] = contender
+            curves.setdefault(curve, []).append(name)
 
+        async with opening as site:
+            for workload in workloads:
+                for callers in sorted(set(concurrencies)):
+                    add(str(workload), f"concurrency {callers}", workload.closed(site, callers))
+                for rate in sorted(set(rates)):
+                    add(f"{workload}, open loop", f"{rate}/s", workload.open(site, rate))
+            for mode in yardstick.MODES:
+                if script and concurrencies and mode in ("textbook", *modes):
+                    callers = max(concurrencies)
+                    reference = yardstick.contender(script, mode, callers)
+                    add(f"yardstick {mode}", f"concurrency {callers}", reference)
+            results = await Plan(seconds, repeats).interleave(contenders)
+            peaks, faults = site.peak_mib(), await site.audit()
+        if plot is not None:
+            plot_latency({c: [results[n] for n in names] for c, names in curves.items()}, plot)
+        command.report(summarize(results), faults, as_json, **peaks)
 
-def _peak_mib(cluster: Cluster, name: str) -> int:
-    """The process's highest resident size so far. Only Linux keeps that; elsewhere, the current."""
-    pid = cluster.processes[name].pid
-    if psutil.LINUX:
-        status = Path(f"/proc/{pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) >> 10
-    return psutil.Process(pid).memory_info().rss >> 20
-
-
-def _audit(load: Transfers, books: dict[str, Books]) -> bool:
-    accounts = [str(account) for account in range(ACCOUNTS)]
-    return (
-        books["bank-a"].balances == {a: OPENING_BALANCE - load.sent[a] for a in accounts}
-        and books["bank-b"].balances == {a: OPENING_BALANCE + load.received[a] for a in accounts}
-        and not any(book.prepared for book in books.values())
-    )
+    command.run(measure())

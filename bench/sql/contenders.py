@@ -9,59 +9,69 @@ import contextlib
 import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
 import asyncpg
 import sqlalchemy
 from sqlalchemy.orm import Session
 
-from bench.load import ACCOUNTS
+from bench.ledger import Ledger
+from bench.load import Sample, Tally, closed_loop
+from bench.repeats import Contender
 from participant_sdk import Call, Client, Participant
 from participant_sdk.sql import Postgres
 
 _CHANGE = "update accounts set balance = balance + $2 where id = $1"
 
 
-class Done(NamedTuple):
-    source: int
-    target: int
-    latency_s: float
-
-
-# Runs transfers in a closed loop until a time on the performance counter.
-Run = Callable[[float], Awaitable[list[Done]]]
 Transfer = Callable[[int, int], Awaitable[None]]
 
 
-def _pick() -> tuple[int, int]:
-    return random.randrange(ACCOUNTS), random.randrange(ACCOUNTS)
+@dataclass(frozen=True)
+class Databases:
+    urls: Sequence[str]
+    ledgers: Sequence[Ledger]
+    concurrency: int
 
+    @property
+    def accounts(self) -> int:
+        return self.ledgers[0].accounts
 
-def _on_tasks(transfers: Sequence[Transfer]) -> Run:
-    async def run(end_s: float) -> list[Done]:
-        done = []
+    def pick(self) -> tuple[int, int]:
+        return random.randrange(self.accounts), random.randrange(self.accounts)
 
-        async def work(transfer: Transfer) -> None:
-            while (began_s := time.perf_counter()) < end_s:
-                await transfer(*(accounts := _pick()))
-                done.append(Done(*accounts, time.perf_counter() - began_s))
+    def record(self, source: int, target: int) -> None:
+        self.ledgers[0].balances[source] -= 1
+        self.ledgers[1].balances[target] += 1
 
-        await asyncio.gather(*map(work, transfers))
-        return done
+    def on_tasks(self, transfers: Sequence[Transfer]) -> Contender:
+        async def operation(transfer: Transfer) -> None:
+            await transfer(*(accounts := self.pick()))
+            self.record(*accounts)
 
-    return run
+        callers = [partial(operation, transfer) for transfer in transfers]
+        return Contender(partial(closed_loop, callers))
+
+    def tally(self, done: Iterable[tuple[int, int, float]], elapsed_s: float) -> Sample:
+        """For a loop that ran elsewhere, and kept each transfer's accounts and latency."""
+        tally = Tally()
+        for source, target, latency_s in done:
+            self.record(source, target)
+            tally.commit(latency_s)
+        return tally.sample(tally.commits / elapsed_s)
 
 
 @contextlib.asynccontextmanager
 async def txcoord(
-    urls: Sequence[str], concurrency: int, address: str, *, one_shot: bool
-) -> AsyncIterator[Run]:
+    databases: Databases, address: str, *, one_shot: bool
+) -> AsyncIterator[Contender]:
     """`one_shot` sends both changes as methods, in one request."""
 
     def bank(name: str, url: str) -> tuple[Participant, Callable[[int, int], Awaitable[None]]]:
-        database = Postgres(url, pool_size=concurrency)
+        database = Postgres(url, pool_size=databases.concurrency)
         participant = Participant(
             f"{name}, one-shot" if one_shot else name, database, address=address
         )
@@ -73,7 +83,7 @@ async def txcoord(
 
         return participant, change
 
-    (first, change_first), (second, change_second) = map(bank, ("first", "second"), urls)
+    (first, change_first), (second, change_second) = map(bank, ("first", "second"), databases.urls)
 
     async def in_a_block(source: int, target: int) -> None:
         async with client.transaction():
@@ -92,16 +102,18 @@ async def txcoord(
         # Waits until the coordinator serves.
         await client.outcome(operation_id="none")
         async with first, second:
-            yield _on_tasks([in_one_request if one_shot else in_a_block] * concurrency)
+            yield databases.on_tasks(
+                [in_one_request if one_shot else in_a_block] * databases.concurrency
+            )
 
 
 @contextlib.asynccontextmanager
-async def asyncpg_without_log(urls: Sequence[str], concurrency: int) -> AsyncIterator[Run]:
+async def asyncpg_without_log(databases: Databases) -> AsyncIterator[Contender]:
     """The ceiling. It keeps no decision, so a kill between its commits loses money."""
     async with contextlib.AsyncExitStack() as stack:
 
         async def connect() -> Transfer:
-            first, second = [await asyncpg.connect(url) for url in urls]
+            first, second = [await asyncpg.connect(url) for url in databases.urls]
             stack.push_async_callback(first.close)
             stack.push_async_callback(second.close)
 
@@ -116,38 +128,43 @@ async def asyncpg_without_log(urls: Sequence[str], concurrency: int) -> AsyncIte
 
             return transfer
 
-        yield _on_tasks([await connect() for _ in range(concurrency)])
+        yield databases.on_tasks([await connect() for _ in range(databases.concurrency)])
 
 
 @contextlib.asynccontextmanager
-async def sqlalchemy_twophase(urls: Sequence[str], concurrency: int) -> AsyncIterator[Run]:
+async def sqlalchemy_twophase(databases: Databases) -> AsyncIterator[Contender]:
     """It keeps no decision either. The threads loop by themselves, away from the event loop."""
     change = sqlalchemy.text("update accounts set balance = balance + :amount where id = :id")
     first, second = engines = [
         sqlalchemy.create_engine(
-            url.replace("://", "+psycopg://", 1), pool_size=concurrency, pool_reset_on_return=None
+            url.replace("://", "+psycopg://", 1),
+            pool_size=databases.concurrency,
+            pool_reset_on_return=None,
         )
-        for url in urls
+        for url in databases.urls
     ]
 
-    def work(end_s: float) -> list[Done]:
+    def work(end_s: float) -> list[tuple[int, int, float]]:
         done = []
         while (began_s := time.perf_counter()) < end_s:
-            source, target = _pick()
+            source, target = databases.pick()
             with Session(twophase=True) as session, session.begin():
                 for engine, account, amount in ((first, source, -1), (second, target, 1)):
                     values = {"id": account, "amount": amount}
                     session.execute(change, values, bind_arguments={"bind": engine})
-            done.append(Done(source, target, time.perf_counter() - began_s))
+            done.append((source, target, time.perf_counter() - began_s))
         return done
 
-    async def run(end_s: float) -> list[Done]:
-        futures = [asyncio.wrap_future(threads.submit(work, end_s)) for _ in range(concurrency)]
-        return [each for done in await asyncio.gather(*futures) for each in done]
+    async def run(seconds: float) -> Sample:
+        start_s = time.perf_counter()
+        futures = [threads.submit(work, start_s + seconds) for _ in range(databases.concurrency)]
+        lists = await asyncio.gather(*map(asyncio.wrap_future, futures))
+        elapsed_s = time.perf_counter() - start_s
+        return databases.tally((each for done in lists for each in done), elapsed_s)
 
     try:
-        with ThreadPoolExecutor(concurrency) as threads:
-            yield run
+        with ThreadPoolExecutor(databases.concurrency) as threads:
+            yield Contender(run)
     finally:
         for engine in engines:
             engine.dispose()

@@ -1,0 +1,187 @@
+"""Where the load goes: processes started for the run, or a deployment that the user names."""
+
+import asyncio
+import contextlib
+import gc
+import tempfile
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import click
+import psutil
+
+from bench.ledger import ACCOUNTS, Ledger
+from bench.prefill import prefill_accounts, prefill_history
+from bench.repeats import progress
+from coordinator.cli.demo.cluster import COORDINATOR, Cluster, ClusterFailed, read_books
+from participant_sdk import (
+    Call,
+    Client,
+    CoordinatorUnavailable,
+    TransactionAborted,
+    UnknownParticipant,
+)
+from txcoord.credentials import Credentials
+from txcoord.grpc_link import bind, open_channel
+from txcoord.v1.coordinator_pb2 import DESCRIPTOR
+
+# Enough that no account runs dry, however skewed the load.
+_BALANCE = 10**9
+_CALLS_PER_REQUEST = 500
+_SMALL_ACCOUNTS = 500
+_START_TIMEOUT_S = 120.0
+_TRANSACT = DESCRIPTOR.services_by_name["Coordinator"].methods_by_name["Transact"]
+
+
+def bank_names(count: int) -> list[str]:
+    return [f"bench-{number}" for number in range(1, count + 1)]
+
+
+class Site:
+    """A coordinator and banks that are already running."""
+
+    def __init__(self, address: str) -> None:
+        credentials = Credentials()
+        self.ledgers: dict[str, Ledger] = {}
+        self.client = Client(address)
+        self._channel = open_channel(address, credentials)
+        self.transact_rpc = bind(self._channel, _TRANSACT)
+        self.metadata = credentials.metadata()
+
+    async def aclose(self) -> None:
+        await self.client.close()
+        await self._channel.close()
+
+    async def call_accounts(self, bank: str, count: int, method: str, **more: int) -> list[int]:
+        """The balances of the bank's first accounts, after calling a method on each."""
+        balances: list[int] = []
+        for start in range(0, count, _CALLS_PER_REQUEST):
+            balances += await self.client.transact(
+                Call(bank, method, {"account": str(account), **more})
+                for account in range(start, min(start + _CALLS_PER_REQUEST, count))
+            )
+        return balances
+
+    async def audit(self) -> list[str]:
+        """A branch that was left prepared would hold its lock, and fail these reads."""
+        faults = []
+        for bank, ledger in self.ledgers.items():
+            found = await self.call_accounts(bank, ledger.accounts, "balance")
+            faults += ledger.faults(bank, dict(enumerate(found)))
+        return faults
+
+    def peak_mib(self) -> dict[str, int]:
+        return {}
+
+
+class _Processes(Cluster):
+    """Each process but the coordinator hosts some of the banks."""
+
+    def __init__(self, folder: Path, hosted: dict[str, list[str]]) -> None:
+        super().__init__(folder, list(hosted))
+        self.hosted = hosted
+
+    def command(self, name: str) -> list[str]:
+        if name == COORDINATOR:
+            return super().command(name)
+        return ["bench.banks", str(self.folder), *self.hosted[name]]
+
+
+class LocalSite(Site):
+    def __init__(self, cluster: _Processes) -> None:
+        super().__init__(cluster.address)
+        self.cluster = cluster
+
+    async def start(self, processes: Sequence[str]) -> float:
+        """Returns the seconds until every bank answers."""
+        began_s = time.perf_counter()
+        for name in processes:
+            self.cluster.start(name)
+        for bank in self.ledgers:
+            while not await self._answers(bank):
+                for name, process in self.cluster.processes.items():
+                    if process.poll() is not None:
+                        log = (self.cluster.folder / f"{name}.log").read_text(errors="replace")
+                        raise ClusterFailed(f"{name} did not start:\n{log[-2000:]}")
+                if time.perf_counter() > began_s + _START_TIMEOUT_S:
+                    raise ClusterFailed(f"{bank} did not attach in time.")
+                await asyncio.sleep(0.02)
+        return time.perf_counter() - began_s
+
+    async def _answers(self, bank: str) -> bool:
+        try:
+            await self.client.send(Call(bank, "balance", {"account": "0"}), timeout=1)
+        except (UnknownParticipant, CoordinatorUnavailable, TransactionAborted):
+            return False
+        return True
+
+    async def warm_caches(self, banks: Sequence[str]) -> None:
+        """A bank that had run for a while would have read its accounts, as many as it can hold."""
+        counts = {bank: min(self.ledgers[bank].accounts, ACCOUNTS) for bank in banks}
+        await asyncio.gather(*(self.call_accounts(*each, "balance") for each in counts.items()))
+
+    async def audit(self) -> list[str]:
+        """Stops every process, and reads what the banks' files really hold."""
+        await asyncio.gather(*map(self.cluster.stop, self.cluster.banks))
+        await self.cluster.stop(COORDINATOR)
+        faults = []
+        for bank, ledger in self.ledgers.items():
+            books = await read_books(self.cluster.folder / bank)
+            found = {int(account): balance for account, balance in books.balances.items()}
+            faults += ledger.faults(bank, found, books.prepared)
+        return faults
+
+    def resident_mib(self, process: str) -> float:
+        return psutil.Process(self.cluster.processes[process].pid).memory_info().rss / 2**20
+
+    def peak_mib(self) -> dict[str, int]:
+        bank_mib = max(map(self._peak_mib, self.cluster.banks))
+        return {"peak_daemon_mib": self._peak_mib(COORDINATOR), "peak_bank_mib": bank_mib}
+
+    def _peak_mib(self, process: str) -> int:
+        """The highest resident size so far. Only Linux keeps that; elsewhere, the current."""
+        if not psutil.LINUX:
+            return int(self.resident_mib(process))
+        status = Path(f"/proc/{self.cluster.processes[process].pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) >> 10
+
+
+@contextlib.asynccontextmanager
+async def local_site(
+    banks: int = 2, accounts: int = ACCOUNTS, *, records: int = 0, small_banks: int = 0
+) -> AsyncIterator[LocalSite]:
+    """Each bank has a process that is named after it. The small ones all share one more."""
+    names = bank_names(banks + small_banks)
+    hosted = {name: [name] for name in names[:banks]}
+    if small_banks:
+        hosted["small banks"] = names[banks:]
+    progress(f"Starting a coordinator and {len(names)} banks.")
+    with tempfile.TemporaryDirectory() as folder, _Processes(Path(folder), hosted) as cluster:
+        async with contextlib.aclosing(LocalSite(cluster)) as site:
+            await prefill_history(cluster.folder / COORDINATOR, records, names[:2])
+            cluster.start(COORDINATOR)
+            for number, name in enumerate(names):
+                size = accounts if number < banks else min(accounts, _SMALL_ACCOUNTS)
+                await prefill_accounts(cluster.folder / name, size, _BALANCE)
+                site.ledgers[name] = Ledger([_BALANCE] * size)
+            await site.start(cluster.banks)
+            await site.warm_caches(names[:banks])
+            gc.freeze()
+            yield site
+
+
+@contextlib.asynccontextmanager
+async def named_site(address: str, banks: int, accounts: int) -> AsyncIterator[Site]:
+    """The user has started the banks. Only their accounts are written."""
+    async with contextlib.aclosing(Site(address)) as site:
+        for name in bank_names(banks):
+            progress(f"Opening {accounts:,} accounts in {name}.")
+            try:
+                balances = await site.call_accounts(name, accounts, "change", amount=_BALANCE)
+            except UnknownParticipant as error:
+                hint = f"Start it with: python -m bench banks FOLDER {name}"
+                raise click.ClickException(f"{error} {hint}") from None
+            site.ledgers[name] = Ledger(balances)
+        gc.freeze()
+        yield site

@@ -1,0 +1,100 @@
+"""The two-PostgreSQL benchmark."""
+
+import contextlib
+import gc
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from bench import command
+from bench.ledger import Ledger
+from bench.repeats import Plan, Results, progress, ratio, summarize
+from bench.sql import bitronix, contenders
+from bench.sql.contenders import Databases
+from coordinator.cli.demo.cluster import COORDINATOR, Cluster
+from coordinator.cli.remote import json_option
+from throwaway import Database, PostgresServer
+
+BLOCK = "txcoord, block"
+ONE_SHOT = "txcoord, one-shot"
+ASYNCPG = "asyncpg, no log"
+SQLALCHEMY = "SQLAlchemy twophase, no log"
+BITRONIX = "Bitronix"
+
+
+@click.command()
+@click.option("--concurrency", default=32, type=click.IntRange(1, 256))
+@click.option("--bitronix", "with_bitronix", is_flag=True, help="Add Bitronix, a Java XA manager.")
+@command.accounts_option
+@command.plan_options
+@json_option
+def sql(
+    concurrency: int,
+    with_bitronix: bool,
+    accounts: int,
+    seconds: float,
+    repeats: int,
+    as_json: bool,
+) -> None:
+    """Transfers between two PostgreSQL servers, beside other ways to do them."""
+    if with_bitronix:
+        bitronix.require()
+    plan = Plan(seconds, repeats)
+    results, faults = command.run(measure(plan, concurrency, accounts, with_bitronix))
+    rows = summarize(results)
+    for row, samples in zip(rows, results.values(), strict=True):
+        row["of_ceiling"] = round(ratio(samples, results[ASYNCPG]).median, 2)
+    command.report(rows, faults, as_json)
+
+
+async def measure(
+    plan: Plan, concurrency: int, accounts: int, with_bitronix: bool
+) -> tuple[Results, list[str]]:
+    """The results, and the audit's faults."""
+    with contextlib.ExitStack() as stack:
+        progress("Starting two PostgreSQL servers.")
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        cluster = stack.enter_context(Cluster(folder, banks=()))
+        cluster.start(COORDINATOR)
+        banks = [_open_bank(stack, concurrency, accounts) for _ in range(2)]
+        ledgers = [Ledger([0] * accounts) for _ in banks]
+        databases = Databases([bank.url for bank in banks], ledgers, concurrency)
+        openings = {
+            BLOCK: contenders.txcoord(databases, cluster.address, one_shot=False),
+            ONE_SHOT: contenders.txcoord(databases, cluster.address, one_shot=True),
+            ASYNCPG: contenders.asyncpg_without_log(databases),
+            SQLALCHEMY: contenders.sqlalchemy_twophase(databases),
+        }
+        if with_bitronix:
+            # First, so that the others do not go cold during its long warm-up.
+            openings = {BITRONIX: bitronix.contender(databases, folder)} | openings
+        async with contextlib.AsyncExitStack() as running:
+            ready = {name: await running.enter_async_context(o) for name, o in openings.items()}
+            gc.freeze()
+            results = await plan.interleave(ready)
+        return results, audit(banks, ledgers)
+
+
+def _open_bank(stack: contextlib.ExitStack, concurrency: int, accounts: int) -> Database:
+    room = 6 * concurrency + 20
+    server = PostgresServer(
+        shared_buffers="128MB", max_connections=room, max_prepared_transactions=room
+    )
+    database = stack.enter_context(server).create_database()
+    database.query(
+        "create table accounts (id integer primary key, balance bigint) with (fillfactor = 80)",
+        f"insert into accounts select generate_series(0, {accounts - 1}), 0",
+        "vacuum analyze accounts",
+        "checkpoint",
+    )
+    return database
+
+
+def audit(banks: Sequence[Database], ledgers: Sequence[Ledger]) -> list[str]:
+    faults = []
+    for number, (bank, ledger) in enumerate(zip(banks, ledgers, strict=True), 1):
+        found: dict[int, int] = dict(bank.query("select id, balance from accounts"))
+        faults += ledger.faults(f"database {number}", found, len(bank.prepared()))
+    return faults

@@ -1,0 +1,17 @@
+"""The rows of the targets, in the table's order."""
+
+from bench.targets import endurance, scale, speed
+
+ROWS = {
+    "one-shot": speed.one_shot,
+    "interactive": speed.interactive,
+    "latency": speed.latency,
+    "hot-key": speed.hot_key,
+    "postgres": speed.postgres,
+    "overload": endurance.overload,
+    "history": scale.history,
+    "keys": scale.keys,
+    "participants": scale.participants,
+    "memory": endurance.memory,
+    "workloads": speed.workloads,
+}
