@@ -29,9 +29,11 @@ def bootstrap(name: str, data_dir: str | None, config: str | None) -> None:
     """Make an admin token without having one: the first, or in place of a lost one.
 
     Run it on the daemon's machine, as its user or as root. The daemon may be running or not.
+    Of several daemons, choose the leader.
     """
     given = {"--data-dir": data_dir, "--config": config}
-    folder: Path = serve_options([f"{flag}={v}" for flag, v in given.items() if v])["data_dir"]
+    options = serve_options([f"{flag}={v}" for flag, v in given.items() if v])
+    folder: Path = options["data_dir"]
     is_new = not folder.exists()
     try:
         text = inbox.leave(folder, name.strip())
@@ -48,6 +50,8 @@ def bootstrap(name: str, data_dir: str | None, config: str | None) -> None:
         "That daemon now needs a token of every caller, unless it has --auth optional.",
         err=True,
     )
+    if options["log"]:
+        click.echo("If that daemon is a standby, the token works only once it has led.", err=True)
 
 
 @token.command()
