@@ -256,3 +256,29 @@ async def test_a_nested_call_after_an_external_one_is_no_reason_to_rerun(world, 
     await world.start(outer)
     await client.transact([Call("outer", "both")])
     assert (mails, await desk.journal()) == ([1], ["do a"])
+
+
+async def test_arguments_that_no_longer_fit_do_not_settle_an_unknown_step(world, desk, client):
+    old, new = world.participant("pay"), world.participant("pay")
+
+    @old.method(name="charge", external=True)
+    async def charge_cents(cents: int) -> None:
+        raise ConnectionError("charged, and the reply was lost")
+
+    @new.method(name="charge", external=True)
+    async def charge_euros(euros: int) -> None:
+        pass
+
+    await world.start(old)
+    charge = Command("pay", "charge", {"cents": 1}, compensate=None)
+    saga = await client.start_saga([desk.step("a"), charge])
+    await until(lambda: any(s.failures for s in world.core.sagas.table.unfinished.values()))
+    await world.stop(old)
+    await world.start(new)
+
+    async def met_the_new_release():
+        return any(e.kind is SagaEventKind.FAILED for e in (await saga.report()).history)
+
+    await until(met_the_new_release)
+    assert await saga.status() in (SagaStatus.RUNNING, SagaStatus.STUCK)
+    assert await desk.journal() == ["do a"]

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from coordinator.core.settings import MAX_SAGA_FAILURES_KEPT, MAX_UNDO_RESULT_BYTES
 from txcoord import limits
-from txcoord.failures import Failure, reason_name
+from txcoord.failures import Failure, reason_name, reasons
 from txcoord.v1 import saga_pb2 as wire
 
 _FAILURES = (wire.SAGA_EVENT_KIND_FAILED, wire.SAGA_EVENT_KIND_UNKNOWN)
@@ -147,8 +147,10 @@ class Saga(Struct, omit_defaults=True, eq=False):
         self._note(kind, now_ms, failure.transaction_id, error)
         self.failures += 1
         if failure.declined:
-            # An earlier attempt may yet take effect, so it is still undone if it can be.
-            self.uncertain = was_uncertain and not self.step.is_irreversible
+            # An earlier attempt may yet take effect, so it is still undone if it can be. If not,
+            # only the method's own refusal settles it: a call that never ran knows nothing of it.
+            has_run = failure.reason == reasons.REASON_APPLICATION_ERROR
+            self.uncertain = was_uncertain and not (self.step.is_irreversible and has_run)
         if not (unknown or failure.retryable) and self.can_turn_back:
             self.turn_back(error)
 
