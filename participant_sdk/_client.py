@@ -59,6 +59,8 @@ class Client:
             dialer or GrpcDialer(address, token, tls), random or SystemRandom()
         )
         self._budget = RetryBudget()
+        # Set by the participant whose `client` this is.
+        self._participant_name = ""
         # Lists of calls that were seen to make nested calls, and so need a prepare round.
         self._nesting: set[tuple[tuple[str, str], ...]] = set()
 

@@ -47,6 +47,7 @@ class Participant:
         self.resource = resource
         #: Makes calls from inside a method.
         self.client = Client(address, token=token, tls=tls, dialer=dialer, random=random)
+        self.client._participant_name = name
         self._declarations: dict[str, Declaration] = {}
         self._host: ParticipantHost | None = None
 

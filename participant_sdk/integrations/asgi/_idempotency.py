@@ -65,8 +65,9 @@ class IdempotencyMiddleware:
     """Runs a request that has the header in a transaction, which also saves its response.
 
     `caller(scope)` names the authenticated user, to whom the key then belongs. `service` keeps
-    apart applications that share a coordinator. With `wait`, a repeat waits for the first request
-    and is not answered with 409. `timeout` is the transaction's.
+    apart applications that share a coordinator. It defaults to the name of the participant whose
+    client this is; without either, a repeat must go to the same host. With `wait`, a repeat waits
+    for the first request and is not answered with 409. `timeout` is the transaction's.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class IdempotencyMiddleware:
         self.app = app
         self._client = client
         self._caller = caller
-        self._service = service
+        self._service = service or client._participant_name
         self._wait = wait
         self._timeout_s = timeout
         self._max_request_bytes = max_request_bytes
@@ -113,7 +114,7 @@ class IdempotencyMiddleware:
             block = self._client.transaction(
                 TransactionOption.CREATE,
                 operation_id=operation_id,
-                request=_digest(scope["method"], scope["path"], scope.get("query_string"), body),
+                request=self._fingerprint(scope, body),
                 wait=self._wait,
                 timeout=self._timeout_s,
             )
@@ -147,6 +148,13 @@ class IdempotencyMiddleware:
             raise TypeError(f"caller= must return a string, not {type(caller).__name__}.")
         return f"http/{_digest(self._service, caller, key)}"
 
+    def _fingerprint(self, scope: Scope, body: bytes) -> str:
+        # Only its address tells a nameless application from another. In the operation id, that
+        # would let a repeat that reaches a replica by another address take effect again.
+        hosts = [] if self._service else _header_values(scope, b"host")
+        address = [*(host.lower() for host in hosts), scope.get("root_path")] if hosts else []
+        return _digest(scope["method"], scope["path"], scope.get("query_string"), body, *address)
+
     async def _read_body(self, receive: Receive) -> bytes | None:
         """None if the caller has left."""
         body = bytearray()
@@ -168,7 +176,8 @@ async def _begin(block: Block) -> None:
     try:
         scope_variable.set(await block.enter(TOP))
     except OperationIdConflict:
-        raise Rejected(422, "This Idempotency-Key belongs to a different request.") from None
+        text = "This Idempotency-Key was used with another host, method, path, query or body."
+        raise Rejected(422, text) from None
     except OperationInProgress:
         raise Rejected(409, f"The first request is still running. {_REPEAT}") from None
     except (CoordinatorUnavailable, Overloaded, TransactionAborted, TransactionInDoubt):
@@ -248,6 +257,8 @@ class _Exchange:
             if not (is_final and response.status >= 400):
                 await self._replace(_rejection(error))
         await response.send(self._send)
+        # For the background tasks that follow. Tasks that the handler left behind stay barred.
+        scope_variable.set(TOP)
 
     async def _abort(self, cause: BaseException) -> None:
         block, self._block = self._block, None

@@ -253,3 +253,30 @@ async def test_fifty_concurrent_copies_insert_one_row(postgres, world, client, w
     assert {reply.json() for reply in replies if reply.status_code == 201} == {1}
     async with client.transaction(), db.connection() as connection:
         assert await connection.fetchval("select count(*) from orders") == 1
+
+
+async def test_by_default_no_application_gets_the_response_of_another_host(site):
+    assert (await site.post(host="shop")).status_code == 201
+    other = await site.post(host="bank")
+    assert (other.status_code, "host" in other.text) == (422, True)
+    assert (await site.post(host="SHOP")).headers["idempotent-replayed"] == "true"
+
+
+async def test_a_participant_s_application_has_its_own_keys_at_any_host(world, site):
+    shop, bank = [Site((await world.start(world.participant(name))).client) for name in "sb"]
+    shop.serve()
+    bank.serve()
+    replies = [await shop.post(), await bank.post(), await shop.post(host="replica")]
+    assert [reply.content for reply in replies] == [b"\xff%d " % n for n in (1, 2, 1)]
+
+
+async def test_a_background_task_can_run_transactions_as_it_can_without_a_key(site):
+    @site.app.post("/then/more")
+    async def more(tasks: BackgroundTasks):
+        tasks.add_task(add_later)
+
+    async def add_later():
+        await site.client.call("a", "set", value=5)
+
+    assert (await site.post("/then/more")).status_code == 200
+    assert await site.total() == 5
