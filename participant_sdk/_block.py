@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from participant_sdk import _interactive, _json, _tracing
 from participant_sdk._connection import Connection
-from participant_sdk._context import Scope, Transaction, scope_variable
-from participant_sdk._errors import InvalidRequest
+from participant_sdk._context import GRACE_S, Scope, Transaction, scope_variable
+from participant_sdk._errors import InvalidRequest, TransactionAborted, TransactionError
 from participant_sdk._interactive import Options
 from participant_sdk._options import TransactionOption
+from participant_sdk._outcomes import may_have_run_external
 from txcoord.failures import Failure, fail, reasons
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Block:
         self._joined: Transaction | None = None
         self._result_json = ""
         self.was_entered = False
+        self._may_rerun: bool | None = None
+        self._ran_external = False
 
     @property
     def failure(self) -> Failure | None:
@@ -95,6 +98,32 @@ class Block:
         return scope
 
     async def exit(self, error: BaseException | None) -> None:
+        try:
+            await self.end(error)
+        except TransactionAborted as abort:
+            await self._correct_advice(abort)
+            raise
+        if isinstance(error, TransactionAborted):
+            await self._correct_advice(error)
+
+    async def may_rerun(self) -> bool:
+        """After an abort: whether the coordinator vouches that no external method was called."""
+        if self._may_rerun is None and self._root is not None:
+            timeout_s = max(self._options.timeout_s or self._connection.timeout_s, GRACE_S)
+            self._may_rerun = False
+            with contextlib.suppress(TransactionError):
+                ran = await may_have_run_external(self._connection, self._root.id, timeout_s)
+                self._may_rerun, self._ran_external = not ran, ran
+        return bool(self._may_rerun)
+
+    async def _correct_advice(self, abort: TransactionAborted) -> None:
+        """Whoever catches it decides by `retryable` whether to run this whole block again."""
+        root = self._root
+        if abort.retryable and root is not None and root._has_called_out:
+            abort.retryable = await self.may_rerun()
+            abort.external = self._ran_external
+
+    async def end(self, error: BaseException | None) -> None:
         if self._joined is not None:
             self._joined._pending -= 1
             if error is not None:

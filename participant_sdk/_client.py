@@ -13,7 +13,6 @@ from participant_sdk._connection import Connection
 from participant_sdk._context import Scope, Transaction, scope_variable
 from participant_sdk._errors import (
     NEVER_STARTED,
-    CoordinatorUnavailable,
     InvalidRequest,
     TransactionAborted,
     TransactionInDoubt,
@@ -22,7 +21,7 @@ from participant_sdk._errors import (
 )
 from participant_sdk._interactive import Options, Replayed
 from participant_sdk._options import Call, Outcome, TransactionOption
-from participant_sdk._outcomes import ask_outcome, may_have_run_external
+from participant_sdk._outcomes import ask_outcome
 from participant_sdk._retry import Retries, RetryBudget, check_attempts
 from participant_sdk._saga_values import Command, Query
 from participant_sdk._sagas import Saga
@@ -131,7 +130,7 @@ class Client:
                 failure = None if isinstance(error, TransactionInDoubt) else block.failure
                 if failure is None or not await retries.pause(failure):
                     raise
-                if not await self._may_rerun(failure.transaction_id, options):
+                if not await block.may_rerun():
                     if isinstance(error, TransactionAborted):
                         error.retryable = False
                     raise
@@ -139,13 +138,6 @@ class Client:
             else:
                 self._budget.earn()
                 return result
-
-    async def _may_rerun(self, transaction_id: str, options: Options) -> bool:
-        timeout_s = options.timeout_s or self._connection.timeout_s
-        try:
-            return not await may_have_run_external(self._connection, transaction_id, timeout_s)
-        except CoordinatorUnavailable:
-            return False
 
     def call(self, participant: str, method: str, /, **arguments: Any) -> Coroutine[Any, Any, Any]:
         """Calls a method. Its option says whether it joins, gets a transaction, or has none."""

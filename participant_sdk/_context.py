@@ -30,8 +30,10 @@ class Scope(NamedTuple):
 
     def outside(self) -> Scope:
         """The scope of work that leaves the transaction."""
-        parent_id = self.transaction.id if self.transaction else self.parent_id
-        return Scope(depth=self.depth, parent_id=parent_id)
+        if self.transaction is None:
+            return Scope(depth=self.depth, parent_id=self.parent_id)
+        self.transaction._has_called_out = True
+        return Scope(depth=self.depth, parent_id=self.transaction.id)
 
     def to_wire(self) -> CallContext:
         return CallContext(
@@ -61,6 +63,7 @@ class Transaction:
         "_connection",
         "_deadline_s",
         "_failure",
+        "_has_called_out",
         "_loop",
         "_pending",
         "_session",
@@ -85,6 +88,8 @@ class Transaction:
         # The branches that this handle has joined, by the participant's host object.
         self._branches: dict[object, Branch] = {}
         self._failure: Failure | None = None
+        # Whether work went elsewhere, and so may have reached an external method.
+        self._has_called_out = False
         self._wants_abort = False
         self._closed = False
 
@@ -182,6 +187,7 @@ class Transaction:
 
     async def _ask(self, connection: Connection, request: Request, deadline_s: float) -> Reply:
         """Sends a request that is part of the transaction. A lost reply dooms it."""
+        self._has_called_out = True
         now_s = connection.now_s()
         deadline_s = min(deadline_s, self._deadline_s + GRACE_S)
         session = self._session

@@ -197,8 +197,7 @@ async def test_nothing_is_rerun_after_an_external_method(
     with pytest.raises(TransactionAborted) as caught:
         await running
     assert not caught.value.retryable
-    # After a restart, the error of `run` is the SDK's own.
-    assert caught.value.external or (form, ending) == ("run", "restart")
+    assert caught.value.external
     assert effects() == 1
 
 

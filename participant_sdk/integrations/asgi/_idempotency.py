@@ -250,7 +250,7 @@ class _Exchange:
         block.store_result(response)
         self._block = None
         try:
-            await block.exit(None)
+            await block.end(None)
         except TransactionError as error:
             # The app's account of a failure that it caught is as true as any, but is not saved.
             is_final = isinstance(error, TransactionAborted) and not error.retryable
@@ -263,7 +263,7 @@ class _Exchange:
     async def _abort(self, cause: BaseException) -> None:
         block, self._block = self._block, None
         if block is not None:
-            await block.exit(cause)
+            await block.end(cause)
 
     async def _replace(self, rejection: Rejected) -> None:
         """Raises into the app, which must not go on to its background tasks."""
