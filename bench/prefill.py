@@ -8,7 +8,7 @@ import msgspec
 from coordinator.cli.demo.bank import Account
 from coordinator.core.records import Decision, LogWrite
 from coordinator.core.settings import Settings
-from coordinator.log.sqlite import SqliteLog
+from coordinator.log import DecisionLog
 from participant_sdk.state._sqlite import SqliteStorage
 from participant_sdk.state.storage import Changes
 from txcoord import ids
@@ -28,9 +28,9 @@ async def prefill_accounts(folder: Path, accounts: int, balance: int) -> None:
         await storage.close()
 
 
-async def prefill_history(folder: Path, records: int, banks: list[str]) -> None:
+async def prefill_history(log: DecisionLog, records: int, banks: list[str]) -> None:
     """One finished epoch of confirmed transfers, all still within their retention."""
-    log, source = SqliteLog(folder), random.Random()
+    source = random.Random()
     epoch_id, retention_ms = ids.new_identity(source), round(Settings().retention_s * 1000)
 
     def decision(stamp_ms: int) -> Decision:

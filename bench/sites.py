@@ -8,13 +8,21 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
+import aiohttp
 import click
 import psutil
 
 from bench.ledger import ACCOUNTS, Ledger
 from bench.prefill import prefill_accounts, prefill_history
 from bench.repeats import progress
-from coordinator.cli.demo.cluster import COORDINATOR, Cluster, ClusterFailed, read_books
+from coordinator.cli.demo.cluster import (
+    COORDINATOR,
+    Cluster,
+    ClusterFailed,
+    free_addresses,
+    read_books,
+)
+from coordinator.log.sqlite import SqliteLog
 from participant_sdk import (
     Call,
     Client,
@@ -22,6 +30,7 @@ from participant_sdk import (
     TransactionAborted,
     UnknownParticipant,
 )
+from txcoord.addresses import split_addresses
 from txcoord.credentials import Credentials
 from txcoord.grpc_link import bind, open_channel
 from txcoord.v1.coordinator_pb2 import DESCRIPTOR
@@ -45,7 +54,7 @@ class Site:
         credentials = Credentials()
         self.ledgers: dict[str, Ledger] = {}
         self.client = Client(address)
-        self._channel = open_channel(address, credentials)
+        self._channel = open_channel(split_addresses(address)[0], credentials)
         self.transact_rpc = bind(self._channel, _TRANSACT)
         self.metadata = credentials.metadata()
 
@@ -76,15 +85,27 @@ class Site:
 
 
 class _Processes(Cluster):
-    """Each process but the coordinator hosts some of the banks."""
+    """Each process but the daemons hosts some of the banks."""
 
-    def __init__(self, folder: Path, hosted: dict[str, list[str]]) -> None:
+    def __init__(
+        self, folder: Path, hosted: dict[str, list[str]], log_url: str | None, standbys: int
+    ) -> None:
         super().__init__(folder, list(hosted))
         self.hosted = hosted
+        self._log_options = ["--log", log_url] if log_url else []
+        names = [COORDINATOR, *(f"standby-{number}" for number in range(standbys))]
+        free = free_addresses(2 * len(names))
+        # The gRPC and the HTTP address of each.
+        self.daemons = {name: (free.pop(), free.pop()) for name in names}
+        self.address = ",".join(address for address, _ in self.daemons.values())
+        self.http_address = self.daemons[COORDINATOR][1]
 
     def command(self, name: str) -> list[str]:
-        if name == COORDINATOR:
-            return super().command(name)
+        if name in self.daemons:
+            listen, http_listen = self.daemons[name]
+            ports = ["--listen", listen, "--http-listen", http_listen]
+            log = ["--data-dir", str(self.folder / name), *self._log_options]
+            return ["coordinator", "serve", *ports, *log]
         return ["bench.banks", str(self.folder), *self.hosted[name]]
 
 
@@ -116,6 +137,14 @@ class LocalSite(Site):
             return False
         return True
 
+    async def readiness(self, daemon: str) -> str:
+        """What its /readyz says, or nothing."""
+        with contextlib.suppress(aiohttp.ClientError):
+            url = f"http://{self.cluster.daemons[daemon][1]}/readyz"
+            async with aiohttp.request("GET", url) as response:
+                return (await response.text()).strip()
+        return ""
+
     async def warm_caches(self, banks: Sequence[str]) -> None:
         """A bank that had run for a while would have read its accounts, as many as it can hold."""
         counts = {bank: min(self.ledgers[bank].accounts, ACCOUNTS) for bank in banks}
@@ -124,7 +153,7 @@ class LocalSite(Site):
     async def audit(self) -> list[str]:
         """Stops every process, and reads what the banks' files really hold."""
         await asyncio.gather(*map(self.cluster.stop, self.cluster.banks))
-        await self.cluster.stop(COORDINATOR)
+        await asyncio.gather(*map(self.cluster.stop, self.cluster.daemons))
         faults = []
         for bank, ledger in self.ledgers.items():
             books = await read_books(self.cluster.folder / bank)
@@ -149,7 +178,13 @@ class LocalSite(Site):
 
 @contextlib.asynccontextmanager
 async def local_site(
-    banks: int = 2, accounts: int = ACCOUNTS, *, records: int = 0, small_banks: int = 0
+    banks: int = 2,
+    accounts: int = ACCOUNTS,
+    *,
+    records: int = 0,
+    small_banks: int = 0,
+    log_url: str | None = None,
+    standbys: int = 0,
 ) -> AsyncIterator[LocalSite]:
     """Each bank has a process that is named after it. The small ones all share one more."""
     names = bank_names(banks + small_banks)
@@ -157,10 +192,14 @@ async def local_site(
     if small_banks:
         hosted["small banks"] = names[banks:]
     progress(f"Starting a coordinator and {len(names)} banks.")
-    with tempfile.TemporaryDirectory() as folder, _Processes(Path(folder), hosted) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _Processes(Path(folder), hosted, log_url, standbys) as cluster,
+    ):
         async with contextlib.aclosing(LocalSite(cluster)) as site:
-            await prefill_history(cluster.folder / COORDINATOR, records, names[:2])
-            cluster.start(COORDINATOR)
+            await prefill_history(SqliteLog(cluster.folder / COORDINATOR), records, names[:2])
+            for name in cluster.daemons:
+                cluster.start(name)
             for number, name in enumerate(names):
                 size = accounts if number < banks else min(accounts, _SMALL_ACCOUNTS)
                 await prefill_accounts(cluster.folder / name, size, _BALANCE)

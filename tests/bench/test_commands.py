@@ -28,6 +28,15 @@ def test_every_sql_contender_moves_exactly_what_it_counts():
     assert [row["repeats"][0]["per_second"] > 0 for row in report["results"]] == [True] * 4
 
 
+def test_takeovers_are_timed_on_both_sizes_of_log():
+    installed(PostgresServer)
+    report = json.loads(bench("takeover", "--records=100", "--repeats=1", "--json"))
+    assert [(row["records"], row["low_ms"] > 0) for row in report["results"]] == [
+        (10, True),
+        (100, True),
+    ]
+
+
 def test_a_row_of_the_targets_leaves_its_figures_and_its_plot(tmp_path):
     output = bench("targets", str(tmp_path), "--row=overload", *BRIEFLY)
     assert "| Commits at twice the peak load" in output
