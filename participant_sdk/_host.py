@@ -5,6 +5,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from participant_sdk import _watch
 from participant_sdk._attachment import Attachment
@@ -36,6 +37,9 @@ _STOP_GRACE_S = 5.0
 _TICKET_WAIT_S = 1.0
 _WELCOME_TIMEOUT_S = 10.0
 _MAX_WAITS = 5_000
+
+# The running participants, by the id() of their resources.
+_users: "WeakValueDictionary[int, ParticipantHost]" = WeakValueDictionary()
 
 
 class ParticipantHost:
@@ -99,12 +103,21 @@ class ParticipantHost:
     # Starting and stopping
 
     async def start(self) -> None:
+        key = id(self.resource)
+        if key in _users:
+            raise ResourceUnusable(
+                f'Participant "{_users[key].name}" already runs on the resource that was given '
+                f'to "{self.name}". Make a {type(self.resource).__name__} for each participant.'
+            )
+        _users[key] = self
         try:
             await self.resource.open(self)
         except BaseException:
+            del _users[key]
             await self.resource.close()
             raise
         self.serving = asyncio.create_task(self._serve())
+        self.serving.add_done_callback(lambda _: _users.pop(key, None))
         self.serving.add_done_callback(lambda _: self._settled.set())
         try:
             with contextlib.suppress(TimeoutError):
@@ -179,10 +192,18 @@ class ParticipantHost:
                     self.restart(error)
             return self._fault.result() if self._fault.done() else None
         finally:
+            await self._close(tasks)
+
+    async def _close(self, tasks: Sequence[asyncio.Task[None]]) -> None:
+        try:
             await _cancel(tasks)
             if self.branches.chores:
                 await asyncio.wait(self.branches.chores, timeout=1)
             await _cancel([*self.branches.chores, *self.invocations.tasks])
+        finally:
+            # `stop` may cut the waiting short, and an open store would keep the process alive.
+            for task in (*self.branches.chores, *self.invocations.tasks):
+                task.cancel()
             self.branches.table.clear()
             await self.resource.close()
 

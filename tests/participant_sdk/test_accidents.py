@@ -1,0 +1,58 @@
+"""Application code that leaves the beaten path without meaning to."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from participant_sdk import (
+    Call,
+    ResourceUnusable,
+    TransactionAborted,
+    _host,
+)
+
+
+async def test_a_second_participant_on_one_store_is_refused_and_the_first_goes_on(world, client):
+    first = await world.start(world.counter("a"))
+    second = world.participant("b", first.resource)
+    with pytest.raises(ResourceUnusable) as caught:
+        await world.start(second)
+    assert await client.transact([Call("a", "add", {"amount": 1})], attempts=1) == [1]
+    assert 'Participant "a" already runs on' in str(caught.value)
+
+
+async def test_stopping_closes_the_store_although_a_method_is_slow_to_end(
+    world, client, monkeypatch
+):
+    monkeypatch.setattr(_host, "_STOP_GRACE_S", 0)
+    participant = world.counter("a")
+    running, may_end = asyncio.Event(), asyncio.Event()
+
+    @participant.method
+    async def linger() -> None:
+        running.set()
+        while not may_end.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await may_end.wait()
+
+    await world.start(participant)
+    call = asyncio.create_task(client.call("a", "linger"))
+    await running.wait()
+    await world.stop(participant)
+    may_end.set()
+    with pytest.raises(TransactionAborted):
+        await call
+    await world.start(world.counter("a"))
+
+
+async def test_a_plain_method_that_raises_stop_iteration_aborts_at_once(world, client):
+    participant = world.participant("a")
+
+    @participant.method
+    def first(items: list[int]) -> int:
+        return next(iter(items))
+
+    await world.start(participant)
+    with pytest.raises(TransactionAborted, match="StopIteration"):
+        await client.send(Call("a", "first", {"items": []}), timeout=3)
