@@ -136,7 +136,7 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Trans
             return transaction
         request.begin.operation_id = operation_id
         if options.request is not None:
-            request.begin.request_json = _json.encode(options.request, "The request")
+            request.begin.request_json = _json.encode_request(options.request, "The request")
         try:
             reply = await session.ask(request, transaction._deadline_s + GRACE_S)
         except asyncio.CancelledError:

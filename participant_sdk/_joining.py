@@ -30,7 +30,7 @@ class Work:
     __slots__ = ("_branch", "_host", "_transaction", "exclusive", "read_only", "transaction_id")
 
     def __init__(self, host: "ParticipantHost") -> None:
-        transaction, self.read_only, self.exclusive, _, _ = scope_variable.get()
+        transaction, self.read_only, self.exclusive = scope_variable.get()[:3]
         if transaction is None:
             raise TransactionRequired(
                 f'The data of "{host.name}" can be used only inside a transaction.'

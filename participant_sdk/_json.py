@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from participant_sdk import _fidelity
 from participant_sdk._errors import InvalidRequest, UnreadableResult
 from txcoord import limits
 from txcoord.failures import Refused
@@ -34,6 +35,12 @@ def encode(value: object, what: str) -> str:
     except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
         raise InvalidRequest(f"{what}: cannot be written as JSON ({error}).") from None
     return text
+
+
+def encode_request(value: object, what: str) -> str:
+    """For what an operation id is bound to, which another process may repeat."""
+    text = encode(value, what)
+    return encode(_fidelity.with_sorted_sets(value), what) if "[" in text else text
 
 
 def _is_finite(value: object) -> bool:

@@ -12,13 +12,15 @@ from typing import Any
 
 import msgspec
 
-from participant_sdk import _json
+from participant_sdk import _fidelity, _json
 from participant_sdk._errors import InvalidRequest
 from participant_sdk._options import TransactionOption
 from txcoord.v1 import participant_pb2 as wire
 
 # For each plain `def` method. They start as they are needed.
 _MAX_THREADS = 128
+# Takes any number, as a Decimal argument may be past the range of a float.
+_decode_plain = msgspec.json.Decoder(float_hook=str).decode
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,13 @@ class Method:
 
     def read_arguments(self, arguments_json: str) -> dict[str, Any]:
         try:
-            return msgspec.structs.asdict(self._decode(arguments_json or "{}"))
+            arguments = self._decode(arguments_json or "{}")
+            # The decoder refuses unknown fields only at the top.
+            if arguments_json.count("{") > 1 and (
+                field := _fidelity.unknown_field(_decode_plain(arguments_json), arguments)
+            ):
+                raise msgspec.ValidationError(f"Object contains unknown field `{field}`")
+            return msgspec.structs.asdict(arguments)
         except msgspec.DecodeError as error:
             raise Misfit(f"The arguments do not fit {self._title}: {error}.") from None
 
@@ -79,7 +87,7 @@ class Method:
         if self._is_async:
             result = await self._function(**arguments)
         else:
-            call = partial(contextvars.copy_context().run, self._function, **arguments)
+            call = partial(contextvars.copy_context().run, _call_plain, self._function, arguments)
             result = await asyncio.get_running_loop().run_in_executor(self._threads, call)
             # A plain wrapper around an async function.
             if inspect.isawaitable(result):
@@ -93,6 +101,14 @@ class Method:
                     f"The result of {self._title} does not fit its annotation: {error}."
                 ) from None
         return result_json
+
+
+def _call_plain(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    try:
+        return function(**arguments)
+    except StopIteration as error:
+        # A future cannot carry it, and would never be done.
+        raise RuntimeError("The method raised StopIteration.") from error
 
 
 def _field(parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:

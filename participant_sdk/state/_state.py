@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import msgspec
 
-from participant_sdk import _json
+from participant_sdk import _fidelity, _json
 from participant_sdk._errors import InvalidRequest, StateMismatch
 from participant_sdk.resource import Work
 
@@ -71,15 +71,16 @@ class State(Generic[T]):
             return self._kind()
         value = self._decode(text, key, "stored")
         # Decoding skips unknown fields, which would turn a renamed field into its default.
-        if (again := _encode(value)).decode() != text and (
-            field := _dropped_field(msgspec.json.decode(text), msgspec.json.decode(again))
+        if _encode(value).decode() != text and (
+            field := _fidelity.unknown_field(msgspec.json.decode(text), value)
         ):
             raise self._mismatch(key, "stored", f"it has a field `{field}` that the class lacks")
         return value
 
     def _dump(self, value: T, key: str) -> str:
         text = _json.encode(value, "The state")
-        self._decode(text, key, "new")
+        if change := _fidelity.conversion(value, self._decode(text, key, "new")):
+            raise self._mismatch(key, "new", f"{change}. Annotate it with its exact type")
         return text
 
     def _mismatch(self, key: str, what: str, cause: str) -> StateMismatch:
@@ -165,14 +166,3 @@ def _check_kind(kind: Any) -> None:
         raise TypeError(f"State is a dataclass, msgspec.Struct, dict, list or set, not {name}.")
     if frozen:
         raise TypeError(f"{name} is frozen, but update() changes state in place.")
-
-
-def _dropped_field(stored: Any, kept: Any) -> str | None:
-    pairs: list[tuple[Any, Any]] = []
-    if isinstance(stored, dict) and isinstance(kept, dict):
-        if missing := [name for name in stored if name not in kept]:
-            return str(missing[0])
-        pairs = [(value, kept[name]) for name, value in stored.items()]
-    elif isinstance(stored, list) and isinstance(kept, list):
-        pairs = list(zip(stored, kept, strict=False))
-    return next(filter(None, (_dropped_field(*pair) for pair in pairs)), None)
