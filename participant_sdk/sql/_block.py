@@ -7,7 +7,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Self
 
 from participant_sdk import _loop_thread
-from participant_sdk._errors import AbortReason, TransactionAborted, TransactionEnded
+from participant_sdk._errors import (
+    AbortReason,
+    TransactionAborted,
+    TransactionEnded,
+    TransactionError,
+)
 from participant_sdk.resource import Work
 from participant_sdk.sql import _statements
 from participant_sdk.sql._branch import Branch
@@ -185,6 +190,11 @@ class Block:
         except BaseException:
             self.branch.running.release()
             raise
+
+    def note_failure(self, error: BaseException) -> None:
+        """For a statement that failed before `start`, or after `finish`."""
+        if self.is_open and not isinstance(error, TransactionError):
+            self.branch.failure = self.branch.failure or error
 
     def finish(self, statement: Statement, error: BaseException | None = None) -> None:
         if error is not None:

@@ -22,6 +22,8 @@ _savepoint_numbers = itertools.count(1)
 # The ways in which drivers begin or end a transaction, other than commit() and rollback().
 _TRANSACTION_CONTROL = ("tpc_", "begin", "set_", "transaction", "detach")
 _TRANSACTION_OPTIONS = {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
+# Nothing is known of what is done on the driver's own connection, so the branch will be prepared.
+_UNKNOWN = Statement(writes=True, changes_session=True)
 
 
 def check_options(options: Any) -> str:
@@ -34,8 +36,24 @@ def check_options(options: Any) -> str:
     return ""
 
 
+def doom_for_rollback(block: Block) -> None:
+    block.branch.doom = block.branch.doom or TransactionAborted(
+        AbortReason.REQUESTED,
+        f'rollback() or close() was called at "{block.database.name}" after a write, which '
+        "undoes the whole transaction. To undo a part, use begin_nested().",
+    )
+
+
 class _Ended(TransactionEnded, sqlalchemy.exc.DontWrapMixin):
     """SQLAlchemy wraps any other error from `cursor()` in one of its own."""
+
+
+def _watched(block: Block, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    try:
+        return function(*args, **options)
+    except BaseException as error:
+        block.note_failure(error)
+        raise
 
 
 class BranchConnection(sqlalchemy.Connection):
@@ -46,6 +64,14 @@ class BranchConnection(sqlalchemy.Connection):
         self._gated = GatedConnection(block)
         # A new connection in place of a lost one would be outside the transaction.
         super().__init__(engine, cast(Any, self._gated), _allow_revalidate=False)
+
+    # A statement can also fail before it reaches a cursor, as when a parameter does not fit.
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        return _watched(self.block, super().execute, *args, **options)
+
+    def scalar(self, *args: Any, **options: Any) -> Any:
+        return _watched(self.block, super().scalar, *args, **options)
 
     def execution_options(self, **options: Any) -> sqlalchemy.Connection:
         if refusal := check_options(options):
@@ -119,11 +145,7 @@ class GatedConnection:
             except Exception as error:
                 branch.doom = error
         elif branch.doom is None and not branch.is_over and self._has_changed_anything():
-            branch.doom = TransactionAborted(
-                AbortReason.REQUESTED,
-                f'rollback() or close() was called at "{block.database.name}" after a write, which '
-                "undoes the whole transaction. To undo a part, use begin_nested().",
-            )
+            doom_for_rollback(block)
         self._has_uncommitted = False
 
     def _has_changed_anything(self) -> bool:
@@ -156,8 +178,7 @@ class GatedConnection:
 
     @property
     def driver_connection(self) -> Any:
-        """Nothing is known of what is done with it, so the branch will be prepared."""
-        self.call(Statement(writes=True, changes_session=True), lambda: None)
+        self.call(_UNKNOWN, lambda: None)
         return self._line.pooled.driver_connection
 
     def __getattr__(self, name: str) -> Any:
@@ -165,6 +186,8 @@ class GatedConnection:
             self.refuse(f"{name} cannot be used on a connection in a txcoord transaction.")
         if name in ("execute", "executemany", "query"):
             return self.cursor().__getattribute__(name.replace("query", "execute"))
+        if name == "run_async":
+            return functools.partial(self.call, _UNKNOWN, self._line.pooled.run_async)
         return getattr(self._line.pooled, name)
 
 
@@ -185,10 +208,23 @@ class GatedCursor:
         statement = self._connection._block.read(sql)
         return self._connection.call(statement, method, sql, *args, **options)
 
+    # On MariaDB and MySQL, an error that follows the first result of a procedure or of a string
+    # of statements comes out of these three. SQLAlchemy only logs one from `close`.
+
+    def nextset(self) -> Any:
+        return _watched(self._connection._block, self._cursor.nextset)
+
     def close(self) -> None:
         # After the block, the connection may be another transaction's.
         if not self._is_streaming or self._connection._block.is_open:
-            self._cursor.close()
+            _watched(self._connection._block, self._cursor.close)
+
+    async def _async_soft_close(self) -> None:
+        try:
+            await self._cursor._async_soft_close()
+        except BaseException as error:
+            self._connection._block.note_failure(error)
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -205,6 +241,8 @@ class GatedCursor:
         value = getattr(self._cursor, name)
         if name == "callproc" or (self._is_streaming and name.startswith("fetch")):
             return functools.partial(self._connection.call, CONTINUATION, value)
+        if name == "stream":
+            return lambda sql, *args, **options: self._run(value, sql, args, options)
         if name.startswith("copy"):
             return functools.partial(self._connection.call, Statement(writes=True), value)
         return value

@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
-from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, event
+from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from participant_sdk.sql._block import Block
 from participant_sdk.sql._dbapi import BranchConnection, check_options
 from participant_sdk.sql._resource import SqlResource
+from participant_sdk.sql._session import flush, guarded
 from participant_sdk.sql.dialect import ISOLATION_LEVELS, Dialect
 from participant_sdk.sql.engine_lines import EnginePool
 from participant_sdk.sql.mysql import Mysql
@@ -53,8 +53,7 @@ class SQLAlchemy(SqlResource):
         self._session_options = {"expire_on_commit": False, **(session_options or {})}
         if taken := {"bind", "binds", "twophase"}.intersection(self._session_options):
             raise ValueError(f"session_options cannot have {min(taken)}, which txcoord sets.")
-        self._session_class = sessionmaker(class_=session_class).class_
-        event.listen(self._session_class, "before_attach", _check_session)
+        self._session_class = guarded(session_class)
 
     def connection(self) -> "EitherBlock[Connection, AsyncConnection]":
         """The ambient transaction's Core connection: `async with` if the engine is async."""
@@ -92,7 +91,7 @@ class SQLAlchemy(SqlResource):
             with self._connection() as connection:
                 session = self._session_class(connection, **self._session_options)
                 yield session
-                _flush(session)
+                flush(session)
         finally:
             if session is not None:
                 session.close()
@@ -106,7 +105,7 @@ class SQLAlchemy(SqlResource):
                     connection, sync_session_class=self._session_class, **self._session_options
                 )
                 yield session
-                await session.run_sync(_flush)
+                await session.run_sync(flush)
         finally:
             if session is not None:
                 await session.close()
@@ -136,21 +135,6 @@ class EitherBlock(Generic[S, A]):
 
     async def __aexit__(self, *details: Any) -> None:
         await self._awaiting.__aexit__(*details)
-
-
-def _flush(session: Session) -> None:
-    # After a failed flush, the cause is a better error than the session's complaint about it.
-    _block_of(session).check_branch()
-    session.commit()
-
-
-def _check_session(session: Session, _: object) -> None:
-    """Otherwise an object that is added after the block would be dropped in silence."""
-    _block_of(session).check_open()
-
-
-def _block_of(session: Session) -> Block:
-    return cast(BranchConnection, session.bind).block
 
 
 def _check_engine(engine: Engine) -> None:
