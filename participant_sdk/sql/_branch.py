@@ -50,6 +50,7 @@ class Branch:
         self.wrote = False
         self.may_have_written = False
         self.changed_session = False
+        self.left_state = False
         self.forbids_writes = False
         # On MariaDB and MySQL, how many writes the connection had run before the first read,
         # and before the current read-only block.
@@ -91,6 +92,7 @@ class Branch:
         self.wrote = self.wrote or statement.writes
         self.may_have_written = self.may_have_written or not work.read_only
         self.changed_session = self.changed_session or statement.changes_session
+        self.left_state = self.left_state or statement.leaves_state
 
     def _check_savepoints(self, statement: Statement) -> None:
         inside = savepoints_variable.get()

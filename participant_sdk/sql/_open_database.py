@@ -273,7 +273,7 @@ class OpenDatabase:
                 else:
                     await self.dialect.end(line, branch.gid, was_committed=_was_committed(branch))
                 branch.line = None
-                await line.release(reset=branch.changed_session)
+                await line.release(reset=branch.left_state)
         except Exception:
             return line is not None and branch.line is None
         finally:

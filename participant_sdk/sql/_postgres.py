@@ -11,6 +11,7 @@ from participant_sdk.sql._asyncpg_connection import BlockingConnection, Connecti
 from participant_sdk.sql._block import Block
 from participant_sdk.sql._resource import SqlResource
 from participant_sdk.sql.asyncpg_lines import AsyncpgPool, Driver
+from participant_sdk.sql.dialect import Unfit
 from participant_sdk.sql.postgresql import Postgresql
 from txcoord.database_url import without_password
 
@@ -50,7 +51,7 @@ class Postgres(SqlResource):
         return ConnectionBlock(self._block)
 
     def _new_dialect(self) -> Postgresql:
-        return Postgresql()
+        return Postgresql(resets_settings=True)
 
     def _new_pool(self) -> AsyncpgPool:
         return AsyncpgPool(self._connect, self._pool_size)
@@ -59,11 +60,22 @@ class Postgres(SqlResource):
         driver: Driver = await asyncpg.connect(self._settings.url, **self._connect_options)
         try:
             if self._init is not None:
+                before = await _settings(driver)
                 await self._init(driver)
+                if changed := await _settings(driver) - before:
+                    raise Unfit(
+                        f"init sets {min(changed)[0]}, but each transaction starts with its "
+                        "settings reset. Pass it in server_settings={...} instead."
+                    )
         except BaseException:
             driver.terminate()
             raise
         return driver
+
+
+async def _settings(driver: Driver) -> set[tuple[str, str]]:
+    query = "SELECT name, setting FROM pg_settings UNION ALL SELECT 'role', current_user::text"
+    return {(name, value) for name, value in await driver.fetch(query)}
 
 
 class ConnectionBlock:

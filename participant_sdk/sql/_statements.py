@@ -21,6 +21,8 @@ class Statement(NamedTuple):
     # False does not prove that it only reads.
     writes: bool = False
     changes_session: bool = False
+    # Leaves something on the connection that outlasts the transaction.
+    leaves_state: bool = False
     # Asks for a read-write transaction.
     unlocks: bool = False
     # It begins with ROLLBACK TO, which is all that may follow an error.
@@ -39,7 +41,8 @@ _COMMITS_ON_MYSQL = {
 }
 _WRITES = {"INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "LOAD", "NOTIFY"}
 _AFTER_TARGETS = {"SET", "VALUES", "VALUE", "SELECT", "WITH", "WHERE", "RETURNING", "("}
-_SESSION_FUNCTIONS = re.compile(r"SET_CONFIG|PG_(TRY_)?ADVISORY_LOCK(_SHARED)?").fullmatch
+_AFTER_JOINED_TARGETS = {"UPDATE": {"SET"}, "DELETE": {"WHERE", "RETURNING"}}
+_SESSION_LOCKS = re.compile(r"GET_LOCK|PG_(TRY_)?ADVISORY_LOCK(_SHARED)?").fullmatch
 # These would change how later statements are read, or when they commit.
 _FIXED_SETTINGS = {"AUTOCOMMIT", "PASSWORD", "SQL_MODE", "STANDARD_CONFORMING_STRINGS"}
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
@@ -67,7 +70,9 @@ def _read(sql: str, syntax: Syntax) -> Statement:
         if verb in _WRITES or (not syntax.is_mysql and "PG_NOTIFY" in words):
             targets = _targets(spelled) if syntax.is_mysql else ()
             result = result._replace(writes=True, targets=result.targets.union(targets))
-        if verb in ("SET", "RESET") or any(map(_SESSION_FUNCTIONS, words)):
+        if _leaves_state(words, syntax):
+            result = result._replace(leaves_state=True)
+        if verb in ("SET", "RESET") or "SET_CONFIG" in words:
             unlocks = words[-2:] == ["READ", "WRITE"] or "TRANSACTION_READ_ONLY" in words
             result = result._replace(changes_session=True, unlocks=result.unlocks or unlocks)
     return result
@@ -94,9 +99,28 @@ def _refusal(words: list[str], syntax: Syntax) -> str:
     return ""
 
 
+def _leaves_state(words: list[str], syntax: Syntax) -> bool:
+    verb = words[0]
+    if any(map(_SESSION_LOCKS, words)):
+        return True
+    if syntax.is_mysql:
+        # The only CREATE that may run makes a temporary table.
+        return verb in ("SET", "USE", "CREATE")
+    if verb == "SET":
+        return words[1:2] not in (["LOCAL"], ["TRANSACTION"], ["CONSTRAINTS"])
+    return (
+        verb in ("RESET", "LISTEN")
+        or (verb == "DECLARE" and "HOLD" in words)
+        # Its last argument makes it local.
+        or words.count("SET_CONFIG") > words.count("TRUE")
+    )
+
+
 def _targets(words: list[str]) -> Iterator[str]:
+    # In a join, a subquery may come before a table that is written.
+    ends = _AFTER_JOINED_TARGETS.get(words[0].upper(), _AFTER_TARGETS)
     for word in words[1:]:
-        if word.upper() in _AFTER_TARGETS:
+        if word.upper() in ends:
             return
         if word != "'":
             yield word.strip('"`')
@@ -158,6 +182,8 @@ def _pattern(syntax: Syntax) -> re.Pattern[str]:
             f"(?P<string>{string})",
             quoted('"', syntax.backslash_escapes),
             quoted("`", False),
+            # A user's variable, which is no setting whatever its name.
+            r"(?<!@)@\w+",
         ]
     else:
         dollars = r"(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z)"

@@ -76,7 +76,9 @@ class AsyncpgLine:
         try:
             with contextlib.suppress(Exception):
                 if reset:
-                    await self.driver.execute(f"RESET ROLE;{self.driver.get_reset_query()}")
+                    await self.driver.execute(
+                        f"RESET SESSION AUTHORIZATION;RESET ROLE;{self.driver.get_reset_query()}"
+                    )
                 is_usable = True
         finally:
             self._pool.take_back(self, is_usable=is_usable)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +44,8 @@ class EnginePool:
         if self.dialect.is_async:
             chore = self._loop.create_task(greenlet_spawn(function))
         else:
-            chore = self._loop.run_in_executor(executor, function)
+            # As in a task, the pool's events see the caller's context, such as its tenant.
+            chore = self._loop.run_in_executor(executor, contextvars.copy_context().run, function)
         self._chores.add(chore)
         chore.add_done_callback(self._chores.discard)
         return chore
@@ -146,8 +148,11 @@ class EngineLine:
                 self.pooled.close()
 
     async def release(self, *, reset: bool) -> None:
-        # As in any SQLAlchemy pool, settings stay. Nobody needs to wait for its reset.
-        self._pool.put_away(self.check_in)
+        if reset:
+            # Only a new connection has just what the pool's events set.
+            self.discard()
+        else:
+            self._pool.put_away(self.check_in)
 
     def discard(self) -> None:
         def invalidate() -> None:

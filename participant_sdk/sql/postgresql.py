@@ -80,6 +80,10 @@ _UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 class Postgresql(Dialect):
     name = "postgresql"
 
+    def __init__(self, *, resets_settings: bool = False) -> None:
+        # A function may have changed one unseen. With BEGIN, the reset costs no round trip.
+        self._reset = "RESET ALL;" if resets_settings else ""
+
     async def survey(self, line: Line) -> None:
         [(self.location, schema, conforming, self._role)] = await line.rows(_SURVEY)
         self.syntax = Syntax(is_mysql=False, backslash_escapes=conforming != "on")
@@ -162,7 +166,7 @@ class Postgresql(Dialect):
         # Equal timeouts would fail both sides of a deadlock that nobody can see.
         timeout_ms = max(1, int(lock_timeout_s * random.uniform(750, 1000)))
         await line.run(
-            f"BEGIN{isolation and ' ISOLATION LEVEL '}{isolation};"
+            f"BEGIN{isolation and ' ISOLATION LEVEL '}{isolation};{self._reset}"
             f"SET LOCAL application_name='{gid.label}';SET LOCAL lock_timeout={timeout_ms}"
         )
 

@@ -77,7 +77,8 @@ async def test_a_write_to_a_table_that_cannot_roll_back_is_refused(site, client)
     site.database.query("create table old (i int) engine=MyISAM", "insert into old values (1)")
     db = await site.start()
     qualified = f"delete from {site.database.name}.old"
-    for statement in ("insert into old values (2)", "UPDATE `old` SET i = 2", qualified):
+    joined = "update numbers join (select 1 x) s join old set i = 2"
+    for statement in ("insert into old values (2)", "UPDATE `old` SET i = 2", qualified, joined):
         with pytest.raises(TransactionNotAllowed, match="old uses the engine MyISAM"):
             async with client.transaction():
                 await execute(db, statement)
