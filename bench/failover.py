@@ -126,26 +126,28 @@ async def _until(condition: Callable[[], bool], complaint: str) -> None:
 @json_option
 def takeover(records: int, repeats: int, as_json: bool) -> None:
     """From connecting until ready to serve, on a log with many records and one with a tenth."""
-    times_ms = command.run(_take_over((records // 10, records), repeats))
+    times_ms, faults = command.run(_take_over((records // 10, records), repeats))
     rows = [{"records": size, **_spread(times, "ms")} for size, times in times_ms.items()]
     small, large = (Spread.of(times).median for times in times_ms.values())
-    command.report(rows, [], as_json, large_to_small=round(large / small, 2))
+    command.report(rows, faults, as_json, large_to_small=round(large / small, 2))
 
 
-async def _take_over(sizes: tuple[int, int], repeats: int) -> dict[int, list[float]]:
+async def _take_over(
+    sizes: tuple[int, int], repeats: int
+) -> tuple[dict[int, list[float]], list[str]]:
     times_ms: dict[int, list[float]] = {size: [] for size in sizes}
     quiet = structlog.wrap_logger(structlog.ReturnLogger())
     with PostgresServer() as server:
-        urls = {size: server.create_database().url for size in sizes}
-        for size, url in urls.items():
+        databases = {size: server.create_database() for size in sizes}
+        for size, database in databases.items():
             progress(f"Writing {size:,} records.")
-            await prefill_history(PostgresLog(url), size, bank_names(2))
+            await prefill_history(PostgresLog(database.url), size, bank_names(2))
         server.query("checkpoint")
         gc.freeze()
         for size in sizes * repeats:
             # The last holder's session takes a moment to end.
             while True:
-                engine = Engine(PostgresLog(urls[size]), Settings(), logger=quiet)
+                engine = Engine(PostgresLog(databases[size].url), Settings(), logger=quiet)
                 began_s = time.perf_counter()
                 await engine.start()
                 took_s, is_leading = time.perf_counter() - began_s, engine.is_ready
@@ -154,7 +156,13 @@ async def _take_over(sizes: tuple[int, int], repeats: int) -> dict[int, list[flo
                 if is_leading:
                     break
             times_ms[size].append(took_s * 1000)
-    return times_ms
+        kept = {
+            size: db.value("select count(*) from txcoord_log_decisions")
+            for size, db in databases.items()
+        }
+    return times_ms, [
+        f"a log holds {n:,} records, not {size:,}" for size, n in kept.items() if n != size
+    ]
 
 
 @click.command()

@@ -123,6 +123,28 @@ async def test_a_restored_dump_lacks_its_open_epochs_history_without_being_decla
     assert [epoch.whole for epoch in recovered.epochs] == [False, True]
 
 
+async def test_a_plain_role_with_its_password_in_the_environment_is_enough(
+    postgres, site_at, monkeypatch
+):
+    postgres.query("create role plain login password 'p'", "create schema authorization plain")
+    monkeypatch.setenv("PGPASSWORD", "p")
+    site = site_at(f"postgresql://plain@{postgres.url.partition('@')[2]}")
+    first, second = await site.add_daemon(), await site.add_daemon()
+    assert second.engine.role is Role.STANDBY
+    await site.remove(first)
+    assert await site.leader() is second
+
+
+async def test_a_stranger_with_the_last_leaders_process_id_does_not_hold_the_lease(
+    postgres, log_at
+):
+    log = log_at(postgres.url)
+    await log.open(FIRST, LOG_ID)
+    with postgres.server.connect(postgres.name) as stranger:
+        stranger.execute("update txcoord_log_head set holder_pid = pg_backend_pid()")
+        assert not (await log.watch("token")).is_held
+
+
 async def test_an_epoch_never_goes_on_over_a_new_connection(postgres, log_at):
     log = log_at(postgres.url)
     await log.open(FIRST, LOG_ID)

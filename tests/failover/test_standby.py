@@ -3,6 +3,8 @@
 import asyncio
 import re
 import socket
+from random import Random
+from unittest.mock import AsyncMock
 
 import grpc
 import pytest
@@ -12,7 +14,9 @@ from grpc_status import rpc_status
 from coordinator import bootstrap
 from coordinator.daemon import CannotStart
 from coordinator.engine import Role
+from coordinator.log.shared import Lease
 from coordinator.security import Security
+from coordinator.standby import Standby
 from participant_sdk import Call, Client, CoordinatorUnavailable, Outcome, PermissionDenied
 from tests.failover.site import command, get
 from tests.operating.browser import visit
@@ -139,6 +143,35 @@ async def test_a_standby_asks_for_the_same_tokens_as_the_leader(site):
 async def test_of_daemons_that_start_together_on_an_empty_database_one_leads(site):
     daemons = await asyncio.gather(*(site.add_daemon() for _ in range(4)))
     assert sorted(d.engine.role for d in daemons) == [Role.LEADER, *[Role.STANDBY] * 3]
+
+
+@pytest.mark.parametrize(
+    ("position", "false_starts", "patience_s"), [(5, 3, 4), (0, 0, 4), (0, 2, 16), (0, 99, 64)]
+)
+async def test_a_standby_waits_longer_for_leaders_that_keep_failing_to_recover(
+    position, false_starts, patience_s
+):
+    log, now_s = AsyncMock(), 0
+    log.watch.return_value = Lease("epoch", position, "other", 4, True, false_starts)
+    standby = Standby(log, 1, lambda: now_s)
+    for now_s in (100, 100 + patience_s - 0.1, 100 + patience_s):
+        taken = await standby.take_over_if_free(await standby.look(), Random(0), restored=False)
+        assert (taken is not None) == (now_s == 100 + patience_s)
+
+
+async def test_a_standby_stops_at_once_while_its_database_is_silent(site, monkeypatch):
+    monkeypatch.setattr("coordinator.standby._WATCH_TIMEOUT_S", 600)
+    await site.add_daemon()
+    standby, is_asking = await site.add_daemon(), asyncio.Event()
+
+    async def hang(_):
+        is_asking.set()
+        await asyncio.Event().wait()
+
+    standby.engine.log.watch = hang
+    await is_asking.wait()
+    await site.remove(standby)
+    assert standby.engine.stats.log_failures == 0
 
 
 async def test_a_restore_cannot_be_declared_beside_a_leader(site):

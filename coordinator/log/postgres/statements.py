@@ -8,8 +8,12 @@ _ENTRY = "key, kind, body, expires_ms, alias"
 
 WATCH = f"""
 select log_id, move_id, epoch_id, position, holder, lease_ms, false_starts, synchronous,
-    holder_pid <> pg_backend_pid() and exists (select from pg_stat_get_activity(holder_pid))
-        as is_held,
+    exists (
+        -- Process ids come round again after a restart or a restore.
+        select from pg_stat_activity where pid = holder_pid and pid <> pg_backend_pid()
+            and datname = current_database()
+            and application_name = current_setting('application_name')
+    ) as is_held,
     origin <> '' and (origin, timeline) <> ({_ORIGIN}, {_TIMELINE}) as has_moved,
     (select md5(string_agg(xmin::text, ' ' order by key)) from txcoord_log_entries where kind = $1)
         as digest
