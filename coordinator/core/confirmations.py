@@ -128,6 +128,7 @@ class Confirmations:
         member.load -= 1
         if vanished:
             self.add_heuristic(Heuristic(confirmation.transaction_id, member.name, committed=True))
+            _keep_for_good(confirmation)
         if confirmation.reply is not None and not any(
             (attachment := confirmation.writers[m]) and attachment.hello.shared
             for m in unacknowledged
@@ -151,8 +152,7 @@ class Confirmations:
         return len(awaiting)
 
     def _excuse(self, confirmation: Confirmation, member: Member) -> None:
-        # Kept for good: if the store did return, a pruned commit would pass for an abort.
-        confirmation.retention_s = NEVER_MS / 1000
+        _keep_for_good(confirmation)
         self.acknowledge(confirmation, member, vanished=False)
 
     def heuristics_by_participant(self) -> dict[str, list[str]]:
@@ -247,6 +247,11 @@ class Confirmations:
         if self._forgets:
             for peer, chunk in _drain(self._forgets):
                 messages[peer].append(ToParticipant(forget=Forget(transaction_ids=chunk)))
+
+
+def _keep_for_good(confirmation: Confirmation) -> None:
+    """The store that has the branch may yet return, and a pruned commit would pass for an abort."""
+    confirmation.retention_s = NEVER_MS / 1000
 
 
 def _drain(by_peer: dict[int, list[str]]) -> list[tuple[int, list[str]]]:
