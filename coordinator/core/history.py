@@ -8,7 +8,7 @@ from coordinator.core.effects import Effects
 from coordinator.core.records import Findings, Recovered
 from coordinator.core.settings import GENERATION_BYTES, GENERATION_S
 from txcoord import ids
-from txcoord.failures import Failure
+from txcoord.failures import Failure, reasons
 from txcoord.v1.participant_pb2 import LogMark
 
 _ENTRY_BYTES = 150
@@ -76,6 +76,14 @@ class History:
     def recent_abort(self, transaction_id: str) -> Failure | None:
         entry = self._young.get(transaction_id) or self._old.get(transaction_id)
         return Failure.FromString(entry.partition(b"\0")[2]) if entry else None
+
+    def abort_as_told_to(self, participant: str, transaction_id: str) -> Failure | None:
+        """For late work. An application's error may quote data, so only its owner reads that."""
+        abort = self.recent_abort(transaction_id)
+        is_own = self.identity_of_abort(transaction_id) in ("", participant)
+        if abort and not is_own and abort.reason == reasons.REASON_APPLICATION_ERROR:
+            abort.error_type, abort.message = "", "The transaction has aborted on an error."
+        return abort
 
     def identity_of_abort(self, transaction_id: str) -> str:
         entry = self._young.get(transaction_id) or self._old.get(transaction_id) or b""

@@ -40,10 +40,11 @@ class Outcomes:
                 identity = ending.identity
             else:
                 identity = self.history.identity_of_abort(transaction_id)
-            # A method's late work learns why it is too late, which involves no result.
-            is_work = caller.who.role is Role.PARTICIPANT and caller.kind in _WORK
-            if is_work or caller.who.owns(identity):
+            if caller.who.owns(identity):
                 then(ending)
+            elif caller.who.role is Role.PARTICIPANT and caller.kind in _WORK:
+                # A method's late work learns why it is too late, which involves no result.
+                then(self.history.abort_as_told_to(caller.who.identity, transaction_id) or ending)
             else:
                 self.effects.fail(caller, not_yours(transaction_id).failure)
 

@@ -230,7 +230,8 @@ class Relay:
         transaction = self.transactions.open.get(join.transaction_id)
         if transaction is None or (join.ticket and join.ticket not in (transaction.tickets or ())):
             # A forged ticket must not disturb the transaction that it names.
-            joined.failure.CopyFrom(self._unknown_ticket(join.transaction_id, transaction))
+            name = attachment.member.name
+            joined.failure.CopyFrom(self._unknown_ticket(name, join.transaction_id, transaction))
         elif not join.ticket and not _takes_part(attachment.member.name, transaction):
             # Knowing an id is no invitation.
             joined.failure.CopyFrom(access.not_yours(transaction.id).failure)
@@ -242,12 +243,14 @@ class Relay:
                 joined.failure.CopyFrom(self._doom(transaction, refusal.failure))
         self.effects.messages[attachment.peer].append(attach.ToParticipant(joined=joined))
 
-    def _unknown_ticket(self, transaction_id: str, transaction: Transaction | None) -> Failure:
+    def _unknown_ticket(
+        self, name: str, transaction_id: str, transaction: Transaction | None
+    ) -> Failure:
         if transaction is not None or (
             ids.is_transaction_id(transaction_id) and self.history.may_start(transaction_id)
         ):
             return fail(reasons.REASON_UNKNOWN_TICKET, "Nobody issued this txcoord-context header.")
-        return self.history.recent_abort(transaction_id) or _too_late(transaction_id)
+        return self.history.abort_as_told_to(name, transaction_id) or _too_late(transaction_id)
 
     def _admit(
         self, transaction: Transaction, attachment: Attachment, ticket: str

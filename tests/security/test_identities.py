@@ -95,6 +95,20 @@ async def test_stranger_cannot_read_why_a_transaction_aborted(secured, a, ida):
     assert await ida.outcome(caught.value.transaction_id) is Outcome.ABORTED
 
 
+async def test_late_work_of_a_participant_does_not_read_a_strangers_error(secured, a, ida):
+    with pytest.raises(TransactionAborted, match="a refuses") as caught:
+        await ida.transact([add(1, then_raise=True)])
+    stranger = await secured.start(await secured.counter_of("stranger"))
+    transaction_id = caught.value.transaction_id
+    with pytest.raises(grpc.aio.AioRpcError) as call:
+        request = requests_about(transaction_id)["Call"]
+        await secured.ask(secured.tokens["stranger"], "Coordinator.Call", request)
+    with pytest.raises(TransactionAborted) as join:
+        await stranger._host.join(transaction_id, "")
+    assert call.value.code() == grpc.StatusCode.ABORTED
+    assert "a refuses" not in f"{call.value} {join.value}"
+
+
 async def test_refusal_of_a_request_that_names_a_transaction_is_never_definite(secured):
     transaction_id = secured.core.history.new_id()
     for request, is_definite in (
