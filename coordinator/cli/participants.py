@@ -99,12 +99,13 @@ def _state(participant: wire.ParticipantStatus) -> str:
 @yes_option
 def accept(name: str, address: str, yes: bool) -> None:
     """Let the quarantined store of NAME take work, as it is now."""
-    if quarantine := _find(address, name).quarantine:
-        confirm(
-            f"{quarantine.rpartition(' If that is intended')[0]} The store will take work as it is "
-            "now, and its prepared branches will follow this log.",
-            yes,
-        )
+    if not (quarantine := _find(address, name).quarantine):
+        raise click.ClickException(f'Participant "{safe(name)}" is not quarantined.')
+    confirm(
+        f"{quarantine.rpartition(' If that is intended')[0]} The store will take work as it is "
+        "now, and its prepared branches will follow this log.",
+        yes,
+    )
     ask(address, "AcceptParticipant", wire.AcceptParticipantRequest(name=name))
     click.echo(f'Participant "{safe(name)}" is accepted.')
 
@@ -116,13 +117,14 @@ def accept(name: str, address: str, yes: bool) -> None:
 def retire(name: str, address: str, yes: bool) -> None:
     """Give up on NAME, whose store is gone for good."""
     participant = _find(address, name)
-    if not participant.attachments:
-        confirm(
-            f'"{name}" has yet to apply {counted(participant.unconfirmed, "commit")}. Each such '
-            "commit stays committed everywhere else, and becomes a heuristic outcome. Calls to "
-            "the name will be refused, and a store that returns will be quarantined.",
-            yes,
-        )
+    if participant.attachments:
+        raise click.ClickException(f'A process of "{safe(name)}" is connected. Stop it first.')
+    confirm(
+        f'"{name}" has yet to apply {counted(participant.unconfirmed, "commit")}. Each such '
+        "commit stays committed everywhere else, and becomes a heuristic outcome. Calls to "
+        "the name will be refused, and a store that returns will be quarantined.",
+        yes,
+    )
     response = ask(address, "RetireParticipant", wire.RetireParticipantRequest(name=name))
     click.echo(f'Participant "{safe(name)}" is retired.')
     if response.heuristic:

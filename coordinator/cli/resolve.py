@@ -49,7 +49,7 @@ def abort(transaction_id: str, address: str, yes: bool) -> None:
 @click.command()
 @click.argument("transaction_id", metavar="ID")
 @click.argument("decision", type=click.Choice(["commit", "abort"], case_sensitive=False))
-@click.option("--force", is_flag=True, help="Abort although a participant has applied it.")
+@click.option("--force", is_flag=True, help="Abort although a participant may have applied it.")
 @address_option
 @yes_option
 def resolve(transaction_id: str, decision: str, force: bool, address: str, yes: bool) -> None:
@@ -63,6 +63,12 @@ def resolve(transaction_id: str, decision: str, force: bool, address: str, yes: 
         raise click.ClickException(
             f"It was applied at {safe(applied)}, so an abort would make the data disagree. "
             "Commit it, or pass --force and put that data right by hand."
+        )
+    is_advised = f"txcoord resolve {report.transaction_id} abort" in report.commands
+    if decision == "abort" and not (report.decision or is_advised or force):
+        raise click.ClickException(
+            f"An abort is not known to be safe. {safe(report.advice)} "
+            "If you know that no participant applied it, pass --force."
         )
     prepared = _names(report, "in_doubt")
     confirm(

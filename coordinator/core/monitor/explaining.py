@@ -252,7 +252,7 @@ class _Explanation:
         members = self._core.roster.members.values()
         applied = [m.name for m in members if self._id in m.applied_unlogged]
         prepared = [m.name for m in members if self._id in m.all_in_doubt()]
-        absent = [m.name for m in members if not (m.attachments or m.is_retired)]
+        absent = [m.name for m in members if m.quarantined or not (m.attachments or m.is_retired)]
         self._branches = dict.fromkeys(applied, "applied") | dict.fromkeys(prepared, "in_doubt")
         commit, abort = (f"txcoord resolve {self._id} {word}" for word in ("commit", "abort"))
         state = wire.TRANSACTION_STATE_IN_DOUBT if prepared else wire.TRANSACTION_STATE_UNKNOWN
