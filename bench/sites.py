@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import tempfile
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -13,6 +12,7 @@ import click
 import psutil
 
 from bench.ledger import ACCOUNTS, Ledger
+from bench.load import calm_collector
 from bench.prefill import prefill_accounts, prefill_history
 from bench.repeats import progress
 from coordinator.cli.demo.cluster import (
@@ -206,7 +206,7 @@ async def local_site(
                 site.ledgers[name] = Ledger([_BALANCE] * size)
             await site.start(cluster.banks)
             await site.warm_caches(names[:banks])
-            gc.freeze()
+            calm_collector()
             yield site
 
 
@@ -222,5 +222,5 @@ async def named_site(address: str, banks: int, accounts: int) -> AsyncIterator[S
                 hint = f"Start it with: python -m bench banks FOLDER {name}"
                 raise click.ClickException(f"{error} {hint}") from None
             site.ledgers[name] = Ledger(balances)
-        gc.freeze()
+        calm_collector()
         yield site

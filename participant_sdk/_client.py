@@ -218,6 +218,9 @@ class Client:
                     _json.decode_result(result, call.returns)
                     for result, call in zip(ending, calls, strict=True)
                 ]
+            if ending.reason == reasons.REASON_OVERLOADED:
+                # At once, as refusals come when CPU is scarcest.
+                raise to_error(ending)
             # The last request may still be queued, and must keep its id.
             request = copy.deepcopy(request)
             if ending.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from random import Random
 
+from participant_sdk._admission import Admission
 from participant_sdk._errors import CoordinatorUnavailable, to_error
 from txcoord import forking, ids
 from txcoord.failures import Failure, reasons
@@ -30,6 +31,7 @@ class Session:
         self._pending: dict[int, tuple[asyncio.Future[Reply | None], float]] = {}
         self._number = 0
         self._sweep: asyncio.TimerHandle | None = None
+        self.admission = Admission()
         self.latest = ExchangeResponse()
         self.id_prefix = ""
         self.heard_s = -math.inf
@@ -184,7 +186,10 @@ class Connection:
         self._current = session
 
     async def _refresh(self, session: Session) -> None:
-        if await session.ask(Request(), self.now_s() + _REFRESH_TIMEOUT_S) is None:
+        asked_s = self.now_s()
+        reply = await session.ask(Request(), asked_s + _REFRESH_TIMEOUT_S)
+        # A coordinator that answers earlier requests is only busy, and they would all be lost.
+        if reply is None and (session.ended or session.heard_s <= asked_s):
             session.end("no answer")
             raise LinkClosed(session.ended)
 

@@ -12,6 +12,7 @@ in_doubt = _results.labels("in_doubt")
 _aborted = _results.labels("aborted")
 _client_aborts = Counter("txcoord_client_aborts", "Attempts that aborted.", ["reason"])
 retries = Counter("txcoord_client_retries", "Transactions that were run again.")
+refusals = Counter("txcoord_client_refusals", "Attempts refused as overload, and never sent.")
 for _reason in AbortReason:
     _client_aborts.labels(_reason)
 

@@ -89,21 +89,32 @@ async def _attempt(
         deadline_s = began_s + (options.timeout_s or connection.timeout_s)
         session = await connection.wait(deadline_s, admitted=is_admitted(outer))
         now_s = connection.now_s()
+    is_call = request.HasField("call")
+    route = tuple([c.participant for c in ((request.call,) if is_call else request.transact.calls)])
+    admission = session.admission
+    if (refusal := admission.enter(route, session.latest, now_s)) is not None:
+        _metrics.refusals.inc()
+        return refusal
     timeout_s = options.timeout_s or connection.timeout_s
     left_s = began_s + timeout_s - now_s if options.timeout_s else timeout_s
-    transaction_id = connection.new_id(session)
-    if is_call := request.HasField("call"):
-        request.call.new_transaction_id = transaction_id
-        options.fill(request.call.options, outer, left_s)
-    else:
-        request.transact.transaction_id = transaction_id
-        options.fill(request.transact.options, outer, left_s)
-    reply = await session.ask(request, now_s + left_s + GRACE_S)
+    try:
+        transaction_id = connection.new_id(session)
+        if is_call:
+            request.call.new_transaction_id = transaction_id
+            options.fill(request.call.options, outer, left_s)
+        else:
+            request.transact.transaction_id = transaction_id
+            options.fill(request.transact.options, outer, left_s)
+        reply = await session.ask(request, now_s + left_s + GRACE_S)
+    finally:
+        admission.leave(route)
     if reply is None or reply.HasField("failure"):
         if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
             ending = await _recover(connection, transaction_id, options.operation_id, timeout_s)
         else:
             ending = reply.failure
+            if ending.reason == reasons.REASON_OVERLOADED:
+                admission.note_refusal(route, ending, connection.now_s())
         if isinstance(ending, Failure):
             if is_abort(ending):
                 _metrics.count_abort(to_abort(ending).reason)

@@ -1,7 +1,6 @@
 """The two-PostgreSQL benchmark."""
 
 import contextlib
-import gc
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import click
 
 from bench import command
 from bench.ledger import Ledger
+from bench.load import calm_collector
 from bench.repeats import Plan, Results, progress, ratio, summarize
 from bench.sql import bitronix, contenders
 from bench.sql.contenders import Databases
@@ -72,7 +72,7 @@ async def measure(
             openings = {BITRONIX: bitronix.contender(databases, folder)} | openings
         async with contextlib.AsyncExitStack() as running:
             ready = {name: await running.enter_async_context(o) for name, o in openings.items()}
-            gc.freeze()
+            calm_collector()
             results = await plan.interleave(ready)
         return results, audit(banks, ledgers)
 

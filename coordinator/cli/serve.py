@@ -199,6 +199,8 @@ async def _run_until_signalled(daemon: Daemon, log: str) -> None:
     async with systemd.watchdog(), daemon:
         # Start-up objects live for good, so the collector need not keep visiting them.
         gc.freeze()
+        # Nor each open transaction, three times over, when thousands are.
+        gc.set_threshold(50_000)
         daemon.running.add_done_callback(lambda _: stop.set())
         logger.info("ready", address=daemon.address, http_address=daemon.http_address, log=log)
         if daemon.gate.is_locked_out:

@@ -255,6 +255,9 @@ class Transactions:
         cause = as_abort(failure)
         if failure.reason not in _DUPLICATES:
             self._stats.aborts[cause.reason] += 1
+        # A participant's limit is met only once the transaction is open.
+        if failure.reason == reasons.REASON_OVERLOADED:
+            self._stats.refusals[failure.reason] += 1
         if transaction.parked_on is not None:
             del transaction.parked_on.parked[transaction]
         for invocation in transaction.invocations.values():

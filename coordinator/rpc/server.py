@@ -19,7 +19,7 @@ from coordinator.rpc.clients import Handler, coordinator_handlers, participants_
 from coordinator.rpc.monitor import monitor_handlers
 from coordinator.rpc.operators import operator_handlers
 from coordinator.rpc.sagas import saga_handlers, saga_operator_handlers
-from txcoord.grpc_link import KEEPALIVE_OPTIONS
+from txcoord.grpc_link import TRANSPORT_OPTIONS
 from txcoord.v1 import (
     access_pb2,
     coordinator_pb2,
@@ -30,7 +30,7 @@ from txcoord.v1 import (
 )
 
 _OPTIONS = (
-    *KEEPALIVE_OPTIONS,
+    *TRANSPORT_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
     # By default a second daemon would share the port in silence.

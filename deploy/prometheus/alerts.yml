@@ -114,7 +114,9 @@ groups:
           runbook: docs/runbook.md#txcoordslowstorage
 
       - alert: TxcoordOverloaded
-        expr: sum by (job, instance) (rate(txcoord_refusals_total{reason="overloaded"}[5m])) > 0
+        expr: >-
+          sum by (job, instance) (rate(txcoord_refusals_total{reason="overloaded"}[5m])) > 0
+          or sum by (job, instance) (rate(txcoord_client_refusals_total[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

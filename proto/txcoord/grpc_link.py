@@ -24,15 +24,18 @@ _MAX_PAUSE_S = 0.1
 # In the initial metadata of a stream whose caller has passed the gate.
 ADMITTED = "txcoord-admitted"
 
-# Without these a frozen idle peer is never noticed.
-KEEPALIVE_OPTIONS = (
+TRANSPORT_OPTIONS = (
+    # Batches grow only while a write waits. Left to size its own window, gRPC lets megabytes of
+    # tiny ones queue for a busy reader, who then pays for each and falls further behind.
+    ("grpc.http2.bdp_probe", 0),
+    # Without these a frozen idle peer is never noticed.
     ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 4000),
     ("grpc.http2.ping_timeout_ms", 4000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 _CHANNEL_OPTIONS = (
-    *KEEPALIVE_OPTIONS,
+    *TRANSPORT_OPTIONS,
     # gRPC must never repeat a request by itself, nor be told to by DNS.
     ("grpc.enable_retries", 0),
     ("grpc.service_config_disable_resolution", 1),

@@ -10,7 +10,7 @@ from coordinator.rpc.server import RpcServer
 from tests.contracts.link import LinkContract, replies, requests
 from tests.support.waiting import until
 from txcoord.addresses import split_address
-from txcoord.grpc_link import ADMITTED, GrpcDialer, GrpcLink
+from txcoord.grpc_link import ADMITTED, TRANSPORT_OPTIONS, GrpcDialer, GrpcLink
 from txcoord.limits import BATCH_BYTES
 from txcoord.link import LinkClosed, Stream
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
@@ -39,7 +39,7 @@ async def ends():
             accepted.set_result(link := Served(context))
             await link.closed.wait()
 
-    server = grpc.aio.server()
+    server = grpc.aio.server(options=TRANSPORT_OPTIONS)
     add_CoordinatorServicer_to_server(Servicer(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
@@ -126,3 +126,16 @@ async def test_both_ends_of_an_idle_stream_notice_a_frozen_peer(world):
         with pytest.raises(LinkClosed):
             await link.send(requests(2))
         await link.close()
+
+
+async def test_a_writer_soon_waits_for_a_reader_that_is_behind(ends):
+    """Only then does what queues meanwhile go as one batch."""
+    dialled, _ = ends
+    request = Request()
+    request.get_outcome.operation_id = "x" * 1000
+    for _ in range(1000):
+        sending = asyncio.ensure_future(dialled.send(ExchangeRequest(requests=[request])))
+        if not (await asyncio.wait([sending], timeout=0.3))[0]:
+            sending.cancel()
+            return
+    pytest.fail("A megabyte of small batches went into gRPC's buffers.")

@@ -652,12 +652,17 @@ class ExchangeResponse(google.protobuf.message.Message):
     ID_PREFIX_FIELD_NUMBER: builtins.int
     TRANSACTION_TIMEOUT_MS_FIELD_NUMBER: builtins.int
     PREPARE_TIMEOUT_MS_FIELD_NUMBER: builtins.int
+    MAX_OPEN_FIELD_NUMBER: builtins.int
+    MAX_OPEN_PER_PARTICIPANT_FIELD_NUMBER: builtins.int
     id_prefix: builtins.str
     """Add 20 random lower-case hex digits to make a transaction id. Use it within a second or so."""
     transaction_timeout_ms: builtins.int
     """The coordinator's default."""
     prepare_timeout_ms: builtins.int
     """How long a commit may wait for votes."""
+    max_open: builtins.int
+    """Its limits on open transactions. A client that has this many itself should refuse new ones."""
+    max_open_per_participant: builtins.int
     @property
     def replies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reply]: ...
     def __init__(
@@ -667,7 +672,9 @@ class ExchangeResponse(google.protobuf.message.Message):
         id_prefix: builtins.str = ...,
         transaction_timeout_ms: builtins.int = ...,
         prepare_timeout_ms: builtins.int = ...,
+        max_open: builtins.int = ...,
+        max_open_per_participant: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "prepare_timeout_ms", b"prepare_timeout_ms", "replies", b"replies", "transaction_timeout_ms", b"transaction_timeout_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "max_open", b"max_open", "max_open_per_participant", b"max_open_per_participant", "prepare_timeout_ms", b"prepare_timeout_ms", "replies", b"replies", "transaction_timeout_ms", b"transaction_timeout_ms"]) -> None: ...
 
 global___ExchangeResponse = ExchangeResponse
