@@ -1,5 +1,6 @@
 """Opens the SQLite file of a decision log or a state store: durable, versioned, with one owner."""
 
+import errno
 import logging
 import os
 import sqlite3
@@ -51,6 +52,7 @@ async def open_database(path: Path, format: Format) -> aiosqlite.Connection:
     """Raises Unusable, or sqlite3.Error for a fault that may pass."""
     try:
         _create_privately(path)
+        _check_access(path)
     except OSError as error:
         raise Unusable(f"Cannot write the {format.title} {path}: {error.strerror}.") from None
     try:
@@ -103,6 +105,14 @@ def _create_privately(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _check_access(path: Path) -> None:
+    """SQLite names no cause. Closing a trial descriptor would drop this process's file locks."""
+    if not path.is_file():
+        raise OSError(errno.EISDIR, "Not a file")
+    if not (os.access(path, os.R_OK | os.W_OK) and os.access(path.parent, os.W_OK)):
+        raise OSError(errno.EACCES, "This user may not write to it, or to its folder")
 
 
 def _make_private(path: Path, format: Format) -> None:
