@@ -46,6 +46,8 @@ class Block:
 
     def store_result(self, result: object, returns: Any = Any) -> None:
         """Commits `result` with the operation id, to be replayed to its duplicates."""
+        if self._root is not None and self._root._wants_abort:
+            return
         result_json = _json.encode(result, "The result")
         _json.decode_result(result_json, returns)
         self._result_json = result_json
@@ -128,6 +130,9 @@ class Block:
             self._joined._pending -= 1
             if error is not None:
                 self._joined._doom_by(error)
+            else:
+                # If the root ended first it aborted, and nothing else would say so here.
+                self._joined._check_open()
         elif self._root is not None and error is None:
             committing = _interactive.commit(self._root, self._options, self._result_json)
             await (committing if self._span is None else self._span.end_with(committing))

@@ -9,7 +9,9 @@ from participant_sdk import (
     Call,
     ResourceUnusable,
     TransactionAborted,
+    TransactionEnded,
     _host,
+    current_transaction,
 )
 
 
@@ -56,3 +58,36 @@ async def test_a_plain_method_that_raises_stop_iteration_aborts_at_once(world, c
     await world.start(participant)
     with pytest.raises(TransactionAborted, match="StopIteration"):
         await client.send(Call("a", "first", {"items": []}), timeout=3)
+
+
+async def test_a_joined_block_that_outlives_its_transaction_does_not_end_as_if_committed(
+    world, client
+):
+    await world.start(world.counter("a"))
+
+    async def rows():
+        async with client.transaction():
+            yield 1
+
+    async def consume():
+        generator = rows()
+        await anext(generator)
+        async with client.transaction():
+            await client.call("a", "add", amount=1)
+            await asyncio.create_task(generator.aclose())
+
+    with pytest.raises(TransactionEnded):
+        await asyncio.create_task(consume())
+
+
+async def test_abort_in_run_raises_nothing_whatever_it_returns(client):
+    async def give_up() -> int:
+        current_transaction().abort()
+
+    assert await client.run(give_up, operation_id="order") is None
+
+
+async def test_a_store_whose_file_cannot_be_opened_says_so(world):
+    (world.folder / "a" / "state.sqlite").mkdir(parents=True)
+    with pytest.raises(ResourceUnusable, match="Cannot write the state store"):
+        await world.start(world.counter("a"))
