@@ -4,7 +4,7 @@ PROTOC := .venv-generate/bin/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=.venv-generate/bin/protoc-gen-mypy
 PROTOS := $(wildcard proto/txcoord/v1/*.proto)
 
-.PHONY: demo shop test soak mutants lint bench generate pin clean
+.PHONY: demo shop test soak mutants lint bench targets generate pin clean
 
 demo: .venv/ready
 	$(BIN)/txcoord demo
@@ -36,6 +36,13 @@ lint: .venv/ready .venv-generate/ready
 
 bench: .venv/ready
 	$(BIN)/python -m bench $(ARGS)
+
+# Rewrites the figures in docs/performance.md. ARGS="--bitronix --yardstick SCRIPT" gives them all.
+targets: .venv/ready
+	$(BIN)/python -m bench targets docs/performance $(ARGS)
+	$(BIN)/python -m bench --sync-ms 2 --hop-ms 1 targets docs/performance \
+		--row one-shot --row latency --row postgres $(ARGS)
+	$(BIN)/python -m bench table docs/performance --into docs/performance.md
 
 generate: .venv-generate/ready
 	$(PROTOC) --python_out=proto --grpc_python_out=proto --mypy_out=quiet:proto $(PROTOS)
