@@ -1,6 +1,8 @@
 import os
+import sys
 
 import pytest
+import structlog
 
 from tests.support.world import World
 
@@ -9,6 +11,9 @@ pytest_plugins = ["tests.support.databases"]
 # A developer's own settings must not send a test to their deployment.
 for _name in [name for name in os.environ if name.startswith("TXCOORD_")]:
     del os.environ[_name]
+
+# By default a daemon in this process logs to whatever is stdout, such as a command's JSON output.
+structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
 
 
 @pytest.fixture
