@@ -69,8 +69,11 @@ class Reconciling:
             }
             self._judge_prepared(request, verdicts, response)
             self._judge_applied(request, verdicts, response)
-            if (response.commit or response.abort) and not request.dry_run:
-                detail = f"to commit: {len(response.commit)}, to roll back: {len(response.abort)}"
+            if (response.commit or response.abort or response.heuristic) and not request.dry_run:
+                detail = (
+                    f"to commit: {len(response.commit)}, to roll back: {len(response.abort)}, "
+                    f"heuristic: {len(response.heuristic)}"
+                )
                 self._record(request.store.name, detail)
             self._settle(request, lambda: done(None))
 

@@ -217,6 +217,7 @@ async def test_a_branch_finished_the_other_way_becomes_heuristic(site, client, k
     assert (await recover(site))["db"]["heuristic"] == [ids["a"]]
     await site.world.start_daemon()
     assert (await status(site.world, "db"))["heuristic"] == [ids["a"]]
+    assert "heuristic: 1" in site.world.core.audit.records[-1].detail
 
 
 @on_postgres
