@@ -7,6 +7,7 @@ import click
 from coordinator import bootstrap as inbox
 from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
 from coordinator.cli.serve import serve_options
+from coordinator.cli.text import safe
 from coordinator.core.keyring import id_in
 from txcoord.failures import Refused
 from txcoord.v1 import access_pb2 as wire
@@ -115,7 +116,7 @@ def revoke(token_id: str, address: str) -> None:
     token_id = token_id.strip().lower()
     request = wire.RevokeTokenRequest(id=id_in(token_id) or token_id)
     info = ask(address, "RevokeToken", request, _ACCESS).info
-    click.echo(f'Token {info.id} of {_role(info)} "{info.name}" is revoked.')
+    click.echo(f'Token {info.id} of {_role(info)} "{safe(info.name)}" is revoked.')
 
 
 def _role(info: wire.TokenInfo) -> str:

@@ -17,6 +17,7 @@ from participant_sdk import (
     TransactionInDoubt,
     Unauthenticated,
 )
+from tests.operating.console import cli
 from tests.support.secured import SecuredWorld
 from tests.support.waiting import until
 from txcoord.v1 import access_pb2 as wire
@@ -160,6 +161,12 @@ async def test_bootstrap_file_that_cannot_be_trusted_is_ignored(secured, flaw):
         pytest.skip("Only root can give a file away.")
     assert await secured.code(token, *LIST) == grpc.StatusCode.UNAUTHENTICATED
     assert await secured.code(secured.admin, *LIST) == grpc.StatusCode.OK
+
+
+async def test_revoking_prints_a_name_as_text(secured):
+    token = await secured.token("web\u202e")
+    result = await cli(secured, "token", "revoke", token, token=secured.admin)
+    assert '"web\\u202e" is revoked' in result.stdout
 
 
 async def test_last_admin_token_cannot_be_revoked(secured):
