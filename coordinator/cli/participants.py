@@ -103,7 +103,8 @@ def accept(name: str, address: str, yes: bool) -> None:
         raise click.ClickException(f'Participant "{safe(name)}" is not quarantined.')
     confirm(
         f"{quarantine.rpartition(' If that is intended')[0]} The store will take work as it is "
-        "now, and its prepared branches will follow this log.",
+        "now, and its prepared branches will follow this log. One whose outcome is past its "
+        "retention will be rolled back, even if it had committed.",
         yes,
     )
     ask(address, "AcceptParticipant", wire.AcceptParticipantRequest(name=name))
