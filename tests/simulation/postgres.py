@@ -319,7 +319,7 @@ _STATEMENTS = [
             "SET LOCAL application_name='(.*)'",
             lambda s, name: setattr(s.transaction, "label", name),
         ),
-        ("connect|SET |SAVEPOINT|RELEASE|SELECT set_config", lambda s: None),
+        ("connect|SET |RESET |SAVEPOINT|RELEASE|SELECT set_config", lambda s: None),
         ("SELECT pg_current_xact_id", lambda s: [(bool(s.transaction.writes),)]),
         (
             r"INSERT INTO \S+applied .*, '(.*)'",
