@@ -33,8 +33,10 @@ SELECT pg_current_xact_id_if_assigned() IS NOT NULL OR CASE
         WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock')
     ELSE false END"""
 
+# A login that acts as another role is shown no state or wait event, even of its own sessions.
 _WAITERS = """
-SELECT pid, application_name, CASE WHEN wait_event_type = 'Lock' THEN pg_blocking_pids(pid) END
+SELECT pid, application_name,
+    CASE WHEN wait_event_type = 'Lock' OR state IS NULL THEN pg_blocking_pids(pid) END
 FROM pg_stat_get_activity(NULL) WHERE application_name ^@ 'txc:' OR wait_event_type = 'Lock'"""
 
 # For each waiter: a table, and the prepared transactions in its way, which have no process.
@@ -130,10 +132,16 @@ class Postgresql(Dialect):
 
     async def interrupt(self, line: Line, gid: Gid, notes: Mapping[object, str]) -> None:
         # By label, since a process id is reused, and means nothing behind a pooler.
-        await line.run(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity(NULL) "
-            f"WHERE application_name = '{gid.label}'"
-        )
+        try:
+            # The right to end a session is its login's, not that of the role that it acts as.
+            await line.run(
+                "SET LOCAL ROLE NONE;SELECT pg_terminate_backend(pid) "
+                f"FROM pg_stat_get_activity(NULL) WHERE application_name = '{gid.label}'"
+            )
+        except Exception as error:
+            # Another login's is left to the server, and must not hold up other decisions.
+            if _code(error) != "42501":
+                raise
 
     async def waits(
         self, line: Line, transaction_ids: Collection[str], branches: Mapping[str, Branch]
