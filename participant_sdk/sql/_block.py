@@ -33,6 +33,7 @@ class Block:
     work: Work
     branch: Branch
     line: Line
+    first_serial: int
 
     def __init__(self, database: "OpenDatabase") -> None:
         self.database = database
@@ -69,6 +70,7 @@ class Block:
             await self._leave(error)
             raise
         self.is_open = True
+        self.first_serial = self.branch.serial + 1
         self._become_ambient()
         return self
 
@@ -200,5 +202,5 @@ class Block:
         if error is not None:
             self.branch.failure = self.branch.failure or error
         elif statement.savepoints:
-            self.branch.note_success(statement)
+            self.branch.note_success(statement, self)
         self.branch.running.release()

@@ -13,10 +13,13 @@ from participant_sdk.sql.lines import Line
 
 
 class Savepoint:
-    __slots__ = ("covers_others", "is_open", "name")
+    __slots__ = ("covers_others", "is_open", "maker", "name", "serial")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, maker: object, serial: int) -> None:
         self.name = name
+        # The block and the statement that made it.
+        self.maker = maker
+        self.serial = serial
         # Code outside it has run a statement since, which a rollback would silently undo.
         self.covers_others = False
         self.is_open = True
@@ -101,18 +104,25 @@ class Branch:
             if verb == "ROLLBACK" and index is not None and self._savepoints[index].covers_others:
                 message = (
                     "Rolling back this savepoint would also undo the statements of a parallel "
-                    "task. Give each task its own connection() or session() block."
+                    "task, or what another session flushed. Give each task its own connection() "
+                    "or session() block, and flush an outer session before the savepoint."
                 )
                 self.refuse(TransactionAborted(AbortReason.ORPHAN_CALL, message, retryable=False))
         if not statement.savepoints or statement.writes:
             for savepoint in self._savepoints:
                 savepoint.covers_others = savepoint.covers_others or savepoint not in inside
 
-    def note_success(self, statement: Statement) -> None:
+    def note_flush(self, block: object, first_serial: int) -> None:
+        """A session that is older than a savepoint may flush changes that were made before it."""
+        for savepoint in self._savepoints:
+            if savepoint.maker is not block and savepoint.serial >= first_serial:
+                savepoint.covers_others = True
+
+    def note_success(self, statement: Statement, block: object) -> None:
         for verb, name in statement.savepoints:
             if verb == "SAVEPOINT":
                 inside = [s for s in savepoints_variable.get() if s.is_open]
-                self._savepoints.append(Savepoint(name))
+                self._savepoints.append(Savepoint(name, block, self.serial))
                 savepoints_variable.set((*inside, self._savepoints[-1]))
             elif (index := self._find(name)) is not None:
                 self.drop_savepoints(index + (verb == "ROLLBACK"))

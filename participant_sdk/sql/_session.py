@@ -18,6 +18,7 @@ def guarded(session_class: type[Session]) -> type[Session]:
     subclass = type(session_class.__name__, (session_class,), {"close": close})
     event.listen(subclass, "before_attach", _check_open)
     event.listen(subclass, "after_begin", _check_connection)
+    event.listen(subclass, "before_flush", _on_flush)
     event.listen(subclass, "after_rollback", _on_rollback)
     return subclass
 
@@ -43,6 +44,11 @@ def _check_connection(session: Session, _: object, connection: Connection) -> No
                 "by itself. Give each database its own SQLAlchemy resource and session()."
             )
         )
+
+
+def _on_flush(session: Session, *_: object) -> None:
+    block = _block_of(session)
+    block.branch.note_flush(block, block.first_serial)
 
 
 def _on_rollback(session: Session) -> None:

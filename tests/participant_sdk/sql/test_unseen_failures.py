@@ -118,3 +118,27 @@ async def test_a_session_cannot_be_routed_to_an_engine_or_drop_unflushed_changes
     async with client.transaction():
         await in_session(db, undo_a_part)
     await site.audit(a=0, b=1)
+
+
+@pytest.mark.parametrize("driver", ["asyncmy"])
+async def test_a_savepoint_never_undoes_what_another_session_happened_to_flush(site, client):
+    db = await site.start()
+    with pytest.raises(TransactionAborted, match="another session"):
+        async with client.transaction(), db.session() as outer:
+            outer.add(Number(k="d", n=1))
+            async with db.session() as inner:
+                with contextlib.suppress(KeyError):
+                    async with inner.begin_nested():
+                        await inner.execute(sa.text(add(1)))
+                        await outer.get(Number, "b")
+                        raise KeyError
+    # A session that was opened inside the savepoint is meant to be undone with it.
+    async with client.transaction(), db.session() as outer:
+        with contextlib.suppress(KeyError):
+            async with outer.begin_nested():
+                await outer.execute(sa.text(add(1)))
+                async with db.session() as inner:
+                    inner.add(Number(k="d", n=1))
+                raise KeyError
+    await site.audit(a=0)
+    assert site.database.value("select count(*) from numbers") == 3
