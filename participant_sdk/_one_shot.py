@@ -30,7 +30,7 @@ def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Re
     transact = request.transact
     size_bytes = 0
     for call in calls:
-        size_bytes += fill(transact.calls.add(), call)
+        size_bytes += fill(transact.calls.add(), call, is_bound=operation_id is not None)
         if size_bytes > limits.MAX_VALUE_BYTES:
             raise InvalidRequest("The calls are over the limit of 1 MiB in all.")
     if operation_id is not None:
@@ -40,11 +40,13 @@ def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Re
 
 def call_request(call: Call) -> wire.Request:
     request = wire.Request()
-    fill(request.call, call)
+    fill(request.call, call, is_bound=False)
     return request
 
 
-def fill(message: wire.MethodCall | wire.CallRequest | SagaStep, call: Call) -> int:
+def fill(
+    message: wire.MethodCall | wire.CallRequest | SagaStep, call: Call, *, is_bound: bool = True
+) -> int:
     """Returns about how many bytes it added. An oversized request would end the whole stream."""
     if not isinstance(call, Call):
         raise InvalidRequest(f"Expected a Call, not {type(call).__name__}.")
@@ -62,7 +64,7 @@ def fill(message: wire.MethodCall | wire.CallRequest | SagaStep, call: Call) -> 
                 f"Arguments go by name, in a dict, not {type(arguments).__name__}."
             )
         arguments = dict(arguments)
-    text = _json.encode(arguments, "The arguments")
+    text = (_json.encode_request if is_bound else _json.encode)(arguments, "The arguments")
     message.participant = participant
     message.method = method
     message.arguments_json = text

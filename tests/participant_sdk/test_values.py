@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import msgspec
 import pytest
 
-from participant_sdk import InvalidRequest, StateMismatch
+from participant_sdk import Call, InvalidRequest, StateMismatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +99,20 @@ async def test_a_misspelt_field_inside_an_argument_is_refused(client, orders):
             await client.call("a", "take", **arguments)
     tagged = {key: {"type": "Tagged", "unitPrice": 0}}
     await client.call("a", "take", tagged=tagged, lines=[{}], unique=[Line(1)], anything={"a": {}})
+
+
+async def test_a_set_is_the_same_request_in_whatever_order_it_iterates(client, orders):
+    one, other = {0, 8}, {8, 0}
+    assert list(one) != list(other)
+
+    def calls(numbers):
+        return [Call("a", "take", {"anything": {"z": 1, "a": Order(extra=[numbers])}})]
+
+    [result] = await client.transact(calls(one), operation_id="listed")
+    assert list(result) == ["z", "a"]
+    assert await client.transact(calls(other), operation_id="listed") == [result]
+
+    async def nothing() -> None: ...
+
+    await client.run(nothing, operation_id="run", request=one)
+    await client.run(nothing, operation_id="run", request=other)
