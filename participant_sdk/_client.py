@@ -182,6 +182,10 @@ class Client:
             ending = await _one_shot.attempt(self._connection, request, options, scope)
             if not isinstance(ending, Failure):
                 return _json.decode_result(ending[0], call.returns)
+            if ending.reason == reasons.REASON_INTERRUPTED:
+                # The coordinator keeps no record of a call that runs without a transaction.
+                ending.retryable = False
+                ending.message += " If the method runs without one, it may have had effects."
             if not (ending.reason in NEVER_STARTED and await retries.pause(ending)):
                 raise to_error(ending)
 

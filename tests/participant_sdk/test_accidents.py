@@ -10,9 +10,11 @@ from participant_sdk import (
     ResourceUnusable,
     TransactionAborted,
     TransactionEnded,
+    TransactionOption,
     _host,
     current_transaction,
 )
+from tests.support.waiting import until
 
 
 async def test_a_second_participant_on_one_store_is_refused_and_the_first_goes_on(world, client):
@@ -46,6 +48,25 @@ async def test_stopping_closes_the_store_although_a_method_is_slow_to_end(
     with pytest.raises(TransactionAborted):
         await call
     await world.start(world.counter("a"))
+
+
+async def test_a_lost_reply_from_a_method_with_no_transaction_invites_no_retry(world, client):
+    participant = world.counter("a")
+    has_committed = asyncio.Event()
+
+    @participant.method(TransactionOption.SUPPRESS)
+    async def outside() -> None:
+        await participant.client.call("a", "set", value=1)
+        has_committed.set()
+        await until(call.done)
+
+    await world.start(participant)
+    call = asyncio.create_task(client.call("a", "outside"))
+    await has_committed.wait()
+    client._connection._current.end("the test cut it")
+    with pytest.raises(TransactionAborted, match="may have had effects") as caught:
+        await call
+    assert not caught.value.retryable
 
 
 async def test_a_plain_method_that_raises_stop_iteration_aborts_at_once(world, client):
