@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from participant_sdk import _interactive, _json, _tracing
 from participant_sdk._connection import Connection
-from participant_sdk._context import GRACE_S, Scope, Transaction, scope_variable
+from participant_sdk._context import GRACE_S, Detour, Scope, Transaction, scope_variable
 from participant_sdk._errors import InvalidRequest, TransactionAborted, TransactionError
 from participant_sdk._interactive import Options
 from participant_sdk._options import TransactionOption
@@ -33,6 +33,7 @@ class Block:
         self._token: Token[Scope] | None = None
         self._root: Transaction | None = None
         self._joined: Transaction | None = None
+        self._detour: Detour | None = None
         self._result_json = ""
         self.was_entered = False
         self._may_rerun: bool | None = None
@@ -96,6 +97,9 @@ class Block:
         elif scope.transaction is not None:
             self._joined = scope.transaction
             self._joined._pending += 1
+        elif self._option is TransactionOption.SUPPRESS and not scope.is_detached:
+            self._detour = Detour()
+            scope = scope._replace(detour=self._detour)
         self.was_entered = True
         return scope
 
@@ -126,7 +130,9 @@ class Block:
             abort.external = self._ran_external
 
     async def end(self, error: BaseException | None) -> None:
-        if self._joined is not None:
+        if self._detour is not None:
+            self._detour.is_over = True
+        elif self._joined is not None:
             self._joined._pending -= 1
             if error is not None:
                 self._joined._doom_by(error)

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import math
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from participant_sdk._connection import Connection, Session
@@ -18,6 +19,13 @@ if TYPE_CHECKING:
     from participant_sdk._branches import Branch
 
 
+@dataclass(slots=True)
+class Detour:
+    """A SUPPRESS block. Once it is over, nobody waits for the tasks that it left running."""
+
+    is_over: bool = False
+
+
 class Scope(NamedTuple):
     """Where the running code stands. It is inherited by the tasks that the code starts."""
 
@@ -27,11 +35,16 @@ class Scope(NamedTuple):
     depth: int = 0
     # A transaction that waits for this code without including it.
     parent_id: str = ""
+    detour: Detour | None = None
+
+    @property
+    def is_detached(self) -> bool:
+        return self.detour is not None and self.detour.is_over
 
     def outside(self) -> Scope:
         """The scope of work that leaves the transaction."""
         if self.transaction is None:
-            return Scope(depth=self.depth, parent_id=self.parent_id)
+            return Scope(depth=self.depth, parent_id=self.parent_id, detour=self.detour)
         self.transaction._has_called_out = True
         return Scope(depth=self.depth, parent_id=self.transaction.id)
 
@@ -41,6 +54,7 @@ class Scope(NamedTuple):
             exclusive=self.exclusive,
             depth=self.depth,
             parent_id=self.parent_id,
+            detached=self.is_detached,
         )
 
 

@@ -43,7 +43,14 @@ class Options:
 
     def scope(self, outer: Scope, transaction: Transaction | None) -> Scope:
         outside = outer.outside()
-        return Scope(transaction, self.read_only, self.exclusive, outside.depth, outside.parent_id)
+        return Scope(
+            transaction,
+            self.read_only,
+            self.exclusive,
+            outside.depth,
+            outside.parent_id,
+            outside.detour,
+        )
 
     def fill(self, options: wire.TransactionOptions, outer: Scope, left_s: float) -> None:
         """Touches the message only where a default does not do."""

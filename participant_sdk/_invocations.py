@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Mapping
 from participant_sdk import _tracing
 from participant_sdk._branches import Branch, Branches, Send, Stage, logger
 from participant_sdk._connection import Connection
-from participant_sdk._context import Scope, Transaction, scope_variable
+from participant_sdk._context import Detour, Scope, Transaction, scope_variable
 from participant_sdk._errors import Declined, UnknownMethod, to_failure
 from participant_sdk._methods import Method, Misfit
 from participant_sdk._steps import step_variable
@@ -112,11 +112,12 @@ class Invocations:
         self, invoke: wire.Invoke, transaction: Transaction | None, results: list[str]
     ) -> None:
         read_only = exclusive = False
-        depth, parent_id = 1, ""
+        depth, parent_id, detour = 1, "", None
         if invoke.HasField("context"):
             context = invoke.context
             read_only, exclusive = context.read_only, context.exclusive
             depth, parent_id = context.depth + 1, context.parent_id
+            detour = Detour(is_over=True) if context.detached else None
         size_bytes = 0
         for call in invoke.calls:
             method = self._methods.get(call.method)
@@ -131,6 +132,7 @@ class Invocations:
                     exclusive or method.exclusive,
                     depth,
                     parent_id,
+                    detour,
                 )
             )
             running: Awaitable[str] = method.run(call.arguments_json)

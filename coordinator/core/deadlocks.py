@@ -64,7 +64,8 @@ class Deadlocks:
                 )
         children = list(graph)
         for child in children:
-            if child.context and (parent := undecided.get(child.context.parent_id)):
+            context = child.context
+            if context and not context.detached and (parent := undecided.get(context.parent_id)):
                 if parent not in graph:
                     children.append(parent)
                 graph.setdefault(parent, []).append(Edge(parent, child))

@@ -63,6 +63,7 @@ def narrow(outer: CallContext | None, inner: CallContext) -> CallContext:
         exclusive=outer.exclusive or inner.exclusive,
         depth=max(outer.depth, inner.depth),
         parent_id=outer.parent_id or inner.parent_id,
+        detached=outer.detached if outer.parent_id else inner.detached,
         traceparent=inner.traceparent or outer.traceparent,
     )
 

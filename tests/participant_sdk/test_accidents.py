@@ -81,6 +81,16 @@ async def test_a_plain_method_that_raises_stop_iteration_aborts_at_once(world, c
         await client.send(Call("a", "first", {"items": []}), timeout=3)
 
 
+async def test_a_background_task_waits_for_the_lock_of_the_transaction_that_began_it(world, client):
+    await world.start(world.counter("a"))
+    async with client.transaction():
+        await client.call("a", "add", amount=1)
+        async with client.transaction(TransactionOption.SUPPRESS):
+            background = asyncio.create_task(client.transact([Call("a", "add", {"amount": 1})]))
+        await until(lambda: world.core.deadlocks.reports or background.done())
+    assert await background == [2]
+
+
 async def test_a_joined_block_that_outlives_its_transaction_does_not_end_as_if_committed(
     world, client
 ):

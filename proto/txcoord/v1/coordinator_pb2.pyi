@@ -64,6 +64,7 @@ class CallContext(google.protobuf.message.Message):
     DEPTH_FIELD_NUMBER: builtins.int
     PARENT_ID_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
+    DETACHED_FIELD_NUMBER: builtins.int
     read_only: builtins.bool
     """Writing is an error."""
     exclusive: builtins.bool
@@ -74,6 +75,8 @@ class CallContext(google.protobuf.message.Message):
     """A transaction that waits for this work without being part of it. Used to find deadlocks."""
     traceparent: builtins.str
     """Optional: the W3C `traceparent` of the caller's span, if that is sampled."""
+    detached: builtins.bool
+    """The parent started this work in the background, so it does not wait for it after all."""
     def __init__(
         self,
         *,
@@ -82,8 +85,9 @@ class CallContext(google.protobuf.message.Message):
         depth: builtins.int = ...,
         parent_id: builtins.str = ...,
         traceparent: builtins.str = ...,
+        detached: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["depth", b"depth", "exclusive", b"exclusive", "parent_id", b"parent_id", "read_only", b"read_only", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["depth", b"depth", "detached", b"detached", "exclusive", b"exclusive", "parent_id", b"parent_id", "read_only", b"read_only", "traceparent", b"traceparent"]) -> None: ...
 
 global___CallContext = CallContext
 
