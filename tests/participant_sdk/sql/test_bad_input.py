@@ -102,7 +102,7 @@ async def test_tables_of_another_version_are_left_alone(site, world):
 @only_postgres
 async def test_one_resource_serves_one_participant(site, world, client):
     db = await site.start()
-    with pytest.raises(ResourceUnusable, match='already serves participant "db"'):
+    with pytest.raises(ResourceUnusable, match='"db" already runs on the resource'):
         await world.start(world.participant("other", db))
     await client.call("db", "add", amount=1)
 
