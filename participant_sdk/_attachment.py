@@ -133,6 +133,7 @@ class Attachment:
         # Opened here and now, so that a later abort on this stream finds it.
         branch = self._branches.open(transaction_id, self.send)
         branch.running += 1
+        branch.turn = joined.turn
         if future.done():
             failure = fail(reasons.REASON_ORPHAN_CALL, "A call was cancelled while it joined.")
             self._branches.fail(branch, failure)

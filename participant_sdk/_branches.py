@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -38,7 +38,19 @@ _NEXT = {
 
 
 class Branch:
-    __slots__ = ("calls", "failure", "id", "running", "send", "stage", "tasks")
+    __slots__ = (
+        "calls",
+        "commits",
+        "failure",
+        "id",
+        "leaders",
+        "may_follow",
+        "running",
+        "send",
+        "stage",
+        "tasks",
+        "turn",
+    )
 
     def __init__(self, transaction_id: str, send: Send | None, stage: Stage = Stage.ACTIVE) -> None:
         self.id = transaction_id
@@ -50,6 +62,20 @@ class Branch:
         self.running = 0
         self.tasks: list[asyncio.Task[None]] = []
         self.failure: Failure | None = None
+        self.commits = False
+        self.turn = 0
+        # It is a one-shot that may pass the locks of those with a lower turn (rule 18).
+        self.may_follow = False
+        # Until it votes: the branches that it passed, and whether it used their writes.
+        self.leaders: dict[Branch, bool] | None = None
+
+    def rests_on_undecided(self) -> bool:
+        return any(uses and not b.commits for b, uses in list((self.leaders or {}).items()))
+
+    def name_leaders(self, vote: wire.Vote) -> None:
+        for leader, uses in (self.leaders or {}).items():
+            if not leader.commits:
+                (vote.uses if uses else vote.follows).append(leader.id)
 
     def enter(self, stage: Stage) -> None:
         if stage not in _NEXT[self.stage]:
@@ -88,6 +114,13 @@ class Branches:
             if transaction_id not in self.table:
                 self.table[transaction_id] = Branch(transaction_id, None, Stage.PREPARED)
 
+    def follow(self, branch: Branch, passed: Mapping[str, bool]) -> None:
+        leaders = branch.leaders = branch.leaders or {}
+        for leader_id, uses in passed.items():
+            # One that has left the table is being undone, or was read-only and has committed.
+            leader = self.table.get(leader_id) or Branch(leader_id, None, Stage.FAILED)
+            leaders[leader] = uses or leaders.get(leader, False)
+
     # Aborting
 
     def fail(self, branch: Branch, failure: Failure) -> None:
@@ -99,6 +132,7 @@ class Branches:
     def _vote_no(self, branch: Branch, failure: Failure) -> None:
         if branch.send is not None:
             vote = wire.Vote(transaction_id=branch.id, ballot=wire.BALLOT_NO, failure=failure)
+            branch.name_leaders(vote)
             branch.send(wire.FromParticipant(vote=vote))
 
     def _undo(self, branch: Branch, failure: Failure, *, here: bool) -> None:
@@ -183,6 +217,9 @@ class Branches:
         vote.ballot = wire.BALLOT_PREPARED if wrote else wire.BALLOT_READ_ONLY
         vote.calls = branch.calls
         vote.results_json.extend(results)
+        if branch.leaders:
+            branch.name_leaders(vote)
+            branch.leaders = None
         branch.send(message)
 
     # Committing
@@ -191,6 +228,8 @@ class Branches:
         writers = []
         for transaction_id in transaction_ids:
             branch = self.table.get(transaction_id)
+            if branch is not None:
+                branch.commits = True
             if branch is not None and branch.stage is Stage.READ_ONLY:
                 del self.table[transaction_id]
                 self.spawn(self._rollback(transaction_id))

@@ -159,6 +159,7 @@ class Client:
         if transaction is None:
             return await self._send_outside(call, timeout_s, scope)
         transaction._check_usable()
+        transaction._check_may_call()
         transaction._pending += 1
         try:
             try:

@@ -45,6 +45,7 @@ class Scope(NamedTuple):
         """The scope of work that leaves the transaction."""
         if self.transaction is None:
             return Scope(depth=self.depth, parent_id=self.parent_id, detour=self.detour)
+        self.transaction._check_may_call()
         self.transaction._has_called_out = True
         return Scope(depth=self.depth, parent_id=self.transaction.id)
 
@@ -121,6 +122,7 @@ class Transaction:
     def headers(self) -> dict[str, str]:
         """Headers that let one request join. Call it once for each request, and send each one."""
         self._check_open()
+        self._check_may_call()
         scope = scope_variable.get()
         ticket = ids.new_ticket(self._connection.random)
         request = IssueTicketRequest(
@@ -161,6 +163,14 @@ class Transaction:
         if self._closed or self._failure is not None:
             self._check_open()
             raise self._error()
+
+    def _check_may_call(self) -> None:
+        """Undecided data must not leave the method. Run in two rounds, it gets none (rule 18)."""
+        for branch in list(self._branches.values()):
+            if branch.leaders and branch.rests_on_undecided():
+                message = "A listed method made a nested call after it had used undecided data."
+                self._doom(fail(reasons.REASON_NEEDS_SEPARATE_PREPARE, message))
+                raise self._error()
 
     def _doom(self, failure: Failure) -> None:
         """Keeps the first cause."""

@@ -37,6 +37,8 @@ _STOP_GRACE_S = 5.0
 _TICKET_WAIT_S = 1.0
 _WELCOME_TIMEOUT_S = 10.0
 _MAX_WAITS = 5_000
+# Ids in all, so that Hello fits a message.
+_MAX_DEPENDENCIES = 30_000
 
 # The running participants, by the id() of their resources.
 _users: "WeakValueDictionary[int, ParticipantHost]" = WeakValueDictionary()
@@ -247,8 +249,13 @@ class ParticipantHost:
             log=wire.LogMark(**inventory.log._asdict()),
             shared=self.resource.shared,
             checks=True,
+            rereads=True,
             known_position=self._known_position,
         )
+        room = _MAX_DEPENDENCIES
+        for transaction_id, uses in inventory.uses.items():
+            if (room := room - 1 - len(uses)) >= 0:
+                hello.dependencies.add(transaction_id=transaction_id, uses=uses)
         link = await self._connection.dialer.dial_participant()
         attachment = Attachment(link, self, self.resource, self.branches, self.invocations)
 

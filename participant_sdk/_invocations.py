@@ -34,6 +34,7 @@ class Invocations:
             if branch.stage is not Stage.ACTIVE:
                 return
             branch.running += 1
+            branch.turn, branch.may_follow = invoke.turn, invoke.may_follow
             task = self._loop.create_task(self._run_inside(invoke, branch, send, bound))
             branch.tasks.append(task)
         else:

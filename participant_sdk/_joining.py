@@ -1,6 +1,7 @@
 """Work that reaches a participant by another way than a relayed call."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import ExitStack
 from contextvars import Token
 from typing import TYPE_CHECKING, Any, Self
@@ -74,6 +75,17 @@ class Work:
         self._transaction._pending -= 1
         if error is not None:
             self._transaction._doom_by(error)
+
+    @property
+    def turn(self) -> int:
+        return self._branch.turn
+
+    @property
+    def may_follow(self) -> bool:
+        return self._branch.may_follow
+
+    def follow(self, leaders: Mapping[str, bool]) -> None:
+        self._host.branches.follow(self._branch, leaders)
 
     def check(self) -> None:
         branch = self._branch

@@ -12,7 +12,8 @@ DEFAULT_ATTEMPTS = 5
 _PATIENCE = 6
 _FIRST_DELAY_S = 0.01
 _MAX_DELAY_S = 1.0
-_DEADLOCKS = (reasons.REASON_DEADLOCK, reasons.REASON_LOCK_UPGRADE)
+# Aborts for the sake of, or by the fault of, another transaction.
+_VICTIMS = (reasons.REASON_DEADLOCK, reasons.REASON_LOCK_UPGRADE, reasons.REASON_CASCADE)
 
 _BURST = 100.0
 _REFILL_PER_S = 10.0
@@ -68,8 +69,8 @@ class Retries:
         if not failure.retryable or failure.reason in _FINAL:
             return False
         # An attempt that never started ran nothing, and a victim must win in the end.
-        deadlock = failure.reason in _DEADLOCKS
-        free = failure.reason in NEVER_STARTED or (deadlock and self._attempts is None)
+        is_victim = failure.reason in _VICTIMS
+        free = failure.reason in NEVER_STARTED or (is_victim and self._attempts is None)
         if not free:
             if self._counted >= (self._attempts or DEFAULT_ATTEMPTS):
                 return False

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from participant_sdk._errors import TransactionAborted
@@ -31,6 +31,8 @@ class Inventory:
     prepared: Sequence[str]
     # Transactions that `commit` applied, and that `forget` has not yet named.
     applied: Sequence[str]
+    # Under early release: the transactions whose writes each prepared one used.
+    uses: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 class Resource(Protocol):
@@ -90,6 +92,17 @@ class Work(Protocol):
 
     @property
     def exclusive(self) -> bool: ...
+
+    @property
+    def turn(self) -> int:
+        """Serving the waiters of a lock lowest first makes for fewer deadlocks."""
+
+    @property
+    def may_follow(self) -> bool:
+        """Only for early release. It may pass finished branches of this kind with a lower turn."""
+
+    def follow(self, leaders: Mapping[str, bool]) -> None:
+        """Only for early release. It has passed these, and where True it uses their writes."""
 
     def check(self) -> None:
         """Raises if the branch has aborted. Call it after each wait, before touching anything."""

@@ -51,7 +51,7 @@ class Core:
             settings, effects, history, roster, transactions, clock
         )
         self.outside = outside = OutsideCalls(clock, effects, roster, transactions, lifecycle)
-        self.deadlocks = deadlocks = Deadlocks(transactions, clock)
+        self.deadlocks = deadlocks = Deadlocks(transactions, outside, clock)
         self.recovery = recovery = Recovery(
             settings, effects, history, roster, transactions, confirmations, outside, deadlocks
         )
@@ -93,7 +93,7 @@ class Core:
             "join": relay.on_join,
             "waits": deadlocks.on_waits,
             "checked": sagas.admission.on_checked,
-            "leave": lambda a, _: setattr(a, "leaving", True),
+            "leave": lambda a, _: deadlocks.on_leave(a),
         }
         self._after_write: list[Callable[[], None]] = []
         self._save_clock_s = now_s + CLOCK_SAVE_S
@@ -106,6 +106,7 @@ class Core:
         """Call when `clock.wake_s` has come."""
         self.clock.wake_s = math.inf
         self.transactions.sweep()
+        self.deadlocks.sweep()
         self.outside.sweep()
         self.confirmations.sweep()
         self.history.sweep()
@@ -116,7 +117,12 @@ class Core:
 
     def flush(self) -> None:
         """Call after events, before taking their effects."""
-        self.sagas.runner.flush()
+        while True:
+            self.transactions.flush()
+            self.sagas.runner.flush()
+            if not self.transactions.following.stirred:
+                break
+        self.deadlocks.flush()
         self.confirmations.flush()
 
     # Clients

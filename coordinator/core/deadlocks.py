@@ -1,16 +1,21 @@
 """One graph of who waits for whom, across all participants (rule 17).
 
-Locks are held until the decision, so an edge between two undecided transactions stays true however
-old its report is. A cycle among them is therefore real.
+Whoever waited for a lock goes on waiting until its holder is decided, or else follows that holder
+and cannot be decided before it. So an edge between two transactions that may still commit stays
+true however old its report is, and a cycle among them is real.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from coordinator.core.clock import Clock
 from coordinator.core.contention import Contention
 from coordinator.core.deciding import Transactions
+from coordinator.core.methods import awaited_by
+from coordinator.core.outside import OutsideCalls
 from coordinator.core.roster import Attachment
+from coordinator.core.settings import DEADLOCK_SEARCH_S
 from coordinator.core.transaction import Phase, Transaction
 from txcoord.failures import fail, reasons
 from txcoord.v1.participant_pb2 import Waits
@@ -22,14 +27,19 @@ class Edge(NamedTuple):
     # Empty for a parent that awaits its child.
     lock: str = ""
     upgrade: bool = False
+    # The waiter needs a participant that is stopping, and that waits for the blocker.
+    parked: bool = False
 
 
 class Deadlocks:
-    def __init__(self, transactions: Transactions, clock: Clock) -> None:
+    def __init__(self, transactions: Transactions, outside: OutsideCalls, clock: Clock) -> None:
+        self._outside = outside
         self._clock = clock
         self.contention = Contention()
         self._transactions = transactions
         self.reports: dict[Attachment, Waits] = {}
+        self._leaving: dict[Attachment, None] = {}
+        self._search_s = math.inf
 
     def on_waits(self, attachment: Attachment, report: Waits) -> None:
         if not report.waits:
@@ -38,11 +48,42 @@ class Deadlocks:
         previous = self.reports.get(attachment)
         self.contention.observe(attachment.member.name, report, previous, self._clock.now_s)
         self.reports[attachment] = report
+        self._search()
+
+    def on_leave(self, attachment: Attachment) -> None:
+        attachment.leaving = True
+        self._leaving[attachment] = None
+        self._search_soon()
+
+    def on_detach(self, attachment: Attachment) -> None:
+        self.reports.pop(attachment, None)
+        self._leaving.pop(attachment, None)
+
+    def flush(self) -> None:
+        """A vote can close a cycle too, but there are too many votes to search after each."""
+        following = self._transactions.following
+        if following.has_grown and self.reports:
+            self._search_soon()
+        following.has_grown = False
+
+    def _search_soon(self) -> None:
+        self._search_s = min(self._search_s, self._clock.now_s + DEADLOCK_SEARCH_S)
+        self._clock.wake_at(self._search_s)
+
+    def sweep(self) -> None:
+        if self._clock.is_due(self._search_s):
+            self._search()
+
+    def _search(self) -> None:
+        self._search_s = math.inf
+        # Those that a cascade is about to abort are in no real cycle.
+        self._transactions.flush()
         graph = self._graph()
         cleared: set[Transaction] = set()
         for start in list(graph):
             while cycle := _find_cycle(graph, start, cleared):
                 self._break(cycle)
+                self._transactions.flush()
 
     def _graph(self) -> dict[Transaction, list[Edge]]:
         undecided = self._transactions.open
@@ -51,7 +92,7 @@ class Deadlocks:
             name = attachment.member.name
             for wait in report.waits:
                 waiter = undecided.get(wait.transaction_id)
-                if waiter is None or name not in waiter.branches:
+                if waiter is None or name not in waiter.branches or waiter.refusal:
                     continue
                 lock = f"{wait.key[:256]!r} at {name}"
                 graph.setdefault(waiter, []).extend(
@@ -59,23 +100,59 @@ class Deadlocks:
                     for blocker_id in wait.blockers
                     if (blocker := undecided.get(blocker_id))
                     and blocker is not waiter
+                    and blocker.refusal is None
                     # Several names may share a database, and so its locks.
                     and (name in blocker.branches or attachment.hello.shared)
                 )
-        children = list(graph)
-        for child in children:
-            context = child.context
-            if context and not context.detached and (parent := undecided.get(context.parent_id)):
-                if parent not in graph:
-                    children.append(parent)
-                graph.setdefault(parent, []).append(Edge(parent, child))
+        parked = self._parked()
+        for waiter, _ in parked:
+            graph.setdefault(waiter, [])
+        # Only those who wait, by way of others, for one that is in the graph can be in a cycle.
+        reached = list(graph)
+        for blocker in reached:
+            for edge in self._awaiting(blocker):
+                if edge.waiter not in graph:
+                    reached.append(edge.waiter)
+                graph.setdefault(edge.waiter, []).append(edge)
+        for waiter, name in parked:
+            graph[waiter] += [
+                Edge(waiter, blocker, f'"{name}" to restart', parked=True)
+                for blocker in reached
+                if name in blocker.branches and blocker.refusal is None
+            ]
         return graph
+
+    def _awaiting(self, blocker: Transaction) -> Iterator[Edge]:
+        """Its followers, and its parent."""
+        for follower in blocker.followers or ():
+            yield Edge(follower, blocker, "its turn")
+        if parent := self._transactions.open.get(awaited_by(blocker.context)):
+            yield Edge(parent, blocker)
+
+    def _parked(self) -> list[tuple[Transaction, str]]:
+        """Who holds others up while it waits for a stopping participant, and for which."""
+        members = {a.member for a in self._leaving if a.member.load}
+        if not members:
+            return []
+        # Calls are parked with no word to the graph, so it looks until the participant has gone.
+        self._search_soon()
+        undecided, parked = self._transactions.open, []
+        for transaction in undecided.values():
+            awaited = [c.member for c in transaction.invocations.values() if c in c.member.parked]
+            if transaction.parked_on and awaited_by(transaction.context):
+                awaited.append(transaction.parked_on)
+            parked += [(transaction, m.name) for m in dict.fromkeys(awaited) if m in members]
+        for call in self._outside.open.values():
+            parent = undecided.get(call.parent_id)
+            if parent and call.member in members and call in call.member.parked:
+                parked.append((parent, call.member.name))
+        return parked
 
     def _break(self, cycle: list[Edge]) -> None:
         locks = [edge for edge in cycle if edge.lock]
         # A child that waits for its own parent's lock would only do so again. In any other cycle,
         # aborting a child frees nothing that is waited for.
-        hopeless = len(locks) == 1
+        hopeless = len(locks) == 1 and not locks[0].parked
         candidates = [edge.waiter if hopeless else edge.blocker for edge in locks]
         victim = max(candidates or [cycle[0].waiter], key=lambda transaction: transaction.age)
         start = next(i for i, edge in enumerate(cycle) if edge.waiter is victim)

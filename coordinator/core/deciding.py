@@ -1,4 +1,4 @@
-"""The table of undecided transactions. Every decision is made here (rules 1, 2 and 9)."""
+"""The table of undecided transactions. Every decision is made here (rules 1, 2, 9 and 18)."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +7,7 @@ from coordinator.core.access import unscoped
 from coordinator.core.clock import Clock
 from coordinator.core.confirmations import Confirmations
 from coordinator.core.effects import Effects, ProtocolViolation
+from coordinator.core.following import Following
 from coordinator.core.history import History
 from coordinator.core.methods import narrow
 from coordinator.core.records import Decision
@@ -51,6 +52,8 @@ class Transactions:
         self.draining = False
         # Called when a transaction with an operation id leaves the table.
         self.on_release: Callable[[Transaction], None] = lambda _: None
+        self.rerun_in_two_rounds: Callable[[Transaction], None] = lambda _: None
+        self.following = Following(history, self.open)
 
     # Starting
 
@@ -137,14 +140,25 @@ class Transactions:
     def on_vote(self, attachment: Attachment, vote: wire.Vote) -> None:
         # A late vote needs no answer: every branch is sent the abort.
         transaction = self.open.get(vote.transaction_id)
-        if transaction is None:
+        if transaction is None or transaction.refusal is not None:
             return
         name, ballot = attachment.member.name, vote.ballot
         branch = transaction.branches.get(name)
         if branch is None or branch.attachment is not attachment or branch.ballot:
             raise ProtocolViolation(f"A second vote, or no branch, in {transaction.id}.")
-        if ballot not in (wire.BALLOT_PREPARED, wire.BALLOT_READ_ONLY):
-            self.abort(transaction, reported(vote.failure, name))
+        if vote.uses or vote.follows:
+            self.following.link(transaction, name, vote)
+        is_yes = ballot in (wire.BALLOT_PREPARED, wire.BALLOT_READ_ONLY)
+        if (
+            not is_yes
+            and transaction.one_round
+            and vote.failure.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE
+        ):
+            self.rerun_in_two_rounds(transaction)
+        elif transaction.lost_leader_id:
+            self._cascade(transaction)
+        elif not is_yes:
+            self._refuse(transaction, reported(vote.failure, name))
         elif transaction.phase is not Phase.PREPARING:
             raise ProtocolViolation(f"A vote that nobody asked for, in {transaction.id}.")
         elif vote.calls != branch.calls:
@@ -152,13 +166,13 @@ class Transactions:
             self.abort(transaction, fail(reasons.REASON_ORPHAN_CALL, message))
         elif ballot == wire.BALLOT_PREPARED and (c := transaction.context) and c.read_only:
             message = f'"{name}" wrote in a read-only transaction.'
-            self.abort(transaction, fail(reasons.REASON_READ_ONLY_VIOLATED, message))
+            self._refuse(transaction, fail(reasons.REASON_READ_ONLY_VIOLATED, message))
         elif not transaction.one_round or self.collect(
             transaction, branch.slots, vote.results_json
         ):
             branch.ballot = ballot
             transaction.votes_missing -= 1
-            if not transaction.votes_missing:
+            if not (transaction.votes_missing or transaction.leaders):
                 self._commit(transaction)
 
     def collect(
@@ -175,9 +189,38 @@ class Transactions:
                 self.hold(transaction, len(result))
             limits.check_size(len("".join(results).encode()), "The results")
         except Refused as refusal:
-            self.abort(transaction, refusal.failure)
+            self._refuse(transaction, refusal.failure)
             return False
         return True
+
+    # Following
+
+    def _refuse(self, transaction: Transaction, failure: Failure) -> None:
+        """Aborts for what a branch did. The caller hears of it once the data behind it is real."""
+        if failure.retryable or not transaction.has_followed:
+            self.abort(transaction, failure)
+            return
+        transaction.refusal = failure
+        self._undo(transaction, fail(as_abort(failure).reason, "A branch has failed."))
+        self.following.stirred.append(transaction)
+
+    def _cascade(self, transaction: Transaction) -> None:
+        message = f"It used the writes of {transaction.lost_leader_id}, which then aborted."
+        self.abort(transaction, fail(reasons.REASON_CASCADE, message))
+
+    def flush(self) -> None:
+        """Moves on the followers of those that were decided."""
+        stirred = self.following.stirred
+        while stirred:
+            follower = stirred.popleft()
+            if follower.lost_leader_id:
+                self._cascade(follower)
+            elif follower.phase is not Phase.PREPARING or follower.leaders:
+                continue
+            elif follower.refusal is not None:
+                self._effects.when_durable(partial(self.abort, follower, follower.refusal))
+            elif not follower.votes_missing:
+                self._commit(follower)
 
     # Deciding
 
@@ -198,9 +241,13 @@ class Transactions:
             identity=transaction.identity,
         )
         if not writers and transaction.operation_id is None:
-            # A deposed leader may have read from a participant process that was replaced too.
             transaction.enter(Phase.DECIDING)
-            self._effects.when_leading(partial(self.announce, decision))
+            if transaction.has_followed:
+                self._effects.when_durable(partial(self.announce, decision))
+            else:
+                # A deposed coordinator may have read from a process that was replaced too.
+                self._effects.when_leading(partial(self.announce, decision))
+            self.following.on_commit(transaction)
             return
         if transaction.rider is not None:
             try:
@@ -214,6 +261,8 @@ class Transactions:
         transaction.enter(Phase.DECIDING)
         self._effects.write.decisions.append(decision)
         self._effects.write_is_due = True
+        if transaction.followers:
+            self.following.on_commit(transaction)
 
     def announce(self, decision: Decision) -> None:
         """Tells callers and branches of a commit that is durable, or that changed nothing."""
@@ -271,11 +320,15 @@ class Transactions:
                 self._effects.when_leading(partial(tell_aborted, self._effects, caller, told))
             else:
                 tell_aborted(self._effects, caller, told)
+        self._undo(transaction, cause)
+        self._remove(transaction, cause)
+
+    def _undo(self, transaction: Transaction, cause: Failure) -> None:
+        self.following.on_abort(transaction)
         decide = wire.Decide(transaction_ids=[transaction.id], cause=cause)
         for branch in transaction.branches.values():
             if attachment := branch.attachment.member.route(branch.attachment):
                 self._effects.messages[attachment.peer].append(wire.ToParticipant(decide=decide))
-        self._remove(transaction, cause)
 
     def _remove(self, transaction: Transaction, abort: Failure | None) -> None:
         del self.open[transaction.id]
@@ -318,6 +371,12 @@ class Transactions:
         for invocation in transaction.invocations.values():
             if invocation.attachment is None:
                 return fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, invocation.member.absence())
+        if transaction.has_followed and (transaction.refusal or not transaction.votes_missing):
+            leader = next((leader.id for leader in transaction.leaders or ()), "a leader")
+            message = f"After {waited} it still waited for the decision on {leader}."
+            if transaction.awaits_votes_only:
+                return fail(reasons.REASON_PREPARE_TIMEOUT, message)
+            return fail(reasons.REASON_TRANSACTION_TIMEOUT, message)
         if transaction.awaits_votes_only:
             silent = ", ".join(f'"{n}"' for n, b in transaction.branches.items() if not b.ballot)
             return fail(reasons.REASON_PREPARE_TIMEOUT, f"No vote from {silent} after {waited}.")

@@ -85,6 +85,10 @@ class History:
             abort.error_type, abort.message = "", "The transaction has aborted on an error."
         return abort
 
+    def has_committed(self, transaction_id: str) -> bool:
+        """Lately, that is."""
+        return self._young.get(transaction_id, self._old.get(transaction_id)) == b""
+
     def identity_of_abort(self, transaction_id: str) -> str:
         entry = self._young.get(transaction_id) or self._old.get(transaction_id) or b""
         return entry.partition(b"\0")[0].decode()

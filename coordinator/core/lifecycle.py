@@ -33,6 +33,7 @@ class Lifecycle:
         clock: Clock,
     ) -> None:
         self._settings = settings
+        self._clock = clock
         self._effects = effects
         self._history = history
         self._roster = roster
@@ -43,6 +44,7 @@ class Lifecycle:
             settings, clock, effects, history, transactions, self.rerun_in_two_rounds
         )
         self.invocation_numbers = count(1)
+        transactions.rerun_in_two_rounds = self.rerun_in_two_rounds
 
     def on_begin(self, caller: Caller, request: wire.BeginRequest) -> None:
         digest = None
@@ -212,6 +214,7 @@ class Lifecycle:
                 self._transactions.abort(transaction, refusal.failure)
             return
         transaction.enter(Phase.ACTIVE)
+        transaction.turn = transaction.age
         caller = transaction.waiters.pop()
         reply = wire.Reply(number=caller.number)
         reply.begin.transaction_id = transaction.id
@@ -246,6 +249,7 @@ class Lifecycle:
             self.externals.log_listed(transaction, partial(self._start, transaction, True))
             return
         transaction.results_json = [""] * len(calls)
+        transaction.turn = self._clock.next_age()
         for attachment, own in plan:
             self._invoke(transaction, attachment, own)
         if transaction.one_round:
@@ -261,6 +265,7 @@ class Lifecycle:
         message = ToParticipant()
         invoke = message.invoke
         invoke.transaction_id = transaction.id
+        invoke.turn = transaction.turn
         for slot in slots:
             invoke.calls.append(transaction.listed[slot])
         if transaction.context is not None:
@@ -269,6 +274,7 @@ class Lifecycle:
             invoke.step.CopyFrom(transaction.rider.step)
         if transaction.one_round:
             invoke.prepare = True
+            invoke.may_follow = transaction.may_follow
         else:
             invoke.number = next(self.invocation_numbers)
             transaction.invocations[invoke.number] = Invocation(member, None, attachment)

@@ -77,3 +77,8 @@ def call_reply(caller: Caller, result: wire.Result) -> Reply:
     reply = Reply(number=caller.number)
     reply.call.result_json = result_json
     return reply
+
+
+def awaited_by(context: CallContext | None) -> str:
+    """The id of the transaction that waits for this work, or nothing."""
+    return "" if context is None or context.detached else context.parent_id

@@ -8,6 +8,7 @@ from coordinator.core.audit import UNKNOWN_ACTOR, Actor, Audit
 from coordinator.core.clock import Clock
 from coordinator.core.confirmations import Confirmations
 from coordinator.core.deciding import Transactions
+from coordinator.core.dependencies import leaders_of
 from coordinator.core.effects import Effects
 from coordinator.core.history import History, Verdict
 from coordinator.core.records import NEVER_MS, Decision, Findings
@@ -132,10 +133,14 @@ class Operator:
         if transaction_id in self._resolving:
             raise limits.invalid(f"Transaction {transaction_id} is being resolved.")
         self._resolving.add(transaction_id)
+        leaders = leaders_of(self.roster, transaction_id) if commit else []
 
         def found(findings: Findings) -> None:
             verdict = self.history.verdict(transaction_id, findings)
-            if verdict is Verdict.MISSING:
+            if verdict is Verdict.MISSING and (objection := self._objection(leaders, findings)):
+                self._resolving.discard(transaction_id)
+                done(limits.invalid(f"Transaction {transaction_id} {objection}").failure)
+            elif verdict is Verdict.MISSING:
                 # Kept for good, since a branch may turn up at any later time.
                 decision = Decision(transaction_id, expires_ms=NEVER_MS, committed=commit)
                 self.effects.write.decisions.append(decision)
@@ -159,7 +164,18 @@ class Operator:
                         self.recovery.answer(attachment, transaction_id)
             done(None)
 
-        self.effects.find_transaction(transaction_id, found)
+        self.effects.find_transactions([transaction_id, *leaders], found)
+
+    def _objection(self, leaders: list[str], findings: Findings) -> str:
+        """Why a transaction that used the writes of these cannot commit, or nothing."""
+        in_doubt = {t for member in self.roster.members.values() for t in member.all_in_doubt()}
+        for leader in leaders:
+            verdict = self.history.verdict(leader, findings)
+            if verdict is Verdict.ABORTED:
+                return f"used the writes of {leader}, which has aborted. It can only abort too."
+            if verdict is Verdict.MISSING and leader in in_doubt:
+                return f"used the writes of {leader}, which is in doubt. Resolve that one first."
+        return ""
 
     def clear_heuristic(
         self, transaction_id: str, done: Done, actor: Actor = UNKNOWN_ACTOR

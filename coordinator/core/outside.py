@@ -23,6 +23,8 @@ class OutsideCall:
     size_bytes: int
     # None while it waits for the participant, or for the log.
     attachment: Attachment | None
+    # A transaction that waits for it.
+    parent_id: str
 
 
 @dataclass
@@ -72,7 +74,9 @@ class OutsideCalls:
             again = partial(self._resume, number, request, True)
             self.lifecycle.externals.log_call(context.parent_id, context, again)
             attachment = None
-        entry = self.open[number] = OutsideCall(caller, member, deadline_s, size_bytes, attachment)
+        entry = self.open[number] = OutsideCall(
+            caller, member, deadline_s, size_bytes, attachment, methods.awaited_by(context)
+        )
         self._account(entry, 1)
         self.clock.wake_at(deadline_s)
         if awaits_log:

@@ -29,9 +29,9 @@ class Recovery:
     deadlocks: Deadlocks
 
     def on_hello(self, peer: int, hello: wire.Hello, position: int) -> None:
-        if hello.shared and (reached := self._position_of(hello)) > position:
+        if (hello.shared or hello.rereads) and (reached := self._position_of(hello)) > position:
             # Only a position that was known before the store was read proves an older copy.
-            if not hello.known_position:
+            if not hello.known_position or (position >= hello.known_position and not hello.shared):
                 self.hang_up(peer, "Its position is read again.", reached)
                 return
             if position >= hello.known_position:
@@ -82,7 +82,7 @@ class Recovery:
         if attachment is None:
             return
         self.roster.remove(attachment)
-        self.deadlocks.reports.pop(attachment, None)
+        self.deadlocks.on_detach(attachment)
         self.transactions.abort_branches_on(attachment)
         self.outside.fail_calls_on(attachment)
         self.confirmations.resend(attachment.member)

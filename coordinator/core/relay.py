@@ -99,7 +99,7 @@ class Relay:
                 attachment = None
             else:
                 self._add_call(transaction, attachment)
-                self._send(attachment, number, request, context)
+                self._send(attachment, number, transaction.turn, request, context)
         except Refused as refusal:
             self.effects.fail(caller, self._doom(transaction, refusal.failure))
             return
@@ -110,12 +110,14 @@ class Relay:
         self,
         attachment: Attachment,
         number: int,
+        turn: int,
         request: wire.CallRequest,
         context: wire.CallContext | None,
     ) -> None:
         message = attach.ToParticipant()
         invoke = message.invoke
         invoke.number = number
+        invoke.turn = turn
         invoke.transaction_id = request.transaction_id
         invoke.calls.add(method=request.method, arguments_json=request.arguments_json)
         if context is not None:
@@ -236,6 +238,7 @@ class Relay:
             # Knowing an id is no invitation.
             joined.failure.CopyFrom(access.not_yours(transaction.id).failure)
         else:
+            joined.turn = transaction.turn
             try:
                 if context := self._admit(transaction, attachment, join.ticket):
                     joined.context.CopyFrom(context)

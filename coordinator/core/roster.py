@@ -1,7 +1,7 @@
 """Participants, their attachments, and which store rightly holds each name (rule 15)."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -50,6 +50,8 @@ class Member:
     in_doubt: dict[str, None] = field(default_factory=dict)
     # Commits that it holds evidence of, and whose history the log lacks.
     applied_unlogged: dict[str, None] = field(default_factory=dict)
+    # From its last Hello: whose writes its prepared branches used.
+    dependencies: Sequence[wire.Dependency] = ()
     turn: int = 0
 
     @property
@@ -197,6 +199,7 @@ class Roster:
         attachment.quarantine = ""
         attachment.in_doubt = {}
         member.in_doubt = {}
+        member.dependencies = attachment.hello.dependencies
         member.quarantined = [a for a in member.quarantined if a is not attachment]
         member.attachments.append(attachment)
         self.advance(attachment, attachment.position)

@@ -30,6 +30,8 @@ PRUNE_INTERVAL_S = 1.0
 PRUNE_BATCH = 2_000
 # Timers that fall due within this long of each other fire in one sweep.
 TIMER_SLACK_S = 0.01
+# How soon a deadlock is looked for, after an edge that came with no report of lock waits.
+DEADLOCK_SEARCH_S = 0.01
 
 # Of all unfinished sagas, as the log holds them.
 MAX_SAGA_BYTES = 256 << 20

@@ -8,6 +8,7 @@ from typing import Protocol
 from coordinator.core.access import Principal
 from coordinator.core.effects import BrokenInvariant, Caller
 from coordinator.core.roster import Attachment, Member
+from txcoord.failures import Failure
 from txcoord.v1.coordinator_pb2 import CallContext, MethodCall
 from txcoord.v1.participant_pb2 import StepContext
 
@@ -19,7 +20,7 @@ class Phase(IntEnum):
     ACTIVE = 2
     # Waits for votes.
     PREPARING = 3
-    # Its commit record is on the way to the log. Nothing can abort it now.
+    # Its commit record, or that of a leader, is on the way to the log. Nothing can abort it now.
     DECIDING = 4
     COMMITTED = 5
     ABORTED = 6
@@ -116,6 +117,22 @@ class Transaction:
     # It, or work that it waits for, has called an external method.
     external: bool = False
     rider: Rider | None = None
+    # Its place among the waiters of a lock: its age, or when its listed calls were sent.
+    turn: int = 0
+    # Undecided transactions whose locks it passed, and whether it used their writes.
+    leaders: "dict[Transaction, bool] | None" = None
+    followers: "dict[Transaction, None] | None" = None
+    # It had a leader whose commit was not yet durable.
+    has_followed: bool = False
+    # One whose writes it used, and that aborted.
+    lost_leader_id: str = ""
+    # Why it cannot commit, held back because that rests on its leaders. Its branches are undone.
+    refusal: Failure | None = None
+
+    @property
+    def may_follow(self) -> bool:
+        # A child that followed its own parent would wait for it unseen.
+        return self.one_round and not (self.context and self.context.parent_id)
 
     def enter(self, phase: Phase) -> None:
         if phase not in _NEXT[self.phase]:

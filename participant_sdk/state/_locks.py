@@ -1,10 +1,13 @@
 """Shared and exclusive locks, with fair queues. Pure: no clock, no tasks, no I/O.
 
-Waiters are served in order, with two exceptions. An upgrade goes first, since everyone behind it
-waits for its shared lock anyway. Readers pass a waiting writer until their group is full.
+Waiters are served in order, with three exceptions. An upgrade goes first, since everyone behind it
+waits for its shared lock anyway. Readers pass a waiting writer until their group is full. A writer
+passes waiters with a later turn, or the oldest transaction would meet each of them in a deadlock.
+Readers do not, as those reported to wait for a writer could then be let in with them.
 """
 
 from collections import OrderedDict
+from itertools import takewhile
 
 
 class _Lock:
@@ -26,8 +29,10 @@ class LockTable:
         self.locks: dict[str, _Lock] = {}
         # By owner: the keys that it holds or waits for.
         self.keys: dict[str, dict[str, None]] = {}
+        # Of owners that have had to wait.
+        self._turns: dict[str, int] = {}
 
-    def acquire(self, owner: str, key: str, exclusive: bool) -> bool:
+    def acquire(self, owner: str, key: str, exclusive: bool, turn: int = 0) -> bool:
         """Whether the owner now has the lock. If not, it is queued. Asking again is harmless."""
         keys = self.keys.get(owner)
         if keys is None:
@@ -49,9 +54,18 @@ class LockTable:
             lock.holders[owner] = None
             lock.admitted += 1
             return True
+        self._turns[owner] = turn
+        passed: list[str] = []
+        if exclusive and not holds and owner not in queue:
+            passed += takewhile(
+                lambda waiter: self._turns[waiter] > turn and waiter not in lock.holders,
+                reversed(queue),
+            )
         was_writer = queue.get(owner, False)
         queue[owner] = was_writer or exclusive
         lock.writers += exclusive and not was_writer
+        for waiter in reversed(passed):
+            queue.move_to_end(waiter)
         if holds:
             queue.move_to_end(owner, last=False)
         return False
@@ -66,6 +80,7 @@ class LockTable:
     def release(self, owner: str) -> list[tuple[str, str]]:
         """Frees all that the owner holds or waits for. Returns the (owner, key) pairs granted."""
         granted: list[tuple[str, str]] = []
+        self._turns.pop(owner, None)
         for key in self.keys.pop(owner, ()):
             lock = self.locks[key]
             lock.holders.pop(owner, None)

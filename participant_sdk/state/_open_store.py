@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from participant_sdk._errors import (
     AbortReason,
     InvalidRequest,
-    ResourceUnusable,
     TransactionAborted,
 )
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.state._cache import Cache
+from participant_sdk.state._chains import SEALED
 from participant_sdk.state._journal import Journal
 from participant_sdk.state._waiting import Locks, LockSettings
 from participant_sdk.state.storage import StateStorage, Stored
@@ -27,8 +28,12 @@ _LISTING_WAIT_S = 1.0
 class Prepared(msgspec.Struct, omit_defaults=True):
     """The stored record of a prepared branch. An empty value deletes its key."""
 
+    # Rises among the store's records. The writes to a key apply in this order (rule 18).
+    sequence: int
     writes: dict[str, str]
     reads: list[str] = []
+    # The transactions whose undecided writes it used.
+    uses: list[str] = []
 
 
 _encode = msgspec.json.Encoder().encode
@@ -54,36 +59,43 @@ class OpenStore:
         self._written_bytes: dict[str, int] = {}
         self.prepared: dict[str, dict[str, str]] = {}
         self.applied: dict[str, None] = {}
-        for transaction_id, record in stored.branches.items():
-            self._recover(transaction_id, record)
+        self._uses: dict[str, list[str]] = {}
+        # Told to commit, but behind an earlier write that is still unresolved.
+        self._held: set[str] = set()
+        self._sequence = 0
+        self._recover(stored)
         self.journal = Journal(storage, stored, host)
 
-    def _recover(self, transaction_id: str, record: str | None) -> None:
-        if record is None:
-            self.applied[transaction_id] = None
-            return
-        branch = _decode(record)
-        self.prepared[transaction_id] = branch.writes
-        for key in (*branch.writes, *branch.reads):
-            if not self.locks.table.acquire(transaction_id, key, key in branch.writes):
-                raise ResourceUnusable(f"The store is corrupt: two branches have locked {key!r}.")
+    def _recover(self, stored: Stored) -> None:
+        self.applied = {t: None for t, record in stored.branches.items() if record is None}
+        records = {t: _decode(record) for t, record in stored.branches.items() if record}
+        for transaction_id in sorted(records, key=lambda t: records[t].sequence):
+            branch = records[transaction_id]
+            self._sequence = branch.sequence
+            self.prepared[transaction_id] = branch.writes
+            if branch.uses:
+                self._uses[transaction_id] = branch.uses
+            keys = {key: key in branch.writes for key in (*branch.writes, *branch.reads)}
+            self.locks.chains.add(transaction_id, SEALED, keys, branch.writes)
 
     # Work
 
     def peek(self, work: Work, key: str, exclusive: bool) -> str | None:
         """Asks for the lock, and returns the value if that took no waiting and no disk."""
         owner = work.transaction_id
-        if not self.locks.try_acquire(owner, key, exclusive):
+        if not self.locks.try_acquire(work, key, exclusive):
             return None
         if len(self.locks.table.keys[owner]) > MAX_BRANCH_KEYS:
             raise InvalidRequest(f"Over the limit of {MAX_BRANCH_KEYS:,} keys in one transaction.")
         if (writes := self.writes.get(owner)) and key in writes:
             return writes[key]
+        if key in self.locks.chains.by_key and (value := self.locks.chains.value(key)) is not None:
+            return value
         return self.cache.get(key)
 
     async def fetch(self, work: Work, key: str, exclusive: bool) -> str:
         """The slow path, after `peek`."""
-        if not self.locks.table.acquire(work.transaction_id, key, exclusive):
+        if not self.locks.try_acquire(work, key, exclusive):
             await self.locks.wait(work, key, exclusive)
             if (value := self.peek(work, key, exclusive)) is not None:
                 return value
@@ -122,45 +134,74 @@ class OpenStore:
         await self._storage.read(())
         applied = list(self.applied)
         await self.journal.settled()
-        return Inventory(self._store_id, self.journal.log, list(self.prepared), applied)
+        prepared, uses = list(self.prepared), dict(self._uses)
+        return Inventory(self._store_id, self.journal.log, prepared, applied, uses)
 
     async def prepare(self, transaction_id: str) -> bool:
-        self.locks.unprepared_s.pop(transaction_id, None)
+        """Lets others pass before the record lands, as theirs land with it or after it."""
         writes = self.writes.pop(transaction_id, None)
         if writes is None:
+            self.locks.finish(transaction_id, {})
             return False
         del self._written_bytes[transaction_id]
         keys = self.locks.table.keys[transaction_id]
         reads = [key for key in keys if key not in writes] if len(keys) > len(writes) else []
         self.prepared[transaction_id] = writes
-        self.journal.next.branches[transaction_id] = _encode(Prepared(writes, reads)).decode()
+        self._sequence += 1
+        record = Prepared(self._sequence, writes, reads)
+        if leaders := self.locks.chains.leaders.get(transaction_id):
+            record.uses = self._uses[transaction_id] = [t for t, uses in leaders.items() if uses]
+        self.journal.next.branches[transaction_id] = _encode(record).decode()
+        self.locks.finish(transaction_id, writes)
         await self.journal.flush()
         return True
 
     async def commit(self, transaction_ids: Sequence[str]) -> dict[str, bool]:
         """Frees the locks before the write lands, as whatever uses its values lands after it."""
-        changes = self.journal.next
-        for transaction_id in transaction_ids:
-            writes = self.prepared.pop(transaction_id, None)
-            if writes is None:
+        found = dict.fromkeys(self._apply(transaction_ids), True)
+        found |= {t: t in self.applied for t in transaction_ids if t not in self._held}
+        await self.journal.settled()
+        return found
+
+    def _apply(self, transaction_ids: Iterable[str]) -> list[str]:
+        """Decisions may come in any order. Returns those applied, with any that they held up."""
+        changes, chains = self.journal.next, self.locks.chains
+        queue, applied = deque(transaction_ids), []
+        while queue:
+            transaction_id = queue.popleft()
+            if transaction_id not in self.prepared:
                 continue
-            for key, value in writes.items():
+            if not chains.is_first_writer(transaction_id):
+                self._held.add(transaction_id)
+                continue
+            for key, value in self._end(transaction_id).items():
                 changes.values[key] = value or None
                 self.cache.put(key, value)
             changes.branches[transaction_id] = self.applied[transaction_id] = None
-            self.locks.release(transaction_id)
-            self.journal.flush_soon()
-        found = {t: t in self.applied for t in transaction_ids}
-        await self.journal.settled()
-        return found
+            applied.append(transaction_id)
+            keys = self.locks.release(transaction_id, committed=True)
+            if self._held:
+                queue += self._next_held(keys)
+        return applied
+
+    def _end(self, transaction_id: str) -> dict[str, str]:
+        self._held.discard(transaction_id)
+        self._uses.pop(transaction_id, None)
+        self.journal.flush_soon()
+        return self.prepared.pop(transaction_id)
+
+    def _next_held(self, keys: Iterable[str]) -> list[str]:
+        return [t for t in self.locks.chains.first_writers(keys) if t in self._held]
 
     def rollback(self, transaction_id: str) -> None:
         self.writes.pop(transaction_id, None)
         self._written_bytes.pop(transaction_id, None)
-        if self.prepared.pop(transaction_id, None) is not None:
+        if transaction_id in self.prepared:
+            self._end(transaction_id)
             self.journal.next.ended.append(transaction_id)
-            self.journal.flush_soon()
-        self.locks.release(transaction_id)
+        keys = self.locks.release(transaction_id)
+        if self._held:
+            self._apply(self._next_held(keys))
 
     def forget(self, transaction_ids: Sequence[str]) -> None:
         for transaction_id in transaction_ids:

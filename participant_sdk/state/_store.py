@@ -33,6 +33,7 @@ class StateStore:
         lock_timeout: float = 8.0,
         lock_acquire_timeout: float = 10.0,
         max_lock_group_size: int = 20,
+        early_release: bool = True,
         cache_bytes: int = 48 << 20,
         random: Random | None = None,
     ) -> None:
@@ -45,7 +46,9 @@ class StateStore:
             if not (isinstance(value, int | float) and value > 0):
                 raise ValueError(f"{name} must be a number above 0, not {value!r}.")
         self._storage_for = functools.cache(_storages_at(location))
-        self._lock_settings = LockSettings(lock_timeout, lock_acquire_timeout, max_lock_group_size)
+        self._lock_settings = LockSettings(
+            lock_timeout, lock_acquire_timeout, max_lock_group_size, early_release
+        )
         self._cache_bytes = cache_bytes
         self._random = random or SystemRandom()
         self._host: Host | None = None
@@ -99,6 +102,8 @@ class StateStore:
         return await self._opened().scan()
 
     async def bind(self, log: LogMark) -> None:
+        # A new attachment begins. What an earlier one left may stay in doubt for long.
+        self._opened().locks.seal()
         # Every write stores the host's mark.
         await self._opened().journal.flush()
 

@@ -1,10 +1,12 @@
 """Waiting for locks: wake-ups, the two lock timeouts, and reports for deadlock detection."""
 
 import asyncio
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from participant_sdk._errors import AbortReason, TransactionAborted
 from participant_sdk.resource import Host, Wait, Work
+from participant_sdk.state._chains import Chains
 from participant_sdk.state._locks import LockTable
 
 # Most waits are shorter than this, and cost no report.
@@ -19,6 +21,7 @@ class LockSettings:
     lock_timeout_s: float
     lock_acquire_timeout_s: float
     max_lock_group_size: int
+    early_release: bool
 
 
 class Locks:
@@ -27,18 +30,35 @@ class Locks:
         self._host = host
         self._loop = asyncio.get_running_loop()
         self.table = LockTable(settings.max_lock_group_size)
-        # When each unprepared owner first asked for a lock.
-        self.unprepared_s: dict[str, float] = {}
+        self.chains = Chains()
+        # When each unprepared owner first asked for a lock, and its turn if it may follow, or 0.
+        self._unprepared: dict[str, tuple[float, int]] = {}
+        # One-shots that have done their work, with their turns and writes. They move to the chains
+        # only once someone is in conflict with them, which most never see.
+        self._finished: dict[str, tuple[int, Mapping[str, str]]] = {}
         # By owner and key: when the wait began, and what wakes it.
         self.waits: dict[str, dict[str, tuple[float, asyncio.Event]]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._check_s = 0.0
         self._reported: list[Wait] = []
 
-    def try_acquire(self, owner: str, key: str, exclusive: bool) -> bool:
-        if owner not in self.unprepared_s:
-            self.unprepared_s[owner] = self._loop.time()
-        return self.table.acquire(owner, key, exclusive)
+    def try_acquire(self, work: Work, key: str, exclusive: bool) -> bool:
+        """Whether the work may now use the key. Asking again is harmless."""
+        owner = work.transaction_id
+        if owner not in self._unprepared:
+            turn = work.turn if work.may_follow and self._settings.early_release else 0
+            self._unprepared[owner] = self._loop.time(), turn
+        if (lock := self.table.locks.get(key)) and (exclusive or lock.exclusive):
+            for holder in [holder for holder in lock.holders if holder in self._finished]:
+                self._release_early(holder)
+        if not self.table.acquire(owner, key, exclusive, work.turn):
+            return False
+        if key not in self.chains.by_key:
+            return True
+        leaders = self.chains.try_pass(owner, self._unprepared[owner][1], key, exclusive)
+        if leaders:
+            work.follow(leaders)
+        return leaders is not None
 
     async def wait(self, work: Work, key: str, exclusive: bool) -> None:
         """After `try_acquire` has failed."""
@@ -50,18 +70,59 @@ class Locks:
                 self._check_soon()
                 await granted.wait()
                 work.check()
-                if self.table.acquire(owner, key, exclusive):
+                if self.try_acquire(work, key, exclusive):
                     return
         finally:
             self._host.metrics.lock_wait_s.observe(self._loop.time() - began_s)
 
-    def release(self, owner: str) -> None:
-        self.unprepared_s.pop(owner, None)
+    def finish(self, owner: str, writes: Mapping[str, str]) -> None:
+        """The owner has done its work, and asks for no more locks."""
+        _, turn = self._unprepared.pop(owner, (0, 0))
+        if not turn:
+            return
+        self._finished[owner] = turn, writes
+        if owner in self.chains.leaders or (
+            self.waits and any(self.table.locks[key].queue for key in self.table.keys[owner])
+        ):
+            self._release_early(owner)
+
+    def _release_early(self, owner: str) -> None:
+        turn, writes = self._finished.pop(owner)
+        locks = self.table.locks
+        keys = {key: locks[key].exclusive for key in self.table.keys[owner]}
+        self.chains.add(owner, turn, keys, writes)
+        self._wake(self.table.release(owner))
+
+    def seal(self) -> None:
+        """Nobody passes those that have finished so far."""
+        self._finished.clear()
+        self.chains.seal()
+
+    def release(self, owner: str, committed: bool = False) -> Iterable[str]:
+        """Returns the keys whose chains it has left."""
+        self._unprepared.pop(owner, None)
+        self._finished.pop(owner, None)
         if self.waits:
             for _, event in self.waits.pop(owner, {}).values():
                 event.set()
-        for waiter, key in self.table.release(owner):
-            waits = self.waits[waiter]
+        if granted := self.table.release(owner):
+            self._wake(granted)
+        if not (self.chains.released or self.chains.leaders):
+            return ()
+        for user in () if committed else self.chains.doom(owner):
+            message = f"It used the writes of {owner}, which then aborted."
+            self._abort(user, AbortReason.CASCADE, message)
+        keys = self.chains.remove(owner, committed)
+        for key in keys if self.waits else ():
+            if lock := self.table.locks.get(key):
+                self._wake([(holder, key) for holder in lock.holders])
+        return keys
+
+    def _wake(self, waiters: Iterable[tuple[str, str]]) -> None:
+        for waiter, key in waiters:
+            waits = self.waits.get(waiter)
+            if waits is None or key not in waits:
+                continue
             waits.pop(key)[1].set()
             if not waits:
                 del self.waits[waiter]
@@ -92,8 +153,7 @@ class Locks:
                     message = f"Waited {now_s - began_s:.1f} s for {self._name(key)}."
                     self._abort(owner, AbortReason.LOCK_ACQUIRE_TIMEOUT, message)
                 elif now_s - began_s >= _REPORT_AFTER_S:
-                    upgrade = owner in self.table.locks[key].holders
-                    report.append(Wait(owner, self.table.blockers(owner, key), key, upgrade))
+                    report.append(self._describe(owner, key))
                 else:
                     has_young = True
         for key in contended:
@@ -106,13 +166,21 @@ class Locks:
         elif self.waits:
             self._schedule(_MAX_CHECK_S + _CHECK_PER_WAIT_S * len(self.waits))
 
+    def _describe(self, owner: str, key: str) -> Wait:
+        lock = self.table.locks[key]
+        if lock.queue and owner in lock.queue:
+            return Wait(owner, self.table.blockers(owner, key), key, owner in lock.holders)
+        return Wait(owner, self.chains.blockers(key, lock.exclusive), key)
+
     def _expire_holders(self, key: str, cutoff_s: float) -> None:
         lock = self.table.locks[key]
         for holder in lock.holders:
+            began_s, _ = self._unprepared.get(holder, (cutoff_s + 1, 0))
+            # One that waits for the key's chain is only the first in line.
+            if key in self.waits.get(holder, ()) and holder not in (lock.queue or ()):
+                continue
             # A holder whose own upgrade is the only waiter blocks nobody.
-            if self.unprepared_s.get(holder, cutoff_s + 1) <= cutoff_s and any(
-                waiter != holder for waiter in lock.queue or ()
-            ):
+            if began_s <= cutoff_s and any(waiter != holder for waiter in lock.queue or ()):
                 message = (
                     f"Held {self._name(key)} past the lock_timeout of "
                     f"{self._settings.lock_timeout_s:g} s, while another transaction waited."

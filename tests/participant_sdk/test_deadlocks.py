@@ -107,3 +107,39 @@ async def test_a_long_wait_without_a_cycle_aborts_nobody(world, client, pair):
         waiter = asyncio.create_task(other.call("a", "get"), context=contextvars.Context())
         await until(lambda: world.core.deadlocks.reports)
     assert await waiter == 1
+
+
+@pytest.mark.parametrize("parked", ["add", "set"], ids=["a joining call", "a child"])
+async def test_a_cycle_through_a_stopping_participant_is_broken_at_once(
+    world, client, pair, parked, monkeypatch
+):
+    monkeypatch.setattr("participant_sdk._host._STOP_GRACE_S", 3600)
+    both_hold, is_leaving = asyncio.Barrier(3), asyncio.Event()
+
+    async def holds_a():
+        async with client.transaction():
+            await client.call("a", "add", amount=1)
+            await both_hold.wait()
+            await client.call("b", "add", amount=1)
+
+    async def holds_b():
+        async with client.transaction():
+            await client.call("b", "add", amount=1)
+            await both_hold.wait()
+            await is_leaving.wait()
+            if parked == "add":
+                await client.call("a", "add", key="other", amount=1)
+            else:
+                async with client.transaction(option=TransactionOption.CREATE):
+                    await client.call("a", "set", key="other", value=1)
+
+    old, young = asyncio.create_task(holds_a()), asyncio.create_task(holds_b())
+    await both_hold.wait()
+    stopping = asyncio.create_task(world.stop(pair[0]))
+    await until(lambda: world.core.roster.members["a"].pick() is None)
+    is_leaving.set()
+    await asyncio.gather(old, stopping)
+    await world.start(pair[0])
+    with pytest.raises(TransactionAborted, match='"a" to restart') as caught:
+        await young
+    assert (caught.value.reason, caught.value.retryable) == (AbortReason.DEADLOCK, True)

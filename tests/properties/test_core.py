@@ -130,3 +130,16 @@ async def test_made_up_evidence_cannot_grow_the_heuristic_table_without_bound(tm
         await settle(rig, lambda: None)
         forgotten = [t for message in rig.inboxes[1] for t in message.forget.transaction_ids]
         assert len(rig.core.confirmations.heuristics) == len(forgotten) == MAX_HEURISTICS
+
+
+async def test_a_hello_that_a_newer_stream_overtook_raises_no_alarm(tmp_path):
+    async with Rig(tmp_path) as rig:
+        rig.send(1, hello("bank", rereads=True), position=8)
+        rig.send(2, hello("bank", rereads=True), position=3)
+        rig.send(3, hello("bank", rereads=True, known_position=3), position=3)
+        assert rig.hung_up == {2, 3}
+        assert not rig.core.operator.gauges().quarantined
+        # An older copy stays behind when it reads its position again.
+        known = rig.inboxes[2].pop().goodbye.position
+        rig.send(4, hello("bank", rereads=True, known_position=known), position=3)
+        assert rig.inboxes[4].pop().HasField("quarantine")

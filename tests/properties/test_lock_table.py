@@ -11,6 +11,7 @@ from participant_sdk.state._locks import LockTable
 from tests.properties import examples
 
 OWNERS = "ABCDEF"
+TURNS = dict(zip(OWNERS, (1, 2, 3, 3, 4, 5), strict=True))
 # An owner, a key or None to release, and whether it wants exclusive access.
 STEPS = [
     (owner, key, exclusive)
@@ -30,10 +31,19 @@ class NaiveLock:
     def ask(self, owner, exclusive):
         if owner in self.holders and self.holders[owner] >= exclusive:
             return
+        line = list(self.queue)
         self.queue[owner] = self.queue.get(owner, False) or exclusive
+        if exclusive and owner not in line:
+            place = len(line)
+            while place and self._yields_to(line[place - 1], owner):
+                place -= 1
+            self.queue = {o: self.queue[o] for o in (*line[:place], owner, *line[place:])}
         if owner in self.holders:
             self.queue = {owner: True} | self.queue
         self._settle()
+
+    def _yields_to(self, waiter, writer):
+        return TURNS[waiter] > TURNS[writer] and waiter not in self.holders
 
     def release(self, owner):
         self.holders.pop(owner, None)
@@ -67,7 +77,9 @@ def waits(table):
 
 def play(table, step):
     owner, key, exclusive = step
-    return table.release(owner) if key is None else table.acquire(owner, key, exclusive)
+    return (
+        table.release(owner) if key is None else table.acquire(owner, key, exclusive, TURNS[owner])
+    )
 
 
 @examples(200)
@@ -137,3 +149,11 @@ def test_a_waiting_writer_gets_its_turn_after_one_group_of_readers(group_size):
     assert admitted == list(range(group_size))
     assert [grant for n in admitted for grant in table.release(f"reader {n}")] == [("writer", "x")]
     assert len(table.release("writer")) == 50 - group_size
+
+
+def test_waiting_writers_are_served_oldest_first():
+    table = LockTable(20)
+    for turn in (9, 4, 2, 3, 1):
+        table.acquire(f"writer {turn}", "x", True, turn)
+    served = [table.release(f"writer {turn}") for turn in (9, 1, 2, 3)]
+    assert served == [[(f"writer {turn}", "x")] for turn in (1, 2, 3, 4)]

@@ -158,12 +158,14 @@ class Cluster:
 
     # Participants
 
-    def add_state_participant(self, name):
+    def add_state_participant(self, name, **settings):
         disk = Disk(self.world, f"{name} store", StoreData())
 
         def new_store(process):
             random = self.world.new_random()
-            return StateStore(SimulatedStorage(disk), random=random, **self.store_settings)
+            return StateStore(
+                SimulatedStorage(disk), random=random, **self.store_settings | settings
+            )
 
         return self.add_participant(name, new_store, disk)
 

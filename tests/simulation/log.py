@@ -58,6 +58,8 @@ class SimulatedLog:
                 list(data.heuristics),
                 [e for _, e in sorted(data.entries.items()) if e.expires_ms is None],
             )
+            # A log promises no order.
+            self._world.random.shuffle(recovered.unconfirmed)
             self._world.note(disk, "begins epoch {} for {}", epoch_id, process)
             self._world.emit("log opened", disk, recovered)
             return owner, recovered

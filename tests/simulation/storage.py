@@ -33,7 +33,9 @@ class SimulatedStorage:
         def take_over():
             owner, data = disk.take_over(process), disk.data
             data.store_id = data.store_id or new_store_id
-            stored = Stored(data.store_id, data.position, data.log, dict(data.branches))
+            # A storage promises no order.
+            branches = self._world.random.sample(list(data.branches.items()), len(data.branches))
+            stored = Stored(data.store_id, data.position, data.log, dict(branches))
             self._world.note(disk, "is opened by {}: {}", process, stored)
             self._world.emit("store opened", disk, stored)
             return owner, stored

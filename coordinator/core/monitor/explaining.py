@@ -6,6 +6,7 @@ from itertools import islice
 from coordinator.core.access import Principal, Role, scoped, unscoped
 from coordinator.core.confirmations import Confirmation
 from coordinator.core.core import Core
+from coordinator.core.dependencies import applied_follower
 from coordinator.core.history import Verdict
 from coordinator.core.monitor.listing import awaited, state_of_commit, state_of_open
 from coordinator.core.monitor.status import counted, retire_command
@@ -168,6 +169,8 @@ class _Explanation:
                     holders = ", ".join(b[:64] for b in wait.blockers[:_MAX_NAMED])
                     lock = f'the lock on {wait.key[:256]!r} at "{attachment.member.name}"'
                     yield f"{lock}, behind {holders}" if holders else lock
+        for leader in transaction.leaders or ():
+            yield f"the decision on {leader.id}, which it follows"
         for child in self._core.transactions.open.values():
             if child.context and child.context.parent_id == self._id:
                 yield f"its child {child.id}"
@@ -260,6 +263,9 @@ class _Explanation:
             self._report.waits.append("an operator's decision")
         if applied:
             self._conclude(state, f"{_names(applied)} applied it, so it had committed.", commit)
+        elif follower := applied_follower(self._core.roster, self._id):
+            advice = f"{follower} rests on its writes and was applied, so it had committed."
+            self._conclude(state, advice, commit)
         elif not prepared:
             self._conclude(state, "This log lacks its history, and no participant reports it.")
         elif absent:

@@ -167,6 +167,12 @@ class Runner:
                 self._nesting.clear()
             self._nesting.add((call.participant, call.method))
             self.proceed(saga)
+        elif failure.reason == reasons.REASON_CASCADE and not (
+            failure.external or attempt.options.age
+        ):
+            # Another transaction's failure. Unless it repeats, it earns no back-off.
+            self._ages[saga] = failure.age
+            self.proceed(saga)
         else:
             self._on_failure(attempt, failure)
         for interruption in attempt.interruptions:

@@ -142,6 +142,29 @@ class LogMark(google.protobuf.message.Message):
 global___LogMark = LogMark
 
 @typing.final
+class Dependency(google.protobuf.message.Message):
+    """A prepared branch whose writes rest on those of others."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    USES_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    @property
+    def uses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in its `Vote`."""
+
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+        uses: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["transaction_id", b"transaction_id", "uses", b"uses"]) -> None: ...
+
+global___Dependency = Dependency
+
+@typing.final
 class Hello(google.protobuf.message.Message):
     """The first message. Rebuild prepared branches and their locks before sending it."""
 
@@ -155,6 +178,8 @@ class Hello(google.protobuf.message.Message):
     SHARED_FIELD_NUMBER: builtins.int
     CHECKS_FIELD_NUMBER: builtins.int
     KNOWN_POSITION_FIELD_NUMBER: builtins.int
+    DEPENDENCIES_FIELD_NUMBER: builtins.int
+    REREADS_FIELD_NUMBER: builtins.int
     name: builtins.str
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
@@ -165,7 +190,11 @@ class Hello(google.protobuf.message.Message):
     checks: builtins.bool
     """It answers `Check`."""
     known_position: builtins.int
-    """For a shared store: `Goodbye.position`, if that ended the last stream."""
+    """For `shared` or `rereads`: `Goodbye.position`, if that ended the last stream."""
+    rereads: builtins.bool
+    """It acts on `Goodbye.position`. Without this, a `Hello` that a newer stream overtakes may pass
+    for an older copy of the store, and raise a passing alarm.
+    """
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Method]: ...
     @property
@@ -175,6 +204,10 @@ class Hello(google.protobuf.message.Message):
     @property
     def log(self) -> global___LogMark:
         """The last `Welcome.log` that the store saved. Unset for a new store."""
+
+    @property
+    def dependencies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dependency]:
+        """Early release: keeps an operator from committing one of `prepared` without what it used."""
 
     def __init__(
         self,
@@ -187,9 +220,11 @@ class Hello(google.protobuf.message.Message):
         shared: builtins.bool = ...,
         checks: builtins.bool = ...,
         known_position: builtins.int = ...,
+        dependencies: collections.abc.Iterable[global___Dependency] | None = ...,
+        rereads: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checks", b"checks", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepared", b"prepared", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepared", b"prepared", "rereads", b"rereads", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
 
 global___Hello = Hello
 
@@ -252,11 +287,21 @@ class Invoke(google.protobuf.message.Message):
     PREPARE_FIELD_NUMBER: builtins.int
     CONTEXT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    MAY_FOLLOW_FIELD_NUMBER: builtins.int
     number: builtins.int
     transaction_id: builtins.str
     """The first invocation opens the branch. Empty for work outside any transaction."""
     prepare: builtins.bool
     """Prepare as soon as the calls finish, and answer with a `Vote` in place of a `Result`."""
+    turn: builtins.int
+    """Optional to act on. Serving the waiters of a lock lowest first makes for fewer deadlocks.
+    Listed calls come in this order. Other transactions have their age here.
+    """
+    may_follow: builtins.bool
+    """Optional to act on. The branch may pass the locks of those on this stream that have this flag
+    and a lower turn, once they have done their work. Its `Vote` must then name them.
+    """
     @property
     def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[txcoord.v1.coordinator_pb2.MethodCall]: ...
     @property
@@ -276,9 +321,11 @@ class Invoke(google.protobuf.message.Message):
         prepare: builtins.bool = ...,
         context: txcoord.v1.coordinator_pb2.CallContext | None = ...,
         step: global___StepContext | None = ...,
+        turn: builtins.int = ...,
+        may_follow: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["context", b"context", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "context", b"context", "number", b"number", "prepare", b"prepare", "step", b"step", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "context", b"context", "may_follow", b"may_follow", "number", b"number", "prepare", b"prepare", "step", b"step", "transaction_id", b"transaction_id", "turn", b"turn"]) -> None: ...
 
 global___Invoke = Invoke
 
@@ -443,6 +490,8 @@ class Vote(google.protobuf.message.Message):
     CALLS_FIELD_NUMBER: builtins.int
     RESULTS_JSON_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    USES_FIELD_NUMBER: builtins.int
+    FOLLOWS_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     ballot: global___Ballot.ValueType
     calls: builtins.int
@@ -455,6 +504,16 @@ class Vote(google.protobuf.message.Message):
     def failure(self) -> txcoord.v1.failure_pb2.Failure:
         """For NO."""
 
+    @property
+    def uses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Early release, also for NO. The branch used the writes of these transactions, which are not
+        known to have committed. It is decided, or its failure is reported, only after they commit.
+        """
+
+    @property
+    def follows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """It passed only read locks of these. It is decided after them, however they end."""
+
     def __init__(
         self,
         *,
@@ -463,9 +522,11 @@ class Vote(google.protobuf.message.Message):
         calls: builtins.int = ...,
         results_json: collections.abc.Iterable[builtins.str] | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
+        uses: collections.abc.Iterable[builtins.str] | None = ...,
+        follows: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ballot", b"ballot", "calls", b"calls", "failure", b"failure", "results_json", b"results_json", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ballot", b"ballot", "calls", b"calls", "failure", b"failure", "follows", b"follows", "results_json", b"results_json", "transaction_id", b"transaction_id", "uses", b"uses"]) -> None: ...
 
 global___Vote = Vote
 
@@ -595,7 +656,10 @@ class Joined(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     CONTEXT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     number: builtins.int
+    turn: builtins.int
+    """As in `Invoke`."""
     @property
     def context(self) -> txcoord.v1.coordinator_pb2.CallContext: ...
     @property
@@ -606,9 +670,10 @@ class Joined(google.protobuf.message.Message):
         number: builtins.int = ...,
         context: txcoord.v1.coordinator_pb2.CallContext | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
+        turn: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["context", b"context", "failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "failure", b"failure", "number", b"number"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "failure", b"failure", "number", b"number", "turn", b"turn"]) -> None: ...
 
 global___Joined = Joined
 
@@ -686,8 +751,8 @@ class Goodbye(google.protobuf.message.Message):
     denied: builtins.bool
     """The token is for another name, so attaching again will not help."""
     position: builtins.int
-    """A shared store said hello with a position below this one, which a replica may have reached just
-    after it was read. Read it anew and attach again, with this as `Hello.known_position`.
+    """The store said hello with a position below this one, which a replica or a newer stream may have
+    reached since. Read it anew and attach again, with this as `Hello.known_position`.
     """
     def __init__(
         self,

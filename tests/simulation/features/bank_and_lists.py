@@ -46,6 +46,7 @@ class BankAndLists(Feature):
     share = 3
     counters = tuple(f"caller: {answer}" for answer in _ANSWERS)
     is_serializable = True
+    tasks_per_client = (2, 4)
     mutants = (
         Mutant(
             "share a lock with its writer",
@@ -89,7 +90,8 @@ class BankAndLists(Feature):
         """Returns their names."""
         names = ["a", "b", "c"][: self.world.random.choice((2, 2, 3))]
         for name in names:
-            self.cluster.add_state_participant(name)
+            # Without it, a store is like one in another language that knows nothing of it.
+            self.cluster.add_state_participant(name, early_release=self.world.chance(0.85))
         self.cluster.installers.append(install)
         return names
 
@@ -131,7 +133,7 @@ class BankAndLists(Feature):
             while self._awaits_names and not self._all_are_known():
                 await asyncio.sleep(0.02)
             self._awaits_names = False
-            tasks = self.world.random.randint(2, 4)
+            tasks = self.world.random.randint(*self.tasks_per_client)
             await asyncio.gather(*(self._keep_calling(process, client) for _ in range(tasks)))
             del self._callers[process]
             await process.terminated.wait()
@@ -190,15 +192,15 @@ class HotKeys(BankAndLists):
         Mutant(
             "release read locks at the vote",
             "participant_sdk.state._open_store:OpenStore.prepare",
-            "return False",
-            "return bool(self.locks.release(transaction_id))",
+            "self.locks.finish(transaction_id, {})",
+            "self.locks.release(transaction_id)",
             needs=("HotKeys",),
         ),
         Mutant(
             "recover prepared branches without their locks",
             "participant_sdk.state._open_store:OpenStore._recover",
-            "in (*branch.writes, *branch.reads):",
-            "in ():",
+            "in (*branch.writes, *branch.reads)}",
+            "in ()}",
             needs=("HotKeys",),
         ),
     )

@@ -27,7 +27,7 @@ class NothingIsLeft(Feature):
             "keep the locks of a branch that aborted",
             "participant_sdk.state._open_store:OpenStore.rollback",
             "self.locks.release(transaction_id)",
-            "pass",
+            "()",
         ),
         Mutant(
             "give up confirming",

@@ -75,7 +75,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         Mutant(
             "quarantine a replica that a sibling overtook",
             "coordinator.core.recovery:Recovery.on_hello",
-            "if hello.shared and",
+            "if (hello.shared or hello.rereads) and",
             "if False and",
             needs=_NEEDS,
         ),
