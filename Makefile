@@ -39,9 +39,9 @@ bench: .venv/ready
 
 # Rewrites the figures in docs/performance.md. ARGS="--bitronix --yardstick SCRIPT" gives them all.
 targets: .venv/ready
-	$(BIN)/python -m bench targets docs/performance $(ARGS)
+	$(BIN)/python -m bench targets docs/performance --seconds 1.5 $(ARGS)
 	$(BIN)/python -m bench --sync-ms 2 --hop-ms 1 targets docs/performance \
-		--row one-shot --row latency --row postgres $(ARGS)
+		--row one-shot --row latency --row postgres --seconds 1.5 $(ARGS)
 	$(BIN)/python -m bench table docs/performance --into docs/performance.md
 
 generate: .venv-generate/ready

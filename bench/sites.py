@@ -9,6 +9,7 @@ from pathlib import Path
 
 import aiohttp
 import click
+import grpc
 import psutil
 
 from bench.ledger import ACCOUNTS, Ledger
@@ -33,13 +34,18 @@ from participant_sdk import (
 from txcoord.addresses import split_addresses
 from txcoord.credentials import Credentials
 from txcoord.grpc_link import bind, open_channel
+from txcoord.v1 import monitor_pb2
 from txcoord.v1.coordinator_pb2 import DESCRIPTOR
 
 # Enough that no account runs dry, however skewed the load.
 _BALANCE = 10**9
-_CALLS_PER_REQUEST = 500
+_CALLS_PER_REQUEST = 50
+_REQUESTS_AT_ONCE = 64
 _SMALL_ACCOUNTS = 500
 _START_TIMEOUT_S = 120.0
+_NAMED_WAIT_S = 10.0
+_SETTLE_TIMEOUT_S = 60.0
+_GET_STATUS = monitor_pb2.DESCRIPTOR.services_by_name["Monitor"].methods_by_name["GetStatus"]
 _TRANSACT = DESCRIPTOR.services_by_name["Coordinator"].methods_by_name["Transact"]
 
 
@@ -62,14 +68,26 @@ class Site:
         await self.client.close()
         await self._channel.close()
 
+    async def answers(self, bank: str) -> bool:
+        try:
+            await self.client.send(Call(bank, "balance", {"account": "0"}), timeout=1)
+        except (UnknownParticipant, CoordinatorUnavailable, TransactionAborted):
+            return False
+        return True
+
     async def call_accounts(self, bank: str, count: int, method: str, **more: int) -> list[int]:
         """The balances of the bank's first accounts, after calling a method on each."""
-        balances: list[int] = []
-        for start in range(0, count, _CALLS_PER_REQUEST):
-            balances += await self.client.transact(
-                Call(bank, method, {"account": str(account), **more})
-                for account in range(start, min(start + _CALLS_PER_REQUEST, count))
-            )
+        balances, starts = [0] * count, iter(range(0, count, _CALLS_PER_REQUEST))
+
+        async def work() -> None:
+            for start in starts:
+                end = min(start + _CALLS_PER_REQUEST, count)
+                balances[start:end] = await self.client.transact(
+                    Call(bank, method, {"account": str(a), **more}) for a in range(start, end)
+                )
+
+        # Side by side, so that the bank reads its disk for many at once.
+        await asyncio.gather(*(work() for _ in range(_REQUESTS_AT_ONCE)))
         return balances
 
     async def audit(self) -> list[str]:
@@ -120,7 +138,7 @@ class LocalSite(Site):
         for name in processes:
             self.cluster.start(name)
         for bank in self.ledgers:
-            while not await self._answers(bank):
+            while not await self.answers(bank):
                 for name, process in self.cluster.processes.items():
                     if process.poll() is not None:
                         log = (self.cluster.folder / f"{name}.log").read_text(errors="replace")
@@ -129,13 +147,6 @@ class LocalSite(Site):
                     raise ClusterFailed(f"{bank} did not attach in time.")
                 await asyncio.sleep(0.02)
         return time.perf_counter() - began_s
-
-    async def _answers(self, bank: str) -> bool:
-        try:
-            await self.client.send(Call(bank, "balance", {"account": "0"}), timeout=1)
-        except (UnknownParticipant, CoordinatorUnavailable, TransactionAborted):
-            return False
-        return True
 
     async def readiness(self, daemon: str) -> str:
         """What its /readyz says, or nothing."""
@@ -152,6 +163,10 @@ class LocalSite(Site):
 
     async def audit(self) -> list[str]:
         """Stops every process, and reads what the banks' files really hold."""
+        # Callers hear of a commit before the banks do, and a bank that stops keeps it prepared.
+        deadline_s = time.perf_counter() + _SETTLE_TIMEOUT_S
+        while time.perf_counter() < deadline_s and await self._has_open_work():
+            await asyncio.sleep(0.05)
         await asyncio.gather(*map(self.cluster.stop, self.cluster.banks))
         await asyncio.gather(*map(self.cluster.stop, self.cluster.daemons))
         faults = []
@@ -160,6 +175,16 @@ class LocalSite(Site):
             found = {int(account): balance for account, balance in books.balances.items()}
             faults += ledger.faults(bank, found, books.prepared)
         return faults
+
+    async def _has_open_work(self) -> bool:
+        for address in split_addresses(self.cluster.address):
+            # A standby refuses.
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                async with open_channel(address) as channel:
+                    ask = bind(channel, _GET_STATUS)
+                    status = await ask(monitor_pb2.GetStatusRequest(), timeout=_SETTLE_TIMEOUT_S)
+                    return bool(status.open)
+        return False
 
     def resident_mib(self, process: str) -> float:
         return psutil.Process(self.cluster.processes[process].pid).memory_info().rss / 2**20
@@ -216,6 +241,10 @@ async def named_site(address: str, banks: int, accounts: int) -> AsyncIterator[S
     async with contextlib.aclosing(Site(address)) as site:
         for name in bank_names(banks):
             progress(f"Opening {accounts:,} accounts in {name}.")
+            # It may have been started just now. If it stays silent, the next call says why.
+            deadline_s = time.perf_counter() + _NAMED_WAIT_S
+            while time.perf_counter() < deadline_s and not await site.answers(name):
+                await asyncio.sleep(0.1)
             try:
                 balances = await site.call_accounts(name, accounts, "change", amount=_BALANCE)
             except UnknownParticipant as error:

@@ -32,7 +32,7 @@ async def overload(setup: Setup, row: Row) -> None:
             return Contender(run, warm_up_s=0)
 
         # Twice the peak runs longest, so that the time in which the queues fill counts little.
-        contenders = {"peak": Contender(peak), "2x": offer(2, 3)}
+        contenders = {"peak": Contender(peak), "2x": offer(2, 5)}
         contenders |= {f"{factor:g}x": offer(factor, 0.5) for factor in _CURVE}
         results = row.keep(await setup.plan.interleave(contenders))
         sizes_mib = site.peak_mib()

@@ -69,4 +69,6 @@ async def participants(setup: Setup, row: Row) -> None:
         await _throughput(setup, row, _tenfold(count, "attached"), large, small, Workload())
         what = _tenfold(count, "all in use")
         await _throughput(setup, row, what, large, small, Workload(scattered=True))
+        # The target is for attached participants. This one shows what batching is worth.
+        row.figures[-1].at_least = None
         row.audit_faults += await large.audit() + await small.audit()
