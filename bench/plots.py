@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 def plot_latency(curves: Mapping[str, Sequence[list[Sample]]], file: Path | BinaryIO) -> None:
     """Each point is one load's repeats. An open loop stands at the rate that it was offered."""
+    from matplotlib.ticker import LogLocator
+
     panels = _panels(2)
     latency, commits = panels
     for number, (name, points) in enumerate(curves.items()):
@@ -25,7 +27,9 @@ def plot_latency(curves: Mapping[str, Sequence[list[Sample]]], file: Path | Bina
         rates = [Spread.of(s.per_second for s in point) for point in points]
         _line(commits, loads, rates, name, "-", color)
     latency.set(yscale="log", ylabel="Latency of commits, ms")
+    latency.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     latency.yaxis.set_major_formatter("{x:,g}")
+    latency.minorticks_off()
     commits.set(ylabel="Commits a second", ylim=(0, None))
     _save(panels, "Load, transactions a second", file)
 
