@@ -46,6 +46,11 @@ class History:
         self._rotated_ms = -1
         self._rotate_s = clock.now_s + GENERATION_S
 
+    @property
+    def stamp_ms(self) -> int:
+        """No transaction that has committed is stamped later than this."""
+        return self._clock.elapsed_ms
+
     def id_prefix(self) -> str:
         return ids.id_prefix(self.epoch.epoch_id, self._clock.elapsed_ms)
 

@@ -128,15 +128,21 @@ class Operator:
         self, transaction_id: str, commit: bool, done: Done, actor: Actor = UNKNOWN_ACTOR
     ) -> None:
         limits.check_transaction_id(transaction_id)
-        if transaction_id.startswith(self.history.epoch.epoch_id):
-            raise limits.invalid(f"The log has the whole history of {transaction_id}.")
+        if (
+            transaction_id in self.transactions.open
+            or self.history.may_start(transaction_id)
+            or self.history.is_from_the_future(transaction_id)
+        ):
+            raise limits.invalid(
+                f"Transaction {transaction_id} has not ended, so it is not in doubt."
+            )
         if transaction_id in self._resolving:
             raise limits.invalid(f"Transaction {transaction_id} is being resolved.")
         self._resolving.add(transaction_id)
         leaders = leaders_of(self.roster, transaction_id) if commit else []
 
         def found(findings: Findings) -> None:
-            verdict = self.history.verdict(transaction_id, findings)
+            verdict = self._verdict(transaction_id, findings)
             if verdict is Verdict.MISSING and (objection := self._objection(leaders, findings)):
                 self._resolving.discard(transaction_id)
                 done(limits.invalid(f"Transaction {transaction_id} {objection}").failure)
@@ -166,11 +172,18 @@ class Operator:
 
         self.effects.find_transactions([transaction_id, *leaders], found)
 
+    def _verdict(self, transaction_id: str, findings: Findings) -> Verdict:
+        """MISSING also for a pruned transaction that some participant could have in doubt."""
+        verdict = self.history.verdict(transaction_id, findings)
+        members = self.roster.members.values()
+        judged = (self.recovery.judge(member, transaction_id, verdict) for member in members)
+        return Verdict.MISSING if Verdict.MISSING in judged else verdict
+
     def _objection(self, leaders: list[str], findings: Findings) -> str:
         """Why a transaction that used the writes of these cannot commit, or nothing."""
         in_doubt = {t for member in self.roster.members.values() for t in member.all_in_doubt()}
         for leader in leaders:
-            verdict = self.history.verdict(leader, findings)
+            verdict = self._verdict(leader, findings)
             if verdict is Verdict.ABORTED:
                 return f"used the writes of {leader}, which has aborted. It can only abort too."
             if verdict is Verdict.MISSING and leader in in_doubt:

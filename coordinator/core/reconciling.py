@@ -21,6 +21,7 @@ class Reconciling:
         self.effects = operator.effects
         self.history = operator.history
         self.roster = operator.roster
+        self.recovery = operator.recovery
         self.transactions = operator.transactions
         self.confirmations = operator.confirmations
 
@@ -86,13 +87,13 @@ class Reconciling:
             None: response.undecided,
             Verdict.COMMITTED: response.commit,
             Verdict.ABORTED: response.abort,
-            # A commit is pruned only after this participant has acknowledged it.
-            Verdict.PRUNED: response.abort,
             Verdict.MISSING: response.in_doubt,
         }
-        for transaction_id in request.store.prepared:
-            answers[verdicts.get(transaction_id)].append(transaction_id)
         member = self.roster.members.get(request.store.name)
+        for transaction_id in request.store.prepared:
+            if verdict := verdicts.get(transaction_id):
+                verdict = self.recovery.judge(member, transaction_id, verdict)
+            answers[verdict].append(transaction_id)
         listed = {*request.store.prepared, *request.applied}
         unconfirmed = [
             transaction_id

@@ -35,6 +35,8 @@ class Registration(Struct, array_like=True):
     accepted_mark: str = ""
     # An operator gave the store up for lost.
     retired: bool = False
+    # When an operator last accepted an older copy, or another store, in the log's elapsed time.
+    replaced_ms: int = -1
 
 
 class Heuristic(Struct, array_like=True, frozen=True):

@@ -11,7 +11,7 @@ from coordinator.core.effects import Effects, ProtocolViolation
 from coordinator.core.history import History, Verdict
 from coordinator.core.outside import OutsideCalls
 from coordinator.core.records import Findings, Heuristic
-from coordinator.core.roster import Attachment, Roster
+from coordinator.core.roster import Attachment, Member, Roster
 from coordinator.core.settings import MAX_HEURISTICS, MAX_LOOKUPS, Settings
 from txcoord import limits
 from txcoord.v1 import participant_pb2 as wire
@@ -104,13 +104,24 @@ class Recovery:
         """Sends the log's decision on a prepared branch, if it has one."""
         self._find(transaction_id, partial(self._decide, attachment, transaction_id))
 
+    def judge(self, member: Member | None, transaction_id: str, verdict: Verdict) -> Verdict:
+        """What the log's verdict means for a branch that is still prepared. Never PRUNED."""
+        if verdict is not Verdict.PRUNED:
+            return verdict
+        # A commit is pruned only once every writer has acknowledged it, so this was an abort,
+        # unless the store that acknowledged it has since been replaced.
+        is_replaced = member is not None and member.may_have_forgotten(transaction_id)
+        if is_replaced and not self.history.recent_abort(transaction_id):
+            return Verdict.MISSING
+        return Verdict.ABORTED
+
     def _decide(self, attachment: Attachment, transaction_id: str, verdict: Verdict) -> None:
         if not attachment.accepted:
             return
+        verdict = self.judge(attachment.member, transaction_id, verdict)
         if verdict is Verdict.COMMITTED:
             self.confirmations.send_commit(attachment, transaction_id)
-        elif verdict is not Verdict.MISSING:
-            # A commit is pruned only after this participant has acknowledged it.
+        elif verdict is Verdict.ABORTED:
             decide = wire.Decide(transaction_ids=[transaction_id])
             self.effects.messages[attachment.peer].append(wire.ToParticipant(decide=decide))
         elif transaction_id not in attachment.in_doubt:

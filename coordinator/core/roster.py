@@ -10,7 +10,7 @@ from coordinator.core.effects import Effects, ProtocolViolation
 from coordinator.core.history import History
 from coordinator.core.records import Registration
 from coordinator.core.settings import MAX_ATTACHMENTS_PER_NAME, MAX_PARTICIPANTS, Settings
-from txcoord import limits
+from txcoord import ids, limits
 from txcoord.failures import Refused, reasons
 from txcoord.v1 import participant_pb2 as wire
 
@@ -57,6 +57,11 @@ class Member:
     @property
     def is_retired(self) -> bool:
         return self.registration is not None and self.registration.retired
+
+    def may_have_forgotten(self, transaction_id: str) -> bool:
+        """Whether its store may lack a commit of that time which the name has acknowledged."""
+        known = self.registration
+        return known is not None and ids.stamp_of(transaction_id) <= known.replaced_ms
 
     def all_in_doubt(self) -> list[str]:
         found = dict(self.in_doubt)
@@ -181,7 +186,13 @@ class Roster:
         """
         member, hello = attachment.member, attachment.hello
         mark = _spell(hello.log) if attachment.quarantine else ""
-        member.registration = Registration(member.name, hello.store_id, attachment.position, mark)
+        replaced_ms = -1
+        if old := member.registration:
+            is_same = old.store_id == hello.store_id and old.position <= attachment.position
+            replaced_ms = old.replaced_ms if is_same else self._history.stamp_ms
+        member.registration = Registration(
+            member.name, hello.store_id, attachment.position, mark, replaced_ms=replaced_ms
+        )
         self._changed[member.name] = member.registration
         self._effects.write_is_due = True
 

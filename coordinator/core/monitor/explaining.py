@@ -95,9 +95,7 @@ class _Explanation:
         elif verdict is Verdict.ABORTED or self._core.history.recent_abort(self._id):
             self._aborted(by_operator=decision is not None)
         else:
-            self._note_stamp()
-            advice = "It has ended, and its retention is over, so the log no longer says how."
-            self._conclude(wire.TRANSACTION_STATE_UNKNOWN, advice)
+            self._pruned()
         self._heuristics()
         self._finish()
 
@@ -249,6 +247,26 @@ class _Explanation:
         else:
             self._note(None, "ended with no commit in the log: it aborted, or only read")
         self._conclude(wire.TRANSACTION_STATE_ABORTED, advice)
+
+    def _pruned(self) -> None:
+        self._note_stamp()
+        advice = "It has ended, and its retention is over, so the log no longer says how."
+        prepared = [
+            member.name
+            for member in self._core.roster.members.values()
+            if member.may_have_forgotten(self._id) and self._id in member.all_in_doubt()
+        ]
+        if not prepared:
+            self._conclude(wire.TRANSACTION_STATE_UNKNOWN, advice)
+            return
+        self._branches = dict.fromkeys(prepared, "in_doubt")
+        self._report.waits.append("an operator's decision")
+        advice += (
+            f" An older copy of the store of {_names(prepared)} still has it prepared. Commit it "
+            "if the other participants' data or its caller's records show it, and else abort it."
+        )
+        commands = (f"txcoord resolve {self._id} {word}" for word in ("commit", "abort"))
+        self._conclude(wire.TRANSACTION_STATE_IN_DOUBT, advice, *commands)
 
     def _missing(self) -> None:
         self._note(None, "began, in an epoch that this log does not hold whole")

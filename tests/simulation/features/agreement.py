@@ -152,7 +152,13 @@ class BranchesAgree(Feature):
             if record is None and transaction_id not in commits:
                 self._fail(f"{disk} applies {transaction_id}, which did not commit.")
         for transaction_id in changes.ended:
-            if transaction_id in commits and disk not in self.ledger.applied[transaction_id]:
+            # An older copy has it prepared again, although this disk once applied it.
+            is_prepared = disk.data.branches.get(transaction_id) is not None
+            is_applied_now = changes.branches.get(transaction_id, "") is None
+            if transaction_id in commits and (
+                disk not in self.ledger.applied[transaction_id]
+                or (is_prepared and not is_applied_now)
+            ):
                 self._fail(f"{disk} undoes {transaction_id}, which committed.")
 
     def _on_log_written(self, disk, write):

@@ -20,20 +20,14 @@ class NoFalseAlarm(Feature):
 
     def configure(self):
         self._owner_at_hello = {}
-        self._newest_link = {}
         self.world.on("sent", self._on_sent)
         self.world.on("notice", self._on_notice)
 
     def _on_sent(self, link, kind, message):
         if kind == "hello" and (disk := link.process.node.disk):
             self._owner_at_hello[link] = disk.owning_process is link.process and disk.owner
-            self._newest_link[link.process] = link
         elif kind == "quarantine":
             disk = link.peer.process.node.disk
-            # A hello that its sender's next one overtook really is behind the remembered position
-            # (rule 15). Only its dead stream is turned away, and the participant works on.
-            if self._newest_link.get(link.peer.process, link.peer) is not link.peer:
-                return
             # A process that was fenced is an older copy, and is rightly turned away.
             if disk is None or self._owner_at_hello[link.peer] is disk.owner:
                 self._alarm(link.process, message.quarantine.message)
@@ -262,6 +256,13 @@ class OlderStore(_Disaster):
             "coordinator.core.roster:Roster.objection",
             "if position < registration.position:",
             "if False:",
+            needs=("OlderStore",),
+        ),
+        Mutant(
+            "take a pruned commit for an abort in an older copy",
+            "coordinator.core.roster:Member.may_have_forgotten",
+            "known is not None and",
+            "False and",
             needs=("OlderStore",),
         ),
     )
