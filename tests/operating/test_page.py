@@ -35,7 +35,7 @@ async def test_the_pages_show_trouble_charts_and_users_text_as_text(world, clien
     write = Call("a", "set", {"value": 1, "key": f"key {MARKUP}"})
 
     async def contend():
-        await asyncio.gather(*(client.transact([write]) for _ in range(30)))
+        await asyncio.gather(*(client.send(write) for _ in range(30)))
         return world.core.deadlocks.contention.top(1, world.core.clock.now_s)
 
     await until(contend)
