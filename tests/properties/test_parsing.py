@@ -12,8 +12,8 @@ from coordinator.cli.values import parse_duration
 from coordinator.core.operations import fingerprint
 from tests.properties import examples
 from txcoord import ids, limits
+from txcoord.addresses import join_address, split_address
 from txcoord.failures import MAX_MESSAGE_BYTES, Failure, Refused, fail, reasons
-from txcoord.grpc_link import join_address, split_address
 
 # With lone surrogates, as a command line or a file name can hold.
 any_text = st.text(st.characters(exclude_categories=())) | st.text("\ud800\x00\n a٣²")

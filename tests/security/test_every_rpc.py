@@ -68,10 +68,9 @@ async def attempt(channel, method, token):
     path = f"/{method.containing_service.full_name}/{method.name}"
     message = GetMessageClass(method.input_type)().SerializeToString()
     metadata = Credentials(token).metadata()
-    if method.client_streaming:
-        call = channel.stream_stream(path)(iter([message]), metadata=metadata)
-    else:
-        call = channel.unary_stream(path)(message, metadata=metadata)
+    # The same on the wire for every kind. A separate write that loses the race with the refusal
+    # would turn its status into INTERNAL.
+    call = channel.unary_stream(path)(message, metadata=metadata)
     try:
         await call.read()
     except grpc.aio.AioRpcError as error:

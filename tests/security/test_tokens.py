@@ -14,6 +14,7 @@ from participant_sdk import (
     Client,
     Outcome,
     PermissionDenied,
+    TransactionAborted,
     TransactionInDoubt,
     Unauthenticated,
 )
@@ -77,8 +78,10 @@ async def test_revoking_ends_live_streams_and_their_open_work(secured):
     await secured.revoke(secured.tokens["ida"])
     await secured.revoke(secured.tokens["b"])
 
-    with pytest.raises(Unauthenticated):
+    with pytest.raises(TransactionAborted, match="INTERRUPTED"):
         await work
+    with pytest.raises(Unauthenticated):
+        await ida.call("a", "get")
     await until(lambda: not b.is_attached and not secured.core.roster.members["b"].attachments)
     assert a.is_attached
     assert await xiao.call("a", "get") == 0

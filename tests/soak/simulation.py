@@ -5,7 +5,7 @@ import math
 import secrets
 import signal
 import time
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, ThreadPoolExecutor, wait
 
 import click
 
@@ -53,7 +53,11 @@ def soak(duration_s, seeds, first_seed, processes, forced, shows_counts):
 def _run(tally, seeds, deadline_s, processes, forced):
     jobs = set()
     ignore_ctrl_c = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
-    with ProcessPoolExecutor(processes, **ignore_ctrl_c) as pool:
+    # Tests run one process's worth in theirs, whose forks the SDK refuses once it has used gRPC.
+    alone = processes == 1
+    with (
+        ThreadPoolExecutor(1) if alone else ProcessPoolExecutor(processes, **ignore_ctrl_c) as pool
+    ):
         while seeds or jobs:
             while seeds and len(jobs) < processes:
                 jobs.add(pool.submit(run_seeds, seeds[:_SEEDS_PER_JOB], forced))

@@ -125,7 +125,8 @@ async def test_a_plan_that_a_migration_outdated_is_retried(site, client):
     db = await site.start(pool_size=1)
     read = functools.partial(execute, db, "select * from numbers where k = 'a'")
     assert await client.run(read) == [("a", 0)]
-    site.database.query("alter table numbers add column extra int")
+    # It waits for the reader's table lock, which only the event loop can free.
+    await asyncio.to_thread(site.database.query, "alter table numbers add column extra int")
     assert await client.run(read) == [("a", 0, None)]
 
 
