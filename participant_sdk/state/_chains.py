@@ -70,6 +70,7 @@ class Chains:
 
         They are the last writer and, for a writer, the readers since. Each reader is thus followed
         once. The rest of the chain is decided before that last writer. Turn 0 passes nobody.
+        Asking again is harmless: those that it already follows are neither counted nor returned.
         """
         chain = self.by_key.get(key)
         if chain is None or not (exclusive or chain.writers):
@@ -78,15 +79,18 @@ class Chains:
             return None
         found: dict[str, bool] = {}
         known = self.leaders.get(owner, {})
+        room = MAX_LEADERS - len(known)
         for leader in reversed(chain.members if exclusive else chain.writers):
-            if self.released[leader].turn >= turn or len(known) + len(found) >= MAX_LEADERS:
+            room -= leader not in known
+            if self.released[leader].turn >= turn or room < 0:
                 return None
-            found[leader] = chain.members[leader]
-            if found[leader]:
+            uses = chain.members[leader]
+            if leader not in known or (uses and not known[leader]):
+                found[leader] = uses
+            if uses:
                 self.released[leader].users[owner] = None
                 break
-        for leader, uses in found.items():
-            known[leader] = uses or known.get(leader, False)
+        known.update(found)
         self.leaders[owner] = known
         return found
 

@@ -95,7 +95,8 @@ class OpenStore:
 
     async def fetch(self, work: Work, key: str, exclusive: bool) -> str:
         """The slow path, after `peek`."""
-        if not self.locks.try_acquire(work, key, exclusive):
+        # `peek` also gives None for a key that may not be used, whose stored value may be stale.
+        while not self.locks.try_acquire(work, key, exclusive):
             await self.locks.wait(work, key, exclusive)
             if (value := self.peek(work, key, exclusive)) is not None:
                 return value

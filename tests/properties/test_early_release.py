@@ -207,3 +207,10 @@ def test_nobody_passes_a_branch_whose_leader_has_aborted():
     chains.add("t2", 2, {"x": False, "y": True}, {"y": "2"})
     chains.doom("t1")
     assert chains.try_pass("t3", 3, "y", False) is None
+
+
+def test_a_leader_is_named_once_however_often_its_key_is_used():
+    chains = Chains()
+    chains.add("t1", 1, {"x": False, "y": True}, {"y": "1"})
+    asked = [chains.try_pass("t2", 2, key, True) for key in "xxyyx"]
+    assert asked == [{"t1": False}, {}, {"t1": True}, {}, {}]

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from coordinator.cli.resolve import resolve as resolve_command
 from coordinator.log.sqlite import SqliteLog
 from participant_sdk import AbortReason, Call, Command, TransactionAborted, TransactionOption
+from participant_sdk.state import _chains
 from tests.support.waiting import until
 
 PATIENT = {"lock_timeout": 3600, "lock_acquire_timeout": 3600}
@@ -19,6 +20,7 @@ class Scene:
         self.world, self.client = world, client
         self.leader_commits = asyncio.get_running_loop().create_future()
         self.told = []
+        self.reading_may_end = asyncio.Event()
         self.a = a = world.counter("a", **PATIENT, **store_settings)
         self.slow = slow = world.counter("slow", **PATIENT)
 
@@ -37,6 +39,12 @@ class Scene:
         async def at_most(limit: int) -> None:
             if (value := (await a.numbers["k"].read()).value) > limit:
                 raise ValueError(f"it has {value}")
+
+        @a.method(TransactionOption.JOIN)
+        async def get_slowly() -> int:
+            value = (await a.numbers["k"].read()).value
+            await self.reading_may_end.wait()
+            return value
 
         @a.method(TransactionOption.JOIN)
         async def report(how: str) -> None:
@@ -146,6 +154,21 @@ async def test_an_error_that_rests_on_undecided_data_waits_for_it(scene, commits
     error = await abort_of(refused)
     assert error.reason is (AbortReason.APPLICATION_ERROR if commits else AbortReason.CASCADE)
     assert ("it has 100" in str(error)) == commits
+
+
+async def test_a_writer_that_waited_behind_many_readers_sees_the_undecided_write(
+    scene, monkeypatch
+):
+    monkeypatch.setattr(_chains, "MAX_LEADERS", 4)
+    await scene.lead()
+    readers = [scene.send(Call("a", "get_slowly")) for _ in range(3)]
+    writer = scene.send(ADD)
+    await scene.waiting()
+    scene.reading_may_end.set()
+    await scene.following(4)
+    await scene.end_leader(True)
+    assert await asyncio.gather(*readers, writer) == [[100], [100], [100], [101]]
+    assert await scene.client.call("a", "get") == 101
 
 
 async def test_a_follower_that_only_read_is_answered_once_its_leader_is_durable(world, scene):
