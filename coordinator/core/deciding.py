@@ -309,11 +309,12 @@ class Transactions:
             self._stats.refusals[failure.reason] += 1
         if transaction.parked_on is not None:
             del transaction.parked_on.parked[transaction]
+        callers = []
         for invocation in transaction.invocations.values():
             invocation.member.parked.pop(invocation, None)
             if invocation.caller is not None:
-                self._effects.fail(invocation.caller, failure)
-        for caller in transaction.waiters:
+                callers.append(invocation.caller)
+        for caller in (*callers, *transaction.waiters):
             told = cause if caller.kind == "commit" else failure
             if failure.reason == reasons.REASON_APPLICATION_ERROR:
                 # "Insufficient funds" is as much a reading of the data as a result is.

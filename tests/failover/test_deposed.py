@@ -45,8 +45,19 @@ async def test_a_participant_that_comes_back_from_the_successor_is_not_quarantin
     assert site.core.history.gaps == 0
 
 
-@pytest.mark.parametrize("method", ["get", "refuse"])
-async def test_nothing_that_a_replaced_participant_read_reaches_a_caller(site, method):
+async def listed(client, method):
+    await client.transact([Call("a", method)], attempts=1)
+
+
+async def interactive(client, method):
+    async with client.transaction():
+        await client.call("a", method)
+
+
+@pytest.mark.parametrize(
+    ("ask", "method"), [(listed, "get"), (listed, "refuse"), (interactive, "refuse")]
+)
+async def test_nothing_that_a_replaced_participant_read_reaches_a_caller(site, ask, method):
     """One frozen machine held the leader, a participant and a client."""
     old = await site.add_daemon()
     stale = site.counter("a", StateStore(site.url))
@@ -66,7 +77,8 @@ async def test_nothing_that_a_replaced_participant_read_reaches_a_caller(site, m
     assert await (await site.client()).transact(ADD) == [2]
     near._connection.dialer._addresses.append(site.address)
     assert old.engine.is_ready
-    with pytest.raises(TransactionAborted, match="changed nothing"):
-        await near.transact([Call("a", method)], attempts=1)
+    with pytest.raises(TransactionAborted, match="changed nothing" if ask is listed else None) as e:
+        await ask(near, method)
+    assert e.value.retryable
     site._participants.remove(stale)
     await stale._host.stop()
