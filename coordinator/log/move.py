@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import aiosqlite
 
 from coordinator.log import LogUnusable
-from coordinator.log.postgres import schema, to_bytes
+from coordinator.log.postgres import schema, statements, to_bytes
 from coordinator.log.sqlite import FILE_NAME, FORMAT
 from txcoord.database_url import without_password
 from txcoord.postgres import Connection, Line
@@ -74,8 +74,9 @@ _TABLES = (
         "from entries",
     ),
 )
-_STAGE = """
-update txcoord_log_head set log_id = $1, elapsed_ms = $2, move_id = $3, (epoch_id, position) = (
+_STAGE = f"""
+update txcoord_log_head head
+set log_id = $1, elapsed_ms = $2, move_id = $3, {statements.NOTE_PLACE}, (epoch_id, position) = (
     select epoch_id, position from txcoord_log_epochs order by number desc limit 1
 )
 """

@@ -91,6 +91,19 @@ async def test_an_interrupted_move_leaves_at_most_one_log_and_can_be_finished(
     )
 
 
+async def test_a_copy_made_before_the_moved_log_first_serves_lacks_later_history(
+    source, target, tmp_path, postgres_schema, postgres_server
+):
+    await move.move_log(tmp_path / "log", postgres_schema)
+    # A restored dump has new tables.
+    schema = postgres_schema.rpartition("=")[2]
+    postgres_server.query(
+        f"alter table {schema}.txcoord_log_head rename to original",
+        f"create table {schema}.txcoord_log_head as table {schema}.original",
+    )
+    assert [epoch.whole for epoch in (await target.open(THIRD)).epochs] == [False, False, True]
+
+
 async def test_a_log_moves_only_once_and_only_into_an_empty_place(
     source, target, tmp_path, postgres_schema, postgres
 ):

@@ -4,6 +4,8 @@
 _ORIGIN = "((select system_identifier from pg_control_system()) || '/' || head.tableoid)"
 _TIMELINE = "left(pg_walfile_name(pg_current_wal_lsn()), 8)"
 _SYNCHRONOUS = "current_setting('synchronous_standby_names') <> ''"
+# For an update of the head, so that a later takeover can tell a promotion or a copy.
+NOTE_PLACE = f"origin = {_ORIGIN}, timeline = {_TIMELINE}, synchronous = {_SYNCHRONOUS}"
 _ENTRY = "key, kind, body, expires_ms, alias"
 
 WATCH = f"""
@@ -34,7 +36,7 @@ with replaced as (
     set epoch_id = $3, position = 0, log_id = coalesce(nullif(log_id, ''), $4),
         holder = $5, holder_pid = pg_backend_pid(), lease_ms = $6,
         false_starts = case when $2 = 0 and $1 <> '' then false_starts + 1 else 0 end,
-        origin = {_ORIGIN}, timeline = {_TIMELINE}, synchronous = {_SYNCHRONOUS}
+        {NOTE_PLACE}
     from replaced returning log_id, elapsed_ms, synchronous
 ), closed as (
     update txcoord_log_epochs epoch
