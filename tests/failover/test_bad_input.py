@@ -7,6 +7,8 @@ import structlog
 from click.testing import CliRunner
 
 from coordinator.cli import txcoord
+from coordinator.log import LogUnusable
+from coordinator.log.postgres import PostgresLog
 
 ANY_PORTS = ("--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
 
@@ -56,6 +58,21 @@ def test_a_missing_schema_and_a_role_without_rights(refusal, postgres_server):
     postgres_server.query("create role guest login password 'hunter2'")
     guest = url.replace(f"postgres:{postgres_server.password}", "guest:hunter2")
     assert "must be able to create tables" in refusal(guest)
+
+
+async def test_a_neighbours_log_further_down_the_search_path_is_not_joined(
+    postgres_schema, postgres_server
+):
+    postgres_server.query("create schema newcomer")
+    neighbour = PostgresLog(postgres_schema)
+    newcomer = PostgresLog(postgres_schema.replace("search_path=", "search_path=newcomer,"))
+    try:
+        await neighbour.watch("token")
+        with pytest.raises(LogUnusable, match=r"\?search_path=newcomer for a new log"):
+            await newcomer.watch("token")
+    finally:
+        await neighbour.close()
+        await newcomer.close()
 
 
 @pytest.mark.parametrize(

@@ -62,14 +62,26 @@ create unique index on txcoord_log_entries (alias) where alias is not null;
 create index on txcoord_log_entries (kind, key);
 create index on txcoord_log_entries (expires_ms);
 """
+_LOCATE = """
+select quote_ident(current_schema()), (
+    select relnamespace::regnamespace::text from pg_class
+    where oid = to_regclass('txcoord_log_format')
+)
+"""
 
 
 async def prepare(line: Line, title: str) -> None:
     """Creates the tables if they are missing. Raises LogUnusable."""
     try:
-        [(exists,)] = await line.fetch("select to_regclass('txcoord_log_format')::text")
-        if not exists:
+        [(current, found)] = await line.fetch(_LOCATE)
+        if not found:
             await line.fetch(create_once(DDL))
+        elif found != current:
+            raise LogUnusable(
+                f"The search_path of {title} starts with {current}, but reaches a decision log in "
+                f"{found}, which may be another deployment's. End the URL with "
+                f"?search_path={current} for a new log, or with ?search_path={found} for that one."
+            )
         versions = [version for (version,) in await line.fetch("table txcoord_log_format")]
     except asyncpg.InsufficientPrivilegeError as error:
         raise LogUnusable(
