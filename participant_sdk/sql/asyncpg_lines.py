@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import asyncpg
 
-from participant_sdk.sql.lines import Rows
+from participant_sdk.sql.lines import Rows, note_asyncpg_warnings
 
 if TYPE_CHECKING:
     Driver = asyncpg.Connection[asyncpg.Record]
@@ -58,6 +58,7 @@ class AsyncpgLine:
         self.driver = driver
         self.notes: dict[Any, Any] = {}
         self._pool = pool
+        note_asyncpg_warnings(self.notes, driver)
 
     async def run(self, sql: str) -> str:
         return await self.driver.execute(sql)

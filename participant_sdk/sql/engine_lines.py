@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Engine, exc
 from sqlalchemy.util import greenlet_spawn
 
-from participant_sdk.sql.lines import Rows
+from participant_sdk.sql.lines import Rows, note_asyncpg_warnings, note_warning
 
 T = TypeVar("T")
 
@@ -106,7 +106,14 @@ class EngineLine:
             except BaseException:
                 pooled.invalidate()
                 raise
-        self.notes: dict[Any, Any] = pooled.info.setdefault("txcoord", {})
+            notes = pooled.info.setdefault("txcoord", {})
+            if self._asyncpg is not None:
+                note_asyncpg_warnings(notes, self._asyncpg)
+            elif self._dialect.driver == "psycopg":
+                pooled.driver_connection.add_notice_handler(
+                    lambda notice: note_warning(notes, notice.source_file)
+                )
+        self.notes: dict[Any, Any] = pooled.info["txcoord"]
 
     def execute(self, sql: str) -> tuple[str, Rows]:
         with self.in_use, contextlib.closing(self._dbapi.cursor()) as cursor:

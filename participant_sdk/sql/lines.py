@@ -9,6 +9,20 @@ Rows = Sequence[Sequence[Any]]
 
 # How long one of the SDK's own statements may take before its connection is given up.
 PATIENCE_S = 15.0
+# In a line's notes, once PostgreSQL has stopped waiting for its synchronous standby.
+UNREPLICATED = "is_unreplicated"
+
+
+def note_warning(notes: dict[Any, Any], source_file: str | None) -> None:
+    # It has no code of its own, and its text depends on the server's language.
+    if source_file == "syncrep.c":
+        notes[UNREPLICATED] = True
+
+
+def note_asyncpg_warnings(notes: dict[Any, Any], driver: Any) -> None:
+    driver.add_log_listener(
+        lambda _, message: note_warning(notes, message.as_dict().get("server_source_filename"))
+    )
 
 
 class Line(Protocol):

@@ -10,7 +10,7 @@ from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._statements import Syntax
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid, labelled_transaction
-from participant_sdk.sql.lines import Line, Rows
+from participant_sdk.sql.lines import UNREPLICATED, Line, Rows
 
 _SURVEY = f"""
 SELECT (SELECT oid::text FROM pg_database WHERE datname = current_database()),
@@ -192,13 +192,21 @@ class Postgresql(Dialect):
     async def prepare(self, line: Line, branch: Branch) -> None:
         # Had the transaction ended, these would form a new one and be prepared, but for SAVEPOINT.
         gid = branch.gid
-        sql = f"{self.insert_marker(gid)};SAVEPOINT txcoord;PREPARE TRANSACTION '{gid}'"
+        sql = (
+            f"{self.insert_marker(gid)};SET LOCAL client_min_messages=warning;"
+            f"SAVEPOINT txcoord;PREPARE TRANSACTION '{gid}'"
+        )
         if branch.changed_session:
             # Only the role that prepares can finish. Deferred triggers still run as the user's.
             sql = f"SET CONSTRAINTS ALL IMMEDIATE;SET ROLE {self._role};{sql}"
+        line.notes.pop(UNREPLICATED, None)
         # In a transaction that has failed, PREPARE raises nothing.
         if await line.run(sql) != "PREPARE TRANSACTION":
             raise Unfit(_ADVICE["25P01"])
+        # PostgreSQL only warns of this, yet a failover would lose the branch (rule 7).
+        if UNREPLICATED in line.notes:
+            branch.is_broken = True
+            raise ConnectionError("a prepare stopped waiting for its synchronous standby")
 
     async def end(self, line: Line, gid: Gid, *, was_committed: bool) -> None:
         # SERIALIZABLE forgets the reads of a transaction that rolls back.

@@ -133,6 +133,9 @@ class _Session:
 
     execute = fetchval = fetch
 
+    def add_log_listener(self, listener):
+        """This server has no standby to warn of."""
+
     def is_closed(self):
         return self._is_closed
 
