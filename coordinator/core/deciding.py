@@ -197,7 +197,8 @@ class Transactions:
 
     def _refuse(self, transaction: Transaction, failure: Failure) -> None:
         """Aborts for what a branch did. The caller hears of it once the data behind it is real."""
-        if failure.retryable or not transaction.has_followed:
+        rests_on_data = not failure.retryable or failure.reason == reasons.REASON_APPLICATION_ERROR
+        if not (rests_on_data and transaction.has_followed):
             self.abort(transaction, failure)
             return
         transaction.refusal = failure

@@ -36,8 +36,11 @@ class Scene:
             self.told.append(value)
 
         @a.method(TransactionOption.JOIN)
-        async def at_most(limit: int) -> None:
+        async def at_most(limit: int, for_now: bool = False) -> None:
             if (value := (await a.numbers["k"].read()).value) > limit:
+                if for_now:
+                    reason = AbortReason.APPLICATION_ERROR
+                    raise TransactionAborted(reason, f"it has {value}", retryable=True)
                 raise ValueError(f"it has {value}")
 
         @a.method(TransactionOption.JOIN)
@@ -169,6 +172,14 @@ async def test_a_writer_that_waited_behind_many_readers_sees_the_undecided_write
     await scene.end_leader(True)
     assert await asyncio.gather(*readers, writer) == [[100], [100], [100], [101]]
     assert await scene.client.call("a", "get") == 101
+
+
+async def test_a_retryable_error_waits_for_undecided_data_too(scene):
+    await scene.lead()
+    refused = scene.send(Call("a", "at_most", {"limit": 50, "for_now": True}))
+    await until(lambda: refused.done() or any(t.refusal for t in scene.open))
+    await scene.end_leader(False)
+    assert (await abort_of(refused)).reason is AbortReason.CASCADE
 
 
 async def test_a_follower_that_only_read_is_answered_once_its_leader_is_durable(world, scene):

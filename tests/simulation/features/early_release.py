@@ -49,7 +49,7 @@ class HotOneShots(BankAndLists):
         Mutant(
             "report an error that rests on aborted data",
             "coordinator.core.deciding:Transactions._refuse",
-            "if failure.retryable or not transaction.has_followed:",
+            "if not (rests_on_data and transaction.has_followed):",
             "if True:",
             needs=_HOT,
         ),
