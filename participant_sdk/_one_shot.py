@@ -115,7 +115,7 @@ async def _attempt(
             ending = await _recover(connection, transaction_id, options.operation_id, timeout_s)
         else:
             ending = reply.failure
-            if ending.reason == reasons.REASON_OVERLOADED:
+            if ending.reason == reasons.REASON_OVERLOADED and not ending.nested:
                 admission.note_refusal(route, ending, connection.now_s())
         if isinstance(ending, Failure):
             if is_abort(ending):

@@ -308,6 +308,7 @@ class Transactions:
         # A participant's limit is met only once the transaction is open.
         if failure.reason == reasons.REASON_OVERLOADED:
             self._stats.refusals[failure.reason] += 1
+            failure.nested = bool(transaction.branches)
         if transaction.parked_on is not None:
             del transaction.parked_on.parked[transaction]
         callers = []
@@ -415,4 +416,5 @@ def reported(failure: Failure, source: str) -> Failure:
         error_type=failure.error_type,
     )
     safe.declined = failure.declined
+    safe.nested = reason == reasons.REASON_OVERLOADED
     return safe

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from participant_sdk import Call, Overloaded, _admission, _connection
+from participant_sdk import Call, Overloaded, TransactionOption, _admission, _connection
 from participant_sdk._admission import Admission
 from tests.support.waiting import until
 from txcoord.failures import fail, reasons
@@ -86,6 +86,36 @@ async def test_clients_that_fill_a_participant_together_stop_asking(world, clien
     gate.set()
     await asyncio.gather(*bursts)
     await waits(client, 2)
+
+
+@pytest.mark.parametrize("option", ["CREATE_OR_JOIN", "SUPPRESS"])
+async def test_a_full_participant_does_not_hold_back_one_that_calls_it(
+    world, client, monkeypatch, option
+):
+    monkeypatch.setattr(_admission, "_FULL_S", 60)
+    await world.start_daemon(max_open_per_participant=4)
+    gate, entered = await start_slow(world)
+    front = world.counter("front")
+
+    @front.method(TransactionOption[option])
+    async def forward() -> None:
+        await front.client.call("slow", "wait")
+
+    @front.method
+    async def linger() -> None:
+        entered.append(None)
+        await gate.wait()
+
+    await world.start(front)
+    work = asyncio.gather(waits(await world.client(), 4), client.call("front", "linger"))
+    await until(lambda: len(entered) == 5)
+    try:
+        with pytest.raises(Overloaded, match='"slow"'):
+            await client.call("front", "forward")
+        assert await client.call("front", "get") == 0
+    finally:
+        gate.set()
+        await work
 
 
 async def test_a_coordinator_that_is_behind_but_answering_keeps_its_stream(

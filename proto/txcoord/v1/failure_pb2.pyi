@@ -199,6 +199,7 @@ class Failure(google.protobuf.message.Message):
     AGE_FIELD_NUMBER: builtins.int
     EXTERNAL_FIELD_NUMBER: builtins.int
     DECLINED_FIELD_NUMBER: builtins.int
+    NESTED_FIELD_NUMBER: builtins.int
     reason: global___Reason.ValueType
     message: builtins.str
     """For people. At most 1,000 bytes are passed on."""
@@ -213,6 +214,10 @@ class Failure(google.protobuf.message.Message):
     """An external method may have run, and the abort did not undo its effect. Never retryable."""
     declined: builtins.bool
     """From a saga's step: the method is sure that this call had no outside effect."""
+    nested: builtins.bool
+    """For OVERLOADED, on streams only: a method's own work met the limit, so the participants that
+    the request names may well have room.
+    """
     def __init__(
         self,
         *,
@@ -224,7 +229,8 @@ class Failure(google.protobuf.message.Message):
         age: builtins.int = ...,
         external: builtins.bool = ...,
         declined: builtins.bool = ...,
+        nested: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "declined", b"declined", "error_type", b"error_type", "external", b"external", "message", b"message", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "declined", b"declined", "error_type", b"error_type", "external", b"external", "message", b"message", "nested", b"nested", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___Failure = Failure
