@@ -13,8 +13,10 @@ from participant_sdk._errors import Declined, UnknownMethod, to_failure
 from participant_sdk._methods import Method, Misfit
 from participant_sdk._steps import step_variable
 from txcoord import limits
-from txcoord.failures import Failure, reasons
+from txcoord.failures import Failure, fail, reasons
 from txcoord.v1 import participant_pb2 as wire
+
+MAX_RUNNING = 20_000
 
 
 class Invocations:
@@ -37,6 +39,11 @@ class Invocations:
             branch.turn, branch.may_follow = invoke.turn, invoke.may_follow
             task = self._loop.create_task(self._run_inside(invoke, branch, send, bound))
             branch.tasks.append(task)
+        elif len(self.tasks) >= MAX_RUNNING:
+            # The coordinator stops counting such a call at its timeout, but nothing cancels it.
+            failure = fail(reasons.REASON_OVERLOADED, f"{MAX_RUNNING:,} methods are still running.")
+            send(wire.FromParticipant(result=wire.Result(number=invoke.number, failure=failure)))
+            return
         else:
             task = self._loop.create_task(self._run_outside(invoke, send))
         self.tasks[task] = None

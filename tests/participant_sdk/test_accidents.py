@@ -7,6 +7,7 @@ import pytest
 
 from participant_sdk import (
     Call,
+    Overloaded,
     ResourceUnusable,
     TransactionAborted,
     TransactionEnded,
@@ -122,3 +123,19 @@ async def test_a_store_whose_file_cannot_be_opened_says_so(world):
     (world.folder / "a" / "state.sqlite").mkdir(parents=True)
     with pytest.raises(ResourceUnusable, match="Cannot write the state store"):
         await world.start(world.counter("a"))
+
+
+async def test_methods_that_outlive_their_callers_are_bounded(world, client, monkeypatch):
+    monkeypatch.setattr("participant_sdk._invocations.MAX_RUNNING", 1)
+    participant, go_on = world.participant("a"), asyncio.Event()
+
+    @participant.method(TransactionOption.SUPPRESS)
+    async def linger() -> None:
+        await go_on.wait()
+
+    await world.start(participant)
+    with pytest.raises(TransactionAborted, match="timed out"):
+        await client.send(Call("a", "linger"), timeout=0.5)
+    with pytest.raises(Overloaded, match="still running"):
+        await client.call("a", "linger")
+    go_on.set()
