@@ -117,7 +117,9 @@ def _simulate(seed, script, traced):
         world.scheduler.is_stopped = True
 
     try:
-        with _logging_to(world), mock.patch.multiple("time", **_wall_clock(world)):
+        clocks = mock.patch.multiple("time", **_wall_clock(world))
+        # A feature may enter patches here, which last for the run.
+        with _logging_to(world), clocks, contextlib.ExitStack() as world.patches:
             Process(world.scheduler, "run").spawn(main())
             if not world.scheduler.run(_LIMIT_S):
                 world.fail("everything resolves", "The run hangs or spins.")

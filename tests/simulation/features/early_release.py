@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
+from participant_sdk.state import _chains
 from tests.simulation.feature import Feature
 from tests.simulation.features.bank_and_lists import BankAndLists
 from tests.simulation.mutation import Mutant
@@ -118,6 +120,10 @@ class HotOneShots(BankAndLists):
         self._think_s /= 2
         self._kills_left = self.world.random.choice((0, 0, 1, 2))
         self.world.on("log written", self._kill_mid_chain)
+        # No run is long enough to reach the real bounds of a chain.
+        for name in ("MAX_LEADERS", "MAX_WRITERS"):
+            bound = self.world.random.choice((2, 3, *[getattr(_chains, name)] * 3))
+            self.world.patches.enter_context(mock.patch.object(_chains, name, bound))
 
     def _kill_mid_chain(self, disk, write):
         """Leaves committed chains to be recovered, which faults at random steps seldom do."""
