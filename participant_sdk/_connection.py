@@ -27,9 +27,13 @@ class Session:
 
     def __init__(self, link: Link[ExchangeRequest, ExchangeResponse]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._stream = Stream(link, _wrap)
+        self._stream = Stream(link, _wrap, lambda: len(self._pending) - self._lingering)
         self._pending: dict[int, tuple[asyncio.Future[Reply | None], float]] = {}
         self._number = 0
+        # Requests that outlasted a sweep, such as those for a participant that is away. They must
+        # not slow the rest.
+        self._lingering = 0
+        self._swept_number = 0
         self._sweep: asyncio.TimerHandle | None = None
         self.admission = Admission()
         self.latest = ExchangeResponse()
@@ -88,6 +92,8 @@ class Session:
             future, _ = self._pending.pop(number)
             if not future.done():
                 future.set_result(None)
+        self._lingering = sum(number <= self._swept_number for number in self._pending)
+        self._swept_number = self._number
         self._sweep = self._loop.call_later(_SWEEP_S, self._expire) if self._pending else None
 
 

@@ -21,6 +21,15 @@ M = TypeVar("M", bound=Message)
 # A message's tag and length in its batch. Without it, empty messages would never fill one.
 _FRAMING_BYTES = 5
 
+# A batch costs each process on its way far more than a message does. Requests that arrive one by
+# one would each get a batch, and fill the processors at a fifth of the possible rate. So a small
+# batch is followed by a pause in step with the requests under way, which is a fraction of the
+# latency that so many already have. Fewer than ten cause none.
+_PAUSE_PER_REQUEST_S = 0.0001
+_MIN_PAUSE_S = 0.001
+_MAX_PAUSE_S = 0.01
+_SMALL_BATCH = 64
+
 
 class LinkClosed(Exception):
     """The link is down. What was sent last may or may not have arrived."""
@@ -56,9 +65,15 @@ class Dialer(Protocol):
 
 
 class Stream(Generic[M, Out, In]):
-    """Sends whatever queued during the last write as the next batch, with no timer."""
+    """Sends whatever queued during the last write as the next batch."""
 
-    def __init__(self, link: Link[Out, In], wrap: Callable[[list[M]], Out]) -> None:
+    def __init__(
+        self,
+        link: Link[Out, In],
+        wrap: Callable[[list[M]], Out],
+        count_under_way: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self._count_under_way = count_under_way
         self._link = link
         self._wrap = wrap
         self._batches: deque[list[M]] = deque()
@@ -121,7 +136,12 @@ class Stream(Generic[M, Out, In]):
         while True:
             await self._wake.wait()
             self._wake.clear()
+            sent = 0
             while self._batches:
+                sent += len(self._batches[0])
                 await self._link.send(self._wrap(self._batches.popleft()))
             if self._finishing:
                 return
+            pause_s = self._count_under_way() * _PAUSE_PER_REQUEST_S
+            if sent < _SMALL_BATCH and pause_s >= _MIN_PAUSE_S:
+                await asyncio.sleep(min(pause_s, _MAX_PAUSE_S))
