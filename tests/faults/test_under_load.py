@@ -1,5 +1,7 @@
 """The random workload on real processes, while each kind of fault strikes."""
 
+import dataclasses
+
 import pytest
 
 from participant_sdk.state._open_store import OpenStore
@@ -20,11 +22,15 @@ async def test_all_processes_are_killed_at_once(tmp_path):
     assert report.kills == 9
 
 
+EMPTY = '{"sequence": 1, "writes": {}}'
+
+
 def lose_writes_of_recovered_branches():
     recover = OpenStore._recover
 
-    def recover_badly(store, transaction_id, record):
-        recover(store, transaction_id, record and '{"writes": {}}')
+    def recover_badly(store, stored):
+        branches = {t: record and EMPTY for t, record in stored.branches.items()}
+        recover(store, dataclasses.replace(stored, branches=branches))
 
     OpenStore._recover = recover_badly
 
