@@ -12,8 +12,17 @@ pytest_plugins = ["tests.support.databases"]
 for _name in [name for name in os.environ if name.startswith("TXCOORD_")]:
     del os.environ[_name]
 
-# By default a daemon in this process logs to whatever is stdout, such as a command's JSON output.
-structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
+_STDERR = sys.stderr
+
+
+@pytest.fixture(autouse=True)
+def daemon_logs_to_stderr():
+    """By default it logs to whatever is stdout, such as a command's JSON output.
+
+    Set for each test, since an earlier one may have run `serve` or reset the configuration.
+    """
+    structlog.reset_defaults()
+    structlog.configure(logger_factory=structlog.PrintLoggerFactory(_STDERR))
 
 
 @pytest.fixture

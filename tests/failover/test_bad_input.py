@@ -95,6 +95,5 @@ def test_a_lease_that_no_leader_could_keep(refusal, postgres_schema):
 def test_check_reads_a_url_as_typed_and_hides_its_password():
     words = ["serve", "--check", "--log", " Postgres://ida:hunter2@db/log\n"]
     output = CliRunner().invoke(txcoord, words).output
-    structlog.reset_defaults()
     assert "postgresql://ida:***@db/log" in output
     assert "0.25s" in output
