@@ -10,7 +10,7 @@ import asyncpg
 
 from participant_sdk import _loop_thread
 from participant_sdk.sql._block import CONTINUATION, Block
-from participant_sdk.sql._branch import savepoints_variable
+from participant_sdk.sql._savepoints import savepoints_variable
 from participant_sdk.sql._statements import Statement
 from participant_sdk.sql.asyncpg_lines import AsyncpgLine
 

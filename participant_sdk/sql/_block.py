@@ -202,5 +202,7 @@ class Block:
         if error is not None:
             self.branch.failure = self.branch.failure or error
         elif statement.savepoints:
-            self.branch.note_success(statement, self)
+            self.branch.savepoints.note_success(statement, self, self.branch.serial)
+            if statement.recovers:
+                self.branch.failure = None
         self.branch.running.release()

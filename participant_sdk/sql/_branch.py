@@ -2,31 +2,14 @@
 
 import asyncio
 import threading
-from contextvars import ContextVar
 from typing import NoReturn
 
-from participant_sdk._errors import AbortReason, TransactionAborted, TransactionNotAllowed
+from participant_sdk._errors import TransactionAborted, TransactionNotAllowed
 from participant_sdk.resource import Work
+from participant_sdk.sql._savepoints import Savepoints
 from participant_sdk.sql._statements import Statement
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.lines import Line
-
-
-class Savepoint:
-    __slots__ = ("covers_others", "is_open", "maker", "name", "serial")
-
-    def __init__(self, name: str, maker: object, serial: int) -> None:
-        self.name = name
-        # The block and the statement that made it.
-        self.maker = maker
-        self.serial = serial
-        # Code outside it has run a statement since, which a rollback would silently undo.
-        self.covers_others = False
-        self.is_open = True
-
-
-# The savepoints that the running code is inside. The tasks that it starts are inside them too.
-savepoints_variable: ContextVar[tuple[Savepoint, ...]] = ContextVar("txcoord_sql", default=())
 
 
 class Branch:
@@ -65,7 +48,7 @@ class Branch:
         self.doom: Exception | None = None
         # The driver has given up the connection.
         self.is_broken = False
-        self._savepoints: list[Savepoint] = []
+        self.savepoints = Savepoints()
 
     def refuse(self, error: Exception) -> NoReturn:
         self.doom = self.doom or error
@@ -90,49 +73,9 @@ class Branch:
                 work.check_writable()
             except TransactionAborted as error:
                 self.refuse(error)
-        if self._savepoints:
-            self._check_savepoints(statement)
+        if (refusal := self.savepoints.admit(statement)) is not None:
+            self.refuse(refusal)
         self.wrote = self.wrote or statement.writes
         self.may_have_written = self.may_have_written or not work.read_only
         self.changed_session = self.changed_session or statement.changes_session
         self.left_state = self.left_state or statement.leaves_state
-
-    def _check_savepoints(self, statement: Statement) -> None:
-        inside = savepoints_variable.get()
-        for verb, name in statement.savepoints:
-            index = self._find(name)
-            if verb == "ROLLBACK" and index is not None and self._savepoints[index].covers_others:
-                message = (
-                    "Rolling back this savepoint would also undo the statements of a parallel "
-                    "task, or what another session flushed. Give each task its own connection() "
-                    "or session() block, and flush an outer session before the savepoint."
-                )
-                self.refuse(TransactionAborted(AbortReason.ORPHAN_CALL, message, retryable=False))
-        if not statement.savepoints or statement.writes:
-            for savepoint in self._savepoints:
-                savepoint.covers_others = savepoint.covers_others or savepoint not in inside
-
-    def note_flush(self, block: object, first_serial: int) -> None:
-        """A session that is older than a savepoint may flush changes that were made before it."""
-        for savepoint in self._savepoints:
-            if savepoint.maker is not block and savepoint.serial >= first_serial:
-                savepoint.covers_others = True
-
-    def note_success(self, statement: Statement, block: object) -> None:
-        for verb, name in statement.savepoints:
-            if verb == "SAVEPOINT":
-                inside = [s for s in savepoints_variable.get() if s.is_open]
-                self._savepoints.append(Savepoint(name, block, self.serial))
-                savepoints_variable.set((*inside, self._savepoints[-1]))
-            elif (index := self._find(name)) is not None:
-                self.drop_savepoints(index + (verb == "ROLLBACK"))
-        if statement.recovers:
-            self.failure = None
-
-    def drop_savepoints(self, start: int = 0) -> None:
-        while len(self._savepoints) > start:
-            self._savepoints.pop().is_open = False
-
-    def _find(self, name: str) -> int | None:
-        found = [i for i, savepoint in enumerate(self._savepoints) if savepoint.name == name]
-        return found[-1] if found else None

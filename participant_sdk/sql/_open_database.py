@@ -291,7 +291,7 @@ class OpenDatabase:
         if self.branches.get(branch.gid.transaction_id) is branch:
             del self.branches[branch.gid.transaction_id]
         self._wake(branch)
-        branch.drop_savepoints()
+        branch.savepoints.drop()
         if branch.line is not None and branch.blocks:
             branch.line.sever()
         elif branch.line is not None:

@@ -48,7 +48,7 @@ def _check_connection(session: Session, _: object, connection: Connection) -> No
 
 def _on_flush(session: Session, *_: object) -> None:
     block = _block_of(session)
-    block.branch.note_flush(block, block.first_serial)
+    block.branch.savepoints.note_flush(block, block.first_serial)
 
 
 def _on_rollback(session: Session) -> None:
