@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from participant_sdk import _interactive, _json, _tracing
 from participant_sdk._connection import Connection
 from participant_sdk._context import GRACE_S, Detour, Scope, Transaction, scope_variable
-from participant_sdk._errors import InvalidRequest, TransactionAborted, TransactionError
+from participant_sdk._errors import InvalidRequest, TransactionAborted, TransactionError, text_of
 from participant_sdk._interactive import Options
-from participant_sdk._options import TransactionOption
+from participant_sdk._options import LEAVING, TransactionOption
 from participant_sdk._outcomes import may_have_run_external
 from txcoord.failures import Failure, fail, reasons
 
@@ -30,6 +30,7 @@ class Block:
         self._connection = connection
         self._option = option
         self._options = options
+        self._made_in = None if option in LEAVING else scope_variable.get().transaction
         self._token: Token[Scope] | None = None
         self._root: Transaction | None = None
         self._joined: Transaction | None = None
@@ -49,9 +50,7 @@ class Block:
         """Commits `result` with the operation id, to be replayed to its duplicates."""
         if self._root is not None and self._root._wants_abort:
             return
-        result_json = _json.encode(result, "The result")
-        _json.decode_result(result_json, returns)
-        self._result_json = result_json
+        self._result_json = _json.encode_for_replay(result, returns)
 
     async def __aenter__(self) -> Transaction:
         scope = await self.enter(scope_variable.get())
@@ -80,6 +79,8 @@ class Block:
         """Begins or joins, and returns the scope for the block's code."""
         if self.was_entered:
             raise InvalidRequest("Call transaction() again for each block.")
+        if self._made_in is not None:
+            self._made_in._check_ambient(outer)
         try:
             scope = _interactive.scope_without_begin(self._option, self._options, outer)
         except Exception as error:
@@ -145,7 +146,9 @@ class Block:
         elif self._root is not None and error is not None:
             # The block's own error is no reason to retry, even if it is another's retryable abort.
             name = type(error).__name__
-            self._root._doom(fail(reasons.REASON_APPLICATION_ERROR, str(error), error_type=name))
+            self._root._doom(
+                fail(reasons.REASON_APPLICATION_ERROR, text_of(error), error_type=name)
+            )
             _interactive.abandon(self._root)
             if self._span is not None:
                 self._span.end_by(error)

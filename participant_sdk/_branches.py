@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from participant_sdk._errors import TransactionAborted, to_abort, to_failure
+from participant_sdk._errors import TransactionAborted, text_of, to_abort, to_failure
 from participant_sdk._metrics import ParticipantMetrics
 from participant_sdk.resource import Resource
 from txcoord.failures import Failure, fail, reasons
@@ -271,5 +271,5 @@ def acknowledge(send: Send, transaction_ids: Sequence[str], *, vanished: bool = 
 def _resource_failure(name: str, error: Exception) -> Failure:
     if isinstance(error, TransactionAborted):
         return to_failure(error)
-    message = f'"{name}" could not prepare: {error}'
+    message = f'"{name}" could not prepare: {text_of(error)}'
     return fail(reasons.REASON_RESOURCE_ERROR, message, error_type=type(error).__name__)

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from participant_sdk import _interactive, _json, _one_shot, _sagas
 from participant_sdk._block import Block
 from participant_sdk._connection import Connection
-from participant_sdk._context import Scope, Transaction, scope_variable
+from participant_sdk._context import Scope, promised, scope_variable
 from participant_sdk._errors import (
     NEVER_STARTED,
     InvalidRequest,
@@ -20,7 +20,8 @@ from participant_sdk._errors import (
     to_error,
 )
 from participant_sdk._interactive import Options, Replayed
-from participant_sdk._options import Call, Outcome, TransactionOption
+from participant_sdk._operations import NO_REQUEST, Namespace, name_of
+from participant_sdk._options import LEAVING, Call, Outcome, TransactionOption
 from participant_sdk._outcomes import ask_outcome
 from participant_sdk._retry import Retries, RetryBudget, check_attempts
 from participant_sdk._saga_values import Command, Query
@@ -42,7 +43,8 @@ class Client:
     """Runs transactions. Share one among all the tasks of an event loop.
 
     `address`, `token` and `tls` default to TXCOORD_* variables. A token may be given as the Path
-    of its file. It connects on first use.
+    of its file. It connects on first use. `namespace` keeps its operation ids apart from those of
+    other applications.
     """
 
     def __init__(
@@ -51,11 +53,14 @@ class Client:
         *,
         token: File | None = None,
         tls: Tls | bool | None = None,
+        namespace: str | None = None,
         dialer: Dialer | None = None,
         random: Random | None = None,
     ) -> None:
         self._connection = Connection(
-            dialer or GrpcDialer(address, token, tls), random or SystemRandom()
+            dialer or GrpcDialer(address, token, tls),
+            random or SystemRandom(),
+            Namespace(namespace),
         )
         self._budget = RetryBudget()
         # Set by the participant whose `client` this is.
@@ -82,7 +87,7 @@ class Client:
         read_only: bool = False,
         exclusive: bool = False,
         operation_id: str | None = None,
-        request: object = None,
+        request: object = NO_REQUEST,
         wait: bool = True,
     ) -> Block:
         """A block that commits when it ends, and aborts if it raises. It is not retried.
@@ -92,7 +97,7 @@ class Client:
         options = Options(timeout, read_only, exclusive, operation_id, request, wait)
         return Block(self._connection, option, options)
 
-    async def run(
+    def run(
         self,
         function: Callable[[], Awaitable[T]],
         *,
@@ -101,32 +106,50 @@ class Client:
         read_only: bool = False,
         exclusive: bool = False,
         operation_id: str | None = None,
-        request: object = None,
+        request: object = NO_REQUEST,
         wait: bool = True,
         attempts: int | None = None,
         returns: Any = None,
-    ) -> T:
+        function_name: str | None = None,
+    ) -> Coroutine[Any, Any, T]:
         """Runs `function` in a transaction, and again after a retryable abort.
 
         With an operation id its result is stored, and a repeat gets it back as `returns`, which
-        defaults to the function's return annotation.
+        defaults to the function's return annotation. The id is bound to `request`, and to
+        `function_name`, which defaults to the function's module and name.
         """
-        check_attempts(attempts)
-        options = Options(timeout, read_only, exclusive, operation_id, request, wait)
-        if operation_id is not None:
-            returns = returns or return_type(function)
-            _json.decoder(returns)
+
+        async def start() -> T:
+            check_attempts(attempts)
+            options = Options(timeout, read_only, exclusive, operation_id, request, wait)
+            kind = None
+            if operation_id is not None:
+                options.function_name = function_name or name_of(function)
+                kind = returns or return_type(function)
+                _json.decoder(kind)
+            return await self._run(function, option, options, attempts, kind)
+
+        return start() if option in LEAVING else promised(start)
+
+    async def _run(
+        self,
+        function: Callable[[], Awaitable[T]],
+        option: TransactionOption,
+        options: Options,
+        attempts: int | None,
+        returns: Any,
+    ) -> T:
         retries = self._retries(attempts, options, self._connection.now_s())
         while True:
             block = Block(self._connection, option, options)
             try:
                 async with block:
                     result = await function()
-                    if operation_id is not None:
+                    if options.operation_id is not None:
                         block.store_result(result, returns)
             except Exception as error:
                 if isinstance(error, Replayed) and not block.was_entered:
-                    return typing.cast(T, _json.decode_result(error.result_json, returns))
+                    return typing.cast(T, _json.decode_replay(error.result_json, returns))
                 failure = None if isinstance(error, TransactionInDoubt) else block.failure
                 if failure is None or not await retries.pause(failure):
                     raise
@@ -145,21 +168,16 @@ class Client:
 
     def send(self, call: Call, *, timeout: float | None = None) -> Coroutine[Any, Any, Any]:
         """`call`, with a typed result and a timeout of its own."""
-        # Counted from now, so that a call that is never awaited stops the commit.
-        promised = scope_variable.get().transaction
-        if promised is not None:
-            promised._pending += 1
-        return self._send(call, timeout, promised)
+        return promised(partial(self._send, call, timeout))
 
-    async def _send(self, call: Call, timeout_s: float | None, promised: Transaction | None) -> Any:
+    async def _send(self, call: Call, timeout_s: float | None) -> Any:
         scope = scope_variable.get()
         transaction = scope.transaction
-        if promised is not None:
-            promised._pending -= 1
         if transaction is None:
             return await self._send_outside(call, timeout_s, scope)
         transaction._check_usable()
         transaction._check_may_call()
+        # A call that was made outside the transaction is not counted yet.
         transaction._pending += 1
         try:
             try:
@@ -190,7 +208,7 @@ class Client:
             if not (ending.reason in NEVER_STARTED and await retries.pause(ending)):
                 raise to_error(ending)
 
-    async def transact(
+    def transact(
         self,
         calls: Iterable[Call],
         *,
@@ -200,8 +218,24 @@ class Client:
         exclusive: bool = False,
         wait: bool = True,
         attempts: int | None = None,
-    ) -> list[Any]:
+    ) -> Coroutine[Any, Any, list[Any]]:
         """Runs the calls as one transaction, in one request, and returns their results."""
+        return promised(
+            lambda: self._transact(
+                calls, operation_id, timeout, read_only, exclusive, wait, attempts
+            )
+        )
+
+    async def _transact(
+        self,
+        calls: Iterable[Call],
+        operation_id: str | None,
+        timeout: float | None,
+        read_only: bool,
+        exclusive: bool,
+        wait: bool,
+        attempts: int | None,
+    ) -> list[Any]:
         scope = scope_variable.get()
         if scope.transaction is not None:
             scope.transaction._check_open()
@@ -211,7 +245,8 @@ class Client:
         check_attempts(attempts)
         calls = list(calls)
         options = Options(timeout, read_only, exclusive, operation_id, None, wait)
-        request = _one_shot.transact_request(calls, operation_id)
+        full_id = operation_id and self._connection.namespace.full(operation_id)
+        request = _one_shot.transact_request(calls, full_id)
         if self._nesting and _shape(calls) in self._nesting:
             request.transact.separate_prepare = True
         began_s, retries = self._connection.now_s(), None
@@ -251,7 +286,7 @@ class Client:
         if (transaction_id is None) == (operation_id is None):
             raise InvalidRequest("Give either transaction_id or operation_id.")
         if operation_id is not None:
-            _json.check_name(operation_id, "operation id")
+            operation_id = self._connection.namespace.full(operation_id)
         elif not (isinstance(transaction_id, str) and ids.is_transaction_id(transaction_id)):
             raise InvalidRequest(f"{transaction_id!r:.64} is not a transaction id.")
         query = GetOutcomeRequest(
@@ -260,18 +295,18 @@ class Client:
         deadline_s = self._connection.now_s() + (timeout or self._connection.timeout_s)
         return Outcome((await ask_outcome(self._connection, query, deadline_s)).outcome)
 
-    async def start_saga(
+    def start_saga(
         self,
         steps: Iterable[Query | Command],
         *,
         operation_id: str | None = None,
         timeout: float | None = None,
-    ) -> Saga:
+    ) -> Coroutine[Any, Any, Saga]:
         """Hands the steps to the coordinator, and returns once the saga is durable.
 
         One operation id gives one saga. After `timeout` (24 hours by default) it compensates.
         """
-        return await _sagas.start(self._connection, list(steps), operation_id, timeout)
+        return promised(lambda: _sagas.start(self._connection, list(steps), operation_id, timeout))
 
     async def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> Saga:
         """Finds a saga again. Raises UnknownSaga."""

@@ -6,6 +6,7 @@ from random import Random
 
 from participant_sdk._admission import Admission
 from participant_sdk._errors import CoordinatorUnavailable, to_error
+from participant_sdk._operations import Namespace
 from txcoord import forking, ids
 from txcoord.failures import Failure, reasons
 from txcoord.link import Dialer, Link, LinkClosed, LinkRefused, Stream
@@ -102,8 +103,9 @@ def _wrap(requests: list[Request]) -> ExchangeRequest:
 
 
 class Connection:
-    def __init__(self, dialer: Dialer, random: Random) -> None:
+    def __init__(self, dialer: Dialer, random: Random, namespace: Namespace) -> None:
         self.dialer = dialer
+        self.namespace = namespace
         self.random = random
         # The coordinator's settings, once it has been heard.
         self.timeout_s = 10.0

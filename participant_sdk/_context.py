@@ -5,18 +5,27 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import math
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from participant_sdk._connection import Connection, Session
-from participant_sdk._errors import TransactionEnded, TransactionError, to_error, to_failure
+from participant_sdk._errors import (
+    TransactionEnded,
+    TransactionError,
+    TransactionNotAllowed,
+    to_error,
+    to_failure,
+)
 from txcoord import ids
 from txcoord.failures import Failure, fail, reasons
 from txcoord.v1.coordinator_pb2 import CallContext, IssueTicketRequest, Reply, Request
 
 if TYPE_CHECKING:
     from participant_sdk._branches import Branch
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -66,6 +75,24 @@ scope_variable: ContextVar[Scope] = ContextVar("txcoord_scope", default=TOP)
 def current_transaction() -> Transaction | None:
     """The transaction that the running code is part of, or None."""
     return scope_variable.get().transaction
+
+
+def promised(start: Callable[[], Coroutine[Any, Any, T]]) -> Coroutine[Any, Any, T]:
+    """Binds work to the transaction in which it is asked for, whichever task then awaits it."""
+    transaction = scope_variable.get().transaction
+    if transaction is None:
+        return start()
+    # Counted from now, so that work which is never awaited stops the commit.
+    transaction._pending += 1
+    return _keep_promise(transaction, start)
+
+
+async def _keep_promise(transaction: Transaction, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    try:
+        transaction._check_ambient(scope_variable.get())
+        return await start()
+    finally:
+        transaction._pending -= 1
 
 
 class Transaction:
@@ -158,6 +185,17 @@ class Transaction:
                 f"Transaction {self.id} has ended here, but a task that inherited it still runs. "
                 "Await the task first, or start it under TransactionOption.SUPPRESS."
             )
+
+    def _check_ambient(self, scope: Scope) -> None:
+        """For work that was asked for in this transaction, and is about to run in `scope`."""
+        if scope.transaction is None or scope.transaction.id != self.id:
+            error = TransactionNotAllowed(
+                f"This work was asked for in transaction {self.id}, but is run by a task outside "
+                "it. Await it in the transaction's own code, or ask for it under "
+                "TransactionOption.SUPPRESS."
+            )
+            self._doom_by(error)
+            raise error
 
     def _check_usable(self) -> None:
         if self._closed or self._failure is not None:

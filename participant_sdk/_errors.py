@@ -100,7 +100,7 @@ class OperationInProgress(TransactionError):
 
 
 class TransactionRequired(TransactionError):
-    """A JOIN method, or transactional state, was used outside a transaction."""
+    """Something that needs a transaction, such as a JOIN method, was used outside one."""
 
     _reason = reasons.REASON_TRANSACTION_REQUIRED
 
@@ -269,4 +269,12 @@ def to_failure(error: BaseException) -> Failure:
         return failure
     reason = error._reason if isinstance(error, TransactionError) else TransactionError._reason
     is_application = reason == reasons.REASON_APPLICATION_ERROR
-    return fail(reason, str(error), error_type=type(error).__name__ if is_application else "")
+    return fail(reason, text_of(error), error_type=type(error).__name__ if is_application else "")
+
+
+def text_of(error: BaseException) -> str:
+    """For an exception of the application's, whose `__str__` may itself raise."""
+    try:
+        return str(error)
+    except Exception as second:
+        return f"(Its __str__ raised {type(second).__name__}.)"

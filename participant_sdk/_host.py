@@ -23,6 +23,7 @@ from participant_sdk._invocations import Invocations
 from participant_sdk._joining import Work
 from participant_sdk._methods import Method
 from participant_sdk._metrics import ParticipantMetrics
+from participant_sdk._standing import Standing
 from participant_sdk.resource import LogMark, Resource, Wait
 from txcoord.failures import Failure, fail, reasons
 from txcoord.link import LinkClosed, LinkRefused
@@ -58,6 +59,7 @@ class ParticipantHost:
         # Set while it is accepted and takes work.
         self.attachment: Attachment | None = None
         self.quarantine = ""
+        self._standing = Standing(name, connection)
         # Set while the coordinator refuses its token.
         self._refusal: Failure | None = None
         # Set once the coordinator has refused it a join without a ticket.
@@ -118,7 +120,9 @@ class ParticipantHost:
             del _users[key]
             await self.resource.close()
             raise
+        self._standing.start()
         self.serving = asyncio.create_task(self._serve())
+        self.serving.add_done_callback(lambda _: self._standing.stop())
         self.serving.add_done_callback(lambda _: _users.pop(key, None))
         self.serving.add_done_callback(lambda _: self._settled.set())
         try:
@@ -278,6 +282,7 @@ class ParticipantHost:
     def on_attached(self, attachment: Attachment) -> None:
         self.attachment, self.quarantine, self._last_complaint = attachment, "", ""
         self._refusal = None
+        self._standing.note_accepted()
         self._attached.set()
         self._settled.set()
         self.metrics.attached.set(1)
@@ -290,6 +295,7 @@ class ParticipantHost:
 
     def on_quarantine(self, message: str) -> None:
         self.quarantine, self._refusal = message, None
+        self._standing.note_quarantined(message)
         self._settled.set()
         logger.error("%s", message)
 

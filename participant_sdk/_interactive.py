@@ -3,8 +3,9 @@
 import asyncio
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from participant_sdk import _json, _metrics, _tracing
+from participant_sdk import _json, _metrics, _standing, _tracing
 from participant_sdk._connection import Connection
 from participant_sdk._context import GRACE_S, TOP, Scope, Transaction, lost
 from participant_sdk._errors import (
@@ -17,6 +18,7 @@ from participant_sdk._errors import (
     to_abort,
     to_error,
 )
+from participant_sdk._operations import check_request
 from participant_sdk._options import TransactionOption
 from participant_sdk._outcomes import resolve
 from txcoord import limits
@@ -35,18 +37,22 @@ class Options:
     request: object = None
     wait: bool = True
     age: int = 0
+    function_name: str = ""
 
     def __post_init__(self) -> None:
         check_timeout(self.timeout_s)
         if self.operation_id is not None:
             _json.check_name(self.operation_id, "operation id")
+            check_request(self.operation_id, self.request)
 
     def scope(self, outer: Scope, transaction: Transaction | None) -> Scope:
         outside = outer.outside()
+        # Code that has no transaction passes its own restrictions on to each one that it begins.
+        inherits = outer.transaction is None
         return Scope(
             transaction,
-            self.read_only,
-            self.exclusive,
+            self.read_only or (inherits and outer.read_only),
+            self.exclusive or (inherits and outer.exclusive),
             outside.depth,
             outside.parent_id,
             outside.detour,
@@ -92,14 +98,13 @@ def scope_without_begin(option: TransactionOption, options: Options, outer: Scop
             "An operation id belongs to the block that begins a transaction, and this one does not."
         )
     if option is TransactionOption.SUPPRESS:
-        return outer.outside()
-    if ambient is None:
-        if option is TransactionOption.JOIN:
-            raise TransactionRequired("This block is JOIN, but there is no transaction to join.")
-        return outer
-    ambient._check_open()
-    if option is TransactionOption.NOT_ALLOWED:
-        raise TransactionNotAllowed("This block is NOT_ALLOWED, but it is inside a transaction.")
+        outer = outer.outside()
+    elif ambient is not None:
+        ambient._check_open()
+        if option is TransactionOption.NOT_ALLOWED:
+            raise TransactionNotAllowed("This block is NOT_ALLOWED, but is inside a transaction.")
+    elif option is TransactionOption.JOIN:
+        raise TransactionRequired("This block is JOIN, but there is no transaction to join.")
     return outer._replace(
         read_only=outer.read_only or options.read_only,
         exclusive=outer.exclusive or options.exclusive,
@@ -114,12 +119,14 @@ class Replayed(AlreadyCommitted):
         super().__init__(
             f'Operation "{operation_id}" has committed, as {response.transaction_id}.',
             response.transaction_id,
-            _json.decode_result(self.result_json, object),
+            _json.decode_replay(self.result_json, Any),
         )
 
 
 async def begin(connection: Connection, options: Options, outer: Scope) -> Transaction:
     """Begin is sent but not awaited, unless an operation id must be claimed first."""
+    if _standing.unaccepted:
+        await _standing.check(connection, (), options.timeout_s)
     began_s = connection.now_s()
     operation_id = options.operation_id
     admitted = is_admitted(outer)
@@ -141,7 +148,8 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Trans
         if operation_id is None:
             transaction._begun = session.ask(request, transaction._deadline_s + GRACE_S)
             return transaction
-        request.begin.operation_id = operation_id
+        request.begin.operation_id = connection.namespace.full(operation_id)
+        request.begin.function = options.function_name
         if options.request is not None:
             request.begin.request_json = _json.encode_request(options.request, "The request")
         try:
@@ -215,6 +223,8 @@ async def call_inside(
     transaction = scope.transaction
     if transaction is None:
         return None
+    if _standing.unaccepted:
+        await _standing.check(connection, (call.call.participant,), timeout_s)
     call.call.transaction_id = transaction.id
     call.call.join_only = True
     if scope.depth or scope.read_only or scope.exclusive:

@@ -71,6 +71,17 @@ def decode_result(result_json: str, returns: Any) -> Any:
         ) from None
 
 
+def encode_for_replay(result: object, returns: Any) -> str:
+    """The result of an operation, as it is stored for `decode_replay`."""
+    result_json = encode(result, "The result")
+    decode_result(result_json, returns)
+    return result_json
+
+
+def decode_replay(result_json: str, returns: Any) -> Any:
+    return decode_result(result_json, returns)
+
+
 def check_name(name: str, what: str) -> None:
     try:
         limits.check_name(name, what)

@@ -27,7 +27,7 @@ _decode_plain = msgspec.json.Decoder(float_hook=str).decode
 class Declaration:
     name: str
     function: Callable[..., Any]
-    option: TransactionOption
+    option: TransactionOption | None
     read_only: bool
     exclusive: bool
     external: bool
@@ -43,9 +43,11 @@ class Method:
     def __init__(self, participant: str, declaration: Declaration) -> None:
         self.read_only = declaration.read_only
         self.exclusive = declaration.exclusive
+        option = declaration.option or TransactionOption.CREATE_OR_JOIN
         self.wire = wire.Method(
             name=declaration.name,
-            option=wire.TransactionOption.ValueType(declaration.option.value),
+            option=wire.TransactionOption.ValueType(option.value),
+            only_reads_alone=declaration.option is None,
             read_only=declaration.read_only,
             exclusive=declaration.exclusive,
             external=declaration.external,

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
-from participant_sdk import _json, _metrics, _tracing
+from participant_sdk import _json, _metrics, _standing, _tracing
 from participant_sdk._connection import Connection
 from participant_sdk._context import GRACE_S, Scope
 from participant_sdk._errors import (
@@ -85,14 +85,17 @@ async def _attempt(
     connection: Connection, request: wire.Request, options: Options, outer: Scope
 ) -> Sequence[str] | Failure:
     """Sends the request under a new id. Returns the results of a commit, or why there was none."""
+    is_call = request.HasField("call")
+    route = tuple([c.participant for c in ((request.call,) if is_call else request.transact.calls)])
     now_s = began_s = connection.now_s()
+    if _standing.unaccepted:
+        await _standing.check(connection, route, options.timeout_s)
+        now_s = connection.now_s()
     session = connection.ready(now_s)
     if session is None:
         deadline_s = began_s + (options.timeout_s or connection.timeout_s)
         session = await connection.wait(deadline_s, admitted=is_admitted(outer))
         now_s = connection.now_s()
-    is_call = request.HasField("call")
-    route = tuple([c.participant for c in ((request.call,) if is_call else request.transact.calls)])
     admission = session.admission
     if (refusal := admission.enter(route, session.latest, now_s)) is not None:
         _metrics.refusals.inc()
@@ -143,7 +146,7 @@ async def _recover(
     if operation_id is None:
         return failure
     # This attempt changed nothing, but it may have been the duplicate of one that did.
-    query = wire.GetOutcomeRequest(operation_id=operation_id)
+    query = wire.GetOutcomeRequest(operation_id=connection.namespace.full(operation_id))
     try:
         operation = await ask_outcome(connection, query, connection.now_s() + timeout_s)
     except (CoordinatorUnavailable, PermissionDenied) as error:

@@ -17,6 +17,10 @@ class TransactionOption(Enum):
     NOT_ALLOWED = 6
 
 
+# The only ways out of a transaction.
+LEAVING = (TransactionOption.CREATE, TransactionOption.SUPPRESS)
+
+
 class Outcome(Enum):
     COMMITTED = 1
     ABORTED = 2

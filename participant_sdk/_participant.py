@@ -28,7 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Participant:
     """Offers methods to transactions. It dials the coordinator, and needs no port of its own.
 
-    `address`, `token` and `tls` are as for Client.
+    `address`, `token`, `tls` and `namespace` are as for Client.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Participant:
         address: str | None = None,
         token: File | None = None,
         tls: Tls | bool | None = None,
+        namespace: str | None = None,
         dialer: Dialer | None = None,
         random: Random | None = None,
     ) -> None:
@@ -46,7 +47,9 @@ class Participant:
         self.name = name
         self.resource = resource
         #: Makes calls from inside a method.
-        self.client = Client(address, token=token, tls=tls, dialer=dialer, random=random)
+        self.client = Client(
+            address, token=token, tls=tls, namespace=namespace, dialer=dialer, random=random
+        )
         self.client._participant_name = name
         self._declarations: dict[str, Declaration] = {}
         self._host: ParticipantHost | None = None
@@ -57,7 +60,7 @@ class Participant:
     @overload
     def method(
         self,
-        option: TransactionOption = ...,
+        option: TransactionOption | None = ...,
         *,
         name: str | None = ...,
         read_only: bool = ...,
@@ -67,7 +70,7 @@ class Participant:
 
     def method(
         self,
-        option: Any = TransactionOption.CREATE_OR_JOIN,
+        option: Any = None,
         *,
         name: str | None = None,
         read_only: bool = False,
@@ -76,11 +79,12 @@ class Participant:
     ) -> Any:
         """Declares a method, and leaves the function as it is. A plain `def` runs in a thread.
 
+        With no option it joins its caller's transaction, and when called alone it may only read.
         `external` says that it has effects which no abort undoes, so only a saga may repeat it.
         """
         if callable(option):
             return self.method()(option)
-        if not isinstance(option, TransactionOption):
+        if not isinstance(option, TransactionOption | None):
             raise TypeError(f"Expected a TransactionOption, not {option!r}.")
 
         def declare(function: F) -> F:

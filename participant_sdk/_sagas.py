@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from participant_sdk import _json, _one_shot
+from participant_sdk import _json, _one_shot, _standing
 from participant_sdk._connection import Connection
 from participant_sdk._context import GRACE_S, scope_variable
 from participant_sdk._errors import (
@@ -104,7 +104,9 @@ async def start(
     if operation_id is None:
         # So that the request can be repeated.
         operation_id = connection.random.randbytes(16).hex()
-    request = _start_request(steps, operation_id, timeout_s)
+    request = _start_request(steps, connection.namespace.full(operation_id), timeout_s)
+    if _standing.unaccepted:
+        await _standing.check(connection, [step.participant for step in steps], None)
     deadline_s = connection.now_s() + connection.timeout_s
     may_have_started = False
     while True:
@@ -142,7 +144,6 @@ class SagaInDoubt(TransactionInDoubt):
 def _start_request(
     steps: Sequence[Query | Command], operation_id: str, timeout_s: float | None
 ) -> wire.StartSagaRequest:
-    _json.check_name(operation_id, "operation id")
     _check_timeout(timeout_s)
     if not 0 < len(steps) <= limits.MAX_STEPS:
         raise InvalidRequest(f"A saga has from 1 to {limits.MAX_STEPS} steps, not {len(steps):,}.")
@@ -175,10 +176,10 @@ async def find(connection: Connection, saga_id: str | None, operation_id: str | 
     if saga_id is not None:
         _json.check_name(saga_id, "saga id")
     if operation_id is not None:
-        _json.check_name(operation_id, "operation id")
+        operation_id = connection.namespace.full(operation_id)
     query = wire.GetSagaRequest(saga_id=saga_id or "", operation_id=operation_id or "", brief=True)
     saga = await _get(connection, query)
-    return Saga(connection, saga.saga_id, saga.operation_id or None)
+    return Saga(connection, saga.saga_id, connection.namespace.short(saga.operation_id) or None)
 
 
 async def _get(

@@ -11,6 +11,7 @@ from participant_sdk._block import Block
 from participant_sdk._context import Transaction, current_transaction
 from participant_sdk._errors import InvalidRequest
 from participant_sdk._loop_thread import Errand, background_loop
+from participant_sdk._operations import name_of
 from participant_sdk._options import Call
 from participant_sdk._saga_values import Command, Query, SagaReport, SagaStatus
 from txcoord import forking
@@ -100,8 +101,9 @@ class Client:
 
     def run(self, function: Callable[[], T], **options: Any) -> T:
         """Runs `function` on this thread, in a transaction, and again after a retryable abort."""
-        if options.get("operation_id") is not None and options.get("returns") is None:
-            options["returns"] = _client.return_type(function)
+        if options.get("operation_id") is not None:
+            options["returns"] = options.get("returns") or _client.return_type(function)
+            options["function_name"] = options.get("function_name") or name_of(function)
 
         async def attempt() -> T:
             outcome: _Raised | T = await errand.hand_over()
@@ -109,8 +111,11 @@ class Client:
                 raise outcome.error
             return outcome
 
+        async def attempts() -> T:
+            return await self._client.run(attempt, **options)
+
         with Errand[T](background_loop()) as errand:
-            errand.start(self._client.run(attempt, **options))
+            errand.start(attempts())
             while turn := errand.next_turn():
                 with turn.ambient():
                     errand.hand_back(turn, _attempt(function))

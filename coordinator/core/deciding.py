@@ -9,7 +9,7 @@ from coordinator.core.confirmations import Confirmations
 from coordinator.core.effects import Effects, ProtocolViolation
 from coordinator.core.following import Following
 from coordinator.core.history import History
-from coordinator.core.methods import narrow
+from coordinator.core.methods import lone_write, narrow
 from coordinator.core.records import Decision
 from coordinator.core.replies import tell_aborted, tell_committed
 from coordinator.core.roster import Attachment, Member
@@ -298,6 +298,8 @@ class Transactions:
         if transaction.phase >= Phase.DECIDING:
             return
         transaction.enter(Phase.ABORTED)
+        if transaction.write_needs_caller and failure.reason == reasons.REASON_READ_ONLY_VIOLATED:
+            failure = lone_write(transaction.listed[0])
         failure.transaction_id = transaction.id
         failure.age = transaction.age
         if transaction.external:

@@ -11,7 +11,7 @@ from coordinator.core.deciding import Transactions, reported
 from coordinator.core.effects import Caller, Effects
 from coordinator.core.externals import Externals
 from coordinator.core.history import History
-from coordinator.core.operations import Operations, fingerprint
+from coordinator.core.operations import Operations, begin_fingerprint, fingerprint
 from coordinator.core.outcomes import Outcomes, in_use
 from coordinator.core.roster import Attachment, Member, Roster
 from coordinator.core.settings import MAX_WAITERS_PER_TRANSACTION, Settings
@@ -19,7 +19,7 @@ from coordinator.core.transaction import Branch, Invocation, Phase, Rider, Trans
 from txcoord import limits
 from txcoord.failures import Refused, fail, reasons
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.v1.participant_pb2 import ToParticipant
+from txcoord.v1.participant_pb2 import Method, ToParticipant
 
 
 class Lifecycle:
@@ -52,7 +52,7 @@ class Lifecycle:
             limits.check_name(operation_id, "operation id")
             limits.check_size(len(request.request_json.encode()), "The request")
             limits.check_json(request.request_json or "null", "The request")
-            digest = fingerprint(request_json=request.request_json)
+            digest = begin_fingerprint(request)
         options = request.options if request.HasField("options") else None
         if transaction := self._open(caller, request.transaction_id, options, 0, None):
             transaction.owner = caller.peer
@@ -158,10 +158,15 @@ class Lifecycle:
         transaction_id: str,
         call: wire.MethodCall,
         options: wire.TransactionOptions,
+        method: Method,
     ) -> None:
         """Gives one call a transaction of its own. Such methods tend to make nested calls."""
         size_bytes = call.ByteSize()
+        is_asked = options.context.read_only or method.read_only
+        options.context.read_only = is_asked or method.only_reads_alone
+        options.context.exclusive |= method.exclusive
         if transaction := self._open(caller, transaction_id, options, size_bytes, None):
+            transaction.write_needs_caller = method.only_reads_alone and not is_asked
             self.run_listed(transaction, [call], size_bytes, "")
 
     def run_step(

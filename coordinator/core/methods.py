@@ -4,9 +4,9 @@ from coordinator.core.effects import Caller, ProtocolViolation
 from coordinator.core.roster import Attachment
 from coordinator.core.traces import MAX_TRACEPARENT_LENGTH
 from txcoord import limits
-from txcoord.failures import Refused, reasons
+from txcoord.failures import Failure, Refused, fail, reasons
 from txcoord.v1 import participant_pb2 as wire
-from txcoord.v1.coordinator_pb2 import CallContext, Reply
+from txcoord.v1.coordinator_pb2 import CallContext, MethodCall, Reply
 
 JOINING = (
     wire.TRANSACTION_OPTION_JOIN,
@@ -35,6 +35,16 @@ def not_allowed(attachment: Attachment, method: wire.Method) -> Refused:
     return Refused(
         reasons.REASON_TRANSACTION_NOT_ALLOWED,
         f"{attachment.member.name}.{method.name} is {option}, so it cannot run in a transaction.",
+    )
+
+
+def lone_write(call: MethodCall) -> Failure:
+    return fail(
+        reasons.REASON_TRANSACTION_REQUIRED,
+        f"{call.participant}.{call.method} writes, and was called outside a transaction. A thread "
+        "or a pool does not inherit one: use asyncio.to_thread(), or "
+        "contextvars.copy_context().run(). To let the method commit by itself, declare it "
+        "TransactionOption.CREATE_OR_JOIN.",
     )
 
 

@@ -15,7 +15,7 @@ from coordinator.core.replies import already_committed, tell_committed
 from coordinator.core.transaction import Phase, Transaction
 from txcoord.failures import Failure, fail, reasons
 from txcoord.limits import invalid
-from txcoord.v1.coordinator_pb2 import MethodCall
+from txcoord.v1.coordinator_pb2 import BeginRequest, MethodCall
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 _encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
@@ -29,6 +29,34 @@ def fingerprint(calls: Sequence[MethodCall] = (), request_json: str = "") -> str
     except (msgspec.MsgspecError, ArithmeticError, ValueError) as error:
         raise invalid(f"The request holds JSON that cannot be read ({error}).") from None
     return hashlib.sha256(canonical).hexdigest()[:32]
+
+
+def begin_fingerprint(request: BeginRequest) -> str:
+    """Stands for the request and for the function that serves it: "REQUEST/FUNCTION"."""
+    function = request.function and hashlib.sha256(request.function.encode()).hexdigest()[:16]
+    return f"{fingerprint(request_json=request.request_json)}/{function}"
+
+
+def _mismatch(operation_id: str, attempt: str | None, bound: str | None) -> Failure | None:
+    """Why an attempt is no repeat of the one that committed, given their fingerprints."""
+    request, is_begin, function = (attempt or "").partition("/")
+    bound_request, names_function, bound_function = (bound or "").partition("/")
+    # A stored `Begin` without the "/" dates from when an id needed no request.
+    if is_begin and bound == _NO_REQUEST:
+        return None
+    if request != bound_request:
+        return conflict(operation_id)
+    if function and names_function and function != bound_function:
+        return fail(
+            reasons.REASON_OPERATION_ID_CONFLICT,
+            f'Operation id "{unscoped(operation_id)}" is bound to another function. Give each '
+            "application or consumer its own namespace=. If the function was only renamed or "
+            "moved, pass its old name as function_name=.",
+        )
+    return None
+
+
+_NO_REQUEST = fingerprint()
 
 
 class Operations:
@@ -58,8 +86,8 @@ class Operations:
             self._check(transaction, operation_id)
 
     def _turn_away(self, transaction: Transaction, holder: Transaction, operation_id: str) -> None:
-        same = holder.fingerprint == transaction.fingerprint
-        failure = in_progress(operation_id) if same else conflict(operation_id)
+        requests = {(t.fingerprint or "").partition("/")[0] for t in (transaction, holder)}
+        failure = in_progress(operation_id) if len(requests) == 1 else conflict(operation_id)
         self._transactions.abort(transaction, failure)
 
     def _release(self, transaction: Transaction) -> None:
@@ -89,8 +117,8 @@ class Operations:
             return
         # The holder goes last, so that its release starts no further look-up.
         for attempt in reversed(list(self.attempts[operation_id])):
-            if attempt.fingerprint != decision.fingerprint:
-                self._transactions.abort(attempt, conflict(operation_id))
+            if failure := _mismatch(operation_id, attempt.fingerprint, decision.fingerprint):
+                self._transactions.abort(attempt, failure)
                 continue
             waiters, attempt.waiters = attempt.waiters, []
             for caller in waiters:

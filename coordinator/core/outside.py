@@ -60,9 +60,7 @@ class OutsideCalls:
             if method.option in methods.CREATING:
                 options = request.options
                 options.timeout_ms = max(1, round((deadline_s - self.clock.now_s) * 1000))
-                options.context.read_only |= method.read_only
-                options.context.exclusive |= method.exclusive
-                self.lifecycle.run_alone(caller, request.new_transaction_id, call, options)
+                self.lifecycle.run_alone(caller, request.new_transaction_id, call, options, method)
                 return
         size_bytes = request.ByteSize()
         self.transactions.check_room(size_bytes, request.options)

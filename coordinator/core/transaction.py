@@ -103,6 +103,8 @@ class Transaction:
     # Where it is parked: on a participant while STARTING.
     parked_on: Member | None = None
     listed: Sequence[MethodCall] = ()
+    # It is read-only because its one call came from outside any transaction, not by request.
+    write_needs_caller: bool = False
     # Prepare travels with the listed calls.
     one_round: bool = False
     # The coordinator made the id and nobody knows it yet, so an attempt can be run again.

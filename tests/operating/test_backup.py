@@ -89,7 +89,9 @@ async def test_commits_go_on_while_the_file_is_read_and_stay_out_of_it(world, cl
     await until(lambda: held_copy.reached)
     # More than the write-ahead log takes before it is checkpointed.
     for number in range(6):
-        await client.run(lambda: asyncio.sleep(0, "x" * 900_000), operation_id=str(number))
+        await client.run(
+            lambda: asyncio.sleep(0, "x" * 900_000), operation_id=str(number), request=None
+        )
     assert "under way" in (await cli(world, "backup", world.folder / "second")).stderr
     held_copy.set()
     assert (await backup).exit_code == 0

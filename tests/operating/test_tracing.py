@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from coordinator.tracing import exporting
-from participant_sdk import Call, TransactionAborted, sync, tracing
+from participant_sdk import Call, TransactionAborted, TransactionOption, sync, tracing
 from tests.faults.cluster import COORDINATOR, Cluster
 from tests.operating.console import cli
 from tests.support.waiting import until
@@ -57,7 +57,7 @@ async def test_one_trace_spans_client_coordinator_and_participants(
 ):
     a = world.counter("a")
 
-    @a.method()
+    @a.method(TransactionOption.CREATE_OR_JOIN)
     async def relay(key: str) -> str:
         await a.client.call("b", "set", value=1, key=key)
         return key

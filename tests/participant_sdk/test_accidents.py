@@ -116,7 +116,7 @@ async def test_abort_in_run_raises_nothing_whatever_it_returns(client):
     async def give_up() -> int:
         current_transaction().abort()
 
-    assert await client.run(give_up, operation_id="order") is None
+    assert await client.run(give_up, operation_id="order", request=None) is None
 
 
 async def test_a_store_whose_file_cannot_be_opened_says_so(world):

@@ -67,7 +67,7 @@ async def test_abort_commits_nothing_and_raises_nothing(client, pair):
         current_transaction().abort()
         return "declined"
 
-    assert await client.run(decline, operation_id="once") == "declined"
+    assert await client.run(decline, operation_id="once", request=None) == "declined"
     assert await balances(client) == [0, 0]
     assert await client.outcome(operation_id="once") is Outcome.UNKNOWN
 
@@ -75,7 +75,7 @@ async def test_abort_commits_nothing_and_raises_nothing(client, pair):
 async def test_abort_inside_a_method_tells_the_caller(world, client):
     counter = world.counter("a")
 
-    @counter.method
+    @counter.method(TransactionOption.CREATE_OR_JOIN)
     async def decline() -> None:
         await counter.client.call("a", "add", amount=1)
         current_transaction().abort()
@@ -185,7 +185,7 @@ async def test_a_result_that_does_not_fit_returns_is_not_called_an_abort(client,
 async def test_a_result_that_breaks_its_annotation_aborts(world, client):
     counter = world.counter("a")
 
-    @counter.method
+    @counter.method(TransactionOption.CREATE_OR_JOIN)
     async def wrong() -> int:
         await counter.client.call("a", "add", amount=1)
         return "one"
@@ -322,7 +322,7 @@ async def test_an_unresolved_commit_is_in_doubt_and_is_not_run_again(world, clie
         runs.append(await client.call("a", "add", amount=1))
 
     with pytest.raises(TransactionInDoubt) as caught:
-        await client.run(add, operation_id="op", timeout=2)
+        await client.run(add, operation_id="op", request=None, timeout=2)
     assert not isinstance(caught.value, TransactionAborted)
     assert (caught.value.operation_id, runs) == ("op", [1])
     after = REGISTRY.get_sample_value("txcoord_client_transactions_total", {"outcome": "in_doubt"})

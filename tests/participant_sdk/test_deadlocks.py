@@ -1,5 +1,4 @@
 import asyncio
-import contextvars
 import random
 
 import pytest
@@ -11,6 +10,7 @@ from participant_sdk import (
     TransactionOption,
     current_transaction,
 )
+from tests.support.tasks import elsewhere
 from tests.support.waiting import until
 
 # So long that only detection can end a wait.
@@ -104,7 +104,7 @@ async def test_a_long_wait_without_a_cycle_aborts_nobody(world, client, pair):
     other = await world.client()
     async with client.transaction():
         await client.call("a", "add", amount=1)
-        waiter = asyncio.create_task(other.call("a", "get"), context=contextvars.Context())
+        waiter = elsewhere(lambda: other.call("a", "get"))
         await until(lambda: world.core.deadlocks.reports)
     assert await waiter == 1
 

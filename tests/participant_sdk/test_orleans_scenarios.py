@@ -151,7 +151,7 @@ async def test_a_root_that_ends_before_its_call_is_an_orphan(world, client, root
         strays.append(asyncio.create_task(caller.call("a", "hang")))
         await running.wait()
 
-    @counter.method
+    @counter.method(TransactionOption.CREATE_OR_JOIN)
     async def hasty() -> None:
         await leave_early(counter.client)
 

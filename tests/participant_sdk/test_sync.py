@@ -74,7 +74,7 @@ def test_a_saga_is_started_found_and_awaited(blocking):
 
 
 def test_a_block_commits_or_aborts(blocking):
-    with blocking.transaction(operation_id="first") as committed:
+    with blocking.transaction(operation_id="first", request=None) as committed:
         assert current_transaction() is committed
         assert blocking.call("a", "add", amount=1) == 1
     error = StopIteration("mine")
@@ -84,7 +84,7 @@ def test_a_block_commits_or_aborts(blocking):
     with blocking.transaction() as tx:
         blocking.call("a", "add", amount=1)
         tx.abort()
-    with pytest.raises(AlreadyCommitted), blocking.transaction(operation_id="first"):
+    with pytest.raises(AlreadyCommitted), blocking.transaction(operation_id="first", request=None):
         pytest.fail("The block ran twice.")
     assert raised.value is error
     assert current_transaction() is None
@@ -122,7 +122,9 @@ def test_run_retries_on_the_calling_thread_and_replays_its_typed_result(local, b
         return Receipt(Decimal(blocking.call("a", "add", amount=5)))
 
     local.abort_next(AbortReason.DEADLOCK)
-    assert [blocking.run(order, operation_id="o") for _ in "12"] == [Receipt(Decimal(5))] * 2
+    assert [blocking.run(order, operation_id="o", request=None) for _ in "12"] == [
+        Receipt(Decimal(5))
+    ] * 2
     assert threads == [threading.current_thread()] * 2
 
 
@@ -187,7 +189,7 @@ def test_a_closed_client_says_so(blocking):
 async def test_a_plain_method_calls_on_in_its_transaction(world, client):
     front, blocking = world.counter("front"), sync.Client(world.address)
 
-    @front.method
+    @front.method(TransactionOption.CREATE_OR_JOIN)
     def relay(fail: bool) -> None:
         sync.wait(front.numbers["k"].update(lambda n: setattr(n, "value", n.value + 1)))
         blocking.call("back", "add", amount=1)

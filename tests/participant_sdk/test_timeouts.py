@@ -1,13 +1,13 @@
 """Each timeout can be set, and has its own reason and series."""
 
 import asyncio
-import contextvars
 
 import httpx
 import pytest
 from prometheus_client import REGISTRY
 
 from participant_sdk import AbortReason, Call, TransactionAborted
+from tests.support.tasks import elsewhere
 from tests.support.waiting import until
 
 
@@ -23,10 +23,6 @@ async def assert_counted(world, error, reason, kind):
     assert await exported(world, f'txcoord_timeouts_total{{kind="{kind}"}}') == 1
     assert await exported(world, f'txcoord_aborts_total{{reason="{reason}"}}') == 1
     assert await exported(world, 'txcoord_transactions_total{outcome="aborted"}') == 1
-
-
-def elsewhere(work):
-    return asyncio.create_task(work(), context=contextvars.Context())
 
 
 @pytest.mark.parametrize("set_on", ["daemon", "transaction"])

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from participant_sdk import Command, StateStore, current_step
+from participant_sdk import Command, StateStore, TransactionOption, current_step
 from tests.support.waiting import until
 
 HANG = object()
@@ -31,7 +31,11 @@ class Desk:
         self.participant = participant = world.participant(name, store)
 
         for verb in ("do", "undo", "charge", "refund"):
-            participant.method(name=verb, external=verb in ("charge", "refund"))(self._method(verb))
+            is_external = verb in ("charge", "refund")
+            declare = participant.method(
+                TransactionOption.CREATE_OR_JOIN, name=verb, external=is_external
+            )
+            declare(self._method(verb))
 
         @participant.method
         async def read() -> list[str]:

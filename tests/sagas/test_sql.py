@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from participant_sdk import Command, SagaCompensated
+from participant_sdk import Command, SagaCompensated, TransactionOption
 from participant_sdk.sql import Postgres
 from tests.support.waiting import until
 
@@ -12,7 +12,7 @@ async def orders(postgres, world, client):
     db = Postgres(postgres.url)
     orders = world.participant("orders", db)
 
-    @orders.method
+    @orders.method(TransactionOption.CREATE_OR_JOIN)
     async def run(sql: str) -> int | None:
         async with db.connection() as connection:
             return await connection.fetchval(sql)

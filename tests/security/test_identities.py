@@ -127,7 +127,10 @@ async def test_operation_ids_of_two_identities_never_meet(secured, a, ida):
     assert await xiao.transact([add(1)], operation_id="order") == [2]
     assert await ida.transact([add(1)], operation_id="order") == [1]
 
-    async with ida.transaction(operation_id="held"), xiao.transaction(TransactionOption.SUPPRESS):
+    async with (
+        ida.transaction(operation_id="held", request=None),
+        xiao.transaction(TransactionOption.SUPPRESS),
+    ):
         assert await xiao.outcome(operation_id="held") is Outcome.UNKNOWN
         assert await xiao.transact([add(7)], operation_id="held", wait=False) == [9]
 

@@ -222,7 +222,7 @@ class SimulatedDialer:
         self._route = route
 
     def __str__(self):
-        return "the simulated address"
+        return f"the address that {self._process.name} dials"
 
     async def dial_client(self):
         return await self._dial("client")

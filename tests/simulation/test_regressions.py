@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from participant_sdk import Call, UnreadableResult
+from participant_sdk import Call, TransactionOption, UnreadableResult
 from tests.simulation.cluster import Cluster, Node
 from tests.simulation.log import LogData
 from tests.simulation.run import play
@@ -23,7 +23,7 @@ async def start_cluster(world):
     def install(participant, store):
         lists = store.state("lists", list)
 
-        @participant.method
+        @participant.method(TransactionOption.CREATE_OR_JOIN)
         async def add() -> None:
             await lists["k"].update(lambda items: items.append(1))
 

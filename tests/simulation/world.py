@@ -5,6 +5,7 @@ import traceback
 from collections import Counter, defaultdict
 from random import Random
 
+from participant_sdk import _standing
 from tests.simulation.loop import Scheduler
 from tests.simulation.trace import Trace
 
@@ -13,6 +14,8 @@ NO_CRASH = "no stray exception"
 
 class World:
     def __init__(self, seed):
+        # Processes that an earlier run killed never took their leave.
+        _standing.forget_all()
         self.seed = seed
         self.random = Random(seed)
         self.scheduler = Scheduler(self.spread(5e-6, 300e-6))

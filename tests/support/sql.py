@@ -8,6 +8,7 @@ from sqlalchemy import Engine, create_engine
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from participant_sdk import TransactionOption
 from participant_sdk.sql import Postgres, SQLAlchemy
 from tests.support.waiting import until
 
@@ -85,7 +86,7 @@ class Site:
         resource = make_resource(self.driver, url or self.database.url, **options)
         participant = self.world.participant(name, resource)
 
-        @participant.method(name="add")
+        @participant.method(TransactionOption.CREATE_OR_JOIN, name="add")
         async def add_(amount: int, key: str = "a") -> None:
             await execute(resource, add(amount, key))
 

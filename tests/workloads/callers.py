@@ -148,6 +148,8 @@ class Workload:
             results = await client.transact(map(call_of, steps), attempts=attempts, **options)
             return list(itertools.chain(*results))
 
+        options["request"] = request.plan.number
+
         async def body():
             sightings = []
             tries.append((current_transaction().id, sightings))

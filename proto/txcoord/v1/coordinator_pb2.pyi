@@ -132,12 +132,15 @@ class BeginRequest(google.protobuf.message.Message):
     OPERATION_ID_FIELD_NUMBER: builtins.int
     REQUEST_JSON_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     """Leave empty, or make one from `ExchangeResponse.id_prefix`."""
     operation_id: builtins.str
     """Commits at most once within its retention. An attempt that aborts frees it."""
     request_json: builtins.str
     """What the operation id stands for. The same id with another value is a conflict."""
+    function: builtins.str
+    """Names the code that does the work. If set, an id that other code committed is a conflict."""
     @property
     def options(self) -> global___TransactionOptions: ...
     def __init__(
@@ -147,9 +150,10 @@ class BeginRequest(google.protobuf.message.Message):
         operation_id: builtins.str = ...,
         request_json: builtins.str = ...,
         options: global___TransactionOptions | None = ...,
+        function: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["operation_id", b"operation_id", "options", b"options", "request_json", b"request_json", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["function", b"function", "operation_id", b"operation_id", "options", b"options", "request_json", b"request_json", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___BeginRequest = BeginRequest
 

@@ -96,6 +96,7 @@ class Method(google.protobuf.message.Message):
     READ_ONLY_FIELD_NUMBER: builtins.int
     EXCLUSIVE_FIELD_NUMBER: builtins.int
     EXTERNAL_FIELD_NUMBER: builtins.int
+    ONLY_READS_ALONE_FIELD_NUMBER: builtins.int
     name: builtins.str
     option: global___TransactionOption.ValueType
     read_only: builtins.bool
@@ -104,6 +105,10 @@ class Method(google.protobuf.message.Message):
     """A transaction created for this method is exclusive."""
     external: builtins.bool
     """It has effects outside any transaction. Only a saga runs it again by itself."""
+    only_reads_alone: builtins.bool
+    """For CREATE_OR_JOIN. A call from outside any transaction gets a read-only one, and a write in it
+    fails as TRANSACTION_REQUIRED. This catches a caller that has lost its transaction by accident.
+    """
     def __init__(
         self,
         *,
@@ -112,8 +117,9 @@ class Method(google.protobuf.message.Message):
         read_only: builtins.bool = ...,
         exclusive: builtins.bool = ...,
         external: builtins.bool = ...,
+        only_reads_alone: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exclusive", b"exclusive", "external", b"external", "name", b"name", "option", b"option", "read_only", b"read_only"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exclusive", b"exclusive", "external", b"external", "name", b"name", "only_reads_alone", b"only_reads_alone", "option", b"option", "read_only", b"read_only"]) -> None: ...
 
 global___Method = Method
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import re
 from functools import partial
 
@@ -11,6 +10,7 @@ import pytest
 
 from participant_sdk import AbortReason, Call, TransactionAborted
 from tests.support.sql import Site, add, both_servers, execute, in_block, select, three_drivers
+from tests.support.tasks import elsewhere
 from tests.support.waiting import until
 
 LONG_S = 600
@@ -49,9 +49,7 @@ async def test_a_deadlock_through_a_prepared_branch_and_state_is_found(site, wor
     both = [Call("db", "add", {"amount": 1}), Call("state", "add", {"amount": 1})]
     async with client.transaction(timeout=60):
         await client.call("state", "add", amount=10)
-        one_shot = asyncio.create_task(
-            client.transact(both, attempts=1, timeout=60), context=contextvars.Context()
-        )
+        one_shot = elsewhere(lambda: client.transact(both, attempts=1, timeout=60))
         await until(site.database.prepared)
         await execute(db, add(10))
     with pytest.raises(TransactionAborted, match="DEADLOCK"):
@@ -142,10 +140,7 @@ async def test_a_pool_full_of_waiters_does_not_starve_the_commit_they_wait_for(s
     db = await site.start(pool_size=2, lock_acquire_timeout=LONG_S)
     async with client.transaction():
         await execute(db, add(1))
-        waiters = [
-            asyncio.create_task(client.call("db", "add", amount=1), context=contextvars.Context())
-            for _ in range(8)
-        ]
+        waiters = [elsewhere(lambda: client.call("db", "add", amount=1)) for _ in range(8)]
         await site.lock_waiters(1)
     await asyncio.gather(*waiters)
     await site.audit(a=9)

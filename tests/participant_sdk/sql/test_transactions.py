@@ -10,8 +10,16 @@ import os
 import pytest
 from sqlalchemy import text
 
-from participant_sdk import AbortReason, Call, TransactionAborted, TransactionRequired, sync
+from participant_sdk import (
+    AbortReason,
+    Call,
+    TransactionAborted,
+    TransactionOption,
+    TransactionRequired,
+    sync,
+)
 from tests.support.sql import Site, add, both_servers, every_driver, execute, select, three_drivers
+from tests.support.tasks import elsewhere
 from tests.support.waiting import until
 
 
@@ -193,7 +201,7 @@ async def test_plain_methods_that_wait_for_a_lock_leave_its_holder_a_thread(site
     waiters = min(32, os.cpu_count() + 4)
     participant = site.participant(pool_size=waiters + 1, lock_acquire_timeout=600)
 
-    @participant.method
+    @participant.method(TransactionOption.CREATE_OR_JOIN)
     def bump() -> None:
         with participant.resource.connection() as connection:
             connection.exec_driver_sql(add(1))
@@ -201,10 +209,7 @@ async def test_plain_methods_that_wait_for_a_lock_leave_its_holder_a_thread(site
     await world.start(participant)
     async with client.transaction():
         await client.call("db", "bump")
-        calls = [
-            asyncio.create_task(client.call("db", "bump"), context=contextvars.Context())
-            for _ in range(waiters)
-        ]
+        calls = [elsewhere(lambda: client.call("db", "bump")) for _ in range(waiters)]
         await site.lock_waiters(waiters)
         await client.call("db", "bump")
     await asyncio.gather(*calls)

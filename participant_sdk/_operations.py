@@ -1,0 +1,76 @@
+"""What an operation id is bound to: a namespace, a request and a function."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from pathlib import Path
+
+from participant_sdk import _json
+from participant_sdk._errors import InvalidRequest
+
+
+class _Omitted(Enum):
+    REQUEST = "not given"
+
+
+# Unlike `request=None`, which says that the id alone stands for the request.
+NO_REQUEST: object = _Omitted.REQUEST
+
+
+def check_request(operation_id: str | None, request: object) -> None:
+    if operation_id is not None and request is NO_REQUEST:
+        raise InvalidRequest(
+            "An operation id needs request=, the value that it stands for, so that other work "
+            "under the same id is refused and not skipped. If the id alone says what the work "
+            "is, pass request=None."
+        )
+
+
+class Namespace:
+    """Keeps one application's operation ids apart. The coordinator sees "NAMESPACE/ID"."""
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None:
+            _json.check_name(name, "namespace")
+            if "/" in name:
+                raise InvalidRequest(f'A namespace cannot hold a "/", as {name!r} does.')
+        self._prefix = "" if name is None else f"{name}/"
+
+    def full(self, operation_id: str) -> str:
+        _json.check_name(operation_id, "operation id")
+        if self._prefix:
+            _json.check_name(self._prefix + operation_id, "operation id with its namespace")
+        return self._prefix + operation_id
+
+    def short(self, full_id: str) -> str:
+        return full_id.removeprefix(self._prefix)
+
+
+def name_of(function: Callable[..., object]) -> str:
+    """A name that is the same in every process that runs this code."""
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        # A partial of a general runner is told apart by the functions that it was given.
+        given = [a for a in (*function.args, *function.keywords.values()) if inspect.isroutine(a)]
+        return " ".join(map(name_of, [function.func, *given]))
+    if inspect.ismethod(function):
+        # Subclasses that share one method do different work.
+        owner = function.__self__
+        return f"{name_of(owner if isinstance(owner, type) else type(owner))}.{function.__name__}"
+    if not hasattr(function, "__qualname__"):
+        return name_of(type(function))
+    name = f"{_module_name(function.__module__)}.{function.__qualname__}"
+    if function.__name__ == "<lambda>":
+        code = function.__code__
+        name += f"({','.join(sorted({*code.co_names, *code.co_freevars}))})"
+    return name
+
+
+def _module_name(name: str) -> str:
+    """Every script is "__main__", and multiprocessing runs it again as "__mp_main__"."""
+    if name not in ("__main__", "__mp_main__"):
+        return name
+    script = sys.modules[name]
+    return script.__spec__.name if script.__spec__ else Path(getattr(script, "__file__", name)).stem
