@@ -23,7 +23,7 @@ _savepoint_numbers = itertools.count(1)
 _TRANSACTION_CONTROL = ("tpc_", "begin", "set_", "transaction", "detach")
 _TRANSACTION_OPTIONS = {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
 # Nothing is known of what is done on the driver's own connection, so the branch will be prepared.
-_UNKNOWN = Statement(writes=True, changes_session=True)
+_UNKNOWN = Statement(writes=True)
 
 
 def check_options(options: Any) -> str:
