@@ -47,9 +47,9 @@ targets: .venv/ready
 generate: .venv-generate/ready
 	$(PROTOC) --python_out=proto --grpc_python_out=proto --mypy_out=quiet:proto $(PROTOS)
 
-# Needs uv. Keeps the versions already pinned; pass ARGS=--upgrade to move them.
-pin:
-	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate --all-extras \
+# Keeps the versions already pinned; pass ARGS=--upgrade to move them.
+pin: .venv/ready
+	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate --all-extras \
 		--group dev pyproject.toml -o requirements/dev.txt $(ARGS)
 
 clean:

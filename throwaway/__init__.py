@@ -8,12 +8,14 @@ This package is not shipped.
 """
 
 from throwaway.mariadb import MariadbServer
+from throwaway.pgbouncer import PgBouncer
 from throwaway.postgres import PostgresReplica, PostgresServer
 from throwaway.server import Database, Server, ServerFailed
 
 __all__ = [
     "Database",
     "MariadbServer",
+    "PgBouncer",
     "PostgresReplica",
     "PostgresServer",
     "Server",

@@ -10,7 +10,7 @@ from throwaway.server import Server
 
 
 class PostgresServer(Server):
-    programs = ("initdb", "postgres")
+    programs: ClassVar[tuple[str, ...]] = ("initdb", "postgres")
     package = "postgresql"
     scheme = "postgresql"
     user = "postgres"

@@ -55,7 +55,7 @@ class Database:
         return self.server.url(self.name)
 
     def driver_url(self, driver: str) -> str:
-        """For SQLAlchemy: asyncpg, psycopg, asyncmy or pymysql."""
+        """For SQLAlchemy: asyncpg, psycopg, psycopg2, asyncmy or pymysql."""
         return self.url.replace("://", f"+{driver}://", 1)
 
     def query(self, *statements: str) -> list[Row]:
@@ -133,7 +133,7 @@ class Server(abc.ABC):
                 self.query("select 1")
                 return
             time.sleep(0.02)
-        raise ServerFailed(f"{self.programs[1]} did not start:\n{self.log()[-2000:]}")
+        raise ServerFailed(f"{self.programs[-1]} did not start:\n{self.log()[-2000:]}")
 
     def kill(self) -> None:
         """kill -9, for all of the server's processes at once."""

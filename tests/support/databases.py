@@ -4,6 +4,8 @@
 `new_postgres()` and `new_mariadb()` make more. A test that kills or configures a server takes
 `private_postgres(**settings)` or `private_mariadb(**settings)`, and gets a database on its own
 `.server`. List these fixtures before `world`, so that participants stop before databases go.
+
+`pgbouncer(database, "transaction", **settings)` is the URL of a database behind a new PgBouncer.
 """
 
 import contextlib
@@ -12,7 +14,7 @@ import secrets
 import pytest
 
 from tests.support.programs import require_program
-from throwaway import MariadbServer, PostgresServer
+from throwaway import MariadbServer, PgBouncer, PostgresServer
 
 
 def installed(kind):
@@ -87,3 +89,15 @@ def private_postgres():
 @pytest.fixture
 def private_mariadb():
     yield from _private_databases(MariadbServer)
+
+
+@pytest.fixture
+def pgbouncer():
+    installed(PgBouncer)
+    with contextlib.ExitStack() as stack:
+
+        def start(database, pool_mode, **settings):
+            pooler = PgBouncer(database.server, pool_mode=pool_mode, **settings)
+            return stack.enter_context(pooler).url(database.name)
+
+        yield start

@@ -12,7 +12,7 @@ from participant_sdk import TransactionOption
 from participant_sdk.sql import Postgres, SQLAlchemy
 from tests.support.waiting import until
 
-ON_POSTGRES = ["Postgres", "asyncpg", "psycopg", "psycopg_async"]
+ON_POSTGRES = ["Postgres", "asyncpg", "psycopg", "psycopg_async", "psycopg2"]
 ON_MARIADB = ["asyncmy", "pymysql"]
 every_driver = pytest.mark.parametrize("driver", ["Postgres", "asyncpg", "psycopg", *ON_MARIADB])
 # Both resources, both servers, and both threads and tasks.
@@ -23,7 +23,7 @@ both_servers = pytest.mark.parametrize("driver", ["Postgres", "pymysql"])
 def make_resource(driver, url, pool_size=5, **options):
     if driver == "Postgres":
         return Postgres(url, pool_size=pool_size, **options)
-    create = create_engine if driver in ("psycopg", "pymysql") else create_async_engine
+    create = create_engine if driver in ("psycopg", "psycopg2", "pymysql") else create_async_engine
     url = url.replace("://", f"+{driver}://", 1)
     # Without TLS, whose set-up is most of the cost of connecting.
     plain = {"ssl_disabled": True} if driver == "pymysql" else {}
