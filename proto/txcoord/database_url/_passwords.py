@@ -12,7 +12,7 @@ HIDDEN = "***"
 _SCHEME = re.compile(r"\s*[\w+.-]+:/+")
 # A value runs to the next parameter, so a raw "&" or space inside it is covered.
 _PARAMETER = re.compile(r"(?:^|(?<=[?&;\s]))(?=([\w%]+)\s*=\s*(.*?)(?:&\w+=|\Z))", re.DOTALL)
-_SECRET_NAME = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"pass|pwd|secret|token|scram", re.IGNORECASE)
 _DELIMITERS = re.compile(r"[\s:/?#@&=,\[\]']+")
 
 
