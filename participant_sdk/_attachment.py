@@ -79,6 +79,8 @@ class Attachment:
                     branches.on_abort(message.decide.transaction_ids, message.decide.cause)
                 case "forget":
                     branches.spawn(branches.forget(list(message.forget.transaction_ids)))
+                case "noted":
+                    self._host.left_behind.unnoted.pop(message.noted.transaction_id, None)
                 case "check":
                     self._invocations.check(message.check, send)
                 case "joined":
@@ -102,6 +104,7 @@ class Attachment:
         self._host.log = LogMark(welcome.log.log_id, welcome.log.epoch_id, welcome.log.position)
         if self._inventory is not None:
             acknowledge(self.send, self._inventory.applied)
+        self._host.left_behind.resend(self.send)
         self._branches.spawn(self._bind(self._host.log))
 
     async def _bind(self, log: LogMark) -> None:

@@ -87,6 +87,7 @@ class Branches:
     def __init__(self, name: str, resource: Resource, metrics: ParticipantMetrics) -> None:
         self.name = name
         self._resource = resource
+        self._doom: Callable[[str], None] | None = getattr(resource, "doom", None)
         self._metrics = metrics
         self.table: dict[str, Branch] = {}
         # The SDK's own calls into the resource, which are never cancelled while it is open.
@@ -144,6 +145,8 @@ class Branches:
         branch.failure.CopyFrom(failure)
         branch.failure.transaction_id = branch.id
         self._metrics.count_abort(to_abort(failure).reason, here=here)
+        if branch.may_follow and self._doom is not None:
+            self._doom(branch.id)
         # A prepare that is under way rolls back when it returns, so that it cannot land later.
         if not was_preparing:
             for task in branch.tasks:

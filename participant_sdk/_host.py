@@ -21,11 +21,13 @@ from participant_sdk._errors import (
 )
 from participant_sdk._invocations import Invocations
 from participant_sdk._joining import Work
+from participant_sdk._left_behind import LeftBehind
 from participant_sdk._methods import Method
 from participant_sdk._metrics import ParticipantMetrics
 from participant_sdk._standing import Standing
 from participant_sdk.resource import LogMark, Resource, Wait
-from txcoord.failures import Failure, fail, reasons
+from txcoord import limits
+from txcoord.failures import Failure, fail, not_undone, reasons
 from txcoord.link import LinkClosed, LinkRefused
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import CallContext
@@ -56,6 +58,7 @@ class ParticipantHost:
         self.log = LogMark()
         self.branches = Branches(name, resource, self.metrics)
         self.invocations = Invocations(methods, self.branches, connection)
+        self.left_behind = LeftBehind(name)
         # Set while it is accepted and takes work.
         self.attachment: Attachment | None = None
         self.quarantine = ""
@@ -86,6 +89,17 @@ class ParticipantHost:
     def abort(self, transaction_id: str, error: TransactionAborted) -> None:
         if branch := self.branches.table.get(transaction_id):
             self.branches.fail(branch, to_failure(error))
+
+    def report_heuristic(self, transaction_id: str, message: str) -> None:
+        limits.check_transaction_id(transaction_id)
+        branch = self.branches.table.get(transaction_id)
+        # A branch can open before the attachment is set, and the report must precede its vote.
+        send = branch.send if branch else None
+        if send is None and self.attachment is not None:
+            send = self.attachment.send
+        self.left_behind.report(transaction_id, message, send)
+        if branch is not None:
+            self.branches.fail(branch, not_undone(self.name, message))
 
     def report_waits(self, waits: Sequence[Wait]) -> None:
         if self.attachment is not None:
@@ -158,6 +172,7 @@ class ParticipantHost:
         return bool(
             self.invocations.tasks
             or self.branches.chores
+            or self.left_behind.unnoted
             or any(b.send and b.stage is not Stage.FAILED for b in self.branches.table.values())
         )
 
@@ -252,6 +267,8 @@ class ParticipantHost:
             prepared=inventory.prepared,
             log=wire.LogMark(**inventory.log._asdict()),
             shared=self.resource.shared,
+            prepare_frees_locks=not getattr(self.resource, "prepare_keeps_locks", True),
+            applied_count=len(inventory.applied),
             checks=True,
             rereads=True,
             known_position=self._known_position,
@@ -260,7 +277,7 @@ class ParticipantHost:
         for transaction_id, uses in inventory.uses.items():
             if (room := room - 1 - len(uses)) >= 0:
                 hello.dependencies.add(transaction_id=transaction_id, uses=uses)
-        link = await self._connection.dialer.dial_participant()
+        link = await self._connection.dialer.dial_participant(self.name)
         attachment = Attachment(link, self, self.resource, self.branches, self.invocations)
 
         def give_up() -> None:

@@ -54,6 +54,8 @@ async def rescan(host: "ParticipantHost") -> None:
     seen: set[str] = set()
     while True:
         await asyncio.sleep(_RESCAN_S)
+        if host.attachment is not None:
+            host.left_behind.resend(host.attachment.send)
         try:
             inventory = await _scan(host)
         except ResourceUnusable as error:

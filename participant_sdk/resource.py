@@ -36,7 +36,14 @@ class Inventory:
 
 
 class Resource(Protocol):
-    """Any method may raise. Only ResourceUnusable stops the participant."""
+    """Any method may raise. Only ResourceUnusable stops the participant.
+
+    One whose `prepare` may free any lock must also have `prepare_keeps_locks = False`. It is then
+    asked to prepare only after every other branch has done its work.
+
+    One with early release may have a plain method `doom(transaction_id)`. It is called as soon as
+    a branch that others may pass has aborted, whereas `rollback` waits for a running `prepare`.
+    """
 
     @property
     def shared(self) -> bool:
@@ -138,6 +145,13 @@ class Host(Protocol):
 
     def abort(self, transaction_id: str, error: TransactionAborted) -> None:
         """Aborts a branch, unless it has begun to prepare."""
+
+    def report_heuristic(self, transaction_id: str, message: str) -> None:
+        """Says that part of a branch's work cannot be undone. Operators see the message.
+
+        The transaction aborts, if it still can, and is not retried. Report as soon as it is known:
+        by the time of `rollback`, its caller may have been told that nothing changed.
+        """
 
     def report_waits(self, waits: Sequence[Wait]) -> None:
         """Gives the coordinator all current lock waits, so that it can find deadlocks."""

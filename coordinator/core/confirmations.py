@@ -176,7 +176,12 @@ class Confirmations:
         if heuristic in self.heuristics:
             return
         self.heuristics[heuristic] = None
-        self._effects.write.heuristics.append(heuristic)
+        write = self._effects.write
+        # The log clears after it adds. A cleared record that comes back is the lesser harm.
+        write.cleared_heuristics = [
+            t for t in write.cleared_heuristics if t != heuristic.transaction_id
+        ]
+        write.heuristics.append(heuristic)
         self._effects.write_is_due = True
         # To a deposed leader, a branch that its successor has finished looks vanished.
         notice = partial(

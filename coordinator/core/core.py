@@ -15,6 +15,7 @@ from coordinator.core.effects import Caller, Effects, Impostor, Lookups, Protoco
 from coordinator.core.guard import ACTIONS, Guard
 from coordinator.core.history import History
 from coordinator.core.keyring import Keyring
+from coordinator.core.left_behind import LeftBehind
 from coordinator.core.lifecycle import Lifecycle
 from coordinator.core.operator import Operator
 from coordinator.core.outside import OutsideCalls
@@ -25,6 +26,7 @@ from coordinator.core.roster import Attachment, Roster
 from coordinator.core.sagas import Sagas
 from coordinator.core.settings import CLOCK_SAVE_S, TIMER_SLACK_S, Settings
 from coordinator.core.stats import Stats
+from coordinator.core.turned_away import TurnedAway
 from txcoord.failures import Refused
 from txcoord.v1.coordinator_pb2 import Reply, Request
 from txcoord.v1.participant_pb2 import AttachRequest, FromParticipant
@@ -55,6 +57,7 @@ class Core:
         self.recovery = recovery = Recovery(
             settings, effects, history, roster, transactions, confirmations, outside, deadlocks
         )
+        self.turned_away = TurnedAway(clock)
         self.operator = Operator(
             clock, effects, history, roster, transactions, confirmations, recovery, audit
         )
@@ -74,6 +77,9 @@ class Core:
             audit,
         )
         relay = Relay(effects, random, history, roster, transactions, lifecycle, outside)
+        left_behind = LeftBehind(
+            effects, history, transactions, confirmations, lifecycle.externals, recovery
+        )
         self._on_request: dict[str, Callable[[Caller, Any], None]] = {
             "begin": lifecycle.on_begin,
             "call": relay.on_call,
@@ -93,6 +99,7 @@ class Core:
             "join": relay.on_join,
             "waits": deadlocks.on_waits,
             "checked": sagas.admission.on_checked,
+            "left_behind": left_behind.on_report,
             "leave": lambda a, _: deadlocks.on_leave(a),
         }
         self._after_write: list[Callable[[], None]] = []
@@ -171,6 +178,7 @@ class Core:
                 raise ProtocolViolation("Hello came twice.")
             if who.identity not in ("", message.hello.name):
                 raise Impostor(f'The token is for participant "{who.identity}", not this one.')
+            self.turned_away.forget(message.hello.name)
             self.recovery.on_hello(peer, message.hello, position)
         elif attachment is None or not attachment.accepted:
             raise ProtocolViolation("Send Hello first, and wait for Welcome.")

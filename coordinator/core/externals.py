@@ -74,6 +74,18 @@ class Externals:
             lister.rider.before_external()
         self.effects.when_durable(then)
 
+    def note_effect(self, transaction_id: str) -> None:
+        """For an effect that has already happened. Those that wait for it must not rerun either."""
+        for _ in range(limits.MAX_CALL_DEPTH):
+            transaction = self.transactions.open.get(transaction_id)
+            if transaction is None:
+                break
+            transaction.external = True
+            self._put(transaction_id)
+            transaction_id = transaction.context.parent_id if transaction.context else ""
+        if transaction_id:
+            self._mark_ended(transaction_id, None)
+
     def _mark_ended(self, transaction_id: str, context: CallContext | None) -> None:
         if abort := self.history.recent_abort(transaction_id):
             # Whoever called that method has been told that nothing ran, and may run it again.

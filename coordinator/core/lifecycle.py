@@ -239,6 +239,9 @@ class Lifecycle:
                 absent = member
                 continue
             plan.append((attachment, own))
+            if member.prepare_frees_locks and len(slots) > 1:
+                # It must not let go of a lock before the others have taken theirs (rule 23).
+                transaction.one_round = False
             for slot in own:
                 method = methods.find_method(attachment, calls[slot].method)
                 if method.option not in methods.LISTABLE:
@@ -300,10 +303,12 @@ class Lifecycle:
             timeout_ms=round(transaction.timeout_s * 1000),
             context=transaction.context,
             age=transaction.age,
+            no_wait=not transaction.waits_for_duplicate,
         )
         rerun = self._transactions.add(self._history.new_id(), options)
         rerun.waiters, rerun.fingerprint = waiters, transaction.fingerprint
         rerun.identity = transaction.identity
+        rerun.began_s, rerun.deadline_s = transaction.began_s, transaction.deadline_s
         operation_id = unscoped(transaction.operation_id or "")
         self.run_listed(rerun, transaction.listed, transaction.size_bytes, operation_id)
 

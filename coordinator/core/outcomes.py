@@ -76,7 +76,7 @@ class Outcomes:
             case Verdict.ABORTED:
                 abort = _no_commit(transaction_id, "the log holds no commit for it")
                 if externals.entry_key(transaction_id) in findings.entries:
-                    abort.message = "The transaction aborted, but an external method may have run."
+                    abort.message = "The transaction aborted, but may have had an external effect."
                     note_external(abort)
                 return abort
             case Verdict.PRUNED:

@@ -102,7 +102,7 @@ class Recovery:
 
     def answer(self, attachment: Attachment, transaction_id: str) -> None:
         """Sends the log's decision on a prepared branch, if it has one."""
-        self._find(transaction_id, partial(self._decide, attachment, transaction_id))
+        self.find(transaction_id, partial(self._decide, attachment, transaction_id))
 
     def judge(self, member: Member | None, transaction_id: str, verdict: Verdict) -> Verdict:
         """What the log's verdict means for a branch that is still prepared. Never PRUNED."""
@@ -139,7 +139,7 @@ class Recovery:
             if confirmation := pending.get(transaction_id):
                 self.confirmations.acknowledge(confirmation, member, vanished)
             elif not vanished and transaction_id not in self.transactions.open:
-                self._find(transaction_id, partial(self._forget, attachment, transaction_id))
+                self.find(transaction_id, partial(self._forget, attachment, transaction_id))
 
     def _forget(self, attachment: Attachment, transaction_id: str, verdict: Verdict) -> None:
         """Deals with evidence of a commit that the coordinator is not waiting for."""
@@ -166,7 +166,7 @@ class Recovery:
         ):
             raise ProtocolViolation(f"Transaction {transaction_id} never began.")
 
-    def _find(self, transaction_id: str, then: Callable[[Verdict], None]) -> None:
+    def find(self, transaction_id: str, then: Callable[[Verdict], None]) -> None:
         self._check_began(transaction_id)
 
         def found(findings: Findings) -> None:

@@ -53,6 +53,8 @@ class Member:
     # From its last Hello: whose writes its prepared branches used.
     dependencies: Sequence[wire.Dependency] = ()
     turn: int = 0
+    # Some attachment says so. Replicas share a database, so it holds for an older one too.
+    prepare_frees_locks: bool = False
 
     @property
     def is_retired(self) -> bool:
@@ -213,6 +215,7 @@ class Roster:
         member.dependencies = attachment.hello.dependencies
         member.quarantined = [a for a in member.quarantined if a is not attachment]
         member.attachments.append(attachment)
+        member.prepare_frees_locks = any(a.hello.prepare_frees_locks for a in member.attachments)
         self.advance(attachment, attachment.position)
         welcome = wire.Welcome(
             log=wire.LogMark(

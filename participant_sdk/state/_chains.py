@@ -122,7 +122,10 @@ class Chains:
     def doom(self, owner: str) -> list[str]:
         """Before an abort. Seals all that rest on its writes, and returns those still at work."""
         released = self.released.get(owner)
-        if released is None or not released.users:
+        if released is None:
+            return []
+        released.turn = SEALED
+        if not released.users:
             return []
         for key, exclusive in released.keys.items():
             if exclusive and next(reversed(self.by_key[key].writers)) != owner:

@@ -9,6 +9,8 @@ __all__ = [
     "as_abort",
     "fail",
     "is_abort",
+    "is_not_undone",
+    "not_undone",
     "note_external",
     "reason_name",
     "reasons",
@@ -34,6 +36,7 @@ _RETRYABLE = frozenset(
         reasons.REASON_OPERATION_IN_PROGRESS,
     }
 )
+_NOT_UNDONE = "NotUndone"
 _KNOWN = frozenset(Reason.values())
 
 
@@ -72,6 +75,15 @@ def note_external(abort: Failure) -> Failure:
     """Running the transaction again could repeat an effect."""
     abort.external, abort.retryable = True, False
     return abort
+
+
+def not_undone(participant: str, message: str) -> Failure:
+    text = f'It has aborted, but "{participant}" cannot undo all of its work. {message}'
+    return note_external(fail(reasons.REASON_RESOURCE_ERROR, text, error_type=_NOT_UNDONE))
+
+
+def is_not_undone(failure: Failure) -> bool:
+    return (failure.reason, failure.error_type) == (reasons.REASON_RESOURCE_ERROR, _NOT_UNDONE)
 
 
 def reason_name(reason: Reason.ValueType) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 from typing import Any, Generic, cast
+from urllib.parse import quote
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -23,6 +24,8 @@ _FIRST_PAUSE_S = 0.02
 _MAX_PAUSE_S = 0.1
 # In the initial metadata of a stream whose caller has passed the gate.
 ADMITTED = "txcoord-admitted"
+# What a participant calls itself, percent-encoded. Shown, and never trusted.
+CLAIMED_NAME = "txcoord-participant"
 
 TRANSPORT_OPTIONS = (
     # Batches grow only while a write waits. Left to size its own window, gRPC lets megabytes of
@@ -123,20 +126,22 @@ class GrpcDialer:
         return await self._dial(_EXCHANGE)
 
     async def dial_participant(
-        self,
+        self, name: str = ""
     ) -> Link[participant_pb2.AttachRequest, participant_pb2.AttachResponse]:
-        return await self._dial(_ATTACH)
+        return await self._dial(_ATTACH, (CLAIMED_NAME, quote(name, errors="replace")))
 
-    async def _dial(self, method: MethodDescriptor) -> GrpcLink[Any, Any]:
-        attempts = (self._dial_one(address, method) for address in self._addresses)
+    async def _dial(self, method: MethodDescriptor, *extra: tuple[str, str]) -> GrpcLink[Any, Any]:
+        attempts = (self._dial_one(address, method, *extra) for address in self._addresses)
         try:
             return await first_success(attempts, GrpcLink.close, _is_final)
         except ExceptionGroup as group:
             raise LinkClosed("; ".join(map(str, group.exceptions))) from None
 
-    async def _dial_one(self, address: str, method: MethodDescriptor) -> GrpcLink[Any, Any]:
+    async def _dial_one(
+        self, address: str, method: MethodDescriptor, *extra: tuple[str, str]
+    ) -> GrpcLink[Any, Any]:
         try:
-            metadata = self._credentials.metadata()
+            metadata = (*self._credentials.metadata(), *extra)
             channel = open_channel(address, self._credentials)
         except ValueError as error:
             # Its file may be in the middle of a rotation.

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from coordinator.core.settings import MAX_SAGA_FAILURES_KEPT, MAX_UNDO_RESULT_BYTES
 from txcoord import limits
-from txcoord.failures import Failure, reason_name, reasons
+from txcoord.failures import Failure, is_not_undone, reason_name, reasons
 from txcoord.v1 import saga_pb2 as wire
 
 _FAILURES = (wire.SAGA_EVENT_KIND_FAILED, wire.SAGA_EVENT_KIND_UNKNOWN)
@@ -151,7 +151,9 @@ class Saga(Struct, omit_defaults=True, eq=False):
             # only the method's own refusal settles it: a call that never ran knows nothing of it.
             has_run = failure.reason == reasons.REASON_APPLICATION_ERROR
             self.uncertain = was_uncertain and not (self.step.is_irreversible and has_run)
-        if not (unknown or failure.retryable) and self.can_turn_back:
+        # Another attempt settles an unknown result, but would only add to work that was not undone.
+        tries_again = failure.retryable or (unknown and not is_not_undone(failure))
+        if not tries_again and self.can_turn_back:
             self.turn_back(error)
 
     def turn_back(self, cause: Error) -> None:

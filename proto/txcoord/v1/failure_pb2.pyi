@@ -211,7 +211,9 @@ class Failure(google.protobuf.message.Message):
     age: builtins.int
     """Pass this as `TransactionOptions.age` on a retry, so that it wins its next deadlock."""
     external: builtins.bool
-    """An external method may have run, and the abort did not undo its effect. Never retryable."""
+    """The abort may not have undone everything: an external method may have run, or a participant
+    reported work that it cannot undo. Never retryable.
+    """
     declined: builtins.bool
     """From a saga's step: the method is sure that this call had no outside effect."""
     nested: builtins.bool

@@ -99,7 +99,9 @@ class Concern(google.protobuf.message.Message):
     COMMAND_FIELD_NUMBER: builtins.int
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """One of in_doubt, heuristic, quarantined, stuck, detached, stuck_sagas and paused_sagas."""
+    """One of in_doubt, heuristic, quarantined, stuck, detached, stuck_sagas, paused_sagas and
+    turned_away.
+    """
     participant: builtins.str
     text: builtins.str
     """For people."""

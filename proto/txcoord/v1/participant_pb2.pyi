@@ -186,6 +186,8 @@ class Hello(google.protobuf.message.Message):
     KNOWN_POSITION_FIELD_NUMBER: builtins.int
     DEPENDENCIES_FIELD_NUMBER: builtins.int
     REREADS_FIELD_NUMBER: builtins.int
+    PREPARE_FREES_LOCKS_FIELD_NUMBER: builtins.int
+    APPLIED_COUNT_FIELD_NUMBER: builtins.int
     name: builtins.str
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
@@ -200,6 +202,14 @@ class Hello(google.protobuf.message.Message):
     rereads: builtins.bool
     """It acts on `Goodbye.position`. Without this, a `Hello` that a newer stream overtakes may pass
     for an older copy of the store, and raise a passing alarm.
+    """
+    prepare_frees_locks: builtins.bool
+    """A prepare may free some of the branch's locks, as MariaDB frees those of reads. The branch is
+    then asked to prepare only after every other branch has done its work.
+    """
+    applied_count: builtins.int
+    """How many commits it will acknowledge after `Welcome`. Until all have come, an operator cannot
+    abort a transaction whose history is lost on the grounds that nobody has applied it.
     """
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Method]: ...
@@ -228,9 +238,11 @@ class Hello(google.protobuf.message.Message):
         known_position: builtins.int = ...,
         dependencies: collections.abc.Iterable[global___Dependency] | None = ...,
         rereads: builtins.bool = ...,
+        prepare_frees_locks: builtins.bool = ...,
+        applied_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepared", b"prepared", "rereads", b"rereads", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applied_count", b"applied_count", "checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepare_frees_locks", b"prepare_frees_locks", "prepared", b"prepared", "rereads", b"rereads", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
 
 global___Hello = Hello
 
@@ -610,6 +622,47 @@ class Forget(google.protobuf.message.Message):
 global___Forget = Forget
 
 @typing.final
+class LeftBehind(google.protobuf.message.Message):
+    """Part of a branch's work cannot be undone. It becomes a heuristic outcome, and a transaction that
+    is still undecided aborts and is not retried. Send it before the NO vote where possible, and
+    again now and then, and after each `Welcome`, until `Noted` comes.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    message: builtins.str
+    """For operators. At most 300 bytes are kept."""
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "transaction_id", b"transaction_id"]) -> None: ...
+
+global___LeftBehind = LeftBehind
+
+@typing.final
+class Noted(google.protobuf.message.Message):
+    """The answer to `LeftBehind`: it is durable, or needless because the transaction commits."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["transaction_id", b"transaction_id"]) -> None: ...
+
+global___Noted = Noted
+
+@typing.final
 class Inquire(google.protobuf.message.Message):
     """All branches that have waited a while for a decision. Answered like `Hello.prepared`."""
 
@@ -786,6 +839,7 @@ class FromParticipant(google.protobuf.message.Message):
     WAITS_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
     CHECKED_FIELD_NUMBER: builtins.int
+    LEFT_BEHIND_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -804,6 +858,8 @@ class FromParticipant(google.protobuf.message.Message):
     def leave(self) -> global___Leave: ...
     @property
     def checked(self) -> global___Checked: ...
+    @property
+    def left_behind(self) -> global___LeftBehind: ...
     def __init__(
         self,
         *,
@@ -816,10 +872,11 @@ class FromParticipant(google.protobuf.message.Message):
         waits: global___Waits | None = ...,
         leave: global___Leave | None = ...,
         checked: global___Checked | None = ...,
+        left_behind: global___LeftBehind | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked", "left_behind"] | None: ...
 
 global___FromParticipant = FromParticipant
 
@@ -838,6 +895,7 @@ class ToParticipant(google.protobuf.message.Message):
     QUARANTINE_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
     CHECK_FIELD_NUMBER: builtins.int
+    NOTED_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -856,6 +914,8 @@ class ToParticipant(google.protobuf.message.Message):
     def goodbye(self) -> global___Goodbye: ...
     @property
     def check(self) -> global___Check: ...
+    @property
+    def noted(self) -> global___Noted: ...
     def __init__(
         self,
         *,
@@ -868,10 +928,11 @@ class ToParticipant(google.protobuf.message.Message):
         quarantine: global___Quarantine | None = ...,
         goodbye: global___Goodbye | None = ...,
         check: global___Check | None = ...,
+        noted: global___Noted | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check"] | None: ...
+    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check", "noted"] | None: ...
 
 global___ToParticipant = ToParticipant
 

@@ -1,0 +1,72 @@
+"""Work that a participant says it cannot undo, such as a write to a MyISAM table."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator.core.confirmations import Confirmations
+from coordinator.core.deciding import Transactions
+from coordinator.core.effects import Effects
+from coordinator.core.externals import Externals
+from coordinator.core.history import History, Verdict
+from coordinator.core.records import Heuristic
+from coordinator.core.recovery import Recovery
+from coordinator.core.roster import Attachment
+from coordinator.core.settings import MAX_HEURISTICS, MAX_LEFT_BEHIND_PER_PARTICIPANT
+from coordinator.core.transaction import Phase
+from txcoord.failures import not_undone
+from txcoord.v1 import participant_pb2 as wire
+
+_MAX_MESSAGE_BYTES = 300
+
+
+@dataclass
+class LeftBehind:
+    """A report that gets no answer is sent again."""
+
+    effects: Effects
+    history: History
+    transactions: Transactions
+    confirmations: Confirmations
+    externals: Externals
+    recovery: Recovery
+
+    def on_report(self, attachment: Attachment, report: wire.LeftBehind) -> None:
+        name, transaction_id = attachment.member.name, report.transaction_id
+        message = report.message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+        message = message or "It gave no reason."
+        transaction = self.transactions.open.get(transaction_id)
+        if transaction is None:
+            judge = partial(self._judge, attachment, transaction_id, message)
+            self.recovery.find(transaction_id, judge)
+        elif name not in transaction.branches or transaction.phase is Phase.DECIDING:
+            self._answer(attachment, transaction_id)
+        else:
+            self.externals.note_effect(transaction_id)
+            self.transactions.abort(transaction, not_undone(name, message))
+            self._record(attachment, transaction_id, message)
+
+    def _judge(
+        self, attachment: Attachment, transaction_id: str, message: str, verdict: Verdict
+    ) -> None:
+        if verdict is Verdict.COMMITTED or self.history.has_committed(transaction_id):
+            self._answer(attachment, transaction_id)
+        else:
+            self._record(attachment, transaction_id, message)
+
+    def _record(self, attachment: Attachment, transaction_id: str, message: str) -> None:
+        name, heuristics = attachment.member.name, self.confirmations.heuristics
+        own = [h.transaction_id for h in heuristics if h.participant == name]
+        if transaction_id not in own:
+            if len(own) >= MAX_LEFT_BEHIND_PER_PARTICIPANT or len(heuristics) >= MAX_HEURISTICS:
+                return
+            self.externals.note_effect(transaction_id)
+            self.confirmations.add_heuristic(Heuristic(transaction_id, name, False))
+        self._answer(attachment, transaction_id)
+
+    def _answer(self, attachment: Attachment, transaction_id: str) -> None:
+        def send() -> None:
+            if attachment.accepted:
+                noted = wire.Noted(transaction_id=transaction_id)
+                self.effects.messages[attachment.peer].append(wire.ToParticipant(noted=noted))
+
+        self.effects.when_durable(send)
