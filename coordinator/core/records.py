@@ -44,6 +44,8 @@ class Heuristic(Struct, array_like=True, frozen=True):
     participant: str
     # What was decided, and what the branch did not do.
     committed: bool
+    # For an abort that left part of a branch's work behind: what its participant said of that.
+    left_behind: str = ""
 
 
 class EpochRecord(Struct, array_like=True):
