@@ -113,6 +113,10 @@ class StateStore:
     async def commit(self, transaction_ids: Sequence[str]) -> Mapping[str, bool]:
         return await self._opened().commit(transaction_ids)
 
+    def doom(self, transaction_id: str) -> None:
+        if self._open is not None:
+            self._open.locks.doom(transaction_id)
+
     async def rollback(self, transaction_id: str) -> None:
         self._opened().rollback(transaction_id)
 

@@ -98,6 +98,13 @@ class Locks:
         self._finished.clear()
         self.chains.seal()
 
+    def doom(self, owner: str) -> None:
+        """It has aborted, so nobody passes it any more, nor those that used its writes."""
+        self._finished.pop(owner, None)
+        for user in self.chains.doom(owner):
+            message = f"It used the writes of {owner}, which then aborted."
+            self._abort(user, AbortReason.CASCADE, message)
+
     def release(self, owner: str, committed: bool = False) -> Iterable[str]:
         """Returns the keys whose chains it has left."""
         self._unprepared.pop(owner, None)
@@ -109,9 +116,8 @@ class Locks:
             self._wake(granted)
         if not (self.chains.released or self.chains.leaders):
             return ()
-        for user in () if committed else self.chains.doom(owner):
-            message = f"It used the writes of {owner}, which then aborted."
-            self._abort(user, AbortReason.CASCADE, message)
+        if not committed:
+            self.doom(owner)
         keys = self.chains.remove(owner, committed)
         for key in keys if self.waits else ():
             if lock := self.table.locks.get(key):
