@@ -46,11 +46,14 @@ class Block:
         root = self._root
         return None if root is None or root._wants_abort else root._failure
 
-    def store_result(self, result: object, returns: Any = Any) -> None:
-        """Commits `result` with the operation id, to be replayed to its duplicates."""
+    def store_result(self, result: object, returns: Any = None) -> None:
+        """Commits `result` with the operation id. Without `returns`, duplicates get plain JSON."""
         if self._root is not None and self._root._wants_abort:
             return
-        self._result_json = _json.encode_for_replay(result, returns)
+        if returns is None:
+            self._result_json = _json.encode(result, "The result")
+        else:
+            self._result_json = _json.encode_for_replay(result, returns)
 
     async def __aenter__(self) -> Transaction:
         scope = await self.enter(scope_variable.get())

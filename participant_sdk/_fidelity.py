@@ -2,9 +2,73 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import cached_property, lru_cache
 from typing import Any
+from uuid import UUID
 
 import msgspec
+
+# JSON carries these as they are.
+_ATOMS = frozenset((str, int, float, bool, type(None)))
+_MINUTE = timedelta(minutes=1)
+_MISSING = object()
+
+
+def loss(value: Any) -> str | None:
+    """Says what part of a value no annotation could get back from its JSON."""
+    items: Iterable[Any]
+    if type(value) in _ATOMS:
+        return None
+    if isinstance(value, dict):
+        for key in value:
+            if type(key) is not str:
+                return _loss_in_keys(value) or _first_loss(value.values())
+        items = value.values()
+    elif isinstance(value, list | tuple | set | frozenset):
+        items = value
+    elif isinstance(value, datetime | time):
+        return _loss_in_time(value)
+    else:
+        items = [getattr(value, name, None) for name in _fields(type(value))]
+    return None if _ATOMS.issuperset(map(type, items)) else _first_loss(items)
+
+
+def _first_loss(items: Iterable[Any]) -> str | None:
+    return next(filter(None, map(loss, items)), None)
+
+
+def _loss_in_keys(value: dict[Any, Any]) -> str | None:
+    if len(set(map(type, value))) > 1:
+        names = msgspec.json.decode(msgspec.json.encode(dict.fromkeys(value), enc_hook=str))
+        if len(names) < len(value):
+            return "two keys of a dict would become the same string. Use keys of one type"
+    return _first_loss(value)
+
+
+def _loss_in_time(value: datetime | time) -> str | None:
+    name = type(value).__name__
+    if value.tzinfo is None:
+        if not value.fold:
+            return None
+        return (
+            f"a {name} with fold=1 and no zone would read back as the earlier of the two. "
+            "Use UTC, as in datetime.now(UTC)"
+        )
+    # Only a zone whose offset never changes can give it without a date.
+    offset = value.tzinfo.utcoffset(None)
+    if offset is None:
+        return (
+            f"a {name} in the zone {value.tzinfo} would read back without that zone's rules. "
+            "Convert it to UTC or a fixed offset, as with astimezone(UTC), and keep the zone's "
+            "name beside it"
+        )
+    if offset % _MINUTE:
+        return f"a {name} would read back with its offset rounded to minutes. Convert it to UTC"
+    return None
 
 
 def unknown_field(plain: Any, typed: Any) -> str | None:
@@ -34,33 +98,134 @@ def _by_json_name(typed: Any) -> dict[Any, Any] | None:
     if isinstance(typed, msgspec.Struct):
         values = zip(typed.__struct_encode_fields__, msgspec.structs.astuple(typed), strict=True)
         return {typed.__struct_config__.tag_field: None, **dict(values)}
+    if names := _fields(type(typed)):
+        return {name: getattr(typed, name, None) for name in names}
     if dataclasses.is_dataclass(typed):
-        return {name: getattr(typed, name, None) for name in _attributes(typed)}
+        return {}
     return typed if isinstance(typed, dict) else None
 
 
-def conversion(given: Any, read: Any) -> str | None:
-    """Says what part of `given` became another kind of thing in `read`, its decoded JSON.
+def has_rounded_decimal(plain: Any, typed: Any) -> bool:
+    """Whether a number of `plain`, which has Decimals for floats, went through a float."""
+    exact = {each for each in _walk(plain) if isinstance(each, Decimal)}
+    rounded = {Decimal(repr(float(each))) for each in exact} - exact
+    return bool(rounded) and any(isinstance(v, Decimal) and v in rounded for v in _walk(typed))
 
-    Another value of the same type is the class's own doing, as in `__post_init__`.
+
+def _walk(value: Any) -> Iterator[Any]:
+    """The value, and all that it holds."""
+    yield value
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif names := _fields(type(value)):
+        value = [getattr(value, name, None) for name in names]
+    if isinstance(value, list | tuple | set | frozenset):
+        for item in value:
+            yield from _walk(item)
+
+
+class Comparison:
+    """Compares a value with what its JSON was decoded as.
+
+    Unless `exact`, an int may become the equal float or Decimal that was declared, and a driver's
+    subclass of UUID a UUID. Given the value as it was `before` an update, its classes may compute
+    anew, as in `__post_init__`, what the update left alone.
     """
-    if given == read:
+
+    def __init__(self, *, exact: bool = False, before: Any = None) -> None:
+        self._exact = exact
+        self._earlier: dict[tuple[type, str], list[Any]] = {}
+        for each in _walk(before):
+            if fields := _fields(type(each)):
+                for name in {*fields, *_attributes(each)}:
+                    values = self._earlier.setdefault((type(each), name), [])
+                    values.append(getattr(each, name, _MISSING))
+
+    def change(self, given: Any, read: Any) -> str | None:
+        """Says what part of `given` became something else in `read`."""
+        kind = type(given)
+        if kind is not type(read):
+            widens = isinstance(read, float | Decimal) if kind is int else isinstance(given, UUID)
+            if widens and not self._exact and given == read:
+                return None
+            return (
+                f"a value of type {kind.__name__} would read back as {type(read).__name__}. "
+                "Annotate it with its exact type"
+            )
+        if isinstance(given, dict | set | frozenset):
+            return self._in_keyed(given, read)
+        if isinstance(given, list | tuple):
+            if len(given) == len(read):
+                return self._in_items(given, read)
+        elif (fields := _fields(kind)) or dataclasses.is_dataclass(kind):
+            return self._in_object(given, read, fields)
+        # As text, since NaN equals nothing, and 1.10 equals 1.1.
+        elif str(given) == str(read) if kind is Decimal else given == read:
+            return None
+        return f"a value of type {kind.__name__} would read back as another"
+
+    def _in_items(self, given: Collection[Any], read: Collection[Any]) -> str | None:
+        kinds = list(map(type, given))
+        if _ATOMS.issuperset(kinds) and kinds == list(map(type, read)) and given == read:
+            return None
+        return next(filter(None, map(self.change, given, read)), None)
+
+    def _in_keyed(self, given: Any, read: Any) -> str | None:
+        twins = dict(zip(read, read, strict=True))
+        if lost := [key for key in given if key not in twins]:
+            what = "a key" if isinstance(given, dict) else "an item"
+            return f"{what} of type {type(lost[0]).__name__} would read back as another, if at all"
+        if len(read) > len(given):
+            return f"a {type(given).__name__} would read back with more in it"
+        if change := self._in_items(list(given), [twins[key] for key in given]):
+            return change
+        if isinstance(given, dict):
+            return self._in_items(list(given.values()), [read[key] for key in given])
         return None
-    pairs: Any
-    if isinstance(given, dict) and isinstance(read, dict):
-        # A key that is no string comes back as one, and may then fall on another.
-        if lost := [key for key in given if key not in read]:
-            return f"a key of type {type(lost[0]).__name__} would read back as something else"
-        pairs = ((value, read[key]) for key, value in given.items())
-    elif isinstance(given, list | tuple) and isinstance(read, list | tuple):
-        pairs = zip(given, read, strict=False)
-    elif type(given) is not type(read):
-        return f"a value of type {type(given).__name__} would read back as {type(read).__name__}"
-    elif isinstance(given, set | frozenset):
-        return "an item of a set would read back as another"
-    else:
-        pairs = ((getattr(given, n, None), getattr(read, n, None)) for n in _attributes(given))
-    return next(filter(None, (conversion(*pair) for pair in pairs)), None)
+
+    def _in_object(self, given: Any, read: Any, fields: tuple[str, ...]) -> str | None:
+        kind = type(given)
+        for name in fields:
+            ours, theirs = getattr(given, name, _MISSING), getattr(read, name, _MISSING)
+            if type(ours) in _ATOMS and type(ours) is type(theirs) and ours == theirs:
+                continue
+            change = self.change(ours, theirs)
+            # With the same JSON, it is the decoding that changed it, and not the class.
+            if change and not (self._is_untouched(kind, name, ours) and _differ(ours, theirs)):
+                return f"in `{name}`, {change}"
+        for name, ours in _attributes(given).items():
+            if name not in fields and not self._is_made_again(kind, name, ours, read):
+                return (
+                    f"`{name}` is no field of {kind.__name__}, so it would not be stored. "
+                    "Check its spelling, or declare it with an annotation"
+                )
+        return None
+
+    def _is_untouched(self, kind: type, name: str, value: Any) -> bool:
+        return any(not SAME.change(value, old) for old in self._earlier.get((kind, name), ()))
+
+    def _is_made_again(self, kind: type, name: str, ours: Any, read: Any) -> bool:
+        """Whether the class itself brings back an attribute that is no field."""
+        if name == "__orig_class__" or isinstance(getattr(kind, name, None), cached_property):
+            return True
+        theirs = _attributes(read).get(name, _MISSING)
+        if theirs is _MISSING:
+            return False
+        # A lock, say, equals no other.
+        equals: object = type(ours).__eq__
+        if equals is object.__eq__ and not isinstance(ours, Enum):
+            return type(ours) is type(theirs)
+        return bool(ours == theirs) or ours in self._earlier.get((kind, name), ())
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return msgspec.json.encode(one, enc_hook=repr) != msgspec.json.encode(other, enc_hook=repr)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    attributes: dict[str, Any] = getattr(value, "__dict__", {})
+    private: dict[str, Any] | None = getattr(value, "__pydantic_private__", None)
+    return attributes | private if private else attributes
 
 
 def with_sorted_sets(value: Any) -> Any:
@@ -71,19 +236,50 @@ def with_sorted_sets(value: Any) -> Any:
         return {key: with_sorted_sets(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(with_sorted_sets, value))
-    if names := _attributes(value):
-        is_struct = isinstance(value, msgspec.Struct)
+    if is_model(type(value)):
+        return _sorted_like(value.model_dump(round_trip=True), dump_model(value))
+    is_struct = isinstance(value, msgspec.Struct)
+    if is_struct or dataclasses.is_dataclass(value):
         assign: Any = msgspec.structs.force_setattr if is_struct else object.__setattr__
         value = copy.copy(value)
-        for name in names:
+        for name in _fields(type(value)):
             if hasattr(value, name):
                 assign(value, name, with_sorted_sets(getattr(value, name)))
     return value
 
 
-def _attributes(value: Any) -> tuple[str, ...]:
-    if isinstance(value, msgspec.Struct):
-        return value.__struct_fields__
-    if dataclasses.is_dataclass(value):
-        return tuple(field.name for field in dataclasses.fields(value))
-    return ()
+def _sorted_like(typed: Any, plain: Any) -> Any:
+    """Sorts the lists of `plain` that are sets in `typed`."""
+    if not (isinstance(plain, dict | list) and isinstance(typed, dict | list | tuple | Set)):
+        return plain
+    if isinstance(typed, Set):
+        return sorted(plain, key=msgspec.json.encode)
+    if isinstance(plain, dict) != isinstance(typed, dict) or len(plain) != len(typed):
+        return plain
+    if isinstance(plain, dict) and isinstance(typed, dict):
+        return dict(zip(plain, map(_sorted_like, typed.values(), plain.values()), strict=True))
+    return list(map(_sorted_like, typed, plain))
+
+
+def is_model(kind: type) -> bool:
+    """Whether it is a Pydantic model, without importing Pydantic."""
+    return hasattr(kind, "__pydantic_fields__") and hasattr(kind, "model_dump")
+
+
+def dump_model(model: Any) -> Any:
+    return model.model_dump(mode="json", round_trip=True, warnings=False)
+
+
+def _find_fields(kind: Any) -> tuple[str, ...]:
+    if issubclass(kind, msgspec.Struct):
+        return tuple(kind.__struct_fields__)
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    if is_model(kind):
+        return (*kind.__pydantic_fields__, "__pydantic_extra__")
+    return tuple(field.name for field in getattr(kind, "__attrs_attrs__", ()))
+
+
+_fields: Callable[[type], tuple[str, ...]] = lru_cache(maxsize=1024)(_find_fields)
+EXACT = Comparison(exact=True)
+SAME = Comparison()

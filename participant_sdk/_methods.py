@@ -12,15 +12,14 @@ from typing import Any
 
 import msgspec
 
-from participant_sdk import _fidelity, _json
+from participant_sdk import _annotations, _json
+from participant_sdk._decoder import Decoder, check_fields
 from participant_sdk._errors import InvalidRequest
 from participant_sdk._options import TransactionOption
 from txcoord.v1 import participant_pb2 as wire
 
 # For each plain `def` method. They start as they are needed.
 _MAX_THREADS = 128
-# Takes any number, as a Decimal argument may be past the range of a float.
-_decode_plain = msgspec.json.Decoder(float_hook=str).decode
 
 
 @dataclass(frozen=True)
@@ -59,13 +58,18 @@ class Method:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{declaration.name}")
         try:
             hints = typing.get_type_hints(inspect.unwrap(function), include_extras=True)
-            fields = [_field(p, hints) for p in inspect.signature(function).parameters.values()]
+            parameters = inspect.signature(function).parameters
+            decoders = {name: Decoder(hints[name]) for name in parameters if name in hints}
+            # These are cut out of the arguments as JSON, and read one by one.
+            self._validated = {name: d for name, d in decoders.items() if d.uses_pydantic}
+            hints |= dict.fromkeys(self._validated, msgspec.Raw)
+            fields = [_field(parameter, hints) for parameter in parameters.values()]
             arguments = msgspec.defstruct(
                 "Arguments", fields, kw_only=True, forbid_unknown_fields=True
             )
             self._decode = msgspec.json.Decoder(arguments).decode
             returns = hints.get("return", Any)
-            self._check = None if returns is Any else msgspec.json.Decoder(returns).decode
+            self._check = None if returns is Any else Decoder(returns).decode_whole
         except (TypeError, NameError) as error:
             raise TypeError(f"{self._title} cannot be a method: {error}") from None
         self._has_defaults = any(len(field) == 3 for field in fields)
@@ -74,13 +78,18 @@ class Method:
         try:
             arguments = self._decode(arguments_json or "{}")
             # The decoder refuses unknown fields only at the top.
-            if arguments_json.count("{") > 1 and (
-                field := _fidelity.unknown_field(_decode_plain(arguments_json), arguments)
-            ):
-                raise msgspec.ValidationError(f"Object contains unknown field `{field}`")
-            return msgspec.structs.asdict(arguments)
+            if arguments_json.count("{") > 1:
+                check_fields(arguments_json, arguments)
+            by_name = msgspec.structs.asdict(arguments)
         except msgspec.DecodeError as error:
             raise Misfit(f"The arguments do not fit {self._title}: {error}.") from None
+        for name, decoder in self._validated.items():
+            if by_name[name] is not msgspec.UNSET:
+                try:
+                    by_name[name] = decoder.decode_whole(bytes(by_name[name]).decode())
+                except msgspec.DecodeError as error:
+                    raise Misfit(f"`{name}` does not fit {self._title}: {error}.") from None
+        return by_name
 
     async def run(self, arguments_json: str) -> str:
         arguments = self.read_arguments(arguments_json)
@@ -116,5 +125,7 @@ def _call_plain(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 def _field(parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise TypeError(f"arguments are passed by name, which `{parameter}` does not allow")
+    if _annotations.is_constraint(parameter.default) and hasattr(parameter.default, "metadata"):
+        raise TypeError(f"the Field of `{parameter.name}` belongs in Annotated[…], not its default")
     field = (parameter.name, hints.get(parameter.name, Any))
     return field if parameter.default is parameter.empty else (*field, msgspec.UNSET)

@@ -64,7 +64,7 @@ def fill(
                 f"Arguments go by name, in a dict, not {type(arguments).__name__}."
             )
         arguments = dict(arguments)
-    text = (_json.encode_request if is_bound else _json.encode)(arguments, "The arguments")
+    text = (_json.encode_bound if is_bound else _json.encode)(arguments, "The arguments")
     message.participant = participant
     message.method = method
     message.arguments_json = text

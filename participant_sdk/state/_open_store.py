@@ -16,6 +16,7 @@ from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.state._cache import Cache
 from participant_sdk.state._chains import SEALED
 from participant_sdk.state._journal import Journal
+from participant_sdk.state._listings import Listings, lock_of
 from participant_sdk.state._waiting import Locks, LockSettings
 from participant_sdk.state.storage import StateStorage, Stored
 
@@ -34,6 +35,8 @@ class Prepared(msgspec.Struct, omit_defaults=True):
     reads: list[str] = []
     # The transactions whose undecided writes it used.
     uses: list[str] = []
+    # The bounds of the ranges that it listed.
+    listed: list[str] = []
 
 
 _encode = msgspec.json.Encoder().encode
@@ -53,6 +56,9 @@ class OpenStore:
         self._storage = storage
         self._store_id = stored.store_id
         self.locks = Locks(lock_settings, host)
+        self.listings = Listings()
+        # Keys whose writers wait for a lister.
+        self._held_up: list[str] = []
         self.cache = Cache(cache_bytes)
         # By transaction id. Values are JSON, or "" for a key that does not exist.
         self.writes: dict[str, dict[str, str]] = {}
@@ -76,6 +82,9 @@ class OpenStore:
             if branch.uses:
                 self._uses[transaction_id] = branch.uses
             keys = {key: key in branch.writes for key in (*branch.writes, *branch.reads)}
+            if branch.listed:
+                self.listings.bounds[transaction_id] = branch.listed
+                keys[lock_of(transaction_id)] = True
             self.locks.chains.add(transaction_id, SEALED, keys, branch.writes)
 
     # Work
@@ -103,13 +112,16 @@ class OpenStore:
         try:
             committed = await self.journal.load(key)
         except Exception as error:
-            work.check()
-            message = f'"{self.host.name}" could not read its store: {error}'
-            raise TransactionAborted(AbortReason.RESOURCE_ERROR, message) from error
+            raise self._unreadable(work, error) from error
         # Only while the lock is still held is the value sure to be current.
         work.check()
         self.cache.put(key, committed)
         return self.writes.get(work.transaction_id, {}).get(key, committed)
+
+    def _unreadable(self, work: Work, error: Exception) -> TransactionAborted:
+        work.check()
+        message = f'"{self.host.name}" could not read its store: {error}'
+        return TransactionAborted(AbortReason.RESOURCE_ERROR, message)
 
     def write(self, owner: str, key: str, value: str) -> None:
         writes = self.writes.setdefault(owner, {})
@@ -119,15 +131,86 @@ class OpenStore:
         self._written_bytes[owner] = size_bytes
         writes[key] = value
 
-    async def keys(self, prefix: str, start: str, limit: int) -> list[str]:
+    # Listing. A range runs from `start` up to, but not including, `end`.
+
+    async def committed_keys(self, start: str, end: str, limit: int) -> list[str]:
         # A caller hears of a commit before the participants do, and expects to see it here.
-        committing = [t for t, w in self.prepared.items() if any(k.startswith(prefix) for k in w)]
+        committing = [t for t, w in self.prepared.items() if any(start <= k < end for k in w)]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LISTING_WAIT_S):
                 while any(t in self.prepared for t in committing):
                     await asyncio.sleep(0.002)
+        return await self._stored_keys(start, end, limit)
+
+    async def _stored_keys(self, start: str, end: str, limit: int) -> list[str]:
         await self.journal.settled()
-        return [key for key in await self._storage.keys(start, limit) if key.startswith(prefix)]
+        return [key for key in await self._storage.keys(start, limit) if key < end]
+
+    async def keys(self, work: Work, start: str, end: str, limit: int) -> list[str]:
+        """Locks no more of the range than the page covers, if it can tell how much that is."""
+        if start >= end:
+            return []
+        if work.exclusive:
+            # Two that list and then create would deadlock, so they take turns.
+            await self._lock(work, f"/keys of {start.partition('/')[0]}", True)
+        if work.transaction_id not in self.listings.bounds:
+            # Or a stream of listers could hold a writer up for ever.
+            for key in [key for key in self._held_up if start <= key < end]:
+                await self._lock(work, key, False)
+        likely = await self._read_keys(work, start, end, limit)
+        if len(likely) == limit:
+            page = await self._locked_keys(work, start, likely[-1] + "\x01", limit)
+            if len(page) == limit:
+                return page
+        return await self._locked_keys(work, start, end, limit)
+
+    async def _locked_keys(self, work: Work, start: str, end: str, limit: int) -> list[str]:
+        await self._lock(work, lock_of(work.transaction_id), True)
+        self.listings.add(work.transaction_id, start, end)
+        # From here on, only these writes can add a key to the range or remove one.
+        undecided = [
+            (key, bool(value))
+            for writes in (*self.prepared.values(), *self.writes.values())
+            for key, value in writes.items()
+            if start <= key < end
+        ]
+        deletions = sum(not exists for _, exists in undecided)
+        stored = set(await self._read_keys(work, start, end, limit + deletions))
+        keys = set(stored)
+        for key in sorted({key for key, exists in undecided if exists != (key in stored)}):
+            if await self._value(work, key, False):
+                keys.add(key)
+            else:
+                keys.discard(key)
+        return sorted(keys)[:limit]
+
+    async def _read_keys(self, work: Work, start: str, end: str, limit: int) -> list[str]:
+        try:
+            keys = await self._stored_keys(start, end, limit)
+        except Exception as error:
+            raise self._unreadable(work, error) from error
+        work.check()
+        return keys
+
+    async def pass_listers(self, work: Work, key: str, value: str, *, deletes: bool) -> str:
+        """Waits if the write would change another's listing. Returns the key's value by then."""
+        owner = work.transaction_id
+        while bool(value) == deletes and (lister := self.listings.other_lister(owner, key)):
+            self._held_up.append(key)
+            try:
+                await self._lock(work, lock_of(lister), False)
+            finally:
+                self._held_up.remove(key)
+            value = await self._value(work, key, True)
+        return value
+
+    async def _lock(self, work: Work, key: str, exclusive: bool) -> None:
+        if not self.locks.try_acquire(work, key, exclusive):
+            await self.locks.wait(work, key, exclusive)
+
+    async def _value(self, work: Work, key: str, exclusive: bool) -> str:
+        value = self.peek(work, key, exclusive)
+        return await self.fetch(work, key, exclusive) if value is None else value
 
     # Two-phase commit
 
@@ -150,6 +233,8 @@ class OpenStore:
         self.prepared[transaction_id] = writes
         self._sequence += 1
         record = Prepared(self._sequence, writes, reads)
+        if transaction_id in self.listings.bounds:
+            record.listed = self.listings.bounds[transaction_id]
         if leaders := self.locks.chains.leaders.get(transaction_id):
             record.uses = self._uses[transaction_id] = [t for t, uses in leaders.items() if uses]
         self.journal.next.branches[transaction_id] = _encode(record).decode()
@@ -188,6 +273,7 @@ class OpenStore:
     def _end(self, transaction_id: str) -> dict[str, str]:
         self._held.discard(transaction_id)
         self._uses.pop(transaction_id, None)
+        self.listings.bounds.pop(transaction_id, None)
         self.journal.flush_soon()
         return self.prepared.pop(transaction_id)
 
@@ -197,6 +283,7 @@ class OpenStore:
     def rollback(self, transaction_id: str) -> None:
         self.writes.pop(transaction_id, None)
         self._written_bytes.pop(transaction_id, None)
+        self.listings.bounds.pop(transaction_id, None)
         if transaction_id in self.prepared:
             self._end(transaction_id)
             self.journal.next.ended.append(transaction_id)

@@ -1,16 +1,21 @@
 """The application's view of state: typed values, reached only through callbacks."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import msgspec
 
-from participant_sdk import _fidelity, _json
+from participant_sdk import _annotations, _fidelity, _json
+from participant_sdk._context import scope_variable
+from participant_sdk._decoder import Decoder
 from participant_sdk._errors import InvalidRequest, StateMismatch
 from participant_sdk.resource import Work
+from participant_sdk.state._listings import PAST_ALL_KEYS
 
 if TYPE_CHECKING:
     from participant_sdk.state._store import StateStore
@@ -19,7 +24,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_PAGE_SIZE = 10_000
-_encode = msgspec.json.Encoder().encode
 
 
 class State(Generic[T]):
@@ -34,7 +38,6 @@ class State(Generic[T]):
         self._store = store
         self._kind = kind
         self._prefix = name + "/"
-        self._decoder: Callable[[str], T] | None = None
 
     def __getitem__(self, key: str) -> "Entry[T]":
         return Entry(self, key)
@@ -42,45 +45,76 @@ class State(Generic[T]):
     # Without this, Python would iterate by asking for the keys 0, 1, 2 and so on for ever.
     __iter__ = None
 
-    async def keys(self, prefix: str = "", *, after: str = "", limit: int = 1000) -> list[str]:
-        """A page of committed keys, in order. For the next page, pass its last key as `after`.
+    def keys(
+        self, prefix: str = "", *, after: str = "", limit: int = 1000
+    ) -> Coroutine[Any, Any, list[str]]:
+        """A page of keys, in order. For the next page, pass its last key as `after`.
 
-        It takes no locks and is no part of any transaction.
+        In a transaction it has that one's writes, and nobody else can add or remove a key of the
+        page until the decision. Outside one, it has the committed keys and takes no locks.
         """
-        for text, what in ((prefix, "prefix"), (after, "key")):
-            if text != "":
-                _json.check_name(text, what)
-        if not (isinstance(limit, int) and 0 < limit <= MAX_PAGE_SIZE):
-            raise InvalidRequest(f"limit must be from 1 to {MAX_PAGE_SIZE:,}, not {limit!r}.")
-        # Keys hold no control characters, so this is the first possible key past `after`.
-        start = self._prefix + max(prefix, after and after + "\x01")
-        keys = await self._store._opened().keys(self._prefix + prefix, start, limit)
-        return [key.removeprefix(self._prefix) for key in keys]
+        return self._list(self._ambient_work(), prefix, after, limit)
 
-    def _decode(self, text: str, key: str, what: str) -> T:
-        if self._decoder is None:
-            # Not earlier: the class may refer to ones that are defined after it.
-            self._decoder = msgspec.json.Decoder(self._kind).decode
+    def _ambient_work(self) -> AbstractAsyncContextManager[Work] | None:
+        return None if scope_variable.get().transaction is None else self._store._hosted().work()
+
+    async def _list(
+        self, use: AbstractAsyncContextManager[Work] | None, prefix: str, after: str, limit: int
+    ) -> list[str]:
+        async with use or self._ambient_work() or contextlib.nullcontext() as work:
+            for text, what in ((prefix, "prefix"), (after, "key")):
+                if text != "":
+                    _json.check_name(text, what)
+            if not (isinstance(limit, int) and 0 < limit <= MAX_PAGE_SIZE):
+                raise InvalidRequest(f"limit must be from 1 to {MAX_PAGE_SIZE:,}, not {limit!r}.")
+            # Keys hold no control characters, so this is the first possible key past `after`.
+            start = self._prefix + max(prefix, after and after + "\x01")
+            end = self._prefix + prefix + PAST_ALL_KEYS
+            store = self._store._opened()
+            if work is None:
+                keys = await store.committed_keys(start, end, limit)
+            else:
+                keys = await store.keys(work, start, end, limit)
+            return [key.removeprefix(self._prefix) for key in keys]
+
+    # These two are made at first use, as the class may refer to ones that are defined after it.
+
+    @cached_property
+    def _decoder(self) -> Decoder:
         try:
-            return self._decoder(text)
-        except msgspec.DecodeError as error:
-            raise self._mismatch(key, what, str(error)) from None
+            return Decoder(self._kind)
+        except TypeError as error:
+            raise TypeError(f"{self._kind!r} cannot be state: {error}") from None
+
+    @cached_property
+    def _unannotated(self) -> str | None:
+        return _annotations.unannotated_container(self._kind)
 
     def _load(self, text: str, key: str) -> T:
-        if not text:
-            return self._kind()
-        value = self._decode(text, key, "stored")
-        # Decoding skips unknown fields, which would turn a renamed field into its default.
-        if _encode(value).decode() != text and (
-            field := _fidelity.unknown_field(msgspec.json.decode(text), value)
-        ):
-            raise self._mismatch(key, "stored", f"it has a field `{field}` that the class lacks")
+        try:
+            # Whole, or a renamed field would turn into its default.
+            value: T = self._decoder.decode_stored(text, whole=True) if text else self._kind()
+        except msgspec.DecodeError as error:
+            raise self._mismatch(key, "stored", str(error)) from None
         return value
 
-    def _dump(self, value: T, key: str) -> str:
-        text = _json.encode(value, "The state")
-        if change := _fidelity.conversion(value, self._decode(text, key, "new")):
-            raise self._mismatch(key, "new", f"{change}. Annotate it with its exact type")
+    def _dump(self, value: T, key: str, old_text: str) -> str:
+        try:
+            text = _json.encode(value, "The state")
+            read = self._decoder.decode(text)
+            if change := _fidelity.SAME.change(value, read):
+                change = _fidelity.Comparison(before=self._load(old_text, key)).change(value, read)
+        except _json.WouldChange as error:
+            change = error.cause
+        except msgspec.DecodeError as error:
+            change = str(error)
+        if self._unannotated:
+            change = (
+                f"`{self._unannotated}` has no annotation, so changes to it would not be stored. "
+                "Declare it as a field, or as a ClassVar"
+            )
+        if change:
+            raise self._mismatch(key, "new", change)
         return text
 
     def _mismatch(self, key: str, what: str, cause: str) -> StateMismatch:
@@ -128,6 +162,9 @@ class Entry(Generic[T]):
             text = store.peek(work, key, exclusive)
             if text is None:
                 text = await store.fetch(work, key, exclusive)
+            # Before the callback: nothing may be awaited between reading a value and writing it.
+            if writes and store.listings.bounds:
+                text = await store.pass_listers(work, key, text, deletes=function is _delete)
             if function is _delete:
                 store.write(work.transaction_id, key, "")
                 return None
@@ -142,7 +179,7 @@ class Entry(Generic[T]):
                         f"update must change {key!r} in place, but left it alone and returned "
                         f"another {type(value).__name__}, which would not be stored."
                     )
-                store.write(work.transaction_id, key, state._dump(value, key))
+                store.write(work.transaction_id, key, state._dump(value, key, text))
             return result
 
 
@@ -160,9 +197,13 @@ def _check_kind(kind: Any) -> None:
         frozen = value.__struct_config__.frozen
     elif dataclasses.is_dataclass(value):
         frozen = kind.__dataclass_params__.frozen
+    elif _fidelity.is_model(type(value)):
+        frozen = kind.model_config.get("frozen", False)
     elif isinstance(value, dict | list | set):
         frozen = False
     else:
-        raise TypeError(f"State is a dataclass, msgspec.Struct, dict, list or set, not {name}.")
+        raise TypeError(
+            f"State is a dataclass, msgspec.Struct, Pydantic model, dict, list or set, not {name}."
+        )
     if frozen:
         raise TypeError(f"{name} is frozen, but update() changes state in place.")

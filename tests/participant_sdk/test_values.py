@@ -67,6 +67,7 @@ async def test_state_that_would_read_back_as_something_else_is_refused(client, o
         ("extra", {"price": Decimal("1.10")}),
         ("extra", [datetime.date(2020, 1, 1)]),
         ("extra", {"a"}),
+        ("extra", {"pair": (1, 2)}),
         ("extra", Line(1)),
         ("lines", [TaxedLine(1, 2)]),
         ("rate", 2**53 + 1),
@@ -78,8 +79,8 @@ async def test_state_that_would_read_back_as_something_else_is_refused(client, o
 
 async def test_state_that_reads_back_alike_is_stored(client, orders):
     def fill(order):
-        order.lines, order.rate = (Line(1),), 2
-        order.by_number[7], order.extra = Decimal("1.10"), {"pair": (1, 10**40)}
+        order.lines, order.rate = [Line(1)], 2
+        order.by_number[7], order.extra = Decimal("1.10"), {"pair": [1, 10**40]}
 
     async with client.transaction():
         await orders["k"].update(fill)

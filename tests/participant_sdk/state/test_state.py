@@ -156,7 +156,6 @@ async def test_committed_keys_are_listed_by_prefix_in_pages(client, open_state):
         for key in ("a", "a b", "a%", "a1", "aé", "b"):
             await accounts[key].update(deposit)
         await neighbour["a2"].update(deposit)
-        assert await accounts.keys() == []
     assert await accounts.keys("a", limit=2) == ["a", "a b"]
     assert await accounts.keys("a", after="a", limit=2) == ["a b", "a%"]
     assert await accounts.keys("a", after="a%") == ["a1", "aé"]

@@ -1,0 +1,66 @@
+"""Reads JSON as the type that an annotation names, with all of its constraints."""
+
+import contextlib
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from participant_sdk import _annotations, _fidelity
+
+_encode = msgspec.json.Encoder().encode
+# Exact, as a Decimal may be past the range or the precision of a float.
+_decode_plain = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+class Decoder:
+    """Raises TypeError or NameError for a bad annotation, and its methods msgspec.DecodeError."""
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+        self._pydantic = None
+        parts = _annotations.parts(kind)
+        self.uses_pydantic = any(map(_annotations.needs_pydantic, parts))
+        if self.uses_pydantic:
+            try:
+                from participant_sdk._pydantic import Reader
+            except ModuleNotFoundError:
+                raise TypeError(
+                    "its constraints need Pydantic. Install it, or use msgspec.Meta"
+                ) from None
+            self._pydantic = Reader(kind, parts)
+        reader: Any = self._pydantic or msgspec.json.Decoder(kind)
+        self.decode = reader.decode
+
+    def decode_whole(self, text: str) -> Any:
+        """Refuses a field that the type lacks, where `decode` would skip it."""
+        if self._pydantic is None:
+            return _whole(text, self.decode(text))
+        value = self._pydantic.decode(text, whole=True)
+        if _fidelity.has_rounded_decimal(_decode_plain(text), value):
+            raise msgspec.ValidationError("Pydantic would round a Decimal. Send it as a string")
+        return value
+
+    def decode_stored(self, text: str, *, whole: bool) -> Any:
+        """Also reads what was stored unchecked, so that an update can mend it."""
+        try:
+            return self.decode_whole(text) if whole else self.decode(text)
+        except msgspec.DecodeError:
+            if self.uses_pydantic:
+                with contextlib.suppress(msgspec.DecodeError, TypeError):
+                    value = msgspec.json.decode(text, type=self._kind)
+                    # A default that is a `pydantic.Field` cannot be written, and raises.
+                    _encode(value)
+                    return _whole(text, value) if whole else value
+            raise
+
+
+def _whole(text: str, value: Any) -> Any:
+    if "{" in text and _encode(value).decode() != text:
+        check_fields(text, value)
+    return value
+
+
+def check_fields(text: str, value: Any) -> None:
+    if field := _fidelity.unknown_field(_decode_plain(text), value):
+        raise msgspec.ValidationError(f"Object contains unknown field `{field}`")
