@@ -145,7 +145,13 @@ class Block:
                 self._joined._check_open()
         elif self._root is not None and error is None:
             committing = _interactive.commit(self._root, self._options, self._result_json)
-            await (committing if self._span is None else self._span.end_with(committing))
+            try:
+                await (committing if self._span is None else self._span.end_with(committing))
+            except TransactionAborted:
+                await self._root._announce(committed=False)
+                raise
+            if self._root._on_outcome:
+                await self._root._announce(committed=self._root._failure is None)
         elif self._root is not None and error is not None:
             # The block's own error is no reason to retry, even if it is another's retryable abort.
             name = type(error).__name__
@@ -155,3 +161,5 @@ class Block:
             _interactive.abandon(self._root)
             if self._span is not None:
                 self._span.end_by(error)
+            if isinstance(error, Exception):
+                await self._root._announce(committed=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -107,7 +107,10 @@ class Transaction:
         "_failure",
         "_has_called_out",
         "_loop",
+        "_on_close",
+        "_on_outcome",
         "_pending",
+        "_serves_request",
         "_session",
         "_tickets",
         "_wants_abort",
@@ -134,6 +137,12 @@ class Transaction:
         self._has_called_out = False
         self._wants_abort = False
         self._closed = False
+        # Called when its code has ended without an error. They may still doom it.
+        self._on_close: list[Callable[[], None]] = []
+        # Only for the root: awaited with whether it committed, if that becomes known.
+        self._on_outcome: list[Callable[[bool], Awaitable[None]]] = []
+        # It ends with a response, and the request's clean-up comes later.
+        self._serves_request = False
 
     def __repr__(self) -> str:
         return f"<Transaction {self.id}>"
@@ -273,6 +282,13 @@ class Transaction:
             self._doom(fail(reasons.REASON_ORPHAN_CALL, message))
         elif self._wants_abort:
             self._doom(fail(reasons.REASON_REQUESTED, "The application called abort()."))
+        while self._on_close:
+            self._on_close.pop()()
+
+    async def _announce(self, *, committed: bool) -> None:
+        callbacks, self._on_outcome = self._on_outcome, []
+        for callback in callbacks:
+            await callback(committed)
 
     async def _settle(self) -> None:
         """After `_close`: waits until the coordinator knows of every header that was made."""
