@@ -28,6 +28,10 @@ def check_request(operation_id: str | None, request: object) -> None:
         )
 
 
+class FullId(str):
+    """An operation id that is already unique to its application, and so gets no namespace."""
+
+
 class Namespace:
     """Keeps one application's operation ids apart. The coordinator sees "NAMESPACE/ID"."""
 
@@ -40,6 +44,8 @@ class Namespace:
 
     def full(self, operation_id: str) -> str:
         _json.check_name(operation_id, "operation id")
+        if isinstance(operation_id, FullId):
+            return str(operation_id)
         if self._prefix:
             _json.check_name(self._prefix + operation_id, "operation id with its namespace")
         return self._prefix + operation_id

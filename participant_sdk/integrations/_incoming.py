@@ -1,16 +1,17 @@
 """The service's side of one request that came with a txcoord-context header (rules 8 and 9)."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from enum import Enum, auto
 
-from participant_sdk._context import Transaction
+from participant_sdk._context import TOP, Transaction, scope_variable
 from participant_sdk._errors import (
     AbortReason,
     InvalidRequest,
     Overloaded,
     TransactionAborted,
     TransactionError,
+    TransactionRequired,
     to_failure,
 )
 from participant_sdk._joining import Joining
@@ -19,6 +20,7 @@ from txcoord.failures import Failure, fail, reasons
 
 
 class Fault(Enum):
+    NO_HEADER = auto()
     BAD_HEADER = auto()
     ABORTED = auto()
     UNAVAILABLE = auto()
@@ -34,6 +36,8 @@ class NotJoined(Exception):
         elif isinstance(error, TransactionAborted):
             self.fault = Fault.ABORTED
             text = f"The transaction of the txcoord-context header aborted: {error.reason.name}."
+        elif isinstance(error, TransactionRequired):
+            self.fault, text = Fault.NO_HEADER, str(error)
         else:
             self.fault, text = Fault.BAD_HEADER, str(error)
         super().__init__(text)
@@ -58,12 +62,29 @@ class IncomingCall:
         return await self.finish()
 
 
+@contextlib.contextmanager
+def fresh_scope() -> Iterator[None]:
+    """A server may hand one request's context on to the next on that connection."""
+    scope = scope_variable.get()
+    token = scope_variable.set(TOP if scope.transaction and scope.transaction._closed else scope)
+    try:
+        yield
+    finally:
+        scope_variable.reset(token)
+
+
 @contextlib.asynccontextmanager
 async def joined(participant: Participant, headers: Sequence[str]) -> AsyncIterator[IncomingCall]:
     """Raises NotJoined. A call that the body does not finish dooms the transaction."""
     async with contextlib.AsyncExitStack() as stack:
         try:
-            if len(headers) != 1:
+            if not headers:
+                raise TransactionRequired(
+                    f'"{participant.name}" serves this request only in its caller\'s transaction, '
+                    "but it came with no txcoord-context header. Send it from the transaction's "
+                    "own task, by a client that passes the header to this host."
+                )
+            if len(headers) > 1:
                 raise InvalidRequest("Send one txcoord-context header, not several.")
             joining = participant.join(headers[0])
             call = IncomingCall(joining, await stack.enter_async_context(joining))

@@ -1,41 +1,66 @@
 """Joins an HTTP request to the transaction in its txcoord-context header."""
 
-from participant_sdk._context import TOP, current_transaction, scope_variable
+from collections.abc import Callable
+
+from participant_sdk._context import current_transaction
 from participant_sdk._errors import to_abort
 from participant_sdk._participant import Participant
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._incoming import Fault, IncomingCall, NotJoined, joined
-from participant_sdk.integrations.asgi._types import App, Message, Receive, Scope, Send
+from participant_sdk.integrations._http import SAFE_METHODS
+from participant_sdk.integrations._incoming import (
+    Fault,
+    IncomingCall,
+    NotJoined,
+    fresh_scope,
+    joined,
+)
+from participant_sdk.integrations.asgi._ending import run_to_end
+from participant_sdk.integrations.asgi._types import BODY_TYPES, App, Message, Receive, Scope, Send
 from txcoord import ids, limits
 from txcoord.failures import Failure
 
 _HEADER = ids.HEADER_NAME.encode()
-_STATUSES = {Fault.BAD_HEADER: 400, Fault.ABORTED: 409, Fault.UNAVAILABLE: 503}
-_BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+_STATUSES = {
+    Fault.NO_HEADER: 428,
+    Fault.BAD_HEADER: 400,
+    Fault.ABORTED: 409,
+    Fault.UNAVAILABLE: 503,
+}
 _MAX_HELD_BYTES = limits.MAX_VALUE_BYTES
 
 
 class TransactionMiddleware:
     """Runs a request that has the header inside its transaction, and any other as it is.
 
-    The call ends with the response's last byte, so background tasks are not part of it.
+    `require_header=True` refuses any other whose method may write. It may also be a function that
+    says so for an ASGI scope. Background tasks are not part of the call.
     """
 
-    def __init__(self, app: App, participant: Participant) -> None:
+    def __init__(
+        self,
+        app: App,
+        participant: Participant,
+        *,
+        require_header: bool | Callable[[Scope], bool] = False,
+    ) -> None:
         self.app = app
         self._participant = participant
+        self._require_header = require_header
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with fresh_scope():
+            await self._serve(scope, receive, send)
+
+    def _needs_header(self, scope: Scope) -> bool:
+        required = self._require_header
+        if not required or scope["type"] != "http" or current_transaction():
+            return False
+        return required(scope) if callable(required) else scope["method"] not in SAFE_METHODS
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = list(scope.get("headers", ()))
         values = [value.decode("latin-1") for name, value in headers if name.lower() == _HEADER]
-        if not values:
-            # A server may hand one request's context on to the next on that connection.
-            if (inherited := current_transaction()) is not None and inherited._closed:
-                token = scope_variable.set(TOP)
-                try:
-                    return await self.app(scope, receive, send)
-                finally:
-                    scope_variable.reset(token)
+        if not (values or self._needs_header(scope)):
             return await self.app(scope, receive, send)
         if scope["type"] != "http":
             reason = "A WebSocket cannot join a transaction."
@@ -45,7 +70,7 @@ class TransactionMiddleware:
         try:
             async with joined(self._participant, values) as call:
                 title = f"{scope['method']} {scope['path']} at {self._participant.name}"
-                await self.app(scope, receive, _Response(call, send, title).send)
+                await run_to_end(self.app, scope, receive, _Response(call, send, title).send)
         except NotJoined as refusal:
             await _send_error(send, _STATUSES[refusal.fault], str(refusal), refusal.failure)
         return None
@@ -67,7 +92,7 @@ class _Response:
         kind = message["type"]
         if self._is_replaced:
             return
-        if self._is_settled or kind not in ("http.response.start", *_BODIES):
+        if self._is_settled or kind not in ("http.response.start", *BODY_TYPES):
             await self._send(message)
         elif kind == "http.response.start":
             await self._on_start(message)

@@ -3,13 +3,13 @@
 import contextlib
 import contextvars
 import inspect
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
 
 from participant_sdk import _loop_thread
-from participant_sdk._errors import to_abort
+from participant_sdk._errors import text_of, to_abort
 from participant_sdk._participant import Participant
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._incoming import Fault, IncomingCall, NotJoined, joined
@@ -17,41 +17,56 @@ from txcoord.failures import Failure
 from txcoord.ids import HEADER_NAME
 
 _CODES = {
+    Fault.NO_HEADER: grpc.StatusCode.FAILED_PRECONDITION,
     Fault.BAD_HEADER: grpc.StatusCode.INVALID_ARGUMENT,
     Fault.ABORTED: grpc.StatusCode.ABORTED,
     Fault.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
 
 
-class ServerInterceptor(grpc.aio.ServerInterceptor):
-    """For `grpc.aio.server(interceptors=[...])`. An RPC without the header runs as it is."""
-
-    def __init__(self, participant: Participant) -> None:
+class _Interceptor:
+    def __init__(
+        self, participant: Participant, *, require_header: bool | Callable[[str], bool] = False
+    ) -> None:
         self._participant = participant
+        self._require_header = require_header
+
+    def _needs_header(self, method: str) -> bool:
+        required = self._require_header
+        # gRPC's own services, such as health checks and reflection, share this prefix.
+        return (
+            required(method) if callable(required) else required and not method.startswith("/grpc.")
+        )
+
+    def _intercept(self, handler: Any, details: Any) -> Any:
+        headers = [value for key, value in details.invocation_metadata or () if key == HEADER_NAME]
+        if handler is None or not (headers or self._needs_header(details.method)):
+            return handler
+        return _wrap(handler, self._participant, headers, details.method)
+
+
+class ServerInterceptor(_Interceptor, grpc.aio.ServerInterceptor):
+    """For `grpc.aio.server(interceptors=[...])`. An RPC without the header runs as it is.
+
+    `require_header=True` refuses it. That may also be a function that says so for a method's name.
+    """
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        handler = await continuation(handler_call_details)
-        return _wrap(handler, self._participant, handler_call_details)
+        return self._intercept(await continuation(handler_call_details), handler_call_details)
 
 
-class SyncServerInterceptor(grpc.ServerInterceptor):
+class SyncServerInterceptor(_Interceptor, grpc.ServerInterceptor):
     """The same for `grpc.server`."""
 
-    def __init__(self, participant: Participant) -> None:
-        self._participant = participant
-
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        return _wrap(continuation(handler_call_details), self._participant, handler_call_details)
+        return self._intercept(continuation(handler_call_details), handler_call_details)
 
 
-def _wrap(handler: Any, participant: Participant, details: Any) -> Any:
-    headers = [value for key, value in details.invocation_metadata or () if key == HEADER_NAME]
-    if handler is None or not headers:
-        return handler
+def _wrap(handler: Any, participant: Participant, headers: Sequence[str], method: str) -> Any:
     sides = (handler.request_streaming, handler.response_streaming)
     kind = "_".join("stream" if streams else "unary" for streams in sides)
     behaviour = getattr(handler, kind)
-    rpc = _Rpc(participant, headers, details.method, behaviour)
+    rpc = _Rpc(participant, headers, method, behaviour)
     wrapper: Any
     if inspect.isasyncgenfunction(behaviour) or inspect.iscoroutinefunction(behaviour):
         wrapper = rpc.serve
@@ -111,6 +126,7 @@ class _Rpc:
                 except Exception as error:
                     await self._finish(call, context, error)
                     if not isinstance(error, grpc.aio.AbortError):
+                        _check_printable(error)
                         raise
                 else:
                     await self._finish(call, context, None)
@@ -130,6 +146,7 @@ class _Rpc:
                 except Exception as error:
                     _loop_thread.run(self._finish(call, context, error), loop)
                     if not isinstance(error, grpc.aio.AbortError):
+                        _check_printable(error)
                         raise
                 else:
                     _loop_thread.run(self._finish(call, context, None), loop)
@@ -155,6 +172,14 @@ class _Rpc:
             context.refuse(_CODES[Fault.ABORTED], text, failure)
 
 
+def _check_printable(error: Exception) -> None:
+    """gRPC puts the error's text in the status, and sends none at all if that fails."""
+    try:
+        str(error)
+    except Exception:
+        raise RuntimeError(f"{type(error).__name__}: {text_of(error)}") from error
+
+
 class _Context:
     """A handler's context, whose status waits until the call has finished."""
 
@@ -174,6 +199,10 @@ class _Context:
     def code(self) -> Any:
         # An outer interceptor may have set one.
         return self._code or getattr(self._inner, "code", lambda: None)()
+
+    def invocation_metadata(self) -> tuple[Any, ...]:
+        # The header is spent, and forwarding it would abort the transaction.
+        return tuple(item for item in self._inner.invocation_metadata() if item[0] != HEADER_NAME)
 
     def details(self) -> str:
         return self._details

@@ -24,6 +24,11 @@ HEADER = "txcoord-context"
 Code = grpc.StatusCode
 
 
+class Unprintable(Exception):
+    def __str__(self):
+        raise TypeError("no text")
+
+
 def service(shop, blocking):
     """Each handler adds 1, and then does what its request says."""
     loop = asyncio.get_running_loop()
@@ -31,12 +36,15 @@ def service(shop, blocking):
 
     async def act(order, context):
         shop.runs += 1
+        shop.metadata = dict(context.invocation_metadata())
         if order == b"look":
             return str(current_transaction()).encode()
         await entry.update(lambda number: setattr(number, "value", number.value + 1))
         match order:
             case b"raise":
                 raise ValueError("no")
+            case b"unprintable":
+                raise Unprintable
             case b"set_code":
                 context.set_code(Code.NOT_FOUND)
             case b"swallow":
@@ -77,12 +85,12 @@ def service(shop, blocking):
         kind: getattr(grpc, f"{kind}_rpc_method_handler")(many if kind.endswith("stream") else one)
         for kind in KINDS
     }
-    return [grpc.method_handlers_generic_handler("Shop", handlers)]
+    return [grpc.method_handlers_generic_handler(name, handlers) for name in ("Shop", "grpc.Own")]
 
 
-async def call(channel, kind, order, **options):
+async def call(channel, kind, order, service="Shop", **options):
     request = iter([order]) if kind.startswith("stream") else order
-    method = getattr(channel, kind)(f"/Shop/{kind}")
+    method = getattr(channel, kind)(f"/{service}/{kind}")
     if isinstance(channel, grpc.aio.Channel):
         rpc = method(request, **options)
         return [reply async for reply in rpc][-1] if kind.endswith("stream") else await rpc
@@ -93,8 +101,13 @@ async def call(channel, kind, order, **options):
     return await asyncio.to_thread(method, request, **options)
 
 
+@pytest.fixture
+def require_header():
+    return False
+
+
 @pytest.fixture(params=["aio", "blocking", "blocking handlers on aio"])
-async def shop(request, world, client):
+async def shop(request, world, client, require_header):
     shop = SimpleNamespace(runs=0, gate=threading.Event(), flavour=request.param)
     shop.participant = await world.start(world.counter("shop"))
     shop.value = lambda: client.call("shop", "get")
@@ -104,14 +117,20 @@ async def shop(request, world, client):
         pool = ThreadPoolExecutor(4)
         stack.push_async_callback(asyncio.to_thread, pool.shutdown)
         if request.param == "blocking":
-            server = grpc.server(pool, handlers, [SyncServerInterceptor(shop.participant)])
+            server = grpc.server(
+                pool,
+                handlers,
+                [SyncServerInterceptor(shop.participant, require_header=require_header)],
+            )
             address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
             server.start()
             stack.push_async_callback(asyncio.to_thread, lambda: server.stop(None).wait())
             shop.bare = stack.enter_context(grpc.insecure_channel(address, options))
             shop.channel = grpc.intercept_channel(shop.bare, SyncClientInterceptor())
         else:
-            server = grpc.aio.server(pool, handlers, [ServerInterceptor(shop.participant)])
+            server = grpc.aio.server(
+                pool, handlers, [ServerInterceptor(shop.participant, require_header=require_header)]
+            )
             address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
             await server.start()
             stack.push_async_callback(server.stop, None)
@@ -128,6 +147,7 @@ async def test_every_kind_of_rpc_follows_the_transaction(shop, client):
     for kind in KINDS:
         async with client.transaction():
             assert await call(shop.channel, kind, b"add", metadata=(("mine", "1"),)) == b"done"
+        assert (shop.metadata["mine"], HEADER in shop.metadata) == ("1", False)
         async with client.transaction() as tx:
             await call(shop.channel, kind, b"add")
             tx.abort()
@@ -138,6 +158,7 @@ async def test_every_kind_of_rpc_follows_the_transaction(shop, client):
 async def test_the_service_alone_dooms_a_failed_rpc(shop, client):
     codes = {
         b"raise": Code.UNKNOWN,
+        b"unprintable": Code.UNKNOWN,
         b"set_code": Code.NOT_FOUND,
         b"abort": Code.FAILED_PRECONDITION,
         b"swallow": Code.ABORTED,
@@ -147,7 +168,9 @@ async def test_the_service_alone_dooms_a_failed_rpc(shop, client):
             with pytest.raises(TransactionAborted, match="APPLICATION_ERROR"):
                 async with client.transaction() as tx:
                     with pytest.raises(grpc.RpcError) as raised:
-                        await call(shop.bare, kind, order, metadata=tuple(tx.headers().items()))
+                        await call(
+                            shop.bare, kind, order, metadata=tuple(tx.headers().items()), timeout=10
+                        )
             assert raised.value.code() is code
     assert await shop.value() == 0
 
@@ -211,4 +234,32 @@ async def test_a_cancelled_rpc_dooms(shop, client):
             await until(lambda: shop.runs)
             calling.cancel()
             await asyncio.wait([calling])
+    assert await shop.value() == 0
+
+
+@pytest.mark.parametrize("require_header", [True, lambda method: method.startswith("/Shop/")])
+async def test_a_service_can_require_the_header(shop, client):
+    for kind in KINDS:
+        with pytest.raises(grpc.RpcError) as raised:
+            async with client.transaction():
+                await call(shop.bare, kind, b"add")
+        assert (raised.value.code(), shop.runs) == (Code.FAILED_PRECONDITION, 0)
+    assert await call(shop.bare, "unary_unary", b"look", service="grpc.Own") == b"None"
+    async with client.transaction():
+        await call(shop.channel, "unary_unary", b"add")
+    assert await shop.value() == 1
+
+
+@pytest.mark.parametrize("shop", ["aio"], indirect=True)
+async def test_an_rpc_stays_in_its_transaction_whichever_task_awaits_it(shop, client):
+    jobs = asyncio.Queue()
+
+    async def work():
+        return await (await jobs.get())
+
+    worker = asyncio.create_task(work())
+    async with client.transaction() as tx:
+        jobs.put_nowait(shop.channel.unary_unary("/Shop/unary_unary")(b"add"))
+        assert await worker == b"done"
+        tx.abort()
     assert await shop.value() == 0

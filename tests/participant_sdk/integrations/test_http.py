@@ -26,6 +26,11 @@ from tests.support.waiting import until
 HEADER = "txcoord-context"
 
 
+class Unprintable(Exception):
+    def __str__(self):
+        raise TypeError("no text")
+
+
 def make_app(shop):
     app = FastAPI()
 
@@ -95,10 +100,10 @@ def make_app(shop):
         await shop.gate.wait()
 
     @app.post("/redirect")
-    async def redirect(to: str):
-        return RedirectResponse(to)
+    async def redirect(to: str, status: int = 307):
+        return RedirectResponse(to, status)
 
-    @app.post("/look")
+    @app.api_route("/look", methods=["GET", "POST"])
     async def look(request: Request):
         return [current_transaction() is not None, HEADER in request.headers]
 
@@ -260,7 +265,7 @@ async def test_each_redirect_gets_a_header_of_its_own(shop, client):
 
 async def test_a_redirect_to_another_host_carries_no_header(shop, client):
     async with serving(make_app(shop)) as other, client.transaction():
-        path = f"/redirect?to=http://{other}/look"
+        path = f"/redirect?status=303&to=http://{other}/look"
         response = await shop.http.post(path, follow_redirects=True, headers={HEADER: "stale"})
     assert response.json() == [False, False]
 
@@ -371,3 +376,60 @@ async def test_a_websocket_with_the_header_is_refused():
     scope = {"type": "websocket", "headers": [(HEADER.encode(), b"any")]}
     await TransactionMiddleware(None, None)(scope, None, sent.put)
     assert sent.get_nowait()["type"] == "websocket.close"
+
+
+async def test_a_service_can_require_the_header_of_what_may_write(shop, client):
+    app = TransactionMiddleware(make_app(shop), shop.participant, require_header=True)
+    async with serving(app) as host:
+        refused = await shop.bare.post(f"http://{host}/add")
+        assert (refused.status_code, HEADER in refused.text, shop.runs) == (428, True, 0)
+        assert (await shop.bare.get(f"http://{host}/look")).status_code == 200
+        async with client.transaction() as tx:
+            await shop.bare.post(f"http://{host}/add", headers=tx.headers())
+    assert await shop.value() == 1
+
+
+async def test_a_function_can_say_which_requests_need_the_header(shop):
+    app = TransactionMiddleware(
+        make_app(shop), shop.participant, require_header=lambda scope: scope["path"] != "/look"
+    )
+    async with serving(app) as host:
+        replies = [await shop.bare.post(f"http://{host}{path}") for path in ("/add", "/look")]
+    assert [reply.status_code for reply in replies] == [428, 200]
+
+
+async def test_a_service_that_ignores_the_header_stops_the_commit(shop, client):
+    async with serving(make_app(shop)) as host:
+        transport = AsyncTransactionTransport(host, httpx.AsyncHTTPTransport(verify=False))
+        async with httpx.AsyncClient(transport=transport) as http:
+            with pytest.raises(TransactionAborted, match="reached no participant") as raised:
+                await client.run(lambda: http.post(f"http://{host}/look"))
+    assert not raised.value.retryable
+
+
+async def test_a_stream_that_breaks_under_http_middleware_dooms(shop, client):
+    app = make_app(shop)
+    app.middleware("http")(lambda request, call_next: call_next(request))
+    async with serving(TransactionMiddleware(app, shop.participant)) as host:
+        with pytest.raises(TransactionAborted, match="ValueError"):
+            async with client.transaction() as tx:
+                await shop.bare.post(f"http://{host}/stream?then=raise", headers=tx.headers())
+    assert await shop.value() == 0
+
+
+async def test_an_exception_that_cannot_be_printed_dooms(shop, client):
+    app = FastAPI()
+
+    @app.post("/")
+    async def handler():
+        raise Unprintable
+
+    async with serving(TransactionMiddleware(app, shop.participant)) as host:
+        with pytest.raises(TransactionAborted, match="APPLICATION_ERROR"):
+            async with client.transaction() as tx:
+                reply = await shop.bare.post(f"http://{host}/", headers=tx.headers())
+    assert reply.status_code == 500
+    with pytest.raises(TransactionAborted, match="Unprintable"):
+        async with client.transaction():
+            with contextlib.suppress(Unprintable), OutgoingCall():
+                raise Unprintable

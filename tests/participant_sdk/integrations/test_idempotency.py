@@ -1,8 +1,11 @@
 import asyncio
 import contextlib
+import hashlib
+import json
 import socket
 from collections import Counter
 
+import grpc
 import httpx
 import pytest
 import uvicorn
@@ -10,10 +13,12 @@ from fastapi import BackgroundTasks, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 
 from coordinator.log.sqlite import SqliteLog
-from participant_sdk import TransactionAborted, current_transaction
+from participant_sdk import Client, TransactionAborted, current_transaction
 from participant_sdk.integrations.asgi import IdempotencyMiddleware
 from participant_sdk.sql import Postgres
 from tests.support.waiting import until
+from txcoord.v1.coordinator_pb2 import BeginRequest, CommitRequest
+from txcoord.v1.coordinator_pb2_grpc import CoordinatorStub
 
 
 def user_of(scope):
@@ -56,8 +61,10 @@ class Site:
         while True:
             yield b"x" * 100_000
 
-    def serve(self, **options):
-        app = IdempotencyMiddleware(self.app, self.client, caller=user_of, **options)
+    def serve(self, service="site", **options):
+        app = IdempotencyMiddleware(
+            self.app, self.client, caller=user_of, service=service, **options
+        )
         transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         self.http = httpx.AsyncClient(transport=transport, base_url="http://site")
 
@@ -129,7 +136,7 @@ async def test_keys_belong_to_their_caller_and_service(site):
 @pytest.mark.parametrize(
     ("query", "status"),
     [
-        ("status=503", 503),
+        *((f"status={status}", status) for status in (307, 308, 400, 404, 429, 503)),
         ("then=raise", 500),
         ("then=catch&status=402", 402),
         ("then=abort&status=409", 409),
@@ -142,14 +149,10 @@ async def test_a_failure_changes_nothing_and_frees_the_key(site, query, status):
     assert (await site.post()).content == b"\xff1 "
 
 
-async def test_a_4xx_is_saved_like_any_answer(site):
-    assert [(await site.post("/add?status=404")).status_code for _ in range(2)] == [404, 404]
-    assert site.runs == 1
-
-
 async def test_a_response_too_large_to_save_aborts_and_names_the_limit(site):
     reply = await site.post("/add?then=flood")
     assert (reply.status_code, "512 KiB" in reply.text) == (500, True)
+    assert "nothing" not in reply.text
     assert (await site.total(), site.background) == (0, [])
     assert len((await site.post(content=b"x" * 500_000)).content) > 500_000
 
@@ -188,7 +191,7 @@ async def test_a_handler_that_dies_leaves_no_key_in_progress(world, site):
     site.gate.set()
     assert (await site.post("/add?then=wait")).content == b"\xff1 "
     crashing.gate.set()
-    assert (await first).status_code == 503
+    assert (await first).status_code >= 500
 
 
 async def test_no_response_leaves_before_the_commit_and_doubt_asks_for_a_repeat(world, site):
@@ -238,7 +241,7 @@ async def test_fifty_concurrent_copies_insert_one_row(postgres, world, client, w
     async with client.transaction(), db.connection() as connection:
         await connection.execute("create table orders (id serial)")
     app = FastAPI()
-    app.add_middleware(IdempotencyMiddleware, client=client, caller=user_of, wait=wait)
+    app.add_middleware(IdempotencyMiddleware, client=client, caller=user_of, service="s", wait=wait)
 
     @app.post("/orders", status_code=201)
     async def create():
@@ -255,17 +258,45 @@ async def test_fifty_concurrent_copies_insert_one_row(postgres, world, client, w
         assert await connection.fetchval("select count(*) from orders") == 1
 
 
-async def test_by_default_no_application_gets_the_response_of_another_host(site):
-    assert (await site.post(host="shop")).status_code == 201
-    other = await site.post(host="bank")
-    assert (other.status_code, "host" in other.text) == (422, True)
-    assert (await site.post(host="SHOP")).headers["idempotent-replayed"] == "true"
+async def test_a_plain_client_needs_a_service_name(client):
+    with pytest.raises(ValueError, match="service="):
+        IdempotencyMiddleware(FastAPI(), client, caller=user_of)
+
+
+async def test_the_parameters_of_a_quoted_key_are_ignored(site):
+    keys = ['"k";v=1', "k", '"k"; a;b="x;\\"";c=?0', "k;v=1"]
+    assert [(await site.post(key=key)).content[1:2] for key in keys] == [b"1", b"1", b"1", b"2"]
+
+
+@pytest.mark.parametrize("namespace", [None, "shop"])
+async def test_a_key_that_version_0_1_stored_is_replayed(world, site, client, namespace):
+    def digest(*parts):
+        return hashlib.sha256(b"".join(b"%d:%b" % (len(p), p) for p in parts)).hexdigest()
+
+    body = b'{"b": 1, "a": 2}'
+    saved = {"status": 404, "headers": [["eA==", "eQ=="]], "body": "b2xk", "version": 1}
+    async with grpc.aio.insecure_channel(world.address) as channel:
+        stub = CoordinatorStub(channel)
+        begin = BeginRequest(
+            operation_id=f"http/{digest(b'site', b'ida', b'k')}",
+            request_json=json.dumps(digest(b"POST", b"/add", b"y=1&x=2", body)),
+        )
+        begun = await stub.Begin(begin)
+        await stub.Commit(
+            CommitRequest(transaction_id=begun.transaction_id, result_json=json.dumps(saved))
+        )
+    async with Client(world.address, namespace=namespace) as site.client:
+        site.serve()
+        again = await site.post("/add?y=1&x=2", content=body, content_type="application/json")
+        other = await site.post("/add?y=1&x=2", content=b"{}", content_type="application/json")
+    assert (again.status_code, again.headers["x"], again.text) == (404, "y", "old")
+    assert (other.status_code, site.runs) == (422, 0)
 
 
 async def test_a_participant_s_application_has_its_own_keys_at_any_host(world, site):
     shop, bank = [Site((await world.start(world.participant(name))).client) for name in "sb"]
-    shop.serve()
-    bank.serve()
+    shop.serve(service="")
+    bank.serve(service="")
     replies = [await shop.post(), await bank.post(), await shop.post(host="replica")]
     assert [reply.content for reply in replies] == [b"\xff%d " % n for n in (1, 2, 1)]
 

@@ -1,0 +1,66 @@
+"""The response that is saved for a key, and those that are given in place of the application's."""
+
+from typing import Self
+
+import msgspec
+
+from participant_sdk._errors import TransactionAborted, TransactionError
+
+# Headers and body together. In base64 that stays well within the limit of a stored result.
+MAX_RESPONSE_BYTES = 512 << 10
+REPEAT = "Repeat the request with the same Idempotency-Key."
+# An abort says nothing of what the handler did to something that is no participant.
+_EFFECTS = "Any effects that the request had outside the transaction remain."
+
+
+class Response(msgspec.Struct):
+    """A stored format."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes = b""
+    version: int = 1
+
+    def to_saved(self) -> object:
+        return msgspec.json.decode(msgspec.json.encode(self))
+
+    @classmethod
+    def replay(cls, saved: object) -> Self:
+        response = msgspec.convert(saved, cls)
+        response.headers.append((b"idempotent-replayed", b"true"))
+        return response
+
+
+class Rejected(Exception):
+    """The middleware answers in place of the application."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        body = f"{text}\n".encode()
+        headers = [
+            (b"content-type", b"text/plain; charset=utf-8"),
+            (b"content-length", str(len(body)).encode()),
+        ]
+        if status in (409, 503):
+            headers.append((b"retry-after", b"1"))
+        self.response = Response(status, headers, body)
+
+
+def request_too_large(limit_bytes: int) -> Rejected:
+    what = "The body of a request with an Idempotency-Key"
+    return Rejected(413, f"{what} is over the limit of {limit_bytes:,} bytes.")
+
+
+def response_too_large() -> Rejected:
+    return Rejected(
+        500,
+        f"The response is over the limit of {MAX_RESPONSE_BYTES >> 10} KiB that can be saved for "
+        f"an Idempotency-Key, so the transaction aborted. {_EFFECTS}",
+    )
+
+
+def not_committed(error: TransactionError) -> Rejected:
+    if not isinstance(error, TransactionAborted):
+        return Rejected(503, f"The request may or may not have taken effect. {REPEAT}")
+    text = f"The transaction aborted: {error.reason.name}. {_EFFECTS}"
+    return Rejected(503, f"{text} {REPEAT}") if error.retryable else Rejected(500, text)

@@ -1,0 +1,113 @@
+"""One service's keys, each of which is an operation id."""
+
+import contextlib
+from functools import partial
+
+from participant_sdk._block import Block
+from participant_sdk._branches import logger
+from participant_sdk._client import Client
+from participant_sdk._context import TOP, Scope, current_transaction
+from participant_sdk._errors import (
+    AlreadyCommitted,
+    CoordinatorUnavailable,
+    OperationIdConflict,
+    OperationInProgress,
+    Overloaded,
+    TransactionAborted,
+    TransactionError,
+    TransactionInDoubt,
+)
+from participant_sdk._interactive import check_timeout
+from participant_sdk._operations import FullId
+from participant_sdk._options import Outcome, TransactionOption
+from participant_sdk.integrations._idempotency.answers import REPEAT, Rejected, Response
+from participant_sdk.integrations._idempotency.attempt import Attempt
+from participant_sdk.integrations._idempotency.request import Request, digest
+from txcoord import ids
+
+_MAX_WARNED_ROUTES = 1000
+
+
+class Keys:
+    def __init__(self, client: Client, service: str, wait: bool, timeout_s: float | None) -> None:
+        check_timeout(timeout_s)
+        self._client = client
+        self._service = service or client._participant_name
+        if not (self._service and isinstance(self._service, str)):
+            raise ValueError(
+                'Name the application, as in service="orders", or pass a participant\'s client. '
+                "The name keeps its keys apart from those of others on the same coordinator."
+            )
+        self._wait = wait
+        self._timeout_s = timeout_s
+        self._warned_routes: set[str] = set()
+
+    def operation_id(self, request: Request, caller: object) -> str:
+        """Raises Rejected."""
+        key = request.key()
+        if current_transaction() or request.values(ids.HEADER_NAME.encode()):
+            # The saved response would outlast an abort of the writes that it reports.
+            raise Rejected(
+                400,
+                "A request that joins a transaction cannot have an Idempotency-Key. "
+                "Give that transaction an operation id.",
+            )
+        if caller is None or caller == "":
+            raise Rejected(403, "Only a caller who is signed in can send an Idempotency-Key.")
+        if not isinstance(caller, str):
+            raise TypeError(f"caller= must return a string, not {type(caller).__name__}.")
+        # The service is its namespace. With the client's too, adding one would free every key.
+        return FullId(f"http/{digest(self._service, caller, key)}")
+
+    async def claim(self, operation_id: str, request: Request, body: bytes) -> Attempt | Response:
+        """Begins the request's transaction, or returns the saved response. Raises Rejected."""
+        fingerprint = request.fingerprint(body)
+        redirect_id = FullId(f"http/{digest(operation_id, fingerprint)}")
+        try:
+            with contextlib.suppress(OperationIdConflict):
+                block, scope = await self._begin(operation_id, fingerprint)
+                return Attempt(block, scope, partial(self._save_redirect, redirect_id))
+            # The key is another request's, unless this one led to it or version 0.1 stored it.
+            if await self._client.outcome(operation_id=redirect_id) is Outcome.COMMITTED:
+                block, _ = await self._begin(redirect_id, None)
+            else:
+                block, _ = await self._begin(operation_id, request.exact_fingerprint(body))
+            # Neither is replayed, so the id has just become free. A repeat will find that.
+            await block.end(freed := OperationInProgress("The key has just become free."))
+            raise freed
+        except AlreadyCommitted as committed:
+            return Response.replay(committed.result)
+        except OperationIdConflict:
+            text = "This Idempotency-Key was used with another method, path, query or body."
+            raise Rejected(422, text) from None
+        except OperationInProgress:
+            raise Rejected(409, f"The first request is still running. {REPEAT}") from None
+        except (CoordinatorUnavailable, Overloaded, TransactionAborted, TransactionInDoubt):
+            raise Rejected(503, f"The request could not be started. {REPEAT}") from None
+
+    async def _begin(self, operation_id: str, fingerprint: str | None) -> tuple[Block, Scope]:
+        block = self._client.transaction(
+            TransactionOption.CREATE,
+            operation_id=operation_id,
+            request=fingerprint,
+            wait=self._wait,
+            timeout=self._timeout_s,
+        )
+        return block, await block.enter(TOP)
+
+    async def _save_redirect(self, redirect_id: str, redirect: Response) -> None:
+        """A repeat starts at the first address again, and by then the key is the second's."""
+        with contextlib.suppress(TransactionError):
+            block, _ = await self._begin(redirect_id, None)
+            block.store_result(redirect.to_saved())
+            await block.end(None)
+
+    def warn_of_joining_nothing(self, route: str) -> None:
+        if route not in self._warned_routes and len(self._warned_routes) < _MAX_WARNED_ROUTES:
+            self._warned_routes.add(route)
+            logger.warning(
+                "%.300r served a request with an Idempotency-Key, but joined no participant. What "
+                "it writes is outside the transaction, so a repeat after a failure can write it "
+                "again. Make its database a participant.",
+                route,
+            )
