@@ -10,6 +10,7 @@ from participant_sdk._branches import Branch, Branches, Send, Stage, logger
 from participant_sdk._connection import Connection
 from participant_sdk._context import Detour, Scope, Transaction, scope_variable
 from participant_sdk._errors import Declined, UnknownMethod, to_failure
+from participant_sdk._external import external_variable
 from participant_sdk._methods import Method, Misfit
 from participant_sdk._steps import step_variable
 from txcoord import limits
@@ -133,6 +134,7 @@ class Invocations:
                 raise UnknownMethod(f'There is no method "{call.method}".')
             if transaction is not None:
                 transaction._check_usable()
+            external_variable.set(method.wire.external)
             scope_variable.set(
                 Scope(
                     transaction,

@@ -1,14 +1,33 @@
 """The caller's side of one request over the application's own transport (rules 8 and 9)."""
 
 import threading
+from collections.abc import Sequence
 from typing import Self
 
 from participant_sdk._context import current_transaction
+from participant_sdk._errors import TransactionNotAllowed
+from participant_sdk._external import external_variable
 from participant_sdk.integrations import _failure_header
 from txcoord.failures import fail, reasons
 
 # Calls end on whatever thread their transport uses.
 _lock = threading.Lock()
+
+
+def check_may_leave(method: str, origin: str, hosts: Sequence[str]) -> None:
+    """For a request that may write, to a host that will not be sent the header (rule 21)."""
+    transaction = current_transaction()
+    if transaction is None or external_variable.get():
+        return
+    transaction._check_open()
+    error = TransactionNotAllowed(
+        f"{method} to {origin} was not sent, since an abort would not undo it. Only these hosts "
+        f"join the transaction: {', '.join(hosts)}. If this one joins too, name it as it is "
+        "written here. If not, send the request under TransactionOption.SUPPRESS, or from a "
+        "method that is declared external."
+    )
+    transaction._doom_by(error)
+    raise error
 
 
 class OutgoingCall:

@@ -11,8 +11,8 @@ class Hosts:
     """Each is `[scheme://]host[:port]`. With no port it means the scheme's usual one."""
 
     def __init__(self, hosts: str | Iterable[str]) -> None:
-        names = [hosts] if isinstance(hosts, str) else list(hosts)
-        self._origins = {origin for name in names for origin in _origins(str(name).strip())}
+        self.names = [str(name).strip() for name in ([hosts] if isinstance(hosts, str) else hosts)]
+        self._origins = {origin for name in self.names for origin in _origins(name)}
         if not self._origins:
             raise ValueError('Name the hosts that take part in transactions, like ["orders:8000"].')
 
