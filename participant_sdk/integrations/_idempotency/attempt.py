@@ -29,6 +29,7 @@ class Attempt:
         self._block = block
         self._save_redirect = save_redirect
         self._transaction = typing.cast(Transaction, scope.transaction)
+        self._transaction._serves_request = True
         self._response = Response(0, [])
         self._body = bytearray()
         self._room_bytes = answers.MAX_RESPONSE_BYTES
