@@ -38,6 +38,11 @@ def state_name(state: wire.TransactionState.ValueType) -> str:
     return name.lower().replace("_", " ")
 
 
+def get_status(address: str) -> wire.GetStatusResponse:
+    report: wire.GetStatusResponse = _ask(address, "GetStatus", wire.GetStatusRequest())
+    return report
+
+
 def look_up(address: str, transaction_id: str) -> wire.GetTransactionResponse:
     request = wire.GetTransactionRequest(transaction_id=transaction_id.strip().lower() or "''")
     report: wire.GetTransactionResponse = _ask(address, "GetTransaction", request)
@@ -49,7 +54,7 @@ def look_up(address: str, transaction_id: str) -> wire.GetTransactionResponse:
 @json_option
 def status(address: str, as_json: bool) -> None:
     """Say what needs attention. Exits with 3 if anything does."""
-    report: wire.GetStatusResponse = _ask(address, "GetStatus", wire.GetStatusRequest())
+    report = get_status(address)
     if as_json:
         print_json(report)
     else:

@@ -99,15 +99,18 @@ def _state(participant: wire.ParticipantStatus) -> str:
 @yes_option
 def accept(name: str, address: str, yes: bool) -> None:
     """Let the quarantined store of NAME take work, as it is now."""
-    if not (quarantine := _find(address, name).quarantine):
+    participant = _find(address, name)
+    if not (quarantine := participant.quarantine):
         raise click.ClickException(f'Participant "{safe(name)}" is not quarantined.')
     confirm(
         f"{quarantine.rpartition(' If that is intended')[0]} The store will take work as it is "
-        "now, and its prepared branches will follow this log. One whose outcome is past its "
-        "retention will be rolled back, even if it had committed.",
+        "now. Its prepared branches will follow this log, or stay in doubt where the log cannot "
+        "say. A commit that awaits the name, and that this store lacks, will become a heuristic "
+        f"outcome; {participant.unconfirmed:,} await it.",
         yes,
     )
-    ask(address, "AcceptParticipant", wire.AcceptParticipantRequest(name=name))
+    request = wire.AcceptParticipantRequest(name=name, seen_version=participant.version)
+    ask(address, "AcceptParticipant", request)
     click.echo(f'Participant "{safe(name)}" is accepted.')
 
 
@@ -126,7 +129,8 @@ def retire(name: str, address: str, yes: bool) -> None:
         "the name will be refused, and a store that returns will be quarantined.",
         yes,
     )
-    response = ask(address, "RetireParticipant", wire.RetireParticipantRequest(name=name))
+    request = wire.RetireParticipantRequest(name=name, seen_version=participant.version)
+    response = ask(address, "RetireParticipant", request)
     click.echo(f'Participant "{safe(name)}" is retired.')
     if response.heuristic:
         click.echo(f"Make up for {counted(response.heuristic, 'commit')} by hand, then clear each:")

@@ -1,10 +1,14 @@
-"""`txcoord abort`, `resolve` and `clear`: the ways to end one transaction by hand."""
+"""`txcoord abort`, `resolve` and `clear`: the ways to end one transaction by hand.
+
+The coordinator makes every check. Those here only spare a question whose answer it would refuse.
+"""
 
 import click
 
 from coordinator.cli.monitor import look_up, state_name
 from coordinator.cli.remote import address_option, ask, confirm, yes_option
 from coordinator.cli.text import safe
+from coordinator.core.operator import needs_force
 from txcoord.v1 import monitor_pb2 as states
 from txcoord.v1 import operator_pb2 as wire
 
@@ -49,7 +53,7 @@ def abort(transaction_id: str, address: str, yes: bool) -> None:
 @click.command()
 @click.argument("transaction_id", metavar="ID")
 @click.argument("decision", type=click.Choice(["commit", "abort"], case_sensitive=False))
-@click.option("--force", is_flag=True, help="Abort although a participant may have applied it.")
+@click.option("--force", is_flag=True, help="Although a participant may have gone the other way.")
 @address_option
 @yes_option
 def resolve(transaction_id: str, decision: str, force: bool, address: str, yes: bool) -> None:
@@ -59,24 +63,22 @@ def resolve(transaction_id: str, decision: str, force: bool, address: str, yes: 
         raise _refuse(report, f"The log's decision is to {report.decision}")
     if report.state in _UNDECIDED:
         raise _refuse(report, "It is not in doubt")
-    if decision == "abort" and (applied := _names(report, "applied")) and not force:
-        raise click.ClickException(
-            f"It was applied at {safe(applied)}, so an abort would make the data disagree. "
-            "Commit it, or pass --force and put that data right by hand."
-        )
-    is_advised = f"txcoord resolve {report.transaction_id} abort" in report.commands
-    if decision == "abort" and not (report.decision or is_advised or force):
-        raise click.ClickException(
-            f"An abort is not known to be safe. {safe(report.advice)} "
-            "If you know that no participant applied it, pass --force."
-        )
+    risk = report.risk_of_commit if decision == "commit" else report.risk_of_abort
+    if risk and not force:
+        raise click.ClickException(safe(needs_force(decision, risk)))
     prepared = _names(report, "in_doubt")
     confirm(
-        f"Every prepared branch will {decision} (now: {prepared or 'none'}), and so will any that "
-        "turns up later. If one has already gone the other way, the data will disagree.",
+        f"{risk} Every prepared branch will {decision} (now: {prepared or 'none'}), and so will "
+        "any that turns up later. If one has already gone the other way, perhaps at a participant "
+        "that this log does not know, the data will disagree.".lstrip(),
         yes,
     )
-    request = wire.ResolveRequest(transaction_id=report.transaction_id, commit=decision == "commit")
+    request = wire.ResolveRequest(
+        transaction_id=report.transaction_id,
+        commit=decision == "commit",
+        force=force,
+        seen_version=report.version,
+    )
     ask(address, "Resolve", request)
     click.echo(f"The decision to {decision} is in the log.")
 
@@ -93,6 +95,9 @@ def clear_heuristic(transaction_ids: tuple[str, ...], address: str, yes: bool) -
             raise _refuse(report, "There is no heuristic outcome to clear")
     names = ", ".join(dict.fromkeys(_names(report, "heuristic") for report in reports.values()))
     confirm(f"The record of what went wrong at {names} will be dropped. No data will change.", yes)
-    for transaction_id in reports:
-        ask(address, "ClearHeuristic", wire.ClearHeuristicRequest(transaction_id=transaction_id))
+    for transaction_id, report in reports.items():
+        request = wire.ClearHeuristicRequest(
+            transaction_id=transaction_id, seen_version=report.version
+        )
+        ask(address, "ClearHeuristic", request)
         click.echo(f"Cleared {transaction_id}.")

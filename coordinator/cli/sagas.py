@@ -6,6 +6,7 @@ import click
 from click.core import ParameterSource
 from google.protobuf.message import Message
 
+from coordinator.cli.monitor import get_status
 from coordinator.cli.remote import (
     address_option,
     ask,
@@ -16,6 +17,7 @@ from coordinator.cli.remote import (
     yes_option,
 )
 from coordinator.cli.text import duration, print_facts, safe
+from coordinator.core.monitor.status import counted
 from txcoord import ids
 from txcoord.v1 import saga_pb2 as wire
 
@@ -178,8 +180,10 @@ def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
     if everything == (name is not None):
         raise click.UsageError("Name one saga, or pass --all.")
     saga_id = "" if name is None else _find_unfinished(address, name).saga_id
-    confirm("Steps that ran after the backup was made will run again.", yes)
-    request = wire.ResumeSagasRequest(saga_id=saga_id, all=everything)
+    count = get_status(address).sagas["paused"] if everything else None
+    what = "The saga" if count is None else counted(count, "saga")
+    confirm(f"{what} will go on. Steps that ran after the backup was made will run again.", yes)
+    request = wire.ResumeSagasRequest(saga_id=saga_id, all=everything, seen_count=count)
     click.echo(f"Sagas resumed: {_ask(address, 'ResumeSagas', request).count:,}.")
 
 
@@ -190,8 +194,11 @@ def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
 def cancel(name: str, yes: bool, address: str) -> None:
     """Stop a saga from going forward, and undo its steps."""
     saga = _find_unfinished(address, name)
-    confirm(f"All that saga {saga.saga_id} has done will be undone.", yes)
-    _ask(address, "CancelSaga", wire.CancelSagaRequest(saga_id=saga.saga_id))
+    confirm(
+        f"All that saga {saga.saga_id} has done will be undone. Next: {_action(saga.next)}.", yes
+    )
+    request = wire.CancelSagaRequest(saga_id=saga.saga_id, seen_step=saga.next.step)
+    _ask(address, "CancelSaga", request)
     click.echo(f"Saga {saga.saga_id} has turned back.")
 
 

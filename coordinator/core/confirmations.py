@@ -187,7 +187,9 @@ class Confirmations:
         notice = partial(
             self._effects.notice,
             "error",
-            "heuristic outcome: a branch did not follow the decision",
+            "a participant could not undo all of an aborted branch; see txcoord status"
+            if heuristic.left_behind
+            else "heuristic outcome: a branch did not follow the decision",
             transaction=heuristic.transaction_id,
             participant=heuristic.participant,
             decision="commit" if heuristic.committed else "abort",

@@ -12,6 +12,7 @@ from coordinator.core.confirmations import Confirmations
 from coordinator.core.deadlocks import Deadlocks
 from coordinator.core.deciding import Transactions
 from coordinator.core.effects import Caller, Effects, Impostor, Lookups, ProtocolViolation
+from coordinator.core.evidence import Witnesses
 from coordinator.core.guard import ACTIONS, Guard
 from coordinator.core.history import History
 from coordinator.core.keyring import Keyring
@@ -58,8 +59,11 @@ class Core:
             settings, effects, history, roster, transactions, confirmations, outside, deadlocks
         )
         self.turned_away = TurnedAway(clock)
+        self.witnesses = witnesses = Witnesses(
+            history, roster, confirmations, self.keyring, self.turned_away
+        )
         self.operator = Operator(
-            clock, effects, history, roster, transactions, confirmations, recovery, audit
+            clock, effects, history, roster, transactions, confirmations, recovery, witnesses, audit
         )
         self._guard = Guard(history, transactions)
         self.sagas = sagas = Sagas(

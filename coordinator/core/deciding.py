@@ -113,7 +113,11 @@ class Transactions:
             names = ", ".join(sorted({i.member.name for i in transaction.invocations.values()}))
             return self._orphan(transaction, f"a call to {names} was still running")
         if transaction.tickets and any(c is not None for c in transaction.tickets.values()):
-            return self._orphan(transaction, "a txcoord-context header had reached no participant")
+            return self._orphan(
+                transaction,
+                "a txcoord-context header had reached no participant. If its request was served, "
+                "that service lacks the middleware or interceptor, and what it did is not undone",
+            )
         self.await_votes(transaction, self._settings.prepare_timeout_s)
         message = wire.ToParticipant(prepare=wire.Prepare(transaction_id=transaction.id))
         for branch in transaction.branches.values():

@@ -60,7 +60,7 @@ class LeftBehind:
             if len(own) >= MAX_LEFT_BEHIND_PER_PARTICIPANT or len(heuristics) >= MAX_HEURISTICS:
                 return
             self.externals.note_effect(transaction_id)
-            self.confirmations.add_heuristic(Heuristic(transaction_id, name, False))
+            self.confirmations.add_heuristic(Heuristic(transaction_id, name, False, message))
         self._answer(attachment, transaction_id)
 
     def _answer(self, attachment: Attachment, transaction_id: str) -> None:

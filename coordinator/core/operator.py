@@ -10,12 +10,14 @@ from coordinator.core.confirmations import Confirmations
 from coordinator.core.deciding import Transactions
 from coordinator.core.dependencies import leaders_of
 from coordinator.core.effects import Effects
+from coordinator.core.evidence import Witnesses
 from coordinator.core.history import History, Verdict
 from coordinator.core.records import NEVER_MS, Decision, Findings
 from coordinator.core.recovery import Recovery
-from coordinator.core.roster import Roster
+from coordinator.core.roster import Member, Roster
 from coordinator.core.stats import Gauges
 from coordinator.core.transaction import Phase
+from coordinator.core.versions import is_outdated
 from txcoord import limits
 from txcoord.failures import Failure, fail, reasons
 from txcoord.v1 import operator_pb2 as wire
@@ -35,6 +37,7 @@ class Operator:
     transactions: Transactions
     confirmations: Confirmations
     recovery: Recovery
+    witnesses: Witnesses
     audit: Audit
     _resolving: set[str] = field(default_factory=set)
 
@@ -76,6 +79,7 @@ class Operator:
                 heuristic=heuristic[:_MAX_LISTED_IDS],
                 heuristic_count=len(heuristic),
                 retired=member.is_retired,
+                version=member.version(unconfirmed[member]),
             ).ByteSize()
         return response
 
@@ -96,18 +100,23 @@ class Operator:
         name: str,
         done: Callable[[wire.RetireParticipantResponse], None],
         actor: Actor = UNKNOWN_ACTOR,
+        *,
+        seen_version: str = "",
     ) -> None:
         member = self.roster.known(name)
         if any(a.member is member for a in self.roster.attachments.values()):
             raise limits.invalid(f'A process of "{name}" is connected. Stop it first.')
         if any(name in t.branches for t in self.transactions.open.values()):
             raise limits.invalid(f'A commit with a branch at "{name}" is being logged. Try again.')
+        self._check_unchanged(member, seen_version)
         self.roster.retire(member)
         count = self.confirmations.give_up_on(member)
         self.audit.record(actor, "participants retire", name, f"commits not applied: {count}")
         self.effects.when_durable(lambda: done(wire.RetireParticipantResponse(heuristic=count)))
 
-    def accept(self, name: str, done: Done, actor: Actor = UNKNOWN_ACTOR) -> None:
+    def accept(
+        self, name: str, done: Done, actor: Actor = UNKNOWN_ACTOR, *, seen_version: str = ""
+    ) -> None:
         member = self.roster.known(name)
         if not member.quarantined:
             raise limits.invalid(f'Participant "{name}" is not quarantined.')
@@ -115,6 +124,7 @@ class Operator:
             raise limits.invalid(f'The holder of the name "{name}" is attached. Stop it first.')
         if len({a.hello.store_id for a in member.quarantined}) > 1:
             raise limits.invalid(f'Several stores ask for the name "{name}". Stop all but one.')
+        self._check_unchanged(member, seen_version)
         candidates, member.quarantined = member.quarantined, []
         self.roster.register(candidates[-1])
         for candidate in candidates:
@@ -124,8 +134,23 @@ class Operator:
         self.audit.record(actor, "participants accept", name, f"store {store_id}")
         self.effects.when_durable(lambda: done(None))
 
+    def _check_unchanged(self, member: Member, seen_version: str) -> None:
+        unconfirmed = sum(member in c.unacknowledged for c in self.confirmations.pending.values())
+        if is_outdated(seen_version, member.version(unconfirmed)):
+            raise limits.invalid(
+                f'Participant "{member.name}" has changed since it was shown to you, so nothing '
+                "was done. Look again with: txcoord participants"
+            )
+
     def resolve(
-        self, transaction_id: str, commit: bool, done: Done, actor: Actor = UNKNOWN_ACTOR
+        self,
+        transaction_id: str,
+        commit: bool,
+        done: Done,
+        actor: Actor = UNKNOWN_ACTOR,
+        *,
+        force: bool = False,
+        seen_version: str = "",
     ) -> None:
         limits.check_transaction_id(transaction_id)
         if (
@@ -143,21 +168,32 @@ class Operator:
 
         def found(findings: Findings) -> None:
             verdict = self._verdict(transaction_id, findings)
-            if verdict is Verdict.MISSING and (objection := self._objection(leaders, findings)):
-                self._resolving.discard(transaction_id)
-                done(limits.invalid(f"Transaction {transaction_id} {objection}").failure)
-            elif verdict is Verdict.MISSING:
+            if verdict is (Verdict.COMMITTED if commit else Verdict.ABORTED):
+                resolved()
+            elif verdict is not Verdict.MISSING:
+                refuse(f"The log has transaction {transaction_id} as {verdict.name.lower()}.")
+            elif objection := self._objection(leaders, findings):
+                refuse(f"Transaction {transaction_id} {objection}")
+            else:
+                decide()
+
+        def decide() -> None:
+            evidence, word = self.witnesses.ask(transaction_id), "commit" if commit else "abort"
+            risk = evidence.risk(commit)
+            if risk and not force:
+                refuse(needs_force(word, risk))
+            elif is_outdated(seen_version, evidence.version):
+                refuse(_changed(transaction_id))
+            else:
                 # Kept for good, since a branch may turn up at any later time.
                 decision = Decision(transaction_id, expires_ms=NEVER_MS, committed=commit)
                 self.effects.write.decisions.append(decision)
-                self.audit.record(actor, "resolve", transaction_id, "commit" if commit else "abort")
+                self.audit.record(actor, "resolve", transaction_id, word + ", forced" * bool(risk))
                 self.effects.when_durable(resolved)
-            elif verdict is (Verdict.COMMITTED if commit else Verdict.ABORTED):
-                resolved()
-            else:
-                self._resolving.discard(transaction_id)
-                message = f"The log has transaction {transaction_id} as {verdict.name.lower()}."
-                done(limits.invalid(message).failure)
+
+        def refuse(message: str) -> None:
+            self._resolving.discard(transaction_id)
+            done(limits.invalid(message).failure)
 
         def resolved() -> None:
             self._resolving.discard(transaction_id)
@@ -191,14 +227,35 @@ class Operator:
         return ""
 
     def clear_heuristic(
-        self, transaction_id: str, done: Done, actor: Actor = UNKNOWN_ACTOR
+        self,
+        transaction_id: str,
+        done: Done,
+        actor: Actor = UNKNOWN_ACTOR,
+        *,
+        seen_version: str = "",
     ) -> None:
         heuristics = self.confirmations.heuristics
         found = [h for h in heuristics if h.transaction_id == transaction_id]
         if not found:
             raise limits.invalid(f"{transaction_id[:64]!r} has no heuristic outcome.")
+        if is_outdated(seen_version, self.witnesses.ask(transaction_id).version):
+            raise limits.invalid(_changed(transaction_id))
         for heuristic in found:
             del heuristics[heuristic]
         self.effects.write.cleared_heuristics.append(transaction_id)
         self.audit.record(actor, "clear", transaction_id, ", ".join(h.participant for h in found))
         self.effects.when_durable(lambda: done(None))
+
+
+def needs_force(decision: str, risk: str) -> str:
+    return (
+        f"It is not known to be safe to {decision} it. {risk} To go on all the same, and put any "
+        "data right by hand, pass --force."
+    )
+
+
+def _changed(transaction_id: str) -> str:
+    return (
+        "What participants report of it has changed since it was shown to you, so nothing was "
+        f"done. Look again with: txcoord show {transaction_id}"
+    )

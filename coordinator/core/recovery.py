@@ -135,17 +135,21 @@ class Recovery:
 
     def on_acknowledge(self, attachment: Attachment, message: wire.Acknowledge) -> None:
         pending, member, vanished = self.confirmations.pending, attachment.member, message.vanished
+        if not vanished:
+            attachment.unreported = max(0, attachment.unreported - len(message.transaction_ids))
         for transaction_id in message.transaction_ids:
             if confirmation := pending.get(transaction_id):
                 self.confirmations.acknowledge(confirmation, member, vanished)
             elif not vanished and transaction_id not in self.transactions.open:
                 self.find(transaction_id, partial(self._forget, attachment, transaction_id))
+                # At once, as an operator's abort may be judged before the log has answered.
+                if not self.history.holds_whole(transaction_id):
+                    _keep_evidence(member, transaction_id)
 
     def _forget(self, attachment: Attachment, transaction_id: str, verdict: Verdict) -> None:
         """Deals with evidence of a commit that the coordinator is not waiting for."""
         forget = partial(self.confirmations.send_forget, attachment, transaction_id)
-        evidence = attachment.member.applied_unlogged
-        evidence.pop(transaction_id, None)
+        attachment.member.applied_unlogged.pop(transaction_id, None)
         if verdict is Verdict.ABORTED:
             # Past the bound the participant keeps its evidence, and reports it again later.
             if len(self.confirmations.heuristics) >= MAX_HEURISTICS:
@@ -155,9 +159,8 @@ class Recovery:
             self.effects.when_durable(forget)
         elif verdict is not Verdict.MISSING:
             forget()
-        elif len(evidence) < limits.MAX_IDS_PER_MESSAGE:
-            # With history missing, the evidence is all that an operator has to go by.
-            evidence[transaction_id] = None
+        else:
+            _keep_evidence(attachment.member, transaction_id)
 
     def _check_began(self, transaction_id: str) -> None:
         limits.check_transaction_id(transaction_id)
@@ -175,3 +178,9 @@ class Recovery:
         # Past the bound the question is dropped, and the participant asks again.
         if len(self.effects.lookups.continuations) < MAX_LOOKUPS:
             self.effects.find_transaction(transaction_id, found)
+
+
+def _keep_evidence(member: Member, transaction_id: str) -> None:
+    """With history missing, it is all that an operator has to go by."""
+    if len(member.applied_unlogged) < limits.MAX_IDS_PER_MESSAGE:
+        member.applied_unlogged[transaction_id] = None

@@ -10,6 +10,7 @@ from coordinator.core.effects import Effects, ProtocolViolation
 from coordinator.core.history import History
 from coordinator.core.records import Registration
 from coordinator.core.settings import MAX_ATTACHMENTS_PER_NAME, MAX_PARTICIPANTS, Settings
+from coordinator.core.versions import version_of
 from txcoord import ids, limits
 from txcoord.failures import Refused, reasons
 from txcoord.v1 import participant_pb2 as wire
@@ -28,6 +29,8 @@ class Attachment:
     quarantine: str = ""
     accepted: bool = False
     leaving: bool = False
+    # Commits that its Hello promised to acknowledge, and that have yet to come.
+    unreported: int = 0
     # Prepared branches for which the log has no decision to give.
     in_doubt: dict[str, None] = field(default_factory=dict)
 
@@ -70,6 +73,13 @@ class Member:
         for attachment in (*self.attachments, *self.quarantined):
             found.update(attachment.in_doubt)
         return list(found)
+
+    def version(self, unconfirmed: int) -> str:
+        """Covers all that `accept` and `retire` act on. Merely dialling again changes nothing."""
+        known = self.registration
+        asking = {(a.hello.store_id, a.position, _spell(a.hello.log)) for a in self.quarantined}
+        holder = known and (known.store_id, known.retired)
+        return version_of(holder, sorted(asking), unconfirmed, sorted(self.all_in_doubt()))
 
     def pick(self) -> Attachment | None:
         """An attachment for a new branch. Replicas take turns."""
@@ -170,7 +180,7 @@ class Roster:
                 )
             if position < registration.position:
                 return "its store is an older copy, and may have lost committed changes"
-            if registration.accepted_mark == _spell(hello.log):
+            if registration.accepted_mark == _spell(hello.log) or self._is_vouched_for(hello):
                 return ""
         if hello.log.log_id not in ("", self._history.log_id):
             return (
@@ -180,6 +190,20 @@ class Roster:
         if self._history.is_behind(hello.log):
             return "the coordinator's log is an older copy, and may have lost decisions"
         return ""
+
+    def _is_vouched_for(self, hello: wire.Hello) -> bool:
+        """Whether a replica of this store is attached, so that the mark is merely stale.
+
+        A replica that was frozen may store a mark from before a restore when it thaws. A mark of
+        some third log is another matter: that may be a clone of the database.
+        """
+        member = self.members[hello.name]
+        accepted_mark = member.registration.accepted_mark if member.registration else ""
+        return (
+            hello.shared
+            and any(other.hello.shared for other in member.attachments)
+            and hello.log.log_id in (self._history.log_id, accepted_mark.partition("/")[0])
+        )
 
     def register(self, attachment: Attachment) -> None:
         """Makes this store the holder of its name.
@@ -209,6 +233,7 @@ class Roster:
         if member.registration is None:
             self.register(attachment)
         attachment.accepted = True
+        attachment.unreported = attachment.hello.applied_count
         attachment.quarantine = ""
         attachment.in_doubt = {}
         member.in_doubt = {}

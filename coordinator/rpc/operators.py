@@ -38,27 +38,40 @@ def operator_handlers(engine: Engine) -> dict[str, Handler]:
         return (await serving(engine, context)).core.operator.participants(request.after_name)
 
     async def retire(request: wire.RetireParticipantRequest, context: Context) -> object:
-        who = actor(context)
-        return await act(engine, context, lambda c, d: c.operator.retire(request.name, d, who))
+        who, seen = actor(context), request.seen_version
+        return await act(
+            engine, context, lambda c, d: c.operator.retire(request.name, d, who, seen_version=seen)
+        )
 
     async def abort(request: wire.AbortTransactionRequest, context: Context) -> object:
         await change(context, lambda o, d: o.abort(request.transaction_id, d, actor(context)))
         return wire.AbortTransactionResponse()
 
     async def accept(request: wire.AcceptParticipantRequest, context: Context) -> object:
-        await change(context, lambda o, d: o.accept(request.name, d, actor(context)))
+        who, seen = actor(context), request.seen_version
+        await change(context, lambda o, d: o.accept(request.name, d, who, seen_version=seen))
         return wire.AcceptParticipantResponse()
 
     async def resolve(request: wire.ResolveRequest, context: Context) -> object:
         await change(
             context,
-            lambda o, d: o.resolve(request.transaction_id, request.commit, d, actor(context)),
+            lambda o, d: o.resolve(
+                request.transaction_id,
+                request.commit,
+                d,
+                actor(context),
+                force=request.force,
+                seen_version=request.seen_version,
+            ),
         )
         return wire.ResolveResponse()
 
     async def clear(request: wire.ClearHeuristicRequest, context: Context) -> object:
         await change(
-            context, lambda o, d: o.clear_heuristic(request.transaction_id, d, actor(context))
+            context,
+            lambda o, d: o.clear_heuristic(
+                request.transaction_id, d, actor(context), seen_version=request.seen_version
+            ),
         )
         return wire.ClearHeuristicResponse()
 

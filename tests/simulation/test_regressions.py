@@ -7,6 +7,7 @@ import pytest
 from participant_sdk import Call, TransactionOption, UnreadableResult
 from tests.simulation.cluster import Cluster, Node
 from tests.simulation.log import LogData
+from tests.simulation.postgres import Server, SimulatedPostgres
 from tests.simulation.run import play
 
 
@@ -76,5 +77,51 @@ def test_a_caller_learns_that_a_commit_by_an_operator_has_no_results(send):
         [answer] = await eventually(lambda: answers)
         assert isinstance(answer, UnreadableResult)
         assert f"{transaction_id} has committed" in str(answer)
+
+    play(script)
+
+
+@pytest.mark.parametrize("loss", ["restored", "wiped"])
+def test_a_replica_that_was_frozen_while_its_name_was_accepted_attaches(loss):
+    async def script(world):
+        cluster, server = Cluster(world), Server(world, "b")
+        first, second = (
+            cluster.add_participant("b", lambda _: SimulatedPostgres(server), node_name=name)
+            for name in ("b1", "b2")
+        )
+
+        def is_attached(node):
+            return node.process.participant and node.process.participant.is_attached
+
+        async def restart_coordinator():
+            epoch = cluster.epoch()
+            cluster.coordinator.kill()
+            await eventually(lambda: cluster.epoch() not in (None, epoch))
+
+        cluster.coordinator.start()
+        first.start()
+        await eventually(lambda: is_attached(first) and cluster.log_disk.data.registrations)
+        backup = cluster.log_disk.copy() if loss == "restored" else LogData()
+        await restart_coordinator()
+        await eventually(lambda: is_attached(first))
+        # It stores this epoch's mark only when it thaws, over the one that was accepted by then.
+        world.traps["participant link: welcome received"] = lambda *_: second.process.freeze()
+        frozen = second.start()
+        await eventually(lambda: frozen.is_frozen)
+        await restart_coordinator()
+        await eventually(lambda: is_attached(first))
+
+        cluster.coordinator.kill()
+        cluster.log_disk.replace(backup)
+        cluster.is_restored = loss == "restored"
+        epoch = await eventually(cluster.epoch)
+        await eventually(lambda: epoch.core.operator.gauges().quarantined)
+        coordinator = cluster.coordinator.process
+        coordinator.call_soon(epoch.step, epoch.core.operator.accept, "b", lambda _: None)
+        await eventually(lambda: is_attached(first))
+        frozen.thaw()
+        await eventually(lambda: len(epoch.core.roster.members["b"].attachments) == 2)
+        await eventually(lambda: is_attached(second))
+        assert not epoch.core.operator.gauges().quarantined
 
     play(script)

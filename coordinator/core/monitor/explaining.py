@@ -6,11 +6,11 @@ from itertools import islice
 from coordinator.core.access import Principal, Role, scoped, unscoped
 from coordinator.core.confirmations import Confirmation
 from coordinator.core.core import Core
-from coordinator.core.dependencies import applied_follower
+from coordinator.core.evidence import MAX_NAMED, Evidence, names
 from coordinator.core.history import Verdict
 from coordinator.core.monitor.listing import awaited, state_of_commit, state_of_open
 from coordinator.core.monitor.status import counted, retire_command
-from coordinator.core.records import Decision, Findings
+from coordinator.core.records import Decision, Findings, Heuristic
 from coordinator.core.settings import MAX_LOOKUPS
 from coordinator.core.transaction import Phase, Transaction
 from txcoord import ids, limits
@@ -19,7 +19,6 @@ from txcoord.v1 import monitor_pb2 as wire
 from txcoord.v1.participant_pb2 import BALLOT_PREPARED, BALLOT_READ_ONLY
 
 _MAX_ITEMS = 1_000
-_MAX_NAMED = 5
 _BALLOTS: dict[int, str] = {BALLOT_PREPARED: "prepared", BALLOT_READ_ONLY: "read_only"}
 
 
@@ -88,15 +87,17 @@ class _Explanation:
     def _found(self, findings: Findings) -> None:
         verdict = self._core.history.verdict(self._id, findings)
         decision = findings.by_transaction.get(self._id)
+        evidence = self._core.witnesses.ask(self._id)
+        self._report.version = evidence.version
         if decision is not None and decision.committed:
             self._committed(decision)
         elif verdict is Verdict.MISSING:
-            self._missing()
+            self._missing(evidence)
         elif verdict is Verdict.ABORTED or self._core.history.recent_abort(self._id):
             self._aborted(by_operator=decision is not None)
         else:
             self._pruned()
-        self._heuristics()
+        self._heuristics(evidence.heuristics)
         self._finish()
 
     def _finish(self) -> None:
@@ -153,8 +154,8 @@ class _Explanation:
             self._conclude(state_of_open(transaction), advice, f"txcoord abort {self._id}")
 
     def _waits(self, transaction: Transaction) -> Iterator[str]:
-        names = awaited(transaction)
-        for name in names:
+        silent = awaited(transaction)
+        for name in silent:
             if not self._core.roster.members[name].attachments:
                 yield f'"{name}" to attach'
             elif transaction.phase is Phase.PREPARING:
@@ -164,7 +165,7 @@ class _Explanation:
         for attachment, report in self._core.deadlocks.reports.items():
             for wait in report.waits:
                 if wait.transaction_id == self._id:
-                    holders = ", ".join(b[:64] for b in wait.blockers[:_MAX_NAMED])
+                    holders = ", ".join(b[:64] for b in wait.blockers[:MAX_NAMED])
                     lock = f'the lock on {wait.key[:256]!r} at "{attachment.member.name}"'
                     yield f"{lock}, behind {holders}" if holders else lock
         for leader in transaction.leaders or ():
@@ -174,9 +175,9 @@ class _Explanation:
                 yield f"its child {child.id}"
         if transaction.phase is Phase.DECIDING:
             yield "the log to make its commit durable"
-        elif transaction.phase is Phase.ACTIVE and not names:
+        elif transaction.phase is Phase.ACTIVE and not silent:
             yield "its caller to go on, or to commit"
-        elif transaction.phase is Phase.STARTING and not names:
+        elif transaction.phase is Phase.STARTING and not silent:
             yield "the log, or another attempt with its operation id"
 
     # After it
@@ -211,14 +212,14 @@ class _Explanation:
             self._branches[member.name] = "unconfirmed"
             how = "" if member.attachments else "attach, and "
             self._report.waits.append(f'"{member.name}" to {how}apply the commit')
-        absent = [m for m in confirmation.unacknowledged if not m.attachments][:_MAX_NAMED]
+        absent = [m for m in confirmation.unacknowledged if not m.attachments][:MAX_NAMED]
         advice = "It has committed, and cannot be aborted. "
         if quarantined := [m for m in absent if m.quarantined]:
             advice += quarantined[0].absence()
             absent = []
         elif absent:
             advice += (
-                f"Start {_names([m.name for m in absent])} again, and it ends by itself. For a SQL "
+                f"Start {names([m.name for m in absent])} again, and it ends by itself. For a SQL "
                 "participant, `txcoord recover URL` does the same. Only if the store is gone for "
                 "good, retire the participant."
             )
@@ -233,6 +234,8 @@ class _Explanation:
         self._note_stamp()
         advice = "It changed nothing. A branch that is still prepared is undone when it asks."
         if failure := history.recent_abort(self._id):
+            if failure.external:
+                advice = "It has aborted, but may have had an effect that no abort undoes."
             report.identity = history.identity_of_abort(self._id)
             report.abort_reason = reason_name(failure.reason)
             if self._who.role is Role.ADMIN or (
@@ -262,56 +265,56 @@ class _Explanation:
         self._branches = dict.fromkeys(prepared, "in_doubt")
         self._report.waits.append("an operator's decision")
         advice += (
-            f" An older copy of the store of {_names(prepared)} still has it prepared. Commit it "
+            f" An older copy of the store of {names(prepared)} still has it prepared. Commit it "
             "if the other participants' data or its caller's records show it, and else abort it."
         )
         commands = (f"txcoord resolve {self._id} {word}" for word in ("commit", "abort"))
         self._conclude(wire.TRANSACTION_STATE_IN_DOUBT, advice, *commands)
 
-    def _missing(self) -> None:
+    def _missing(self, evidence: Evidence) -> None:
         self._note(None, "began, in an epoch that this log does not hold whole")
-        members = self._core.roster.members.values()
-        applied = [m.name for m in members if self._id in m.applied_unlogged]
-        prepared = [m.name for m in members if self._id in m.all_in_doubt()]
-        absent = [m.name for m in members if m.quarantined or not (m.attachments or m.is_retired)]
-        self._branches = dict.fromkeys(applied, "applied") | dict.fromkeys(prepared, "in_doubt")
+        self._branches = dict.fromkeys(evidence.applied, "applied")
+        self._branches |= dict.fromkeys(evidence.prepared, "in_doubt")
         commit, abort = (f"txcoord resolve {self._id} {word}" for word in ("commit", "abort"))
-        state = wire.TRANSACTION_STATE_IN_DOUBT if prepared else wire.TRANSACTION_STATE_UNKNOWN
-        if prepared:
+        state = wire.TRANSACTION_STATE_UNKNOWN
+        if evidence.prepared:
+            state = wire.TRANSACTION_STATE_IN_DOUBT
             self._report.waits.append("an operator's decision")
-        if applied:
-            self._conclude(state, f"{_names(applied)} applied it, so it had committed.", commit)
-        elif follower := applied_follower(self._core.roster, self._id):
-            advice = f"{follower} rests on its writes and was applied, so it had committed."
-            self._conclude(state, advice, commit)
-        elif not prepared:
-            self._conclude(state, "This log lacks its history, and no participant reports it.")
-        elif absent:
-            advice = f"Start or accept {_names(absent)} first, which may have applied it."
-            self._conclude(state, advice)
+        risk = self._note_risks(evidence)
+        if evidence.has_committed:
+            self._conclude(state, risk, commit)
+        elif risk and risk != evidence.blind_spot:
+            self._conclude(state, risk)
         else:
+            caution = f"{risk} Then" if risk else "If none is missing from `txcoord participants`,"
             advice = (
-                "No participant that this log knows reports having applied it. If none is missing "
-                "from `txcoord participants`, abort keeps the data consistent. Commit only if its "
-                "caller was told so, or if every branch that it wrote is listed here."
+                f"No participant that this log knows reports having applied it. {caution} abort "
+                "keeps the data consistent. Commit only if its caller was told so, or if every "
+                "branch that it wrote is listed here."
             )
-            self._conclude(state, advice, abort, commit)
+            self._conclude(state, advice, abort + " --force" * bool(risk), commit)
 
-    def _heuristics(self) -> None:
-        found = [h for h in self._core.confirmations.heuristics if h.transaction_id == self._id]
+    def _note_risks(self, evidence: Evidence) -> str:
+        """Returns that of an abort."""
+        self._report.risk_of_commit = evidence.risk(commit=True)
+        self._report.risk_of_abort = evidence.risk(commit=False)
+        return self._report.risk_of_abort
+
+    def _heuristics(self, found: list[Heuristic]) -> None:
         if not found:
             return
-        names = [heuristic.participant for heuristic in found]
-        self._branches |= dict.fromkeys(names, "heuristic")
+        self._branches |= {heuristic.participant: "heuristic" for heuristic in found}
         self._report.decision = "commit" if found[0].committed else "abort"
-        deed = "is not known to have applied it" if found[0].committed else "applied it"
-        advice = f"The decision was to {self._report.decision}, but {_names(names)} {deed}. "
+        deeds = [
+            f'"{h.participant}" could not undo all of its work ({h.left_behind})'
+            for h in found
+            if h.left_behind
+        ][:MAX_NAMED]
+        if others := [h.participant for h in found if not h.left_behind]:
+            deed = "is not known to have applied it" if found[0].committed else "applied it"
+            deeds.append(f"{names(others)} {deed}")
+        advice = f"The decision was to {self._report.decision}, but {', and '.join(deeds)}. "
         if found[0].committed and not self._core.history.holds_whole(self._id):
             advice += "It may have done so after the backup of this log was made. "
         advice += "Check its data and put that right, then clear the record."
         self._conclude(wire.TRANSACTION_STATE_HEURISTIC, advice, f"txcoord clear {self._id}")
-
-
-def _names(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(f'"{name}"' for name in names[:_MAX_NAMED]) + more

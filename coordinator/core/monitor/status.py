@@ -1,11 +1,14 @@
 """The counts, and the list of what needs a person."""
 
+import json
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
 from coordinator.core.core import Core
+from coordinator.core.evidence import MAX_NAMED
 from coordinator.core.roster import Member
+from coordinator.core.turned_away import Stranger
 from txcoord.v1 import saga_pb2
 from txcoord.v1.monitor_pb2 import Concern, GetStatusResponse
 
@@ -28,6 +31,8 @@ def status(core: Core) -> GetStatusResponse:
     sagas = {name: counts[value] for name, value in _SAGA_STATUSES.items()}
     concerns = [*_of_participants(core), *_of_sagas(sagas)]
     concerns.sort(key=lambda concern: (_GRAVEST_FIRST.index(concern.kind), concern.participant))
+    # The last place is kept for it, so that it neither hides the rest nor is hidden.
+    turned_away = list(_of_strangers(core.turned_away.lately()))
     response = GetStatusResponse(
         log_id=core.history.log_id,
         epoch_id=core.history.epoch.epoch_id,
@@ -40,8 +45,8 @@ def status(core: Core) -> GetStatusResponse:
         participants=gauges.attached + gauges.detached,
         attached=gauges.attached,
         sagas=sagas,
-        concerns=concerns[:_MAX_CONCERNS],
-        concern_count=len(concerns),
+        concerns=concerns[: _MAX_CONCERNS - len(turned_away)] + turned_away,
+        concern_count=len(concerns) + len(turned_away),
     )
     for (name, key), waits in core.deadlocks.contention.top(_MAX_KEYS, core.clock.now_s):
         response.contended_keys.add(participant=name, key=key, waits=waits)
@@ -56,12 +61,16 @@ def _of_participants(core: Core) -> Iterator[Concern]:
             if not member.attachments or core.confirmations.is_stuck(confirmation):
                 stuck[member].append(transaction_id)
     heuristic = core.confirmations.heuristics_by_participant()
+    left_behind = {h.participant for h in core.confirmations.heuristics if h.left_behind}
     for name, member in core.roster.members.items():
         if found := member.all_in_doubt():
             text = f'"{name}" has {counted(len(found), "branch", "branches")} in doubt'
             yield _about("in_doubt", name, f"{text}, as this log lacks their history.", found)
         if found := heuristic.get(name, []):
-            text = f'"{name}" did not follow the decision in {counted(len(found), "transaction")}.'
+            deed = "did not wholly follow" if name in left_behind else "did not follow"
+            text = f'"{name}" {deed} the decision in {counted(len(found), "transaction")}.'
+            if name in left_behind:
+                text += " It could not undo all of the work of an abort."
             yield _about("heuristic", name, text, found)
         if member.quarantined:
             text = member.quarantined[-1].quarantine
@@ -97,6 +106,27 @@ def _of_sagas(counts: dict[str, int]) -> Iterator[Concern]:
                 text=f"{text}: {counted(counts[state], 'saga')}.",
                 command=f"txcoord sagas list --status {state}",
             )
+
+
+def _of_strangers(strangers: list[Stranger]) -> Iterator[Concern]:
+    if not strangers:
+        return
+    shown = "; ".join(map(_describe, strangers[:MAX_NAMED]))
+    more = f"; and {len(strangers) - MAX_NAMED} or more others" * (len(strangers) > MAX_NAMED)
+    # No command names them, since anyone can claim any name.
+    yield Concern(
+        kind="turned_away",
+        text=f"Refused lately as a participant, for want of a valid token: {shown}{more}. These "
+        "claims are unchecked. If one is yours, give it a new token: a restore loses those that "
+        "are newer than the backup.",
+        command="txcoord token list",
+    )
+
+
+def _describe(stranger: Stranger) -> str:
+    name = f" that calls itself {json.dumps(stranger.name)}" if stranger.name else ""
+    token = f"token {stranger.token_id}" if stranger.token_id else "no token id"
+    return f"a process at {stranger.host}{name}, with {token}"
 
 
 def retire_command(name: str) -> str:

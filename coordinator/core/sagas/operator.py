@@ -52,6 +52,11 @@ class SagaOperator:
         paused = [s for s in sagas if self.table.is_paused(s) and not s.is_finished]
         if named and not paused:
             raise limits.invalid(f"Saga {request.saga_id} is not paused.")
+        if request.HasField("seen_count") and request.seen_count != len(paused):
+            raise limits.invalid(
+                f"The number of paused sagas has changed to {len(paused):,}, so nothing was done. "
+                "Look again with: txcoord sagas list --status paused"
+            )
         for saga in paused:
             self._unpause(saga)
             self.runner.changed(saga)
@@ -64,6 +69,13 @@ class SagaOperator:
         done: Callable[[wire.CancelSagaResponse | Failure], None],
         actor: Actor = UNKNOWN_ACTOR,
     ) -> None:
+        index = self._unfinished(request.saga_id).index
+        if request.HasField("seen_step") and request.seen_step != index:
+            raise limits.invalid(
+                f"The saga has moved on to step {index}, so nothing was done. "
+                f"Look again with: txcoord sagas show {request.saga_id}"
+            )
+
         def check(saga: Saga) -> None:
             if saga.is_compensating:
                 raise limits.invalid(f"Saga {saga.id} has already turned back.")

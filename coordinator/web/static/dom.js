@@ -2,7 +2,7 @@
 
 const TONES = {
   good: ["attached", "committed", "applied", "prepared", "running", "healthy"],
-  warn: ["detached", "unconfirmed", "awaited", "paused", "paused sagas", "compensating", "stopping"],
+  warn: ["detached", "unconfirmed", "awaited", "paused", "paused sagas", "compensating", "stopping", "turned away"],
   bad: ["stuck", "stuck sagas", "in doubt", "heuristic", "quarantined", "unreachable"],
 };
 

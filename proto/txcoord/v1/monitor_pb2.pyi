@@ -455,6 +455,9 @@ class GetTransactionResponse(google.protobuf.message.Message):
     WAITS_FIELD_NUMBER: builtins.int
     ADVICE_FIELD_NUMBER: builtins.int
     COMMANDS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    RISK_OF_ABORT_FIELD_NUMBER: builtins.int
+    RISK_OF_COMMIT_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     state: global___TransactionState.ValueType
     decision: builtins.str
@@ -466,6 +469,11 @@ class GetTransactionResponse(google.protobuf.message.Message):
     """Why it aborted, while that is remembered. Only admins get the message, which may quote data."""
     abort_message: builtins.str
     advice: builtins.str
+    version: builtins.str
+    """Changes with what participants report of it. For `Resolve` and `ClearHeuristic`."""
+    risk_of_abort: builtins.str
+    """Where its history is lost: why resolving it that way needs `force`, or empty."""
+    risk_of_commit: builtins.str
     @property
     def timeline(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Moment]: ...
     @property
@@ -491,7 +499,10 @@ class GetTransactionResponse(google.protobuf.message.Message):
         waits: collections.abc.Iterable[builtins.str] | None = ...,
         advice: builtins.str = ...,
         commands: collections.abc.Iterable[builtins.str] | None = ...,
+        version: builtins.str = ...,
+        risk_of_abort: builtins.str = ...,
+        risk_of_commit: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abort_message", b"abort_message", "abort_reason", b"abort_reason", "advice", b"advice", "branches", b"branches", "commands", b"commands", "decision", b"decision", "identity", b"identity", "operation_id", b"operation_id", "state", b"state", "timeline", b"timeline", "transaction_id", b"transaction_id", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort_message", b"abort_message", "abort_reason", b"abort_reason", "advice", b"advice", "branches", b"branches", "commands", b"commands", "decision", b"decision", "identity", b"identity", "operation_id", b"operation_id", "risk_of_abort", b"risk_of_abort", "risk_of_commit", b"risk_of_commit", "state", b"state", "timeline", b"timeline", "transaction_id", b"transaction_id", "version", b"version", "waits", b"waits"]) -> None: ...
 
 global___GetTransactionResponse = GetTransactionResponse

@@ -47,6 +47,7 @@ class ParticipantStatus(google.protobuf.message.Message):
     IN_DOUBT_COUNT_FIELD_NUMBER: builtins.int
     HEURISTIC_COUNT_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     name: builtins.str
     attachments: builtins.int
     """Processes that are attached and accepted."""
@@ -59,6 +60,8 @@ class ParticipantStatus(google.protobuf.message.Message):
     """Each list above stops at 1,000 ids. These count them all."""
     heuristic_count: builtins.int
     retired: builtins.bool
+    version: builtins.str
+    """Changes with anything that accepting or retiring it would act on."""
     @property
     def in_doubt(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Prepared branches for which this log has no decision to give."""
@@ -80,8 +83,9 @@ class ParticipantStatus(google.protobuf.message.Message):
         in_doubt_count: builtins.int = ...,
         heuristic_count: builtins.int = ...,
         retired: builtins.bool = ...,
+        version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "heuristic", b"heuristic", "heuristic_count", b"heuristic_count", "in_doubt", b"in_doubt", "in_doubt_count", b"in_doubt_count", "name", b"name", "quarantine", b"quarantine", "retired", b"retired", "store_id", b"store_id", "unconfirmed", b"unconfirmed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "heuristic", b"heuristic", "heuristic_count", b"heuristic_count", "in_doubt", b"in_doubt", "in_doubt_count", b"in_doubt_count", "name", b"name", "quarantine", b"quarantine", "retired", b"retired", "store_id", b"store_id", "unconfirmed", b"unconfirmed", "version", b"version"]) -> None: ...
 
 global___ParticipantStatus = ParticipantStatus
 
@@ -114,13 +118,17 @@ class AcceptParticipantRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
+    SEEN_VERSION_FIELD_NUMBER: builtins.int
     name: builtins.str
+    seen_version: builtins.str
+    """The `version` that the operator was shown. If it is set and has changed, nothing is done."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
+        seen_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "seen_version", b"seen_version"]) -> None: ...
 
 global___AcceptParticipantRequest = AcceptParticipantRequest
 
@@ -143,13 +151,17 @@ class RetireParticipantRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
+    SEEN_VERSION_FIELD_NUMBER: builtins.int
     name: builtins.str
+    seen_version: builtins.str
+    """The `version` that the operator was shown. If it is set and has changed, nothing is done."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
+        seen_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "seen_version", b"seen_version"]) -> None: ...
 
 global___RetireParticipantRequest = RetireParticipantRequest
 
@@ -237,15 +249,23 @@ class ResolveRequest(google.protobuf.message.Message):
 
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     COMMIT_FIELD_NUMBER: builtins.int
+    FORCE_FIELD_NUMBER: builtins.int
+    SEEN_VERSION_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     commit: builtins.bool
+    force: builtins.bool
+    """Decide although a participant may have gone the other way. It does not lift `seen_version`."""
+    seen_version: builtins.str
+    """The `version` that the operator was shown. If it is set and has changed, nothing is done."""
     def __init__(
         self,
         *,
         transaction_id: builtins.str = ...,
         commit: builtins.bool = ...,
+        force: builtins.bool = ...,
+        seen_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commit", b"commit", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "force", b"force", "seen_version", b"seen_version", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___ResolveRequest = ResolveRequest
 
@@ -268,13 +288,17 @@ class ClearHeuristicRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    SEEN_VERSION_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
+    seen_version: builtins.str
+    """The `version` that the operator was shown. If it is set and has changed, nothing is done."""
     def __init__(
         self,
         *,
         transaction_id: builtins.str = ...,
+        seen_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["seen_version", b"seen_version", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___ClearHeuristicRequest = ClearHeuristicRequest
 

@@ -467,21 +467,27 @@ global___RetrySagaResponse = RetrySagaResponse
 
 @typing.final
 class ResumeSagasRequest(google.protobuf.message.Message):
-    """Set exactly one field."""
+    """Set either `saga_id` or `all`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SAGA_ID_FIELD_NUMBER: builtins.int
     ALL_FIELD_NUMBER: builtins.int
+    SEEN_COUNT_FIELD_NUMBER: builtins.int
     saga_id: builtins.str
     all: builtins.bool
+    seen_count: builtins.int
+    """With `all`: how many paused sagas the operator was shown. Refused if that has changed."""
     def __init__(
         self,
         *,
         saga_id: builtins.str = ...,
         all: builtins.bool = ...,
+        seen_count: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["all", b"all", "saga_id", b"saga_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seen_count", b"_seen_count", "seen_count", b"seen_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seen_count", b"_seen_count", "all", b"all", "saga_id", b"saga_id", "seen_count", b"seen_count"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_seen_count", b"_seen_count"]) -> typing.Literal["seen_count"] | None: ...
 
 global___ResumeSagasRequest = ResumeSagasRequest
 
@@ -509,13 +515,19 @@ class CancelSagaRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SAGA_ID_FIELD_NUMBER: builtins.int
+    SEEN_STEP_FIELD_NUMBER: builtins.int
     saga_id: builtins.str
+    seen_step: builtins.int
+    """The step of `Saga.next` that the operator was shown. Refused if the saga has moved on."""
     def __init__(
         self,
         *,
         saga_id: builtins.str = ...,
+        seen_step: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["saga_id", b"saga_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seen_step", b"_seen_step", "seen_step", b"seen_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seen_step", b"_seen_step", "saga_id", b"saga_id", "seen_step", b"seen_step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_seen_step", b"_seen_step"]) -> typing.Literal["seen_step"] | None: ...
 
 global___CancelSagaRequest = CancelSagaRequest
 

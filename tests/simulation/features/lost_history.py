@@ -157,12 +157,14 @@ class _Disaster(Feature):
 
     def _resolve(self, operator, transaction_id):
         if transaction_id not in self.cluster.log_disk.data.decisions:
-            self._command(operator.resolve, transaction_id, transaction_id in self.ledger.commits)
+            # This operator knows the truth, also while a participant is away.
+            commit = transaction_id in self.ledger.commits
+            self._command(operator.resolve, transaction_id, commit, force=True)
 
-    def _command(self, command, *arguments):
+    def _command(self, command, *arguments, **options):
         self.world.note("operator", "{} {}", command.__name__, arguments)
         try:
-            command(*arguments, lambda failure: None)
+            command(*arguments, lambda failure: None, **options)
         except Refused:
             return False
         return True

@@ -14,7 +14,7 @@ from txcoord.failures import Refused
 from txcoord.v1 import monitor_pb2 as wire
 
 
-def _at_coordinator(cluster, action):
+def at_coordinator(cluster, action):
     if (epoch := cluster.epoch()) is not None:
         cluster.log_disk.owning_process.call_soon(epoch.step, action, epoch.core)
 
@@ -28,7 +28,7 @@ class Onlooker(Feature):
     async def work(self):
         for _ in range(20):
             await asyncio.sleep(self.world.spread(0.001, 0.1))
-            _at_coordinator(self.cluster, self._look)
+            at_coordinator(self.cluster, self._look)
 
     def _look(self, core):
         status(core)
@@ -95,4 +95,4 @@ class RetiredTooSoon(_Disaster):
                 self.ledger.retired[name] = None
 
         await asyncio.sleep(self.world.spread(0.01, 0.2))
-        _at_coordinator(self.cluster, retire)
+        at_coordinator(self.cluster, retire)
