@@ -1,6 +1,7 @@
 """Reads JSON as the type that an annotation names, with all of its constraints."""
 
 import contextlib
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -9,8 +10,10 @@ import msgspec
 from participant_sdk import _annotations, _fidelity
 
 _encode = msgspec.json.Encoder().encode
-# Exact, as a Decimal may be past the range or the precision of a float.
-_decode_plain = msgspec.json.Decoder(float_hook=Decimal).decode
+# Takes any number, as a Decimal may be past the range of a float.
+_decode_plain = msgspec.json.Decoder(float_hook=str).decode
+_decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
+_LONG_INT = re.compile(r"(?<![\d.])\d{16}")
 
 
 class Decoder:
@@ -21,6 +24,7 @@ class Decoder:
         self._pydantic = None
         parts = _annotations.parts(kind)
         self.uses_pydantic = any(map(_annotations.needs_pydantic, parts))
+        self.has_floats = any(part is float for part in parts)
         if self.uses_pydantic:
             try:
                 from participant_sdk._pydantic import Reader
@@ -33,12 +37,15 @@ class Decoder:
         self.decode = reader.decode
 
     def decode_whole(self, text: str) -> Any:
-        """Refuses a field that the type lacks, where `decode` would skip it."""
+        """Refuses an unknown field and a rounded number, which `decode` lets pass."""
         if self._pydantic is None:
-            return _whole(text, self.decode(text))
-        value = self._pydantic.decode(text, whole=True)
-        if _fidelity.has_rounded_decimal(_decode_plain(text), value):
-            raise msgspec.ValidationError("Pydantic would round a Decimal. Send it as a string")
+            value = _whole(text, self.decode(text))
+        else:
+            value = self._pydantic.decode(text, whole=True)
+            if _fidelity.has_rounded_decimal(_decode_exactly(text), value):
+                raise msgspec.ValidationError("Pydantic would round a Decimal. Send it as a string")
+        if self.has_floats:
+            check_floats(text, value)
         return value
 
     def decode_stored(self, text: str, *, whole: bool) -> Any:
@@ -64,3 +71,8 @@ def _whole(text: str, value: Any) -> Any:
 def check_fields(text: str, value: Any) -> None:
     if field := _fidelity.unknown_field(_decode_plain(text), value):
         raise msgspec.ValidationError(f"Object contains unknown field `{field}`")
+
+
+def check_floats(text: str, value: Any) -> None:
+    if _LONG_INT.search(text) and _fidelity.has_rounded_int(_decode_plain(text), value):
+        raise msgspec.ValidationError("An int has more digits than a `float` can hold")

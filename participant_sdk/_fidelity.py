@@ -112,6 +112,13 @@ def has_rounded_decimal(plain: Any, typed: Any) -> bool:
     return bool(rounded) and any(isinstance(v, Decimal) and v in rounded for v in _walk(typed))
 
 
+def has_rounded_int(plain: Any, typed: Any) -> bool:
+    """Whether an int of `plain` has more digits than the float that it became in `typed`."""
+    large = [n for n in _walk(plain) if type(n) is int and 2**53 < abs(n) < 2**1023]
+    floats = {each for each in _walk(typed) if isinstance(each, float)}
+    return any(float(n) in floats and Decimal(repr(float(n))) != n != float(n) for n in large)
+
+
 def _walk(value: Any) -> Iterator[Any]:
     """The value, and all that it holds."""
     yield value

@@ -139,7 +139,10 @@ def encode_for_replay(result: object, returns: Any) -> str:
     """The result of an operation, as it is stored for `decode_replay`, which gives it back."""
     what = "The result"
     text = encode(result, what)
-    read = decode_result(text, returns)
+    try:
+        read = decoder(returns).decode(text)
+    except msgspec.DecodeError as error:
+        raise InvalidRequest(f"The result does not fit {returns!r}: {error}.") from None
     if not (EXACT.change(result, read) or text.startswith(_SHAPED)):
         return text
     shaped = _write(_Shaped(result, _shapes.shape_of(result)), what)

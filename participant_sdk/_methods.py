@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from participant_sdk import _annotations, _json
-from participant_sdk._decoder import Decoder, check_fields
+from participant_sdk._decoder import Decoder, check_fields, check_floats
 from participant_sdk._errors import InvalidRequest
 from participant_sdk._options import TransactionOption
 from txcoord.v1 import participant_pb2 as wire
@@ -72,6 +72,7 @@ class Method:
             self._check = None if returns is Any else Decoder(returns).decode_whole
         except (TypeError, NameError) as error:
             raise TypeError(f"{self._title} cannot be a method: {error}") from None
+        self._has_floats = any(decoder.has_floats for decoder in decoders.values())
         self._has_defaults = any(len(field) == 3 for field in fields)
 
     def read_arguments(self, arguments_json: str) -> dict[str, Any]:
@@ -80,6 +81,8 @@ class Method:
             # The decoder refuses unknown fields only at the top.
             if arguments_json.count("{") > 1:
                 check_fields(arguments_json, arguments)
+            if self._has_floats:
+                check_floats(arguments_json or "{}", arguments)
             by_name = msgspec.structs.asdict(arguments)
         except msgspec.DecodeError as error:
             raise Misfit(f"The arguments do not fit {self._title}: {error}.") from None

@@ -2,14 +2,17 @@
 
 import dataclasses
 import datetime
+import functools
+import threading
 import uuid
 from decimal import Decimal
 from typing import Any, TypedDict
+from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
 
-from participant_sdk import Call, InvalidRequest, StateMismatch
+from participant_sdk import Call, InvalidRequest, StateMismatch, TransactionError, _json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +57,13 @@ async def orders(world):
         note: Note | None = None,
         unique: frozenset[Line] = frozenset(),
         anything: Any = None,
+        rate: float = 0.0,
     ) -> Any:
         return anything
+
+    @participant.method
+    async def taxed() -> Line:
+        return TaxedLine(1, 2)
 
     await world.start(participant)
     return state
@@ -117,3 +125,171 @@ async def test_a_set_is_the_same_request_in_whatever_order_it_iterates(client, o
 
     await client.run(nothing, operation_id="run", request=one)
     await client.run(nothing, operation_id="run", request=other)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        Decimal("1.10"),
+        {"total": Decimal("1E+3"), 7: (datetime.date(2020, 1, 1), {b"a"}), "n": [1, 1.0, True]},
+        {"$txcoord": 1, "value": "1", "shape": "Decimal"},
+    ],
+)
+async def test_an_unannotated_result_is_the_same_on_replay(client, result):
+    runs = []
+
+    async def work():
+        runs.append(None)
+        return result
+
+    first, again = [await client.run(work, operation_id="once", request=None) for _ in range(2)]
+    assert first is result and repr(again) == repr(result) and len(runs) == 1
+
+
+@pytest.mark.parametrize(("result", "returns"), [(Line(1), None), (TaxedLine(1, 2), Line)])
+async def test_a_result_that_would_replay_as_another_type_commits_nothing(
+    client, orders, result, returns
+):
+    async def work():
+        await orders["k"].update(lambda order: None)
+        return result
+
+    with pytest.raises(InvalidRequest, match="returns="):
+        await client.run(work, operation_id="once", request=None, returns=returns)
+    assert await orders.keys() == []
+    for _ in range(2):
+        again = await client.run(work, operation_id="once", request=None, returns=type(result))
+        assert again == result
+
+
+def test_plain_and_annotated_results_are_stored_as_their_json():
+    assert _json.encode_for_replay({"a": [1, "2"]}, Any) == '{"a":[1,"2"]}'
+    assert _json.encode_for_replay(Decimal("1.10"), Decimal) == '"1.10"'
+    assert _json.decode_replay('"1.10"', Any) == "1.10"
+
+
+def test_a_stored_result_cannot_name_a_class():
+    with pytest.raises(TransactionError, match="does not fit"):
+        _json.decode_replay('{"$txcoord":1,"value":"a","shape":"pathlib.Path"}', Any)
+
+
+@dataclasses.dataclass
+class Item:
+    cents: int = 0
+    note = ""
+
+
+@dataclasses.dataclass
+class Basket:
+    items: dict[str, list[Item]] = dataclasses.field(default_factory=lambda: {"a": [Item()]})
+    visits: int = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.visits = self.discount = 0
+        self._size = len(self.items)
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def first(self):
+        return self.items["a"][0]
+
+
+@dataclasses.dataclass
+class Shared:
+    tags = []  # noqa: RUF012
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "text"),
+    [
+        (Basket, lambda basket: setattr(basket, "itmes", {}), "`itmes` is no field of Basket"),
+        (Basket, lambda basket: setattr(basket.first, "cnets", 1), "`cnets` is no field of Item"),
+        (Basket, lambda basket: setattr(basket.first, "note", "a"), "`note` is no field of Item"),
+        (Basket, lambda basket: setattr(basket, "discount", 5), "`discount` is no field"),
+        (Basket, lambda basket: setattr(basket, "visits", 1), "`visits`"),
+        (Shared, lambda shared: shared.tags.append(1), "`Shared.tags` has no annotation"),
+    ],
+)
+async def test_an_attribute_that_would_not_be_stored_is_refused(world, client, kind, change, text):
+    state = (await world.start(world.participant("a"))).resource.state("state", kind)
+    with pytest.raises(StateMismatch, match=text):
+        await client.run(lambda: state["k"].update(change))
+
+
+async def test_attributes_that_the_class_makes_by_itself_are_allowed(world, client):
+    baskets = (await world.start(world.participant("a"))).resource.state("baskets", Basket)
+    await client.run(lambda: baskets["k"].update(lambda b: b.items.update(b=[b.first])))
+    assert (await client.run(baskets["k"].read))._size == 2
+
+
+@dataclasses.dataclass
+class Meeting:
+    at: datetime.datetime | None = None
+
+
+OSLO = datetime.datetime(2026, 3, 28, 9, tzinfo=ZoneInfo("Europe/Oslo"))
+
+
+@pytest.fixture
+async def meetings(world):
+    participant = world.participant("a")
+
+    @participant.method
+    async def echo(at: datetime.datetime) -> datetime.datetime:
+        return at
+
+    @participant.method
+    async def in_oslo() -> datetime.datetime:
+        return OSLO
+
+    await world.start(participant)
+    return participant.resource.state("meetings", Meeting)
+
+
+@pytest.mark.parametrize(
+    "at",
+    [
+        OSLO,
+        OSLO.timetz(),
+        datetime.datetime(2026, 10, 25, 2, 30, fold=1),
+        OSLO.replace(tzinfo=datetime.timezone(datetime.timedelta(seconds=90))),
+    ],
+)
+async def test_a_time_that_would_lose_its_zone_is_refused(client, meetings, at):
+    with pytest.raises(InvalidRequest, match="UTC"):
+        await client.call("a", "echo", at=at)
+    with pytest.raises(InvalidRequest, match="UTC"):
+        await client.transact([Call("a", "echo", {"at": {at: 1}})], operation_id="listed")
+    with pytest.raises(StateMismatch, match="UTC"):
+        await client.run(lambda: meetings["k"].update(lambda meeting: setattr(meeting, "at", at)))
+
+
+async def test_a_zone_is_refused_in_a_result_but_not_in_a_request(client, meetings):
+    with pytest.raises(TransactionError, match="Europe/Oslo"):
+        await client.call("a", "in_oslo")
+    assert _json.encode_request([OSLO], "The request") == '["2026-03-28T09:00:00+01:00"]'
+
+
+@pytest.mark.parametrize("zone", [datetime.UTC, ZoneInfo("UTC"), ZoneInfo("Etc/GMT-2")])
+async def test_a_fixed_offset_is_kept(client, meetings, zone):
+    at = OSLO.replace(tzinfo=zone)
+    echoed = await client.send(Call("a", "echo", {"at": at}, returns=datetime.datetime))
+    await client.run(lambda: meetings["k"].update(lambda meeting: setattr(meeting, "at", at)))
+    stored = (await client.run(meetings["k"].read)).at
+    assert echoed.isoformat() == stored.isoformat() == at.isoformat()
+
+
+async def test_keys_that_would_fall_on_each_other_are_refused(client, orders):
+    with pytest.raises(InvalidRequest, match="same string"):
+        await client.call("a", "take", anything={1: "a", "1": "b"})
+
+
+async def test_an_int_is_taken_for_a_float_only_if_it_loses_no_digit(client, orders):
+    await client.call("a", "take", rate=2**60, anything=2**53 + 1)
+    with pytest.raises(InvalidRequest, match="more digits"):
+        await client.call("a", "take", rate=2**53 + 1)
+
+
+async def test_a_result_with_a_field_that_its_annotation_lacks_is_refused(client, orders):
+    with pytest.raises(TransactionError, match="unknown field `tax`"):
+        await client.call("a", "taxed")

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextvars
+from collections import Counter
 from functools import partial
+from random import Random
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import given
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 
 from participant_sdk import AbortReason, Call, TransactionAborted
 from participant_sdk.state._listings import Listings
+from tests.properties.test_early_release import Run, Script
 from tests.support.waiting import until
 
 
@@ -139,6 +143,26 @@ async def test_exclusive_listers_take_turns(bank):
 
     await asyncio.gather(*(bank.aside(add_next, exclusive=True) for _ in range(5)))
     assert await bank.numbers.keys("n") == [f"n{number}" for number in range(5)]
+
+
+async def test_a_prepared_lister_keeps_its_range_through_a_restart():
+    script = Script(0, Counter())
+    script.storage.keys = AsyncMock(return_value=[])
+    lister, creator = Run(1, Random(0)), Run(2, Random(0))
+    lister.exclusive = False
+    await script.store.keys(lister, "s/a", "s/b", 10)
+    script.store.peek(lister, "s/other", True)
+    script.store.write("t1", "s/other", "1")
+    await script.store.prepare("t1")
+    await script.restart()
+    store = script.store
+    await store.pass_listers(creator, "s/c", "", deletes=False)
+    creating = asyncio.create_task(store.pass_listers(creator, "s/a1", "", deletes=False))
+    await until(lambda: store.locks.waits)
+    assert store.locks._describe("t2", *store.locks.waits["t2"]).blockers == ["t1"]
+    await store.commit(["t1"])
+    await creating
+    await store.close()
 
 
 @given(st.lists(st.lists(st.sampled_from("abcdefg"), min_size=2, max_size=2, unique=True)))
