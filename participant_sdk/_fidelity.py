@@ -14,6 +14,9 @@ import msgspec
 
 # JSON carries these as they are.
 _ATOMS = frozenset((str, int, float, bool, type(None)))
+_SEQUENCES = (list, tuple)
+_UNORDERED = (dict, set, frozenset)
+_COLLECTIONS = (list, tuple, set, frozenset)
 _MINUTE = timedelta(minutes=1)
 _MISSING = object()
 
@@ -28,12 +31,16 @@ def loss(value: Any) -> str | None:
             if type(key) is not str:
                 return _loss_in_keys(value) or _first_loss(value.values())
         items = value.values()
-    elif isinstance(value, list | tuple | set | frozenset):
+    elif fields := _fields(type(value)):
+        for name in fields:
+            item = getattr(value, name, None)
+            if type(item) not in _ATOMS and (found := loss(item)):
+                return found
+        return None
+    elif isinstance(value, _COLLECTIONS):
         items = value
-    elif isinstance(value, datetime | time):
-        return _loss_in_time(value)
     else:
-        items = [getattr(value, name, None) for name in _fields(type(value))]
+        return _loss_in_time(value) if isinstance(value, datetime | time) else None
     return None if _ATOMS.issuperset(map(type, items)) else _first_loss(items)
 
 
@@ -126,7 +133,7 @@ def _walk(value: Any) -> Iterator[Any]:
         value = list(value.values())
     elif names := _fields(type(value)):
         value = [getattr(value, name, None) for name in names]
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _COLLECTIONS):
         for item in value:
             yield from _walk(item)
 
@@ -159,13 +166,15 @@ class Comparison:
                 f"a value of type {kind.__name__} would read back as {type(read).__name__}. "
                 "Annotate it with its exact type"
             )
-        if isinstance(given, dict | set | frozenset):
+        if fields := _fields(kind):
+            return self._in_object(given, read, fields)
+        if isinstance(given, _UNORDERED):
             return self._in_keyed(given, read)
-        if isinstance(given, list | tuple):
+        if isinstance(given, _SEQUENCES):
             if len(given) == len(read):
                 return self._in_items(given, read)
-        elif (fields := _fields(kind)) or dataclasses.is_dataclass(kind):
-            return self._in_object(given, read, fields)
+        elif dataclasses.is_dataclass(kind):
+            return self._in_object(given, read, ())
         # As text, since NaN equals nothing, and 1.10 equals 1.1.
         elif str(given) == str(read) if kind is Decimal else given == read:
             return None
@@ -194,7 +203,7 @@ class Comparison:
         kind = type(given)
         for name in fields:
             ours, theirs = getattr(given, name, _MISSING), getattr(read, name, _MISSING)
-            if type(ours) in _ATOMS and type(ours) is type(theirs) and ours == theirs:
+            if type(ours) is type(theirs) and type(ours) in _ATOMS and ours == theirs:
                 continue
             change = self.change(ours, theirs)
             # With the same JSON, it is the decoding that changed it, and not the class.
