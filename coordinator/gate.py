@@ -1,18 +1,20 @@
-"""Where every gRPC call and HTTP request shows its token."""
+"""Where every gRPC call and HTTP request shows its token, or else which local user made it."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import structlog
 
 from coordinator.bootstrap import Inbox
 from coordinator.core import access
-from coordinator.core.access import ANONYMOUS, Principal
+from coordinator.core.access import ANONYMOUS, RULES, Principal
 from coordinator.core.audit import Actor
-from coordinator.core.keyring import Tokens
+from coordinator.core.keyring import Tokens, id_in
 from coordinator.engine import Engine
+from coordinator.local_users import Connection, owner_finder
 from coordinator.security import Auth
 from txcoord.failures import Refused, reasons
 
@@ -23,6 +25,15 @@ _MISSING = (
     "`txcoord token create`. `txcoord token bootstrap` makes the first."
 )
 _WRONG = "The token is wrong, revoked or for another coordinator. See `txcoord token list`."
+_STRANGER = (
+    "With no token, the coordinator serves only its own user and root. Run this as one of those, "
+    "or set TXCOORD_TOKEN to one from `txcoord token create`. `txcoord token bootstrap`, run as "
+    "one of those, makes the first."
+)
+_UNTOLD = (
+    "This system does not tell the coordinator which user calls, so {} needs an admin's token. "
+    "Set TXCOORD_TOKEN to one from `txcoord token bootstrap`."
+)
 
 
 class Gate:
@@ -30,6 +41,7 @@ class Gate:
         self._engine = engine
         self._auth = auth
         self._inbox = Inbox(bootstrap_folder) if bootstrap_folder else None
+        self._find_owner = None if auth is Auth.REQUIRED else owner_finder()
         self._live: dict[asyncio.Timeout, Principal] = {}
         engine.on_tokens_changed = self._end_unwelcome
 
@@ -45,10 +57,19 @@ class Gate:
         keyring = self._engine.keyring
         return self.requires_tokens and keyring is not None and not keyring.tokens
 
-    def admit(self, token: str | None, action: str) -> Principal:
+    @property
+    def admits_every_user(self) -> bool:
+        """To transactions and status, with no token."""
+        return not self.requires_tokens and (self._auth is Auth.OPTIONAL or not self._find_owner)
+
+    def admit(
+        self, token: str | None, action: str, connection: Callable[[], Connection]
+    ) -> Principal:
         """Raises Refused."""
         try:
             who = self._identify(token)
+            if who is ANONYMOUS:
+                self._check_user(action, connection)
             access.authorize(who, action)
         except Refused as refusal:
             self._engine.stats.refusals[refusal.failure.reason] += 1
@@ -67,6 +88,24 @@ class Gate:
             # The log may hold the token, so the caller should try again.
             self.check_serving()
         raise Refused(reasons.REASON_UNAUTHENTICATED, _MISSING if token is None else _WRONG)
+
+    def _check_user(self, action: str, connection: Callable[[], Connection]) -> None:
+        if self.admits_every_user and not (action in RULES and RULES[action].is_operating):
+            return
+        if self._find_owner is None:
+            raise Refused(reasons.REASON_UNAUTHENTICATED, _UNTOLD.format(action))
+        try:
+            owner = self._find_owner(connection())
+        except OSError as error:
+            message = f"The coordinator cannot learn which user calls: {error}. Try again."
+            raise Refused(reasons.REASON_OVERLOADED, message) from None
+        if owner not in (0, os.geteuid()):
+            raise Refused(reasons.REASON_UNAUTHENTICATED, _STRANGER)
+
+    def note_turned_away(self, origin: str, name: str, token: str | None) -> None:
+        """Lets `status` show a participant that was not let in."""
+        if epoch := self._engine.serving():
+            epoch.step(epoch.core.turned_away.note, origin, name, id_in(token or "") or "")
 
     def check_serving(self) -> None:
         """Raises Refused."""

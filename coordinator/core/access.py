@@ -42,6 +42,8 @@ class Rule(NamedTuple):
     is_public: bool = False
     # Also open to the participants that hold a branch of the transaction that it names.
     is_work: bool = False
+    # Without a token, only for a caller that is known to be the daemon's own user or root.
+    is_operating: bool = False
 
 
 _PUBLIC = Rule(frozenset(Role), is_public=True)
@@ -50,8 +52,8 @@ _CALLERS = Rule(frozenset({Role.CLIENT, Role.PARTICIPANT, Role.ADMIN, Role.ANONY
 _WORKERS = _CALLERS._replace(is_work=True)
 _PARTICIPANTS = Rule(frozenset({Role.PARTICIPANT, Role.ANONYMOUS}))
 _READERS = Rule(frozenset({Role.MONITOR, Role.ADMIN, Role.ANONYMOUS}))
-_OPERATORS = Rule(frozenset({Role.ADMIN, Role.ANONYMOUS}))
-# Never anonymous, or any local user could plant a token for the day that the daemon goes public.
+_OPERATORS = Rule(frozenset({Role.ADMIN, Role.ANONYMOUS}), is_operating=True)
+# Never anonymous, or a local program could plant a token for the day that the daemon goes public.
 _ADMINS = Rule(frozenset({Role.ADMIN}))
 
 # A request inside the Exchange stream follows the rule of the unary RPC that takes its message.

@@ -2,17 +2,21 @@
 
 import inspect
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 from google.protobuf.descriptor import MethodDescriptor
 
 from coordinator.core.access import RULES, Principal
 from coordinator.core.audit import Actor
 from coordinator.gate import Gate
+from coordinator.local_users import Connection
 from coordinator.rpc.status import Context, abort_with
-from txcoord.failures import Failure, Refused
-from txcoord.grpc_link import ADMITTED
+from txcoord.addresses import split_address
+from txcoord.failures import Failure, Refused, reasons
+from txcoord.grpc_link import ADMITTED, CLAIMED_NAME
 
 # Who made the call that the running task serves.
 admitted: ContextVar[Principal] = ContextVar("admitted")
@@ -21,25 +25,43 @@ admitted: ContextVar[Principal] = ContextVar("admitted")
 def actor(context: Context) -> Actor:
     """The caller, for the audit record."""
     who = admitted.get()
-    origin = context.peer().partition(":")[2].replace("%5B", "[").replace("%5D", "]")
-    return Actor(who.identity, who.token_id, origin, time.time_ns() // 1_000_000)
+    return Actor(who.identity, who.token_id, _origin(context), time.time_ns() // 1_000_000)
 
 
-def guarded(gate: Gate, method: MethodDescriptor, handler: Any) -> Any:
+def _origin(context: Context) -> str:
+    return context.peer().partition(":")[2].replace("%5B", "[").replace("%5D", "]")
+
+
+def _connection(context: Context, host: str, port: int) -> Connection:
+    """gRPC names only the caller's end. On loopback, the other is where it listens."""
+    caller = split_address(_origin(context))
+    if host == "localhost":
+        host = "::1" if ":" in caller[0] else "127.0.0.1"
+    return Connection(caller, (host, port))
+
+
+def guarded(
+    gate: Gate, listening: Callable[[], tuple[str, int]], method: MethodDescriptor, handler: Any
+) -> Any:
     action = f"{method.containing_service.name}.{method.name}"
     if action in RULES and RULES[action].is_public:
         return handler
 
+    def admit(context: Context) -> Principal:
+        who = gate.admit(_token(context), action, lambda: _connection(context, *listening()))
+        admitted.set(who)
+        return who
+
     async def unary(message: Any, context: Context) -> Any:
         try:
-            admitted.set(gate.admit(_token(context), action))
+            admit(context)
         except Refused as refusal:
             await refuse(context, refusal.failure, message)
         return await handler(message, context)
 
     async def stream(messages: Any, context: Context) -> None:
         try:
-            admitted.set(who := gate.admit(_token(context), action))
+            who = admit(context)
             gate.check_serving()
             async with gate.while_welcome(who):
                 # Tells a dialler that it is admitted, before it has sent anything.
@@ -50,6 +72,10 @@ def guarded(gate: Gate, method: MethodDescriptor, handler: Any) -> Any:
                 else:
                     await handler(messages, context)
         except Refused as refusal:
+            is_unknown = refusal.failure.reason == reasons.REASON_UNAUTHENTICATED
+            if is_unknown and action == "Participants.Attach":
+                name = dict(context.invocation_metadata() or ()).get(CLAIMED_NAME, "")
+                gate.note_turned_away(_origin(context), unquote(str(name)), _token(context))
             await refuse(context, refusal.failure, None)
 
     return stream if method.server_streaming else unary

@@ -19,6 +19,7 @@ from coordinator.rpc.clients import Handler, coordinator_handlers, participants_
 from coordinator.rpc.monitor import monitor_handlers
 from coordinator.rpc.operators import operator_handlers
 from coordinator.rpc.sagas import saga_handlers, saga_operator_handlers
+from txcoord.addresses import split_address
 from txcoord.grpc_link import TRANSPORT_OPTIONS
 from txcoord.v1 import (
     access_pb2,
@@ -47,6 +48,8 @@ _SHAPES: dict[tuple[bool, bool], Any] = {
 class RpcServer:
     def __init__(self, engine: Engine, gate: Gate) -> None:
         self._engine = engine
+        self._gate = gate
+        self._listening = ("", 0)
         self._server = grpc.aio.server(options=_OPTIONS)
         services = {
             coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"]: coordinator_handlers,
@@ -69,8 +72,20 @@ class RpcServer:
             [service] = module.DESCRIPTOR.services_by_name.values()
             handlers[service] = {m.name: getattr(servicer, m.name) for m in service.methods}
         self._server.add_generic_rpc_handlers(
-            [_service(service, own, gate) for service, own in handlers.items()]
+            [self._service(service, own) for service, own in handlers.items()]
         )
+
+    def _service(
+        self, service: ServiceDescriptor, handlers: dict[str, Handler]
+    ) -> grpc.GenericRpcHandler:
+        methods = {}
+        for method in service.methods:
+            methods[method.name] = _SHAPES[method.client_streaming, method.server_streaming](
+                guarded(self._gate, lambda: self._listening, method, handlers[method.name]),
+                request_deserializer=GetMessageClass(method.input_type).FromString,
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            )
+        return grpc.method_handlers_generic_handler(service.full_name, methods)
 
     async def start(self, address: str, certificates: Certificates | None) -> int:
         """Returns the port. Raises RuntimeError if the address cannot be bound."""
@@ -78,6 +93,7 @@ class RpcServer:
             port = self._server.add_insecure_port(address)
         else:
             port = self._server.add_secure_port(address, certificates.grpc_credentials())
+        self._listening = (split_address(address)[0], port)
         await self._report_health()
         await self._server.start()
         return port
@@ -99,16 +115,3 @@ class RpcServer:
 
 def _operator_handlers(engine: Engine) -> dict[str, Handler]:
     return operator_handlers(engine) | {"Backup": backup_handler(engine)}
-
-
-def _service(
-    service: ServiceDescriptor, handlers: dict[str, Handler], gate: Gate
-) -> grpc.GenericRpcHandler:
-    methods = {}
-    for method in service.methods:
-        methods[method.name] = _SHAPES[method.client_streaming, method.server_streaming](
-            guarded(gate, method, handlers[method.name]),
-            request_deserializer=GetMessageClass(method.input_type).FromString,
-            response_serializer=GetMessageClass(method.output_type).SerializeToString,
-        )
-    return grpc.method_handlers_generic_handler(service.full_name, methods)

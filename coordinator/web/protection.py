@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from coordinator.core.access import RULES, Principal
 from coordinator.gate import Gate
+from coordinator.local_users import Connection
 from txcoord.addresses import is_loopback
 from txcoord.failures import Refused, reasons
 
@@ -53,7 +54,7 @@ def protect(app: web.Application, gate: Gate, hosts: Collection[str] | None) -> 
         elif RULES[action].is_public:
             return await handler(request)
         try:
-            admitted.set(who := gate.admit(_token(request), action))
+            admitted.set(who := gate.admit(_token(request), action, lambda: _connection(request)))
             async with gate.while_welcome(who):
                 return await handler(request)
         except Refused as refusal:
@@ -78,6 +79,13 @@ def _check_host(request: web.Request, hosts: Collection[str]) -> None:
         raise web.HTTPMisdirectedRequest(
             text="This host name is not served. Use localhost, or add it with --http-host.\n"
         )
+
+
+def _connection(request: web.Request) -> Connection:
+    caller, daemon = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    if not (caller and daemon):
+        raise ConnectionError("it has hung up")
+    return Connection(caller[:2], daemon[:2])
 
 
 def _token(request: web.Request) -> str | None:
