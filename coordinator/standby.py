@@ -59,8 +59,8 @@ class Standby:
         if restored:
             # Kept for a later takeover, the declaration would fall on the wrong epoch.
             raise LogUnusable(
-                "Another daemon leads on this log, so --restored comes too late. Stop every "
-                "daemon, restore the log again, and start this one first."
+                "A daemon leads on this log, so the restore is declared too late. Stop every "
+                "daemon, restore the log again, and mark it before any starts."
             )
         return None
 

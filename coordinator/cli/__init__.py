@@ -8,6 +8,7 @@ from coordinator.cli.audit import audit
 from coordinator.cli.backup import backup, restore
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
+from coordinator.cli.mark_restored import mark_restored
 from coordinator.cli.monitor import list_, show, status
 from coordinator.cli.move_log import move_log
 from coordinator.cli.participants import participants
@@ -33,6 +34,7 @@ for _command in (
     abort,
     backup,
     restore,
+    mark_restored,
     move_log,
     participants,
     sagas,

@@ -127,6 +127,8 @@ def misspelt_variables(command: click.Command, others: Iterable[str]) -> Iterato
 def describe(context: click.Context, values: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     """Each option's key, its value without any password, and where that came from."""
     for key, option in _options(context.command).items():
+        if option.hidden:
+            continue
         name = str(option.name)
         value = values[name]
         if isinstance(value, tuple):

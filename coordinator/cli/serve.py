@@ -23,7 +23,7 @@ from coordinator.cli.values import Address, Duration, PostgresUrl
 from coordinator.core.settings import Settings
 from coordinator.daemon import CannotStart, Daemon
 from coordinator.engine import Engine
-from coordinator.log import DecisionLog, LogUnusable
+from coordinator.log import DecisionLog, LogUnusable, whereabouts
 from coordinator.log.sqlite import SqliteLog
 from coordinator.security import Auth, Security
 from txcoord import credentials, systemd
@@ -50,6 +50,15 @@ def _option(flag: str, help: str, *names: str, **keywords: Any) -> Callable[[F],
 def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> Callable[[F], F]:
     name = flag.removeprefix("--").replace("-", "_") + "_s"
     return _option(flag, help, name, default=default, type=kind)
+
+
+def _refuse_restored(_: click.Context, __: click.Parameter, is_set: bool) -> None:
+    if is_set:
+        raise click.UsageError(
+            "A restore is not declared by --restored, TXCOORD_RESTORED or the file's `restored`, "
+            "which could be left on. Take it out. If the log has just been put back from a copy, "
+            "run `txcoord mark-restored DATA_DIR|URL` once, before you start the daemon."
+        )
 
 
 @click.command()
@@ -81,7 +90,7 @@ def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> 
     multiple=True,
     metavar="NAME",
 )
-@_option("--restored", "Declare that the log was put back from a copy.", is_flag=True)
+@_option("--restored", "", is_flag=True, hidden=True, callback=_refuse_restored)
 @_option("--dev", "Accept wiped participants, and allow for breakpoints.", is_flag=True)
 @_duration("--transaction-timeout", "10s", "From begin until commit is requested.")
 @_duration("--prepare-timeout", "20s", "The longest wait for votes.")
@@ -114,7 +123,7 @@ def serve(
     data_dir: Path,
     log: str | None,
     check: bool,
-    restored: bool,
+    restored: None,
     grace_period_s: float,
     log_format: str,
     otlp_endpoint: str | None,
@@ -138,18 +147,21 @@ def serve(
         raise click.UsageError("--lease is under 500ms, which a busy leader could not keep.")
     if log and context.get_parameter_source("grace_period_s") is ParameterSource.DEFAULT:
         grace_period_s = context.params["grace_period_s"] = _HANDOVER_GRACE_S
+    try:
+        decision_log, on_open = _postgres_log(log, data_dir) if log else _sqlite_log(data_dir)
+    except LogUnusable as error:
+        raise click.ClickException(str(error)) from None
     if check:
         print_table(
             ["OPTION", "VALUE", "FROM"], config.describe(context, context.params | settings)
         )
         return
-    decision_log = _postgres_log(log) if log else SqliteLog(data_dir)
 
     async def run() -> None:
-        engine = Engine(decision_log, Settings(**settings), restored=restored)
+        engine = Engine(decision_log, Settings(**settings))
         daemon = Daemon(engine, listen, http_listen, grace_period_s, security)
         async with traced(engine, otlp_endpoint):
-            await _run_until_signalled(daemon, str(decision_log))
+            await _run_until_signalled(daemon, str(decision_log), on_open)
 
     try:
         uvloop.run(run())
@@ -157,11 +169,26 @@ def serve(
         raise click.ClickException(str(error)) from None
 
 
-def _postgres_log(url: str) -> DecisionLog:
+def _sqlite_log(data_dir: Path) -> tuple[DecisionLog, Callable[[], None]]:
+    whereabouts.check_is_here(data_dir)
+    return SqliteLog(data_dir), lambda: None
+
+
+def _postgres_log(url: str, data_dir: Path) -> tuple[DecisionLog, Callable[[], None]]:
+    """The log, and what to do once it is open."""
     # asyncpg is an extra, which `PostgresUrl` has checked for.
     from coordinator.log.postgres import PostgresLog
 
-    return PostgresLog(url)
+    log = PostgresLog(url, whereabouts.check_is_elsewhere(data_dir))
+
+    def note_whereabouts() -> None:
+        # Not fatal, since a daemon on a shared log needs no folder that it can write to.
+        try:
+            whereabouts.note_elsewhere(data_dir, log.log_id, str(log))
+        except OSError as error:
+            structlog.get_logger().warning("the data folder cannot name its log", cause=str(error))
+
+    return log, note_whereabouts
 
 
 def serve_options(arguments: list[str]) -> dict[str, Any]:
@@ -192,11 +219,12 @@ def _security(
     return Security(Auth(auth), certificates, allow_plaintext, hosts, data_dir)
 
 
-async def _run_until_signalled(daemon: Daemon, log: str) -> None:
+async def _run_until_signalled(daemon: Daemon, log: str, on_open: Callable[[], None]) -> None:
     logger, stop = structlog.get_logger(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with systemd.watchdog(), daemon:
+        on_open()
         # Start-up objects live for good, so the collector need not keep visiting them.
         gc.freeze()
         # Nor each open transaction, three times over, when thousands are.
@@ -207,6 +235,8 @@ async def _run_until_signalled(daemon: Daemon, log: str) -> None:
             logger.warning(
                 "every caller needs a token, and there is none; run: txcoord token bootstrap"
             )
+        if daemon.gate.admits_every_user:
+            logger.warning("every local user may run transactions, until tokens are required")
         systemd.notify(f"READY=1\nSTATUS=Serving on {daemon.address}")
         await stop.wait()
         systemd.notify("STOPPING=1")

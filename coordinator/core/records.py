@@ -76,7 +76,7 @@ class Recovered:
 
     log_id: str
     elapsed_ms: int
-    # Oldest first. The last one is the new epoch.
+    # Those not yet pruned, oldest first. The last one is the new epoch.
     epochs: list[EpochRecord]
     unconfirmed: list[Decision]
     registrations: list[Registration]
@@ -85,6 +85,8 @@ class Recovered:
     entries: list[Entry] = field(default_factory=list)
     # Whether another daemon could open a newer epoch while this one runs.
     is_shared: bool = False
+    # How many of `epochs` the next start should have to read. At least 1.
+    kept_epochs: int = 100
 
 
 @dataclass
@@ -100,6 +102,9 @@ class LogWrite:
     heuristics: list[Heuristic] = field(default_factory=list)
     cleared_heuristics: list[str] = field(default_factory=list)
     incomplete_epochs: list[str] = field(default_factory=list)
+    # The oldest few. They leave the list of epochs, and from then on share the watermark of the
+    # oldest that is left. Their decisions stay.
+    pruned_epochs: list[str] = field(default_factory=list)
     # By key. Each replaces the entry with that key, if there is one.
     entries: dict[str, Entry] = field(default_factory=dict)
 

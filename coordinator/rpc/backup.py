@@ -27,7 +27,7 @@ def backup_handler(engine: Engine) -> Handler:
         if not isinstance(log, SqliteLog):
             raise limits.invalid(
                 "This log is in a database. Back it up with that database's tools, such as "
-                "pg_dump, and after a restore start once with `txcoord serve --restored`."
+                "pg_dump, and after a restore run `txcoord mark-restored URL` before any daemon."
             )
         if running.locked():
             message = "Another backup is under way. Try again when it has ended."

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import asyncpg
 from asyncpg.connect_utils import SessionAttribute
 
-from txcoord.database_url import describe_error, without_password
+from txcoord.database_url import connect_asyncpg, describe_error, without_password
 from txcoord.racing import first_success
 
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
@@ -29,12 +29,23 @@ _SETTINGS = {
     "lock_timeout": "0",
     # A plan made while a table was small would go on scanning it once it is large.
     "enable_seqscan": "off",
+    "enable_indexscan": "on",
+    "enable_tidscan": "on",
     "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    "idle_in_transaction_session_timeout": "0",
     # So that the session of a lost machine ends, with whatever it holds.
     "tcp_keepalives_idle": "3",
     "tcp_keepalives_interval": "1",
     "tcp_keepalives_count": "3",
 }
+# Older servers lack these, and would turn away a connection that asked for them as it starts.
+_NEWER_SETTINGS = {"idle_session_timeout": "0", "transaction_timeout": "0"}
+# It repeats the others too, since a proxy may drop what a connection asks for as it starts.
+_APPLY = """
+select set_config(name, value, false) from unnest($1::text[], $2::text[]) wanted (name, value)
+where current_setting(name, true) is not null
+"""
 _READ_ONLY = (
     asyncpg.ReadOnlySQLTransactionError,
     asyncpg.exceptions.TargetServerAttributeNotMatched,
@@ -96,6 +107,10 @@ class Line:
                 if self._connection is None or self._connection.is_closed():
                     self._connection = await self._connect()
                     self._connection.add_log_listener(self._on_warning)
+                    wanted = _NEWER_SETTINGS | self._settings
+                    await self._connection.execute(
+                        _APPLY, list(wanted), list(wanted.values()), timeout=_CONNECT_TIMEOUT_S
+                    )
                 self._is_unreplicated = False
                 yield self._connection
                 if self._is_unreplicated:
@@ -127,7 +142,7 @@ class Line:
     async def _dial(self, url: str) -> Connection:
         # asyncpg would let a port over 65535 wrap around to another.
         urlsplit(url).port  # noqa: B018
-        return await asyncpg.connect(
+        return await connect_asyncpg(
             url,
             timeout=_CONNECT_TIMEOUT_S,
             server_settings=self._settings,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from coordinator.core.records import Entry, Listing, LogWrite, Registration
+from coordinator.core.records import Entry, EpochRecord, Listing, LogWrite, Registration
 from coordinator.log.shared import Deposed
 from tests.contracts.log import FIRST, LOG_ID, SECOND, THIRD, LogContract, decision
 from tests.support.waiting import until
@@ -65,6 +65,7 @@ class SharedLogContract(LogContract):
         await log.put(entry, decisions=[old])
         await take_over(rival, await rival.watch("token"), SECOND)
         late = LogWrite(2, 9, [decision(2)], [], [Registration("a", "s")], [], [], [FIRST])
+        late.pruned_epochs.append(FIRST)
         late.entries["b"] = Entry("b", "kind")
         for attempt in (
             log.log.write(late),
@@ -77,7 +78,7 @@ class SharedLogContract(LogContract):
         assert await log.log.prune(5, 10) == 0
         recovered = await log.open(THIRD)
         assert recovered.unconfirmed == recovered.registrations == recovered.entries == []
-        assert (recovered.elapsed_ms, recovered.epochs[0].whole) == (0, True)
+        assert (recovered.elapsed_ms, recovered.epochs[0]) == (0, EpochRecord(FIRST, 1))
         assert (await log.present(old), await log.log.find_entries(["a"])) == ([old], [entry])
 
     async def test_a_watcher_follows_the_entries_of_one_kind(self, log, rival):

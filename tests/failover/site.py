@@ -23,9 +23,9 @@ class Site(World):
         self.url = url
         self.daemons = []
 
-    async def add_daemon(self, url=None, *, restored=False, lease_s=LONG_LEASE_S):
+    async def add_daemon(self, url=None, *, lease_s=LONG_LEASE_S):
         """Later clients and participants are given its address too."""
-        engine = Engine(PostgresLog(url or self.url), Settings(lease_s=lease_s), restored=restored)
+        engine = Engine(PostgresLog(url or self.url), Settings(lease_s=lease_s))
         daemon = Daemon(engine, "127.0.0.1:0", "127.0.0.1:0", grace_s=0, security=self.security)
         self.daemons.append(await daemon.__aenter__())
         self.address = ",".join(daemon.address for daemon in self.daemons)

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from coordinator.cli import txcoord
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import PostgresLog
+from coordinator.log.postgres.schema import DDL
 
 ANY_PORTS = ("--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
 
@@ -60,6 +61,35 @@ def test_a_missing_schema_and_a_role_without_rights(refusal, postgres_server):
     assert "must be able to create tables" in refusal(guest)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("revoke execute on function pg_current_wal_lsn from public", "pg_current_wal_lsn"),
+        (
+            "create function pg_current_wal_lsn() returns pg_lsn language plpgsql "
+            "as $$ begin raise 'Not on this service'; end $$",
+            "Not on this service",
+        ),
+        ("revoke delete on txcoord_log_expiries from {role}", "txcoord_log_expiries"),
+    ],
+    ids=["revoked function", "failing function", "revoked delete"],
+)
+def test_doctor_refuses_in_the_words_of_serve(refusal, postgres, change, cause):
+    role = f"role_{postgres.name}"
+    postgres.query(
+        DDL,
+        f"create role {role} login password 'hunter2'",
+        f"grant all on all tables in schema public to {role}",
+    )
+    url = f"postgresql://{role}:hunter2@{postgres.url.partition('@')[2]}"
+    url += "?search_path=public,pg_catalog"
+    assert "ok    start" in CliRunner().invoke(txcoord, ["doctor", "--log", url]).output
+    postgres.query(change.format(role=role))
+    line = refusal(url).removeprefix("Error: ")
+    assert cause in line
+    assert f"FAIL  start: {line}" in CliRunner().invoke(txcoord, ["doctor", "--log", url]).output
+
+
 async def test_a_neighbours_log_further_down_the_search_path_is_not_joined(
     postgres_schema, postgres_server
 ):
@@ -92,8 +122,15 @@ def test_a_lease_that_no_leader_could_keep(refusal, postgres_schema):
     assert "--lease is under 500ms" in refusal(postgres_schema, "--lease", "10ms")
 
 
-def test_check_reads_a_url_as_typed_and_hides_its_password():
-    words = ["serve", "--check", "--log", " Postgres://ida:hunter2@db/log\n"]
+def test_check_reads_a_url_as_typed_and_hides_its_password(tmp_path):
+    words = [
+        "serve",
+        "--check",
+        "--data-dir",
+        str(tmp_path),
+        "--log",
+        " Postgres://ida:hunter2@db/log\n",
+    ]
     output = CliRunner().invoke(txcoord, words).output
     assert "postgresql://ida:***@db/log" in output
     assert "0.25s" in output

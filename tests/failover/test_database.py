@@ -1,6 +1,7 @@
 """PostgreSQL itself restarts, fails over, stalls or is copied."""
 
 import asyncio
+import contextlib
 import socket
 import subprocess
 
@@ -9,7 +10,7 @@ import pytest
 from coordinator.core.records import LogWrite
 from coordinator.engine import Role
 from coordinator.log.postgres import PostgresLog
-from participant_sdk import Call, Outcome, SagaStatus
+from participant_sdk import Call, Outcome, SagaStatus, StateStore
 from tests.contracts.log import FIRST, LOG_ID, SECOND, decision
 from tests.failover.site import Site, command, get
 from tests.sagas.desk import HANG, Desk, reaches
@@ -103,6 +104,79 @@ async def test_a_commit_that_stops_waiting_for_its_standby_counts_only_once_it_h
         assert not opening.done()
         pair.replica.start()
         assert (await opening).unconfirmed == [decision(1)]
+
+
+@pytest.mark.parametrize("names", ["ANY 1 (*)", "ANY 1 (standby, archive)"])
+async def test_a_commit_that_only_an_archiver_had_is_not_called_aborted(site_at, tmp_path, names):
+    with replicated(synchronous=True) as pair:
+        primary = pair.primary
+        program = require_program("pg_receivewal", "postgresql")
+        source = f"{primary.url('postgres')}?application_name=archive"
+        (wal := tmp_path / "wal").mkdir()
+        words = [program, "--synchronous", "--no-loop", "-D", wal, "-d", source]
+        primary.restart(synchronous_standby_names=names)
+        with subprocess.Popen(words, stderr=subprocess.DEVNULL) as archiver:
+            try:
+                pair.wait_for("application_name = 'archive' and sync_state = 'quorum'")
+                site = site_at(pair.url)
+                daemon, client = await site.add_daemon(), await site.client()
+                await site.start(site.counter("a"))
+                [(position,)] = primary.query("select pg_current_wal_flush_lsn()::text")
+                await asyncio.to_thread(pair.wait_for, f"replay_lsn >= '{position}'")
+                await asyncio.to_thread(pair.replica.stop)
+                assert "WARN  replication: Not synchronous" in await doctor(pair.url)
+                async with client.transaction(timeout=60) as lost:
+                    await client.call("a", "add", amount=1)
+                await asyncio.to_thread(pair.fail_over)
+            finally:
+                archiver.kill()
+        await until(lambda: daemon.engine.stats.log_promotions)
+        assert await client.outcome(transaction_id=lost.id) is Outcome.UNKNOWN
+
+
+async def test_a_log_and_a_state_store_work_under_hostile_defaults(postgres, site_at):
+    defaults = {
+        "default_transaction_isolation": "serializable",
+        "default_transaction_deferrable": "on",
+        "synchronous_commit": "off",
+        "idle_session_timeout": "1min",
+        "idle_in_transaction_session_timeout": "1ms",
+        "lock_timeout": "1ms",
+        "standard_conforming_strings": "off",
+        "backslash_quote": "off",
+        "quote_all_identifiers": "on",
+        "array_nulls": "off",
+        "transform_null_equals": "on",
+        "bytea_output": "escape",
+        "client_encoding": "LATIN1",
+        "enable_indexscan": "off",
+        "session_replication_role": "replica",
+        "plpgsql.extra_errors": "all",
+    }
+    postgres.query(
+        *(f"alter database {postgres.name} set {n} = '{v}'" for n, v in defaults.items())
+    )
+    assert "ok    start" in await doctor(postgres.url)
+    site = site_at(postgres.url)
+    first, _ = await site.add_daemon(), await site.add_daemon()
+    await site.start(site.counter("a", StateStore(postgres.url)))
+    client = await site.client()
+    assert await client.transact(ADD, operation_id="é") == [1]
+    await site.remove(first)
+    assert await client.transact(ADD, operation_id="é") == [1]
+    with contextlib.closing(connections.Line(postgres.url, {})) as line:
+        assert await line.fetch("show idle_session_timeout") == [("0",)]
+
+
+async def test_doctor_leaves_no_table_behind_and_does_not_wait_for_a_leader(postgres, log_at):
+    assert "would start a new, empty log" in await doctor(postgres.url)
+    assert postgres.query("select to_regclass('txcoord_log_head')") == [(None,)]
+    log = log_at(postgres.url)
+    await log.open(FIRST, LOG_ID)
+    with postgres.server.connect(postgres.name) as writer, writer.transaction():
+        writer.execute("select from txcoord_log_head for update")
+        assert "would stand by" in await doctor(postgres.url)
+    await log.write(LogWrite(1))
 
 
 async def test_doctor_warns_of_a_log_with_no_replica_or_no_syncs(postgres_schema):

@@ -12,7 +12,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
 from coordinator import bootstrap
-from coordinator.daemon import CannotStart
 from coordinator.engine import Role
 from coordinator.log.shared import Lease
 from coordinator.security import Security
@@ -176,6 +175,6 @@ async def test_a_standby_stops_at_once_while_its_database_is_silent(site, monkey
 
 async def test_a_restore_cannot_be_declared_beside_a_leader(site):
     leader = await site.add_daemon()
-    with pytest.raises(CannotStart, match="--restored comes too late"):
-        await site.add_daemon(restored=True)
+    result = await command("mark-restored", site.url)
+    assert (result.exit_code, "declared too late" in result.output) == (1, True)
     assert leader.engine.is_ready

@@ -61,7 +61,7 @@ async def test_backup_under_load_then_restore_gives_no_wrong_decision(world, cli
     assert result.exit_code == 0, result.output
     [lost] = await die_prepared(world, client)
 
-    # Served as it is: the copy must be safe with no help from `restore` or --restored.
+    # Served as it is: the copy must be safe with no help from `restore` or `mark-restored`.
     await world.start_daemon(SqliteLog(world.folder / "backup"))
     await world.start(world.counter("b"), attached=False)
     await until(lambda: world.daemon.engine.gauges().quarantined == 3)
@@ -176,9 +176,10 @@ async def test_a_state_store_is_copied_whole_while_it_is_written(world, client):
     with pytest.raises(OSError, match="while its participant runs"):
         await a.resource.backup(world.folder / "late")
 
-    await world.start(world.counter("a", StateStore(world.folder / "copy")), attached=False)
+    copy = await world.start(world.counter("a", StateStore(world.folder / "copy")), attached=False)
     await until(lambda: world.daemon.engine.gauges().quarantined)
     assert "older copy" in (await cli(world, "participants", "accept", "a", "-y")).stderr
+    await until(lambda: copy.is_attached)
     ones, twos = [[await client.call("a", "get", key=k + s) for k in "wxyz"] for s in "12"]
     assert ones == twos
     assert 40 < sum(ones) < len(done)
@@ -187,4 +188,4 @@ async def test_a_state_store_is_copied_whole_while_it_is_written(world, client):
 async def test_a_log_in_a_database_is_left_to_that_databases_tools(postgres, world):
     await world.start_daemon(PostgresLog(postgres.url))
     result = await cli(world, "backup", world.folder / "backup")
-    assert (result.exit_code, "serve --restored" in result.stderr) == (1, True)
+    assert (result.exit_code, "mark-restored" in result.stderr) == (1, True)

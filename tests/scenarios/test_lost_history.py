@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from tests.failover.site import command
 from tests.faults.cluster import COORDINATOR, Cluster
 from tests.support.waiting import until
 from tests.workloads import Mix, Workload
@@ -100,7 +101,9 @@ async def test_a_log_without_the_history_leaves_the_branch_in_doubt(scene, log):
         scene.copy(COORDINATOR)
     sending = await scene.transfer_until_killed(COORDINATOR, "after write decision")
     scene.swap_folder(COORDINATOR)
-    cluster.start(COORDINATOR, *["--restored"] * (log == "restored"))
+    if log == "restored":
+        assert (await command("mark-restored", str(cluster.folder / COORDINATOR))).exit_code == 0
+    cluster.start(COORDINATOR)
     answer = await sending
     assert answer.told is Told.UNKNOWN
 

@@ -27,6 +27,18 @@ class LogData:
     registrations: dict = field(default_factory=dict)
     heuristics: dict = field(default_factory=dict)
     entries: dict = field(default_factory=dict)
+    # They stay in `epochs` for the checks, and the coordinator is not shown them.
+    pruned_epochs: set = field(default_factory=set)
+    kept_epochs: int = Recovered.kept_epochs
+
+    def listed(self, epoch_id):
+        """The epoch whose watermark holds for this one."""
+        listed = [e for e in self.epochs if e not in self.pruned_epochs]
+        return epoch_id if epoch_id in listed else listed[0]
+
+    def raise_watermark(self, epoch_id, watermark_ms):
+        epoch_id = self.listed(epoch_id)
+        self.watermarks_ms[epoch_id] = max(self.watermarks_ms.get(epoch_id, 0), watermark_ms)
 
 
 class SimulatedLog:
@@ -52,11 +64,12 @@ class SimulatedLog:
             recovered = Recovered(
                 data.log_id,
                 data.elapsed_ms,
-                _copies(data.epochs.values()),
+                _copies(e for e in data.epochs.values() if e.epoch_id not in data.pruned_epochs),
                 _copies(d for d in data.decisions.values() if d.expires_ms is None),
                 _copies(data.registrations.values()),
                 list(data.heuristics),
                 [e for _, e in sorted(data.entries.items()) if e.expires_ms is None],
+                kept_epochs=data.kept_epochs,
             )
             # A log promises no order.
             self._world.random.shuffle(recovered.unconfirmed)
@@ -87,6 +100,9 @@ class SimulatedLog:
                     del data.heuristics[heuristic]
             for incomplete in write.incomplete_epochs:
                 data.epochs[incomplete].whole = False
+            data.pruned_epochs.update(write.pruned_epochs)
+            for pruned in write.pruned_epochs:
+                data.raise_watermark(pruned, data.watermarks_ms.pop(pruned, 0))
             data.entries.update(write.entries)
             self._world.note(self._disk, "holds {}", _Brief(write))
             self._world.emit("log written", self._disk, write)
@@ -116,9 +132,8 @@ class SimulatedLog:
                 {t: copy.copy(found[t]) for t in transaction_ids if t in found},
                 {d.operation_id: copy.copy(d) for d in wanted if d.operation_id in operation_ids},
                 {
-                    epoch_id: data.watermarks_ms.get(epoch_id, 0)
+                    epoch_id: data.watermarks_ms.get(data.listed(epoch_id), 0)
                     for epoch_id in map(ids.epoch_of, transaction_ids)
-                    if epoch_id in data.epochs
                 },
             )
 
@@ -156,10 +171,7 @@ class SimulatedLog:
             for decision in decisions:
                 transaction_id = decision.transaction_id
                 del data.decisions[transaction_id]
-                epoch_id = ids.epoch_of(transaction_id)
-                data.watermarks_ms[epoch_id] = max(
-                    data.watermarks_ms.get(epoch_id, 0), ids.stamp_of(transaction_id) + 1
-                )
+                data.raise_watermark(ids.epoch_of(transaction_id), ids.stamp_of(transaction_id) + 1)
                 self._world.note(self._disk, "prunes {}", transaction_id)
                 self._world.emit("log pruned", self._disk, decision)
 

@@ -35,11 +35,11 @@ class Pair:
 
 @contextlib.contextmanager
 def replicated(synchronous):
-    names = "*" if synchronous else ""
+    names = "standby" if synchronous else ""
     # The standby's own copy of the setting would make it wait for a standby once it is promoted.
     with (
         installed(PostgresServer)(synchronous_standby_names=names) as primary,
-        installed(PostgresReplica)(primary) as replica,
+        installed(PostgresReplica)(primary, cluster_name="standby") as replica,
     ):
         pair = Pair(primary, replica)
         pair.wait_for(f"state = 'streaming' and sync_state = '{'sync' if names else 'async'}'")

@@ -2,44 +2,58 @@
 
 import contextlib
 
+import asyncpg
+
 from coordinator.cli.databases.findings import Finding, judge
-from txcoord.database_url import without_password
+from coordinator.log import LogUnusable
+from coordinator.log.postgres import PostgresLog
+from txcoord.database_url import describe_error, without_password
 from txcoord.postgres import Line, TurnedAway, Unreachable
+from txcoord.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
 
 # A role without pg_monitor sees each standby, but not its state.
-_SURVEY = """
-select current_setting('fsync'), current_setting('synchronous_standby_names'),
-    array(select sync_state from pg_stat_replication)
+_SURVEY = f"""
+select current_setting('fsync'), current_setting('synchronous_standby_names'), {IS_SYNCHRONOUS},
+    array(select sync_state from pg_stat_get_wal_senders())
 """
 _RISK = "after a promotion, recent transactions stay in doubt until an operator decides them"
-_MAKE_SYNCHRONOUS = (
-    "ALTER SYSTEM SET synchronous_standby_names = 'ANY 1 (*)'; SELECT pg_reload_conf();"
-)
 
 
 async def examine_log(url: str) -> list[Finding]:
-    """Connects as a daemon does, so `synchronous_commit` is on whatever the server says."""
-    with contextlib.closing(Line(url, {"application_name": "txcoord doctor"})) as line:
-        try:
-            [(fsync, names, states)] = await line.fetch(_SURVEY)
-        except (Unreachable, TurnedAway) as error:
-            return [Finding("connection", "fail", str(error))]
+    """Connects and starts as a daemon does, but takes no lead and leaves nothing behind."""
+    connected = Finding("connection", "ok", without_password(url))
+    try:
+        lease = await PostgresLog(url).rehearse()
+        with contextlib.closing(Line(url, {"application_name": "txcoord doctor"})) as line:
+            [(fsync, *replication)] = await line.fetch(_SURVEY)
+    except (Unreachable, TurnedAway) as error:
+        return [Finding("connection", "fail", str(error))]
+    except (LogUnusable, asyncpg.PostgresError) as error:
+        return [connected, Finding("start", "fail", describe_error(error, url))]
+    role = "stand by" if lease.is_held else "lead" if lease.epoch_id else "start a new, empty log"
     fix = "ALTER SYSTEM SET fsync = on; SELECT pg_reload_conf();"
     return [
-        Finding("connection", "ok", without_password(url)),
+        connected,
+        Finding("start", "ok", f"A daemon would {role}."),
         judge("durability", fsync == "on", f"fsync = {fsync}", fix),
-        _replication(names, states),
+        _replication(*replication),
     ]
 
 
-def _replication(names: str, states: list[str | None]) -> Finding:
+def _replication(names: str, is_synchronous: bool, states: list[str | None]) -> Finding:
     if not (names or states):
         detail = "None that PostgreSQL knows of: commits stop while this server is down."
         return Finding("replication", "warn", detail, "Add a synchronous standby.")
     if not names:
-        return Finding("replication", "warn", f"Asynchronous: {_RISK}.", _MAKE_SYNCHRONOUS)
+        return Finding("replication", "warn", f"Asynchronous: {_RISK}.", NAME_THE_STANDBYS)
     if not {"sync", "quorum", None}.intersection(states):
         detail = f"Commits wait for the standby {names}, which is not connected."
         fix = "Start it, or correct synchronous_standby_names."
         return Finding("replication", "fail", detail, fix)
+    if not is_synchronous:
+        detail = (
+            f"Not synchronous, since a client that is no standby, such as pg_receivewal, can "
+            f"satisfy {names}: {_RISK}."
+        )
+        return Finding("replication", "warn", detail, NAME_THE_STANDBYS)
     return Finding("replication", "ok", f"Synchronous, with the standby {names}.")

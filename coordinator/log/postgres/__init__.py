@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import asyncpg
 import msgspec
 
 from coordinator.core.records import (
@@ -20,6 +21,7 @@ from coordinator.core.records import (
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import schema, statements
 from coordinator.log.shared import Deposed, Lease
+from coordinator.log.whereabouts import Elsewhere
 from txcoord import ids
 from txcoord.database_url import without_password
 from txcoord.postgres import Line
@@ -36,14 +38,18 @@ _SETTINGS = {
     "enable_bitmapscan": "off",
 }
 
+# No epoch has this id, so a statement that is fenced by it changes and locks no row.
+_NO_EPOCH = "none"
+
 _encode = msgspec.json.encode
 
 
 class PostgresLog:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, expected: Elsewhere | None = None) -> None:
+        self._expected = expected
         self._title = without_password(url)
         self._line = Line(url, _SETTINGS)
-        self._log_id = ""
+        self.log_id = ""
         self._epoch_id = ""
         self._digest: str | None = None
         self._watched: list[Entry] = []
@@ -56,20 +62,24 @@ class PostgresLog:
 
     async def watch(self, kind: str) -> Lease:
         if not self._line.is_connected:
-            self._epoch_id, self._digest, self._watched = "", None, []
-            await schema.prepare(self._line, self._title)
+            await self._prepare()
         [head] = await self._line.fetch(statements.WATCH, kind)
         if head["move_id"]:
             raise LogUnusable(
                 f"A move into the decision log {self} is unfinished. Run `txcoord move-log` again."
             )
-        if self._log_id not in ("", head["log_id"]):
+        if not self.log_id and (expected := self._expected) and expected.log_id != head["log_id"]:
+            raise LogUnusable(
+                f"{self} does not hold log {expected.log_id}, which this daemon kept in "
+                f"{expected.title}. Correct --log. To give that log up, delete {expected.witness}."
+            )
+        if self.log_id not in ("", head["log_id"]):
             self._line.close()
             raise ConnectionError(
-                f"{self} no longer holds log {self._log_id}. Check that the URL's hosts are one "
+                f"{self} no longer holds log {self.log_id}. Check that the URL's hosts are one "
                 "cluster, or restart the daemon to use what is there now."
             )
-        self._log_id = head["log_id"]
+        self.log_id = head["log_id"]
         if head["digest"] != self._digest:
             self._watched = _entries(await self._line.fetch(statements.ENTRIES_OF_KIND, kind))
             self._digest = head["digest"]
@@ -85,6 +95,31 @@ class PostgresLog:
             self._watched,
         )
 
+    async def rehearse(self) -> Lease:
+        """A daemon's start, short of taking the lead. It is undone, and the log closed."""
+        try:
+            await self._line.fetch("begin")
+            await self._prepare()
+            return await self.watch("")
+        finally:
+            await self.close()
+
+    async def _prepare(self) -> None:
+        """Tries each statement, so that a daemon that could not lead learns it as it starts."""
+        self._epoch_id, self._digest, self._watched = "", None, []
+        await schema.prepare(self._line, self._title)
+        trials: tuple[tuple[Any, ...], ...] = (
+            (statements.TAKE_OVER, 0, "", "", b"", 0, False),
+            (statements.RECOVER,),
+            (statements.WRITE, *_as_values(LogWrite())),
+            (statements.PRUNE, 0, 0),
+        )
+        try:
+            for statement, *values in trials:
+                await self._line.fetch(statement, _NO_EPOCH, *values)
+        except asyncpg.InsufficientPrivilegeError as error:
+            raise schema.lacks_rights(self._title, error) from None
+
     async def take_over(
         self,
         seen: Lease,
@@ -95,7 +130,7 @@ class PostgresLog:
         duration_s: float,
         restored: bool = False,
     ) -> Recovered:
-        self._log_id, elapsed_ms, self.is_synchronous = await self._fetch_fenced(
+        self.log_id, elapsed_ms, self.is_synchronous = await self._fetch_fenced(
             statements.TAKE_OVER,
             seen.epoch_id,
             seen.position,
@@ -110,7 +145,7 @@ class PostgresLog:
             statements.RECOVER
         )
         return Recovered(
-            self._log_id,
+            self.log_id,
             elapsed_ms,
             [EpochRecord(*epoch) for epoch in epochs],
             _decode(unconfirmed, Decision),
@@ -136,36 +171,7 @@ class PostgresLog:
     # The epoch's work
 
     async def write(self, write: LogWrite) -> None:
-        # The parts of one statement do not see each other, so their order is applied here.
-        decisions, entries = write.decisions, write.entries.values()
-        expiries = {d.transaction_id: d.expires_ms for d in decisions if d.expires_ms is not None}
-        expiries.update(write.confirmed)
-        registrations = {r.name.encode(): _encode(r) for r in write.registrations}
-        heuristics = [
-            h for h in write.heuristics if h.transaction_id not in write.cleared_heuristics
-        ]
-        [self.is_synchronous] = await self._as_leader(
-            statements.WRITE,
-            write.position,
-            write.elapsed_ms,
-            [decision.transaction_id for decision in decisions],
-            [to_bytes(decision.operation_id) for decision in decisions],
-            [_encode(decision) for decision in decisions],
-            [d.transaction_id for d in decisions if d.transaction_id not in expiries],
-            list(expiries.values()),
-            list(expiries),
-            list(registrations),
-            list(registrations.values()),
-            [heuristic.transaction_id for heuristic in heuristics],
-            [_encode(heuristic) for heuristic in heuristics],
-            write.cleared_heuristics,
-            write.incomplete_epochs,
-            [entry.key.encode() for entry in entries],
-            [entry.kind for entry in entries],
-            [entry.body.encode() for entry in entries],
-            [entry.expires_ms for entry in entries],
-            [to_bytes(entry.alias) for entry in entries],
-        )
+        [self.is_synchronous] = await self._as_leader(statements.WRITE, *_as_values(write))
 
     async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
         by_transaction, by_operation, watermarks = await self._as_leader(
@@ -207,6 +213,37 @@ class PostgresLog:
         if not rows:
             raise Deposed
         return rows[0]
+
+
+def _as_values(write: LogWrite) -> tuple[object, ...]:
+    # The parts of one statement do not see each other, so their order is applied here.
+    decisions, entries = write.decisions, write.entries.values()
+    expiries = {d.transaction_id: d.expires_ms for d in decisions if d.expires_ms is not None}
+    expiries.update(write.confirmed)
+    registrations = {r.name.encode(): _encode(r) for r in write.registrations}
+    heuristics = [h for h in write.heuristics if h.transaction_id not in write.cleared_heuristics]
+    return (
+        write.position,
+        write.elapsed_ms,
+        [decision.transaction_id for decision in decisions],
+        [to_bytes(decision.operation_id) for decision in decisions],
+        [_encode(decision) for decision in decisions],
+        [d.transaction_id for d in decisions if d.transaction_id not in expiries],
+        list(expiries.values()),
+        list(expiries),
+        list(registrations),
+        list(registrations.values()),
+        [heuristic.transaction_id for heuristic in heuristics],
+        [_encode(heuristic) for heuristic in heuristics],
+        write.cleared_heuristics,
+        write.incomplete_epochs,
+        [entry.key.encode() for entry in entries],
+        [entry.kind for entry in entries],
+        [entry.body.encode() for entry in entries],
+        [entry.expires_ms for entry in entries],
+        [to_bytes(entry.alias) for entry in entries],
+        write.pruned_epochs,
+    )
 
 
 def to_bytes(text: str | None) -> bytes | None:

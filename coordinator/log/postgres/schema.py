@@ -3,6 +3,7 @@
 import asyncpg
 
 from coordinator.log import LogUnusable
+from coordinator.log.postgres import statements
 from txcoord.postgres import Line, create_once
 
 VERSION = 1
@@ -70,8 +71,24 @@ select quote_ident(current_schema()), (
 """
 
 
+def lacks_rights(title: str, error: asyncpg.InsufficientPrivilegeError) -> LogUnusable:
+    return LogUnusable(
+        f"Cannot use the decision log {title}: {error.args[0]}. The role must be able to "
+        "create tables in its schema, or own the txcoord_log_ tables there."
+    )
+
+
 async def prepare(line: Line, title: str) -> None:
-    """Creates the tables if they are missing. Raises LogUnusable."""
+    """Checks the server, and creates the tables if they are missing. Raises LogUnusable."""
+    try:
+        await line.fetch(statements.TRY_PLACE)
+    except asyncpg.PostgresError as error:
+        raise LogUnusable(
+            f"Cannot keep a decision log in {title}: {str(error.args[0]).rstrip('.')}. To notice a "
+            "promotion or a copy, the role must be able to call pg_control_system, "
+            "pg_current_wal_lsn, pg_walfile_name and pg_stat_get_wal_senders. Grant it EXECUTE on "
+            "them, or use a server that has them."
+        ) from None
     try:
         [(current, found)] = await line.fetch(_LOCATE)
         if not found:
@@ -84,10 +101,7 @@ async def prepare(line: Line, title: str) -> None:
             )
         versions = [version for (version,) in await line.fetch("table txcoord_log_format")]
     except asyncpg.InsufficientPrivilegeError as error:
-        raise LogUnusable(
-            f"Cannot use the decision log {title}: {error.args[0]}. The role must be able to "
-            "create tables in its schema, or own the txcoord_log_ tables there."
-        ) from None
+        raise lacks_rights(title, error) from None
     except asyncpg.InvalidSchemaNameError:
         raise LogUnusable(
             f"Cannot use the decision log {title}: its search_path names no schema that the role "

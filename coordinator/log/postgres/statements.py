@@ -1,11 +1,14 @@
 """The log's SQL. Each change is one autocommit statement, so a frozen daemon holds no lock."""
 
+from txcoord.replication import IS_SYNCHRONOUS
+
 # A dump that is restored gets another server or another table. A promotion gets a new timeline.
 _ORIGIN = "((select system_identifier from pg_control_system()) || '/' || head.tableoid)"
 _TIMELINE = "left(pg_walfile_name(pg_current_wal_lsn()), 8)"
-_SYNCHRONOUS = "current_setting('synchronous_standby_names') <> ''"
 # For an update of the head, so that a later takeover can tell a promotion or a copy.
-NOTE_PLACE = f"origin = {_ORIGIN}, timeline = {_TIMELINE}, synchronous = {_SYNCHRONOUS}"
+NOTE_PLACE = f"origin = {_ORIGIN}, timeline = {_TIMELINE}, synchronous = {IS_SYNCHRONOUS}"
+# The same calls. Some managed servers refuse them.
+TRY_PLACE = f"select {_ORIGIN}, {_TIMELINE}, {IS_SYNCHRONOUS} from (select 0 as tableoid) head"
 _ENTRY = "key, kind, body, expires_ms, alias"
 
 WATCH = f"""
@@ -51,7 +54,7 @@ table taken
 _FENCE = "exists (table fence)"
 WRITE = f"""
 with fence as (
-    update txcoord_log_head set position = $2, elapsed_ms = $3, synchronous = {_SYNCHRONOUS}
+    update txcoord_log_head set position = $2, elapsed_ms = $3, synchronous = {IS_SYNCHRONOUS}
     where epoch_id = $1 returning synchronous
 ), decided as (
     insert into txcoord_log_decisions
@@ -71,8 +74,18 @@ with fence as (
     where {_FENCE} on conflict do nothing
 ), cleared as (
     delete from txcoord_log_heuristics where transaction_id = any($14) and {_FENCE}
-), distrusted as (
-    update txcoord_log_epochs set whole = false where epoch_id = any($15) and {_FENCE}
+), pruned as (
+    delete from txcoord_log_epochs where epoch_id = any($21) and {_FENCE} returning watermark_ms
+), heir as (
+    select epoch_id from txcoord_log_epochs
+    where cardinality($21::text[]) > 0 and epoch_id <> all($21) order by number limit 1
+), amended as (
+    -- One statement can change a row only once.
+    update txcoord_log_epochs
+    set whole = whole and epoch_id <> all($15::text[]), watermark_ms = greatest(
+        watermark_ms,
+        case when epoch_id = (table heir) then (select max(watermark_ms) from pruned) end
+    ) where epoch_id = any($15::text[] || array(table heir)) and epoch_id <> all($21) and {_FENCE}
 ), entered as (
     insert into txcoord_log_entries
     select * from unnest($16::bytea[], $17::text[], $18::bytea[], $19::bigint[], $20::bytea[])
@@ -81,6 +94,15 @@ with fence as (
 )
 table fence
 """
+
+
+def _listed(column: str, epoch_id: str) -> str:
+    """A column of an epoch's row, or of the oldest row if that one was pruned."""
+    return f"""coalesce(
+        (select {column} from txcoord_log_epochs where epoch_id = {epoch_id}),
+        (select {column} from txcoord_log_epochs order by number limit 1)
+    )"""
+
 
 # Taking the lock is a write, so it is taken only if something has expired.
 PRUNE = f"""
@@ -100,9 +122,11 @@ with due as (
 ), watermarks as (
     update txcoord_log_epochs set watermark_ms = greatest(watermark_ms, stamp_ms + 1)
     from (
-        select left(transaction_id, 16) as id,
-            max(('x' || substr(transaction_id, 18, 12))::bit(48)::bigint) as stamp_ms
-        from expired group by 1
+        select {_listed("epoch_id", "own_id")} as id, max(stamp_ms) as stamp_ms from (
+            select left(transaction_id, 16) as own_id,
+                max(('x' || substr(transaction_id, 18, 12))::bit(48)::bigint) as stamp_ms
+            from expired group by 1
+        ) by_epoch group by 1
     ) pruned where epoch_id = pruned.id
 ), entries as (
     delete from txcoord_log_entries where key = any(array(table due_entries)) and {_FENCE}
@@ -131,10 +155,10 @@ RECOVER = _if_leading(f"""
     array(select record from txcoord_log_heuristics),
     {_entries("expires_ms is null")}
 """)
-FIND = _if_leading("""
+FIND = _if_leading(f"""
     array(select record from txcoord_log_decisions where transaction_id = any($2)),
     array(select record from txcoord_log_decisions where operation_id = any($3)),
-    array(select (epoch_id, watermark_ms) from txcoord_log_epochs where epoch_id = any($4))
+    array(select (id, {_listed("watermark_ms", "id")}) from unnest($4::text[]) id)
 """)
 FIND_ENTRIES = _if_leading(f"{_entries('key = any($2)')} || {_entries('alias = any($2)')}")
 LIST_ENTRIES = _if_leading(

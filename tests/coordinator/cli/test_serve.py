@@ -17,8 +17,8 @@ def command(folder, *options):
 
 
 @contextlib.contextmanager
-def serving(folder):
-    with subprocess.Popen(command(folder), stderr=subprocess.PIPE, text=True) as process:
+def serving(folder, *options):
+    with subprocess.Popen(command(folder, *options), stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process, next(e for e in map(json.loads, process.stderr) if e["event"] == "ready")
         finally:

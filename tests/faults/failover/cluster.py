@@ -14,7 +14,7 @@ class FailoverCluster(Cluster):
     """`url` may list several hosts. The proxies are for the first."""
 
     def __init__(self, folder, url, *, daemons=2, lease="1s", **options):
-        log_options = ("--lease", lease)
+        log_options = ("--lease", lease, "--data-dir", folder / "daemons")
         super().__init__(folder, coordinators=DAEMONS[:daemons], log_options=log_options, **options)
         self._url = url
         self._host = urlsplit(url).netloc.rpartition("@")[2].split(",")[0]

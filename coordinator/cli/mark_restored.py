@@ -1,0 +1,60 @@
+"""`txcoord mark-restored`. It is a command and no option, so that it cannot be left on."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import click
+import structlog
+
+from coordinator.cli.values import PostgresUrl
+from coordinator.core.settings import Settings
+from coordinator.engine import Engine
+from coordinator.log import DecisionLog, LogUnusable
+from coordinator.log.sqlite import FILE_NAME, SqliteLog
+from txcoord.database_url import describe_error, without_password
+
+
+@click.command("mark-restored")
+@click.argument("log", metavar="DATA_DIR|URL", envvar="TXCOORD_LOG")
+def mark_restored(log: str) -> None:
+    """Declare that a log was put back from a copy. Do it before any daemon starts on that.
+
+    Name the daemon's data folder, or the URL of its --log, which defaults to TXCOORD_LOG.
+    A copy that `txcoord backup` made does not need this.
+    """
+    mark = _in_postgres(PostgresUrl()(log)) if "://" in log else _in_folder(Path(log).expanduser())
+    try:
+        asyncio.run(mark)
+    except Exception as error:
+        raise click.ClickException(" ".join(describe_error(error, log).split())) from None
+    click.echo(
+        f"The log in {without_password(log)} is marked as restored. Start the daemon as "
+        "usual, and then follow `txcoord status`."
+    )
+
+
+async def _in_folder(folder: Path) -> None:
+    if not os.path.isfile(folder / FILE_NAME):
+        raise LogUnusable(
+            f"Cannot find {folder / FILE_NAME}. Name the daemon's data folder or the URL of its "
+            "--log, and run this as its user or as root."
+        )
+    await _mark(SqliteLog(folder))
+
+
+async def _in_postgres(url: str) -> None:
+    # asyncpg is an extra, which `PostgresUrl` has checked for.
+    from coordinator.log.postgres import PostgresLog
+
+    log = PostgresLog(url)
+    if not (await log.rehearse()).epoch_id:
+        raise LogUnusable(f"{log} holds no decision log. Give the URL that the daemons use.")
+    await _mark(log)
+
+
+async def _mark(log: DecisionLog) -> None:
+    """Opens an epoch that serves nobody."""
+    silent = structlog.wrap_logger(structlog.ReturnLogger())
+    await Engine(log, Settings(), restored=True, logger=silent).start()
+    await log.close()
