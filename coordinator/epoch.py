@@ -16,6 +16,7 @@ from coordinator.core.records import Findings
 from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, RENEWALS_PER_LEASE, Settings
 from coordinator.core.stats import Stats
 from coordinator.log import DecisionLog
+from txcoord import ids
 from txcoord.failures import Refused, fail, reasons
 from txcoord.link import Link, Stream
 from txcoord.v1.coordinator_pb2 import (
@@ -25,7 +26,7 @@ from txcoord.v1.coordinator_pb2 import (
     Reply,
     Request,
 )
-from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, ToParticipant
+from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, LogMark, ToParticipant
 
 P = ParamSpec("P")
 
@@ -142,10 +143,21 @@ class Epoch:
         if request.transaction_id in self.core.transactions.open:
             self.step(self.core.lifecycle.on_abort, Caller(_UNARY_PEER, 0, "abort"), request)
 
-    async def act(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
-        """Runs an operator's action until it calls back. A refusal is returned as its Failure."""
+    async def act(
+        self, action: Callable[[Core, Callable[[Any], None]], None], mark: LogMark | None = None
+    ) -> Any:
+        """Runs an operator's action until it calls back. A refusal is returned as its Failure.
+
+        `mark` is that of a store which the action judges.
+        """
         await self._check_lead()
+        if mark is not None:
+            await self._recall(mark)
         return await self._run_action(action)
+
+    async def _recall(self, mark: LogMark) -> None:
+        if self.core.history.must_recall(mark):
+            await self._run_action(lambda core, done: core.history.recall(mark, lambda: done(None)))
 
     async def _check_lead(self) -> None:
         """Returns if no newer epoch existed when it was called. Raises EpochEnded."""
@@ -218,15 +230,19 @@ class Epoch:
             if peer in self._participants:
                 self.step(self.core.on_participant_batch, peer, batch, who)
 
-        async def deliver_once_leading(batch: AttachRequest) -> None:
+        async def deliver_hello(batch: AttachRequest, mark: LogMark) -> None:
             with contextlib.suppress(EpochEnded):
+                # It may be the mark of a successor, or of an epoch that the start did not read.
+                # Either would pass for lost history.
                 await self._check_lead()
+                await self._recall(mark)
                 deliver(batch)
 
         def on_batch(batch: AttachRequest) -> Awaitable[None] | None:
-            # A Hello may carry the mark of a successor, which would pass for lost history.
-            if self.core.effects.is_shared and peer not in self.core.roster.attachments:
-                return deliver_once_leading(batch)
+            if peer not in self.core.roster.attachments:
+                mark = next((m.hello.log for m in batch.messages if m.HasField("hello")), LogMark())
+                if self.core.effects.is_shared or self.core.history.must_recall(mark):
+                    return deliver_hello(batch, mark)
             deliver(batch)
             return None
 
@@ -279,6 +295,8 @@ class Epoch:
                 self._stats.log_write_s.observe(self._clock() - began_s)
                 self.step(core.written, write)
             if lookups is not None:
+                epoch_ids = map(ids.epoch_of, lookups.transaction_ids)
+                lookups.entry_names += core.history.entries_to_recall(epoch_ids)
                 self.step(core.found, lookups, await look_up(self._log, lookups))
             if self._prune_is_due:
                 if await self._log.prune(core.clock.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:

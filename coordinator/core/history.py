@@ -1,17 +1,22 @@
 """Which ids may start, and what the absence of a commit record means (rules 2, 4 and 5)."""
 
+import re
+from collections import deque
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from random import Random
 
 from coordinator.core.clock import Clock
 from coordinator.core.effects import Effects
+from coordinator.core.old_epochs import OldEpochs, entry_key
 from coordinator.core.records import Findings, Recovered
-from coordinator.core.settings import GENERATION_BYTES, GENERATION_S
+from coordinator.core.settings import GENERATION_BYTES, GENERATION_S, PRUNE_BATCH
 from txcoord import ids
 from txcoord.failures import Failure, reasons
 from txcoord.v1.participant_pb2 import LogMark
 
 _ENTRY_BYTES = 150
+_is_epoch_id = re.compile("[0-9a-f]{16}").fullmatch
 
 
 class Verdict(Enum):
@@ -33,10 +38,14 @@ class History:
         self._effects = effects
         self._random = random
         self.log_id = recovered.log_id
+        # Those that the start read, and the old ones that were recalled since.
         self.epochs = {epoch.epoch_id: epoch for epoch in recovered.epochs}
         self.epoch = recovered.epochs[-1]
+        self._old_epochs = OldEpochs(recovered.entries, effects)
+        self._to_prune = deque(recovered.epochs[: -recovered.kept_epochs])
         # Rises with each restore, whether it was declared or detected.
         self.gaps = sum(not epoch.whole for epoch in recovered.epochs)
+        self.gaps += self._old_epochs.summary.gaps
         # Ids that ended lately, each with its owner and abort, or nothing for a commit. An id that
         # has left both generations is stamped below the floor, so it can never start again.
         self._young: dict[str, bytes] = {}
@@ -45,6 +54,7 @@ class History:
         self._floor_ms = 0
         self._rotated_ms = -1
         self._rotate_s = clock.now_s + GENERATION_S
+        self._prune_epochs()
 
     @property
     def stamp_ms(self) -> int:
@@ -99,11 +109,14 @@ class History:
         return entry.partition(b"\0")[0].decode()
 
     def verdict(self, transaction_id: str, findings: Findings) -> Verdict:
+        """The look-up must have asked for the `entries_to_recall` of the transaction's epoch."""
+        epoch_id = ids.epoch_of(transaction_id)
+        self._recall(epoch_id, findings)
         if decision := findings.by_transaction.get(transaction_id):
             return Verdict.COMMITTED if decision.committed else Verdict.ABORTED
         if not self.holds_whole(transaction_id):
             return Verdict.MISSING
-        watermark_ms = findings.watermarks_ms.get(ids.epoch_of(transaction_id), 0)
+        watermark_ms = findings.watermarks_ms.get(epoch_id, 0)
         return Verdict.PRUNED if ids.stamp_of(transaction_id) < watermark_ms else Verdict.ABORTED
 
     def holds_whole(self, transaction_id: str) -> bool:
@@ -111,7 +124,7 @@ class History:
         return epoch is not None and epoch.whole
 
     def is_behind(self, mark: LogMark) -> bool:
-        """Whether a store has seen more of this log than is here."""
+        """Whether a store has seen more of this log than is here. `recall` its epoch first."""
         if not mark.epoch_id:
             return False
         epoch = self.epochs.get(mark.epoch_id)
@@ -126,8 +139,42 @@ class History:
             if epoch.whole and epoch is not self.epoch:
                 epoch.whole = False
                 self.gaps += 1
-                self._effects.write.incomplete_epochs.append(epoch.epoch_id)
-                self._effects.write_is_due = True
+                if epoch.epoch_id in self._old_epochs:
+                    self._old_epochs.save(epoch)
+                else:
+                    self._effects.write.incomplete_epochs.append(epoch.epoch_id)
+                    self._effects.write_is_due = True
+        if known is None and self._old_epochs.distrust_all():
+            self.gaps += 1
+
+    def entries_to_recall(self, epoch_ids: Iterable[str]) -> list[str]:
+        """What a look-up must find before anything is said about these epochs."""
+        if not self._old_epochs.summary.count:
+            return []
+        return [entry_key(e) for e in dict.fromkeys(epoch_ids) if e not in self.epochs]
+
+    def recall(self, mark: LogMark, then: Callable[[], None]) -> None:
+        """Continues once the mark's epoch is known, if the log has it."""
+
+        def found(findings: Findings) -> None:
+            self._recall(mark.epoch_id, findings)
+            then()
+
+        self._effects.lookups.entry_names.append(entry_key(mark.epoch_id))
+        self._effects.lookups.continuations.append(found)
+
+    def must_recall(self, mark: LogMark) -> bool:
+        return bool(_is_epoch_id(mark.epoch_id) and self.entries_to_recall([mark.epoch_id]))
+
+    def _recall(self, epoch_id: str, findings: Findings) -> None:
+        if epoch_id not in self.epochs and (entry := findings.entries.get(entry_key(epoch_id))):
+            self.epochs[epoch_id] = self._old_epochs.read(epoch_id, entry)
+
+    def _prune_epochs(self) -> None:
+        for _ in range(min(len(self._to_prune), PRUNE_BATCH)):
+            self._old_epochs.add(self._to_prune.popleft())
+        if self._to_prune:
+            self._effects.when_durable(self._prune_epochs)
 
     def sweep(self) -> None:
         if self._clock.is_due(self._rotate_s):

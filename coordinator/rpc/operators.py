@@ -13,15 +13,19 @@ from coordinator.rpc.clients import Handler, serving
 from coordinator.rpc.status import Context, abort_in_doubt, abort_with
 from txcoord.failures import Failure
 from txcoord.v1 import operator_pb2 as wire
+from txcoord.v1.participant_pb2 import LogMark
 
 
 async def act(
-    engine: Engine, context: Context, action: Callable[[Core, Callable[[Any], None]], None]
+    engine: Engine,
+    context: Context,
+    action: Callable[[Core, Callable[[Any], None]], None],
+    mark: LogMark | None = None,
 ) -> Any:
     """Runs an operator's action, and returns what it ends with, unless that is a failure."""
     epoch = await serving(engine, context)
     try:
-        result = await epoch.act(action)
+        result = await epoch.act(action, mark)
     except EpochEnded:
         await abort_in_doubt(context)
     if isinstance(result, Failure):
@@ -78,7 +82,11 @@ def operator_handlers(engine: Engine) -> dict[str, Handler]:
     async def reconcile(request: wire.ReconcileRequest, context: Context) -> object:
         response = wire.ReconcileResponse()
         who = actor(context)
-        await change(context, lambda o, d: Reconciling(o, who).reconcile(request, response, d))
+
+        def action(core: Core, done: Done) -> None:
+            Reconciling(core.operator, who).reconcile(request, response, done)
+
+        await act(engine, context, action, request.store.log)
         return response
 
     return {
