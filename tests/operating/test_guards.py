@@ -1,16 +1,18 @@
 """Things change while an operator reads a prompt, and programs call the service with no prompt."""
 
 import asyncio
+import shutil
 import sys
 
 import grpc
 import pytest
 
 from coordinator.core.records import Heuristic
-from participant_sdk import StateStore
+from participant_sdk import StateStore, TransactionError
 from tests.operating.console import audited, cli, die_prepared, report
 from tests.operating.test_mistakes import lose_log, start_and_accept
 from tests.sagas.desk import HANG, Desk
+from tests.support.secured import SecuredWorld
 from tests.support.waiting import until
 from txcoord.v1 import operator_pb2, operator_pb2_grpc
 
@@ -156,6 +158,48 @@ async def test_resume_leaves_sagas_that_were_paused_during_the_prompt(world, cli
     at_prompt("sagas", lambda: world.start_daemon(restored=True))
     refusal = await cli(world, "sagas", "resume", "--all")
     assert (refusal.exit_code, "has changed to 1" in refusal.stderr) == (1, True)
+
+
+async def test_a_participant_that_is_newer_than_the_backup_shows_and_bars_an_abort(tmp_path):
+    world = SecuredWorld(tmp_path)
+    try:
+        await world.start_daemon()
+        client = await world.client_of("app")
+        await world.token("b", "participant")
+        await world.stop(await world.start(world.counter("b")))
+        await world.stop_daemon()
+        shutil.copytree(tmp_path / "log", tmp_path / "backup")
+        await world.start_daemon()
+        a = await world.start(await world.counter_of("a"))
+        [transaction_id] = await die_prepared(world, client)
+        await world.stop(a)
+        await world.stop_daemon()
+        shutil.rmtree(tmp_path / "log")
+        shutil.copytree(tmp_path / "backup", tmp_path / "log")
+        await world.start_daemon(restored=True)
+
+        async def run(*words):
+            return await cli(world, *words, token=world.admin)
+
+        b = await world.start(world.counter("b"), attached=False)
+        await until(lambda: b._host.quarantine)
+        await run("participants", "accept", "b", "-y")
+        await until(lambda: b.is_attached and world.core.operator.gauges().in_doubt)
+        # Even before it has tried to attach.
+        assert "--force" in (await run("resolve", transaction_id, "abort", "-y")).stderr
+        with pytest.raises(TransactionError):
+            await world.start(world.counter("a"))
+        status = (await run("status")).stdout
+        assert f'calls itself "a", with token {world.tokens["a"].split("_")[1]}' in status
+        request = operator_pb2.ResolveRequest(transaction_id=transaction_id)
+        with pytest.raises(grpc.aio.AioRpcError, match="refused for its token"):
+            await world.ask(world.admin, "Operator.Resolve", request)
+
+        a = await world.start(await world.counter_of("a"), attached=False)
+        await until(lambda: a._host.quarantine)
+        assert "calls itself" not in (await run("status")).stdout
+    finally:
+        await world.close()
 
 
 async def test_strangers_fill_one_line_of_the_status_and_hide_nobody(world):

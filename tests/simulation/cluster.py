@@ -94,7 +94,7 @@ class Cluster:
         self.installers = []
         self.log_disk = Disk(world, "log", LogData())
         self.new_log = lambda process: SimulatedLog(self.log_disk)
-        # The next start is `serve --restored`.
+        # The next start follows `txcoord mark-restored`.
         self.is_restored = False
         self.coordinator = self.add_coordinator("coordinator")
         # Given who dials, the process that answers.

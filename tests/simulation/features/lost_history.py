@@ -196,7 +196,7 @@ class WipedLog(_Disaster):
 
 
 class RestoredLog(_Disaster):
-    """The operator declares the restore, with `serve --restored`."""
+    """The operator declares the restore, with `txcoord mark-restored`."""
 
     counters = ("fault: declared restore of the log",)
     mutants = (
