@@ -10,11 +10,58 @@
 
 import contextlib
 import secrets
+from dataclasses import dataclass
 
 import pytest
 
 from tests.support.programs import require_program
-from throwaway import MariadbServer, PgBouncer, PostgresServer
+from throwaway import Database, MariadbServer, PgBouncer, PostgresServer
+
+_transaction_poolers = set()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="Run database tests on every driver.")
+    parser.addoption(
+        "--pooler",
+        choices=("session", "transaction"),
+        help="Put PgBouncer, in this mode, in front of the SQL resources' PostgreSQL.",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "matrix: runs only with --matrix")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("matrix"):
+        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+
+
+@dataclass(frozen=True)
+class PooledDatabase(Database):
+    """Its URL leads through the pooler. The test's own queries go straight to the server."""
+
+    pooler: PgBouncer
+
+    @property
+    def url(self):
+        return self.pooler.url(self.name)
+
+
+@contextlib.contextmanager
+def pooling(server, pool_mode, **settings):
+    with installed(PgBouncer)(server, pool_mode=pool_mode, **settings) as pooler:
+        if pool_mode == "transaction":
+            _transaction_poolers.add(pooler)
+        try:
+            yield pooler
+        finally:
+            _transaction_poolers.discard(pooler)
+
+
+def is_pooled_by_transaction(url):
+    return any(f":{pooler.port}/" in url for pooler in _transaction_poolers)
 
 
 def installed(kind):
@@ -93,11 +140,10 @@ def private_mariadb():
 
 @pytest.fixture
 def pgbouncer():
-    installed(PgBouncer)
     with contextlib.ExitStack() as stack:
 
         def start(database, pool_mode, **settings):
-            pooler = PgBouncer(database.server, pool_mode=pool_mode, **settings)
-            return stack.enter_context(pooler).url(database.name)
+            pooler = stack.enter_context(pooling(database.server, pool_mode, **settings))
+            return pooler.url(database.name)
 
         yield start

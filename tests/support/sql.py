@@ -10,24 +10,51 @@ from sqlalchemy.util import await_only, greenlet_spawn
 
 from participant_sdk import TransactionOption
 from participant_sdk.sql import Postgres, SQLAlchemy
+from tests.support.databases import is_pooled_by_transaction
 from tests.support.waiting import until
 
 ON_POSTGRES = ["Postgres", "asyncpg", "psycopg", "psycopg_async", "psycopg2"]
 ON_MARIADB = ["asyncmy", "pymysql"]
-every_driver = pytest.mark.parametrize("driver", ["Postgres", "asyncpg", "psycopg", *ON_MARIADB])
+# PgBouncer in transaction mode needs these.
+_UNPREPARED = {
+    "Postgres": {"statement_cache_size": 0},
+    "asyncpg": {
+        "statement_cache_size": 0,
+        "prepared_statement_cache_size": 0,
+        "prepared_statement_name_func": lambda: "",
+    },
+    "psycopg": {"prepare_threshold": None},
+    "psycopg_async": {"prepare_threshold": None},
+}
+
+
+def drivers(*usual):
+    """Runs a test on these, and with `--matrix` on all the others too."""
+    return pytest.mark.parametrize(
+        "driver",
+        [
+            pytest.param(driver, marks=() if driver in usual else pytest.mark.matrix)
+            for driver in (*ON_POSTGRES, *ON_MARIADB)
+        ],
+    )
+
+
+every_driver = drivers("Postgres", "asyncpg", "psycopg", *ON_MARIADB)
 # Both resources, both servers, and both threads and tasks.
-three_drivers = pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncmy"])
-both_servers = pytest.mark.parametrize("driver", ["Postgres", "pymysql"])
+three_drivers = drivers("Postgres", "psycopg", "asyncmy")
+both_servers = drivers("Postgres", "pymysql")
 
 
 def make_resource(driver, url, pool_size=5, **options):
+    arguments = dict(_UNPREPARED.get(driver, {})) if is_pooled_by_transaction(url) else {}
     if driver == "Postgres":
-        return Postgres(url, pool_size=pool_size, **options)
+        return Postgres(url, pool_size=pool_size, **arguments | options)
     create = create_engine if driver in ("psycopg", "psycopg2", "pymysql") else create_async_engine
     url = url.replace("://", f"+{driver}://", 1)
-    # Without TLS, whose set-up is most of the cost of connecting.
-    plain = {"ssl_disabled": True} if driver == "pymysql" else {}
-    engine = create(url, pool_size=pool_size, max_overflow=0, connect_args=plain)
+    if driver == "pymysql":
+        # Without TLS, whose set-up is most of the cost of connecting.
+        arguments["ssl_disabled"] = True
+    engine = create(url, pool_size=pool_size, max_overflow=0, connect_args=arguments)
     return SQLAlchemy(engine, **options)
 
 

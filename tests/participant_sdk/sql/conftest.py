@@ -1,12 +1,28 @@
 import pytest
 
+from tests.support.databases import PooledDatabase, pooling
 from tests.support.sql import ON_POSTGRES, Site
 from tests.support.world import World
 
 
+@pytest.fixture(scope="session")
+def shared_pooler(request, postgres_server):
+    with pooling(postgres_server, request.config.getoption("pooler")) as pooler:
+        yield pooler
+
+
 @pytest.fixture
 def new_database(request, driver):
-    return request.getfixturevalue("new_postgres" if driver in ON_POSTGRES else "new_mariadb")
+    create = request.getfixturevalue("new_postgres" if driver in ON_POSTGRES else "new_mariadb")
+    if driver not in ON_POSTGRES or not request.config.getoption("pooler"):
+        return create
+    pooler = request.getfixturevalue("shared_pooler")
+
+    def create_pooled():
+        database = create()
+        return PooledDatabase(database.server, database.name, pooler)
+
+    return create_pooled
 
 
 @pytest.fixture

@@ -12,13 +12,13 @@ import structlog
 from coordinator.cli.databases import recovery
 from participant_sdk.sql.gids import Gid
 from tests.coordinator.cli.test_ways_out import cli, replace, status
-from tests.support.sql import Site, add, both_servers, execute
+from tests.support.sql import ON_POSTGRES, Site, add, both_servers, execute
 from tests.support.waiting import until
 
 
 @pytest.fixture
 def site(request, driver, world):
-    database = request.getfixturevalue("postgres" if driver == "Postgres" else "mariadb")
+    database = request.getfixturevalue("postgres" if driver in ON_POSTGRES else "mariadb")
     return Site(world, driver, database)
 
 
