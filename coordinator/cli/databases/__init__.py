@@ -22,8 +22,9 @@ _url_argument = click.argument("url", envvar="DATABASE_URL")
 @click.option("--log", "is_log", is_flag=True, help="URL is that of `serve --log`.")
 @json_option
 def doctor(url: str, is_log: bool, as_json: bool) -> None:
-    """Check a participant's database or the log's, and print each fix. It changes nothing.
+    """Check a participant's database or the log's, and print each fix.
 
+    It starts a participant and runs trial branches, which touch none of your tables.
     URL is the application's own, and defaults to $DATABASE_URL. Exits with 1 if a check fails.
     """
     from coordinator.cli.databases.checkup import examine, show

@@ -4,9 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from coordinator.cli.databases import mysql_checks, postgres_checks
+from coordinator.cli.databases import mysql_checks, postgres_checks, trial_stores
 from coordinator.cli.databases.connection import Database, DatabaseFailed
 from coordinator.cli.databases.findings import Finding, some
+from coordinator.cli.databases.trial import try_out
 from participant_sdk.sql.gids import Gid
 
 # A healthy branch is prepared for milliseconds.
@@ -20,16 +21,20 @@ def examine(database: Database) -> list[Finding]:
         database.do(database.dialect.survey)
     except DatabaseFailed as error:
         return [Finding("connection", "fail", f"{database.title}: {error.cause}", error.advice)]
-    findings = [Finding("connection", "ok", database.title)]
+    advice: list[Finding] = []
     for check in (*_CHECKS[database.dialect.name].CHECKS, branches):
         try:
-            findings += check(database)
+            advice += check(database)
         except DatabaseFailed as error:
-            findings.append(Finding(check.__name__, "fail", error.cause, error.advice))
-    return findings
+            advice.append(Finding(check.__name__, "fail", error.cause, error.advice))
+    # Each write of a trial would hang, and could not be taken back.
+    is_stalled = any(f.check == "replication" and f.level == "fail" for f in advice)
+    trial = [] if is_stalled else try_out(database)
+    return [Finding("connection", "ok", database.title), *trial, *advice]
 
 
 def branches(database: Database) -> Iterator[Finding]:
+    trial_stores.remove_abandoned(database)
     names = {store.store_id: store.name for store in database.do(database.ledger.stores)}
     ours, unclaimed, foreign = defaultdict[str, list[str]](list), list[str](), list[str]()
     for gid, age_s in _lingering(database).items():

@@ -1,10 +1,11 @@
 """One blocking connection to a participant's database, on the driver that its URL names."""
 
 import asyncio
+import contextlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import click
 
@@ -13,13 +14,30 @@ from participant_sdk.sql.ledger import Ledger
 from participant_sdk.sql.lines import Line, Pool, Reserved, Rows
 from participant_sdk.sql.mysql import Mysql
 from participant_sdk.sql.postgresql import Postgresql
-from txcoord.database_url import describe_error, without_password
+from txcoord.database_url import UnusableOption, connect_asyncpg, describe_error, without_password
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+
+    from participant_sdk.sql import Postgres, SQLAlchemy
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _URL = re.compile(r"(postgres(?:ql)?|mysql|mariadb)(?:\+(\w+))?://(.*)", re.IGNORECASE | re.DOTALL)
 _CONNECT_TIMEOUT_S = 10
+# There may be a pooler in between, so no driver keeps a statement prepared.
+_ASYNCPG: dict[str, Any] = {"timeout": _CONNECT_TIMEOUT_S, "statement_cache_size": 0}
+_CONNECT_ARGS: dict[str, dict[str, Any]] = {
+    "asyncpg": {
+        **_ASYNCPG,
+        "prepared_statement_cache_size": 0,
+        "prepared_statement_name_func": lambda: "",
+    },
+    "psycopg": {"connect_timeout": _CONNECT_TIMEOUT_S, "prepare_threshold": None},
+    # A blocking driver cannot be cancelled, so it has to give up on a silent server by itself.
+    "pymysql": {"connect_timeout": _CONNECT_TIMEOUT_S, "read_timeout": _CONNECT_TIMEOUT_S},
+}
 
 
 class DatabaseFailed(Exception):
@@ -53,11 +71,30 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         with self._runner:
-            if self._reserved is not None:
-                self._runner.run(self._reserved.close())
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        """The next use connects again."""
+        reserved, self._reserved = self._reserved, None
+        if reserved is not None:
+            self._runner.run(reserved.close())
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self._runner.get_loop()
 
     def rows(self, sql: str) -> Rows:
         return self.do(lambda line: line.rows(sql))
+
+    def run(self, sql: str) -> None:
+        self.do(lambda line: line.run(sql))
+
+    def role(self) -> str:
+        """Quoted for a GRANT."""
+        if self.dialect.name == "postgresql":
+            return str(self.rows("select quote_ident(current_user)")[0][0])
+        [(account,)] = self.rows("select current_user()")
+        return "@".join(f"`{part.replace('`', '``')}`" for part in account.rsplit("@", 1))
 
     def do(
         self, action: Callable[Concatenate[Line, P], Awaitable[T]], *args: P.args, **kw: P.kwargs
@@ -65,41 +102,67 @@ class Database:
         """Runs a method of the ledger or the dialect. Raises DatabaseFailed."""
 
         async def run() -> T:
-            self._reserved = self._reserved or Reserved(self._new_pool(), self.dialect.set_up)
-            async with self._reserved.line() as line:
-                self._has_connected = True
+            async with self.line() as line:
                 return await action(line, *args, **kw)
 
+        return self.wait(run())
+
+    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Raises DatabaseFailed."""
         try:
-            return self._runner.run(run())
+            return self._runner.run(coroutine)
         except Exception as error:
             raise self._failure(error) from None
 
+    @contextlib.asynccontextmanager
+    async def line(self) -> AsyncIterator[Line]:
+        self._reserved = self._reserved or Reserved(self._new_pool(), self.dialect.set_up)
+        async with self._reserved.line() as line:
+            self._has_connected = True
+            yield line
+
+    def new_resource(self) -> "Postgres | SQLAlchemy":
+        """What an application makes of this URL."""
+        if not self._driver:
+            from participant_sdk.sql import Postgres
+
+            return Postgres(self._url, **_ASYNCPG)
+        from sqlalchemy.ext.asyncio import AsyncEngine
+
+        from participant_sdk.sql import SQLAlchemy
+
+        engine = self._new_engine()
+        return SQLAlchemy(AsyncEngine(engine) if engine.dialect.is_async else engine)
+
     def _new_pool(self) -> Pool:
         if not self._driver:
-            import asyncpg
-
             from participant_sdk.sql.asyncpg_lines import AsyncpgPool
 
-            return AsyncpgPool(partial(asyncpg.connect, self._url, timeout=_CONNECT_TIMEOUT_S), 1)
-        import sqlalchemy
-
+            return AsyncpgPool(partial(connect_asyncpg, self._url, **_ASYNCPG), 1)
         from participant_sdk.sql.engine_lines import EnginePool
 
-        # A blocking driver cannot be cancelled, so it has to give up on a silent server by itself.
-        limits = {"timeout" if self._driver == "asyncpg" else "connect_timeout": _CONNECT_TIMEOUT_S}
-        if self._driver == "pymysql":
-            limits["read_timeout"] = _CONNECT_TIMEOUT_S
-        return EnginePool(sqlalchemy.create_engine(self._url, connect_args=limits))
+        return EnginePool(self._new_engine())
+
+    def _new_engine(self) -> "Engine":
+        import sqlalchemy
+
+        url = sqlalchemy.make_url(self._url)
+        wanted = _CONNECT_ARGS.get(self._driver, {"connect_timeout": _CONNECT_TIMEOUT_S})
+        arguments = {name: value for name, value in wanted.items() if name not in url.query}
+        return sqlalchemy.create_engine(url, connect_args=arguments)
 
     def _failure(self, error: Exception) -> DatabaseFailed:
+        # SQLAlchemy wraps the driver's error, which has the code.
+        error = getattr(error, "orig", None) or error
         cause = " ".join(describe_error(error, self._url).split()).rstrip(".") + "."
         advice = self.dialect.advice(error)
+        if isinstance(error, TimeoutError):
+            cause = "No answer came in time."
         if isinstance(error, ModuleNotFoundError):
             extra = "mariadb" if self.dialect.name == "mysql" else "postgres"
             advice = f'In the txcoord folder, run: pip install ".[{extra}]"'
             if self._driver not in ("", "pymysql", "asyncmy"):
                 advice += f", and take +{self._driver} out of the URL."
-        elif not (advice or self._has_connected):
+        elif not (advice or self._has_connected or isinstance(error, UnusableOption)):
             advice = "Check the URL, and that the server runs and can be reached from here."
         return DatabaseFailed(cause, advice)

@@ -1,11 +1,11 @@
-"""The checks of a PostgreSQL server. Settings are read as the application's role gets them."""
+"""What a trial cannot show of a PostgreSQL server. Settings are read as the role gets them."""
 
 from collections.abc import Iterator
 
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.findings import Finding, judge, some
-from participant_sdk.sql import tables
 from participant_sdk.sql.gids import Gid
+from txcoord.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
 
 _PREPARED = """
 select gid, extract(epoch from now() - prepared)::bigint, owner::text,
@@ -18,37 +18,25 @@ select oid::regclass::text from pg_class where relpersistence = 'u' and relkind 
 
 
 def _settings(database: Database, *names: str) -> list[str]:
-    columns = ", ".join(f"current_setting('{name}')" for name in names)
-    return list(database.rows(f"select {columns}")[0])
+    # As the session began, since txcoord overrides some on its own connections.
+    rows = database.rows("select name, reset_val from pg_settings")
+    values = {row[0]: row[1] for row in rows}
+    return [values[name] for name in names]
 
 
 def _alter(setting: str, value: object) -> str:
     return f"ALTER SYSTEM SET {setting} = {value}; SELECT pg_reload_conf();"
 
 
-def server(database: Database) -> Iterator[Finding]:
-    version, number = _settings(database, "server_version", "server_version_num")
-    yield judge(
-        "version", int(number) >= 130000, f"PostgreSQL {version}", "Upgrade to 13 or later."
-    )
-    [(is_standby,)] = database.rows("select pg_is_in_recovery()")
-    is_writable = _settings(database, "transaction_read_only") == ["off"]
-    yield judge(
-        "writable",
-        is_writable,
-        "It takes writes." if is_writable else "It is read-only.",
-        "It is a standby. Use the primary's address."
-        if is_standby
-        else "Turn default_transaction_read_only off for this role and database.",
-    )
+def capacity(database: Database) -> Iterator[Finding]:
     slots, connections = _settings(database, "max_prepared_transactions", "max_connections")
     yield judge(
-        "prepared transactions",
+        "capacity",
         int(slots) >= int(connections),
         f"max_prepared_transactions = {slots}, for up to {connections} connections",
         f"ALTER SYSTEM SET max_prepared_transactions = {connections};\n"
         "Then restart the server. Do its standbys first.",
-        "warn" if int(slots) else "fail",
+        "warn",
     )
 
 
@@ -73,8 +61,7 @@ def replication(database: Database) -> Iterator[Finding]:
     if not (names or states):
         yield Finding("replication", "ok", "None: no standby is connected.")
     elif not names:
-        fix = _alter("synchronous_standby_names", "'ANY 1 (*)'")
-        yield Finding("replication", "warn", f"Asynchronous: {risk}.", fix)
+        yield Finding("replication", "warn", f"Asynchronous: {risk}.", NAME_THE_STANDBYS)
     elif mode in ("off", "local"):
         detail = f"Asynchronous, since synchronous_commit = {mode}: {risk}."
         yield Finding(
@@ -84,30 +71,11 @@ def replication(database: Database) -> Iterator[Finding]:
         detail = f"Commits wait for the standby {names}, which is not connected."
         fix = "Start it, or correct synchronous_standby_names."
         yield Finding("replication", "fail", detail, fix)
+    elif not database.rows(f"select {IS_SYNCHRONOUS}")[0][0]:
+        detail = f"Not only a standby can satisfy synchronous_standby_names = '{names}': {risk}."
+        yield Finding("replication", "warn", detail, NAME_THE_STANDBYS)
     else:
         yield Finding("replication", "ok", f"Synchronous, with the standby {names}.")
-
-
-def privileges(database: Database) -> Iterator[Finding]:
-    dialect = database.dialect
-    [(role,)] = database.rows("select quote_ident(current_user)")
-    if not dialect.has_tables:
-        [(may_create,)] = database.rows("select has_schema_privilege(current_schema(), 'create')")
-        detail = (
-            f"The tables are missing, and {role} may {'' if may_create else 'not '}create them."
-        )
-        yield judge("privileges", bool(may_create), detail, tables.ddl(dialect.name, role))
-        return
-    grants = []
-    for table in (dialect.stores, dialect.applied):
-        rights = database.rows(
-            "select wanted from unnest(array['SELECT', 'INSERT', 'UPDATE', 'DELETE']) wanted "
-            f"where not has_table_privilege({dialect.literal(table)}, wanted)"
-        )
-        if rights:
-            grants.append(f"GRANT {', '.join(right for (right,) in rights)} ON {table} TO {role};")
-    detail = f"{role} {'lacks rights on' if grants else 'may use'} txcoord's tables."
-    yield judge("privileges", not grants, detail, "\n".join(grants))
 
 
 def ownership(database: Database) -> Iterator[Finding]:
@@ -115,11 +83,11 @@ def ownership(database: Database) -> Iterator[Finding]:
     if owners := {owner for gid, _, owner, may in rows if Gid.parse(gid) and not may}:
         detail = f"Only {some(sorted(owners))} or a superuser can finish some prepared branches."
         fix = "Give all replicas of a participant, and txcoord recover, the same role."
-        yield Finding("privileges", "warn", detail, fix)
+        yield Finding("ownership", "warn", detail, fix)
 
 
 def prepared(database: Database) -> dict[Gid | str, int | None]:
     return {Gid.parse(gid) or gid: age_s for gid, age_s, *_ in database.rows(_PREPARED)}
 
 
-CHECKS = (server, durability, replication, privileges, ownership)
+CHECKS = (capacity, durability, replication, ownership)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from coordinator.cli.databases import trial_stores
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.recovery_report import Outcome, Report
 from participant_sdk.sql.gids import Gid
@@ -32,7 +33,10 @@ class Recovery:
     def run(self) -> Report:
         database = self._database
         database.do(database.dialect.survey)
-        stores = sorted(database.do(self._ledger.stores))
+        if not self._dry_run:
+            trial_stores.remove_abandoned(database)
+        enrolled = database.do(self._ledger.stores)
+        stores = sorted(store for store in enrolled if not trial_stores.is_trial(store))
         if stores:
             # A standby's answers may be stale, and a lazy server could lose what we acknowledge.
             database.do(database.dialect.check)
@@ -45,12 +49,14 @@ class Recovery:
                         step(store, outcome)
                 except Objection as objection:
                     outcome.objection = str(objection)
-        return Report(self._dry_run, outcomes, self._unclaimed(stores))
+        return Report(self._dry_run, outcomes, self._unclaimed(enrolled))
 
     def _unclaimed(self, stores: Sequence[Store]) -> list[str]:
-        dialect, known = self._database.dialect, {store.store_id for store in stores}
+        dialect = self._database.dialect
         # XA lists the branches of every database on the server.
         gids = [] if dialect.name == "mysql" else self._database.do(dialect.prepared)
+        # A participant, or a trial, may have started meanwhile.
+        known = {store.store_id for store in (*stores, *self._database.do(self._ledger.stores))}
         return [str(gid) for gid in gids if gid.store_id not in known]
 
     def _introduce(self, store: Store, _: Outcome) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -11,12 +12,16 @@ import pytest
 from click.testing import CliRunner
 
 from coordinator.cli import txcoord
-from coordinator.cli.databases import checkup
+from coordinator.cli.databases import checkup, trial_stores
+from coordinator.cli.databases.connection import Database
+from coordinator.cli.databases.trial import Trial
 from participant_sdk.sql import ddl
 from participant_sdk.sql.gids import Gid
+from tests.coordinator.cli.test_ways_out import cli
 from tests.support.programs import require_program
 from tests.support.sql import Site, add
 from tests.support.waiting import until
+from throwaway import PostgresReplica
 
 both_servers = pytest.mark.parametrize("kind", ["postgres", "mariadb"])
 
@@ -46,9 +51,10 @@ def test_the_fixes_for_a_misconfigured_postgres_make_it_pass(private_postgres):
     server.query("alter system set fsync = off", "alter system set full_page_writes = off")
     database.query("create unlogged table cache (n integer)")
     server.restart()
-    findings = doctor(database.url)
+    start, *findings = doctor(database.url)
+    assert start["level"] == "fail" and "max_prepared_transactions = 0" in start["detail"]
     assert [(f["level"], f["detail"].split()[0]) for f in findings] == [
-        ("fail", "max_prepared_transactions"),
+        ("warn", "max_prepared_transactions"),
         ("fail", "fsync"),
         ("warn", "full_page_writes"),
         ("warn", "A"),
@@ -66,7 +72,9 @@ def test_the_fixes_for_a_misconfigured_mariadb_make_it_pass(private_mariadb):
     database.query("create table old (n integer) engine = MyISAM")
     findings = doctor(database.url)
     assert [f["level"] for f in findings] == ["fail", "warn", "warn"]
-    for finding in findings:
+    assert "innodb_flush_log_at_trx_commit" in findings[0]["detail"]
+    database.query("set global innodb_flush_log_at_trx_commit = 1")
+    for finding in findings[1:]:
         finding["fix"] = finding["fix"].rpartition(": ")[2]
         apply_fix(database, finding)
     assert doctor(database.url) == []
@@ -90,10 +98,92 @@ def test_missing_rights_are_named_with_the_statements_that_grant_them(request, k
     url = database.url.replace(f"//{server.user}:", f"//{user}:")
     for damage in ("select 1", f"revoke delete on txcoord_applied from {user}"):
         database.query(damage)
-        [finding] = doctor(url, "privileges")
-        assert finding["level"] == "fail"
+        [finding] = [f for f in doctor(url) if f["level"] == "fail" and "fsync" not in f["detail"]]
         apply_fix(database, finding)
-        assert [f["level"] for f in doctor(url, "privileges")] == ["ok"]
+        assert [f["level"] for f in doctor(url, "housekeeping")] == ["ok"]
+
+
+def contents(database):
+    return [database.query(f"select * from {t}") for t in ("txcoord_stores", "txcoord_applied")]
+
+
+def tables(database):
+    where = f"table_name like 'txcoord%' and '{database.name}' in (table_schema, table_catalog)"
+    return database.query(f"select table_name from information_schema.tables where {where}")
+
+
+@pytest.mark.parametrize("driver", ["", "asyncpg", "psycopg", "psycopg2", "asyncmy", "pymysql"])
+def test_the_trial_takes_each_step_and_leaves_an_unused_database_empty(request, driver):
+    database = request.getfixturevalue("mariadb" if "my" in driver else "postgres")
+    url = database.driver_url(driver) if driver else database.url
+    shown = CliRunner().invoke(txcoord, ["doctor", f" {url}\n"]).stdout
+    for step in ("start", "commit", "rollback", "read", "recovery", "housekeeping"):
+        assert f"ok    {step}: " in shown
+    assert tables(database) == database.prepared() == []
+
+
+@both_servers
+async def test_trials_run_side_by_side_with_a_participant(request, kind, world, client):
+    database = request.getfixturevalue(kind)
+    site = Site(world, "Postgres" if kind == "postgres" else "pymysql", database)
+    await site.start()
+
+    def examine():
+        with Database(database.url) as connected:
+            return {f.check for f in checkup.examine(connected) if f.level == "ok"}
+
+    trials, count = asyncio.gather(*(asyncio.to_thread(examine) for _ in range(2))), 0
+    while not trials.done():
+        await client.call("db", "add", amount=1)
+        count += 1
+    assert all("housekeeping" in passed for passed in trials.result())
+    await site.audit(a=count)
+    await until(lambda: site.markers() == 0)
+    assert database.value("select count(*) from txcoord_stores") == 1
+
+
+@both_servers
+def test_a_trial_that_is_interrupted_while_prepared_cleans_up(request, kind, monkeypatch):
+    database = request.getfixturevalue(kind)
+
+    async def interrupt(*_):
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Trial, "_commit", interrupt)
+    assert "Aborted" in CliRunner().invoke(txcoord, ["doctor", database.url]).output
+    assert tables(database) == database.prepared() == []
+
+
+@both_servers
+async def test_what_a_killed_trial_left_is_no_participant_and_is_removed_later(
+    request, kind, world, monkeypatch
+):
+    database = request.getfixturevalue(kind)
+    dying = (
+        "import os; from coordinator.cli import main; from coordinator.cli.databases import trial;"
+        "trial.Trial._commit = lambda *_: os._exit(9); main()"
+    )
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", dying, "doctor", database.url
+    )
+    assert await process.wait() == 9
+    for abandoned_s, left in ((300, 1), (-1, 0)):
+        monkeypatch.setattr(trial_stores, "ABANDONED_S", abandoned_s)
+        result = await cli(world, "recover", database.url, "--json")
+        assert (result.exit_code, json.loads(result.stdout)["participants"]) == (0, [])
+        assert len(database.prepared()) == left
+    assert contents(database) == [[], []]
+
+
+@pytest.mark.parametrize("command", ["recover"])
+def test_a_hosted_providers_url_works_or_its_option_is_named(postgres, command):
+    def output(options):
+        return CliRunner().invoke(txcoord, [command, f"{postgres.url}?{options}"]).output
+
+    works = "ok    housekeeping" if command == "doctor" else "No participant has used"
+    assert works in output("connect_timeout=5&keepalives=1&channel_binding=prefer")
+    assert "the URL's channel_binding" in output("channel_binding=require")
 
 
 @both_servers
@@ -147,13 +237,30 @@ async def test_postgres_replication_is_reported_as_it_is(private_postgres):
         with subprocess.Popen(command) as standby:
             try:
                 await becomes("Asynchronous")
-                apply_fix(database, await replication())
-                await becomes("Synchronous")
+                database.query(
+                    "alter system set synchronous_standby_names = 'ANY 1 (*)'",
+                    "select pg_reload_conf()",
+                )
+                await becomes("Not only a standby")
+                assert "*" not in (await replication())["fix"]
                 lazy = await replication(f"{database.url}?synchronous_commit=local")
                 assert (lazy["level"], lazy["detail"][:12]) == ("warn", "Asynchronous")
             finally:
                 standby.kill()
+    await until(lambda: not database.query("select 1 from pg_stat_replication"))
     await becomes("not connected")
+
+
+async def test_a_named_standby_counts_as_synchronous(private_postgres):
+    database = private_postgres()
+    with PostgresReplica(database.server, cluster_name="db2"):
+        database.query(
+            "alter system set synchronous_standby_names = db2", "select pg_reload_conf()"
+        )
+        is_in_step = "sync_state = 'sync' and replay_lsn is not null"
+        await until(lambda: database.query(f"select 1 from pg_stat_replication where {is_in_step}"))
+        [finding] = await asyncio.to_thread(doctor, database.url, "replication")
+    assert (finding["level"], finding["detail"][:11]) == ("ok", "Synchronous")
 
 
 async def test_mariadb_replication_is_reported_as_it_is(private_mariadb):
@@ -178,10 +285,9 @@ async def test_mariadb_replication_is_reported_as_it_is(private_mariadb):
 
 
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "asyncmy", "pymysql"])
-def test_the_applications_own_url_works_and_a_wrong_password_is_never_shown(request, driver):
+def test_a_wrong_password_is_never_shown(request, driver):
     database = request.getfixturevalue("mariadb" if "my" in driver else "postgres")
     url = database.driver_url(driver)
-    assert [f["level"] for f in doctor(f" {url}\n", "privileges")] == ["ok"]
     for command in ("doctor", "recover"):
         wrong = url.replace(database.server.password, "Xyzzy")
         result = CliRunner().invoke(txcoord, [command], env={"DATABASE_URL": wrong})
