@@ -127,6 +127,7 @@ class Joining:
             raise InvalidRequest("The txcoord-context header is malformed.")
         branch, context = await self._host.join(*parsed)
         transaction = self._host.invocations.handle(branch)
+        transaction._serves_request = True
         self._joined = (branch, transaction)
         scope = Scope(transaction, context.read_only, context.exclusive, context.depth + 1)
         self._token = scope_variable.set(scope)

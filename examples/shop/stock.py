@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel, PositiveInt
 from sqlalchemy import String, select
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from participant_sdk import Participant
@@ -31,8 +31,9 @@ class Reservation(BaseModel):
 
 
 engine = create_async_engine(os.environ["STOCK_DATABASE_URL"])
-db = SQLAlchemy(engine)
-stock = Participant("stock", db)
+Session = async_sessionmaker(engine)
+# From here on, the engine's sessions are part of the transaction that they are used in.
+stock = Participant("stock", SQLAlchemy(engine))
 
 
 @contextlib.asynccontextmanager
@@ -49,7 +50,7 @@ app.add_middleware(TransactionMiddleware, participant=stock)
 @app.post("/reservations", status_code=204)
 async def reserve(reservation: Reservation) -> None:
     # In the caller's transaction, or in one of its own if the request brought none.
-    async with stock.client.transaction(), db.session() as session:
+    async with stock.client.transaction(), Session.begin() as session:
         item = await session.get(Item, reservation.sku, with_for_update=True)
         if item is None:
             raise HTTPException(404, f"We do not sell {reservation.sku}.")

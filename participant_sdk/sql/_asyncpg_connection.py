@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from typing import Any, Self, TypeVar, cast
 
 import asyncpg
+from asyncpg.transaction import ISOLATION_LEVELS
 
 from participant_sdk import _loop_thread
 from participant_sdk.sql._block import CONTINUATION, Block
@@ -96,9 +97,18 @@ class Connection:
         factory = self._driver.cursor(query, *args, **options)
         return Cursor(self._block, self._block.read(query), factory)
 
-    def transaction(self) -> "Savepoint":
-        """A savepoint. An error that leaves it undoes only its own statements."""
-        return Savepoint(self)
+    def transaction(
+        self, *, isolation: str | None = None, readonly: bool = False, deferrable: bool = False
+    ) -> "Savepoint":
+        """A savepoint. An error that leaves it undoes only its own statements.
+
+        As in asyncpg's nested transactions, `isolation` must be the outer one's, and the other
+        keywords have no effect.
+        """
+        if isolation and isolation not in ISOLATION_LEVELS:
+            choices = ", ".join(sorted(ISOLATION_LEVELS))
+            raise ValueError(f"isolation must be one of {choices}, not {isolation!r}.")
+        return Savepoint(self, isolation)
 
     def __getattr__(self, name: str) -> Any:
         if name in _PLAIN:
@@ -110,11 +120,19 @@ class Connection:
 
 
 class Savepoint:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, isolation: str | None) -> None:
         self._connection = connection
+        self._isolation = isolation
         self._name = f"txcoord_{next(_savepoint_numbers)}"
 
     async def start(self) -> None:
+        if self._isolation:
+            outer = await self._connection.fetchval("SHOW transaction_isolation")
+            if self._isolation != outer.replace(" ", "_"):
+                raise asyncpg.InterfaceError(
+                    f"nested transaction has a different isolation level: {self._isolation!r} in "
+                    f"a branch that is {outer}. Set it with Postgres(url, isolation=...)."
+                )
         await self._connection.execute(f"SAVEPOINT {self._name}")
 
     async def commit(self) -> None:
@@ -195,9 +213,9 @@ class BlockingConnection:
         return result
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, **options: Any) -> Iterator[None]:
         """A savepoint."""
-        savepoint = self._connection.transaction()
+        savepoint = self._connection.transaction(**options)
         self._run(savepoint.start)
         try:
             yield

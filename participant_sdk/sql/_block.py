@@ -1,21 +1,24 @@
-"""One `connection()` or `session()` block: its turn on the branch, and the gate for its SQL."""
+"""One turn on a branch's connection, and the gate for the SQL that runs in it."""
 
 import asyncio
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from participant_sdk import _loop_thread
+from participant_sdk._context import Transaction, current_transaction
 from participant_sdk._errors import (
     AbortReason,
     TransactionAborted,
     TransactionEnded,
     TransactionError,
+    TransactionNotAllowed,
 )
 from participant_sdk.resource import Work
 from participant_sdk.sql import _statements
 from participant_sdk.sql._branch import Branch
+from participant_sdk.sql._savepoints import Savepoint
 from participant_sdk.sql._statements import Statement
 from participant_sdk.sql.lines import Line
 
@@ -29,19 +32,42 @@ _blocks_variable: ContextVar[tuple["Block", ...]] = ContextVar("txcoord_sql_bloc
 CONTINUATION = Statement()
 
 
+def check_ambient(transaction: Transaction) -> None:
+    ambient = current_transaction()
+    if ambient is None or ambient.id != transaction.id:
+        error = TransactionNotAllowed(
+            f"This session or connection belongs to transaction {transaction.id}, and the code "
+            "that uses it runs outside that transaction. Give a thread its context, with "
+            "asyncio.to_thread() or contextvars.copy_context().run. In FastAPI, a plain `def` "
+            "dependency has a context of its own: open the transaction in the handler or in an "
+            "`async def` dependency. Under SUPPRESS or CREATE, open a new session."
+        )
+        transaction._doom_by(error)
+        raise error
+
+
 class Block:
+    """A `connection()` or `session()` block, or a brief one around one statement of a session.
+
+    An error that leaves a brief block dooms nothing yet, as its session may still roll back.
+    """
+
     work: Work
     branch: Branch
     line: Line
     first_serial: int
 
-    def __init__(self, database: "OpenDatabase") -> None:
+    def __init__(self, database: "OpenDatabase", *, is_brief: bool = False) -> None:
         self.database = database
+        self.is_brief = is_brief
+        # Its statement says NOWAIT, so a lock that is taken is an answer and no accident.
+        self.expects_busy = False
+        self.transaction = cast(Transaction, current_transaction())
         self.is_open = False
         self._outer = _blocks_variable.get()
         self._turn: asyncio.Lock | None = None
         self._inner_turn: asyncio.Lock | None = None
-        self._forbade_writes = False
+        self._read_only_from: Savepoint | None = None
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[Self]:
@@ -61,11 +87,9 @@ class Block:
         try:
             await self._take_turn()
             self.line = self.branch.line or await self.database.connect(self.branch)
-            self.check_branch()
-            if self.work.read_only and not self.branch.forbids_writes:
-                with self._own_statement():
-                    await self.database.dialect.forbid_writes(self.line, self.branch)
-                self.branch.forbids_writes = self._forbade_writes = True
+            self.check_branch(recovers=self.is_brief)
+            if self.must_forbid_writes and not self.is_brief:
+                await self.forbid_writes()
         except BaseException as error:
             await self._leave(error)
             raise
@@ -73,6 +97,19 @@ class Block:
         self.first_serial = self.branch.serial + 1
         self._become_ambient()
         return self
+
+    @property
+    def must_forbid_writes(self) -> bool:
+        return self.work.read_only and not self.branch.forbids_writes
+
+    async def forbid_writes(self) -> None:
+        """Until the block ends."""
+        self.check_branch()
+        with self.own_statement():
+            await self.database.dialect.forbid_writes(self.line, self.branch)
+        self.branch.forbids_writes = True
+        # On PostgreSQL it is a savepoint, whose end also ends those that were set after it.
+        self._read_only_from = self.branch.savepoints.push("", self.branch.serial)
 
     async def _take_turn(self) -> None:
         turn = self.branch.turn
@@ -99,6 +136,8 @@ class Block:
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.is_open = False
         self._outer = ()
+        if self.is_brief and error is not None and self.is_survivable(error):
+            error = None
         try:
             if error is None:
                 await self._conclude()
@@ -107,20 +146,29 @@ class Block:
             raise
         await self._leave(error)
 
+    def is_survivable(self, error: BaseException) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, TransactionError):
+            return False
+        abort = self._explain(error)
+        is_busy = getattr(abort, "reason", None) is AbortReason.LOCK_ACQUIRE_TIMEOUT
+        return abort is None or (is_busy and self.expects_busy)
+
     async def _conclude(self) -> None:
         branch = self.branch
         if self._inner_turn is not None:
             await self._acquire(self._inner_turn)
-        self.check_branch()
+        self.check_branch(recovers=self.is_brief)
         if branch.running.locked():
             message = "A connection() or session() block ended while its statement was running."
             branch.refuse(TransactionAborted(AbortReason.ORPHAN_CALL, message))
-        if self._forbade_writes:
-            with self._own_statement():
-                is_unchanged = await self.database.dialect.allow_writes(self.line, branch)
+        if self._read_only_from is not None:
             branch.forbids_writes = False
-            if not is_unchanged:
-                self.work.check_writable()
+            if branch.failure is None:
+                with self.own_statement():
+                    is_unchanged = await self.database.dialect.allow_writes(self.line, branch)
+                branch.savepoints.release(self._read_only_from)
+                if not is_unchanged:
+                    self.work.check_writable()
 
     async def _leave(self, error: BaseException | None) -> None:
         """Never waits. Raises in place of an error that is the database's doing."""
@@ -152,12 +200,14 @@ class Block:
         return self.database.explainer.transient_abort(self.branch, failure, self.work.read_only)
 
     @contextlib.contextmanager
-    def _own_statement(self) -> Iterator[None]:
+    def own_statement(self) -> Iterator[None]:
         self.branch.claim()
         try:
             yield
+        except TransactionError as error:
+            self.branch.refuse(error)
         except BaseException as error:
-            self.branch.failure = error
+            self.branch.failure = self.branch.failure or error
             raise
         finally:
             self.branch.running.release()
@@ -173,6 +223,12 @@ class Block:
                 )
             )
 
+    def check_ambient(self) -> None:
+        try:
+            check_ambient(self.transaction)
+        except TransactionError as error:
+            self.branch.refuse(error)
+
     def check_branch(self, *, recovers: bool = False) -> None:
         self.work.check()
         self.database.check(self.branch, recovers=recovers)
@@ -183,6 +239,7 @@ class Block:
     def start(self, statement: Statement) -> None:
         """Raises, or must be followed by `finish`."""
         self.check_open()
+        self.check_ambient()
         self.branch.claim()
         try:
             # Again, since another thread may have ended the block just before the claim.
@@ -193,16 +250,12 @@ class Block:
             self.branch.running.release()
             raise
 
-    def note_failure(self, error: BaseException) -> None:
-        """For a statement that failed before `start`, or after `finish`."""
-        if self.is_open and not isinstance(error, TransactionError):
-            self.branch.failure = self.branch.failure or error
-
     def finish(self, statement: Statement, error: BaseException | None = None) -> None:
         if error is not None:
             self.branch.failure = self.branch.failure or error
         elif statement.savepoints:
-            self.branch.savepoints.note_success(statement, self, self.branch.serial)
+            maker = None if self.is_brief else self
+            self.branch.savepoints.note_success(statement, maker, self.branch.serial)
             if statement.recovers:
                 self.branch.failure = None
         self.branch.running.release()

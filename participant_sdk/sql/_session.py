@@ -1,69 +1,178 @@
-"""Keeps an ORM session from dropping changes, or from taking them outside the transaction."""
+"""Follows ORM sessions, whose changes wait in memory where no connection can see them."""
 
-from typing import cast
+import contextlib
+import functools
+import weakref
+from typing import Any
 
-from sqlalchemy import Connection, event
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, event, inspect
+from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from participant_sdk._errors import TransactionNotAllowed
-from participant_sdk.sql._block import Block
-from participant_sdk.sql._dbapi import BranchConnection, doom_for_rollback
-
-
-def guarded(session_class: type[Session]) -> type[Session]:
-    def close(session: Session) -> None:
-        _check_unflushed(session)
-        session_class.close(session)
-
-    subclass = type(session_class.__name__, (session_class,), {"close": close})
-    event.listen(subclass, "before_attach", _check_open)
-    event.listen(subclass, "after_begin", _check_connection)
-    event.listen(subclass, "before_flush", _on_flush)
-    event.listen(subclass, "after_rollback", _on_rollback)
-    return subclass
+from participant_sdk._context import Transaction, current_transaction
+from participant_sdk.sql._after_commit import AfterCommit
+from participant_sdk.sql._engine import BlockConnection, JoiningConnection, Link, link_of
+from participant_sdk.sql._routing import Routed
 
 
-def flush(session: Session) -> None:
-    # After a failed flush, the cause is a better error than the session's complaint about it.
-    _block_of(session).check_branch()
-    session.commit()
+class _Trail:
+    """Where one session has been."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = weakref.ref(session)
+        self.home: Transaction | None = None
+        # The transaction in which its unflushed changes were made.
+        self.changed_in: Transaction | None = None
+        self.link: Link | None = None
+        self.routes: list[Routed] = []
+        self._watched_by: Transaction | None = None
+
+    def note_change(self) -> None:
+        transaction, session = current_transaction(), self._session()
+        if transaction is None or session is None:
+            return
+        if self.changed_in is None or self.changed_in.id == transaction.id or not _changes(session):
+            self.changed_in = transaction
+        if self._watched_by is not transaction:
+            self._watched_by = transaction
+            transaction._on_close.append(functools.partial(self._on_close, transaction))
+
+    def _on_close(self, transaction: Transaction) -> None:
+        session = self._session()
+        if session is None or self.changed_in is not transaction:
+            return
+        # A session may have no bind for an object, or an engine whose participant does not run.
+        with contextlib.suppress(Exception):
+            mappers = {inspect(changed).mapper for changed in _changes(session)}
+            if not mappers:
+                self.changed_in = None
+            for link in {link_of(session.get_bind(mapper)) for mapper in mappers}:
+                if link is not None and link.joints:
+                    link.joint(transaction).note_uncommitted(
+                        transaction, self._is_unsettled, will_commit=_will_commit(session)
+                    )
+
+    def _is_unsettled(self) -> bool:
+        session = self._session()
+        return session is not None and session.in_transaction()
 
 
-def _check_open(session: Session, _: object) -> None:
-    """Otherwise an object that is added after the block would be dropped in silence."""
-    _block_of(session).check_open()
+class _Modified(set[Any]):
+    """SQLAlchemy has no event for a change to any attribute, or for `delete()`."""
+
+    trail: _Trail
+
+    def add(self, state: Any) -> None:
+        self.trail.note_change()
+        super().add(state)
 
 
-def _check_connection(session: Session, _: object, connection: Connection) -> None:
-    if not isinstance(connection, BranchConnection):
+class _Deleted(dict[Any, Any]):
+    trail: _Trail
+
+    def __setitem__(self, state: Any, instance: Any) -> None:
+        self.trail.note_change()
+        super().__setitem__(state, instance)
+
+
+@functools.cache
+def follow_sessions() -> None:
+    """For all sessions, as a session's engines are known only once it uses them."""
+    initialize = Session.__init__
+
+    @functools.wraps(initialize)
+    def initialize_and_note(session: Session, *args: Any, **options: Any) -> None:
+        initialize(session, *args, **options)
+        if (transaction := current_transaction()) is not None:
+            _trail(session).home = transaction
+
+    Session.__init__ = initialize_and_note  # type: ignore[method-assign,assignment]
+    event.listen(Session, "after_transaction_create", _on_create)
+    event.listen(Session, "before_attach", _on_attach)
+    event.listen(Session, "after_begin", _on_begin)
+    event.listen(Session, "before_flush", _before_flush)
+    event.listen(Session, "after_flush", _after_flush)
+    event.listen(Session, "before_commit", _before_commit)
+    event.listen(Session, "after_transaction_end", _on_end)
+
+
+def _trail(session: Session) -> _Trail:
+    attributes = vars(session)
+    trail: _Trail = attributes.get("_txcoord") or attributes.setdefault("_txcoord", _Trail(session))
+    return trail
+
+
+def _block_of(session: Session) -> BlockConnection | None:
+    return session.bind if isinstance(session.bind, BlockConnection) else None
+
+
+def _changes(session: Session) -> list[object]:
+    return [*session.new, *session.deleted, *filter(session.is_modified, session.dirty)]
+
+
+def _will_commit(session: Session) -> bool:
+    root = session.get_transaction()
+    return root is not None and root.origin is SessionTransactionOrigin.BEGIN
+
+
+def _on_create(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is not None:
+        return
+    trail, identities = _trail(session), session.identity_map
+    if not isinstance(identities._modified, _Modified):
+        identities._modified = modified = _Modified(identities._modified)
+        session._deleted = deleted = _Deleted(session._deleted)
+        modified.trail = deleted.trail = trail
+        if modified:
+            trail.note_change()
+
+
+def _on_attach(session: Session, _: object) -> None:
+    if block := _block_of(session):
+        # Otherwise an object that is added after the block would be dropped in silence.
+        block.gated.check()
+    _trail(session).note_change()
+
+
+def _on_begin(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
+    trail, routed = _trail(session), connection._dbapi_connection
+    trail.link = link_of(connection) or trail.link
+    if isinstance(connection, JoiningConnection) and isinstance(routed, Routed):
+        if transaction.parent is None:
+            trail.routes.append(routed)
+            if routed.home is None or routed.home._closed:
+                routed.home = trail.home
+            if not isinstance(session.bind, Connection):
+                connection._will_commit = _will_commit(session)
+    elif (block := _block_of(session)) and connection is not block:
         # The session keeps it, and would use it for a second try without asking again.
         connection.invalidate()
-        _block_of(session).branch.refuse(
-            TransactionNotAllowed(
-                "A session was sent to an engine by get_bind() or bind=, and would commit there "
-                "by itself. Give each database its own SQLAlchemy resource and session()."
-            )
+        block.gated.refuse(
+            "A session was sent by get_bind() or bind= to an engine that is no participant's, and "
+            "would commit there by itself. Give that engine to SQLAlchemy() too."
         )
 
 
-def _on_flush(session: Session, *_: object) -> None:
-    block = _block_of(session)
-    block.branch.savepoints.note_flush(block, block.first_serial)
+def _before_flush(session: Session, *_: object) -> None:
+    if block := _block_of(session):
+        block.gated.note_flush()
 
 
-def _on_rollback(session: Session) -> None:
-    if not session.in_nested_transaction():
-        _check_unflushed(session)
+def _after_flush(session: Session, _: object) -> None:
+    trail, ambient = _trail(session), current_transaction()
+    changed_in, trail.changed_in = trail.changed_in, None
+    if changed_in is not None and (ambient is None or ambient.id != changed_in.id):
+        for routed in trail.routes:
+            routed.stray = changed_in
 
 
-def _check_unflushed(session: Session) -> None:
-    """Dropping a change aborts, whether or not it happens to have been flushed."""
-    block = _block_of(session)
-    if not block.is_open or block.branch.failure is not None:
-        return
-    if session.new or session.deleted or any(map(session.is_modified, session.dirty)):
-        doom_for_rollback(block)
+def _before_commit(session: Session) -> None:
+    if current_transaction() is not None:
+        trail = _trail(session)
+        AfterCommit.install(session, lambda bind: trail.link or link_of(bind))
 
 
-def _block_of(session: Session) -> Block:
-    return cast(BranchConnection, session.bind).block
+def _on_end(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None:
+        trail = _trail(session)
+        trail.changed_in = None
+        trail.routes.clear()

@@ -1,7 +1,7 @@
 """SQLAlchemy: a PostgreSQL, MariaDB or MySQL database, through an engine, as a resource."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool
@@ -9,9 +9,15 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from participant_sdk.sql._dbapi import BranchConnection, check_options
+from participant_sdk._errors import AbortReason, TransactionAborted
+from participant_sdk.resource import Host
+from participant_sdk.sql._block import Block
+from participant_sdk.sql._dbapi import GatedConnection
+from participant_sdk.sql._engine import BlockConnection, link, unfit_option
+from participant_sdk.sql._joint import Joint
+from participant_sdk.sql._open_database import _was_committed
 from participant_sdk.sql._resource import SqlResource
-from participant_sdk.sql._session import flush, guarded
+from participant_sdk.sql._session import follow_sessions
 from participant_sdk.sql.dialect import ISOLATION_LEVELS, Dialect
 from participant_sdk.sql.engine_lines import EnginePool
 from participant_sdk.sql.mysql import Mysql
@@ -25,9 +31,10 @@ _POSTGRESQL_DRIVERS = ("asyncpg", "psycopg", "psycopg2")
 
 
 class SQLAlchemy(SqlResource):
-    """Takes connections from a twin of the engine's pool, and keeps two more for txcoord.
+    """Inside a transaction, every session and connection of `engine` is part of it.
 
-    `session_options` are keywords for each Session. The timeout is in seconds.
+    Transactions take connections from a twin of the engine's pool, and txcoord keeps two more.
+    `session_options` are keywords for `session()`. The timeout is in seconds.
     """
 
     def __init__(
@@ -53,14 +60,18 @@ class SQLAlchemy(SqlResource):
         self._session_options = {"expire_on_commit": False, **(session_options or {})}
         if taken := {"bind", "binds", "twophase"}.intersection(self._session_options):
             raise ValueError(f"session_options cannot have {min(taken)}, which txcoord sets.")
-        self._session_class = guarded(session_class)
+        self._session_class = session_class
+        self._joint: Joint
+        self._link = link(self._engine)
+        self._link.explain_closed = self._block
+        follow_sessions()
 
     def connection(self) -> "EitherBlock[Connection, AsyncConnection]":
         """The ambient transaction's Core connection: `async with` if the engine is async."""
         return EitherBlock(self._connection, self._async_connection)
 
     def session(self) -> "EitherBlock[Session, AsyncSession]":
-        """An ORM session in the ambient transaction, which is flushed when its block ends."""
+        """An ORM session in the ambient transaction, which keeps its work when its block ends."""
         return EitherBlock(self._session, self._async_session)
 
     def _new_dialect(self) -> Dialect:
@@ -74,15 +85,21 @@ class SQLAlchemy(SqlResource):
         if isinstance(self.engine, AsyncEngine):
             raise TypeError("The engine is async, so use `async with`, in an `async def`.")
         with self._block().blocking() as block:
-            yield BranchConnection(self._engine, block)
+            connection = self._connect(block)
+            yield connection
+            connection.keep()
+
+    def _connect(self, block: Block) -> BlockConnection:
+        return BlockConnection(self._engine, GatedConnection(self._joint, block.transaction, block))
 
     @contextlib.asynccontextmanager
     async def _async_connection(self) -> AsyncIterator[AsyncConnection]:
         if not isinstance(self.engine, AsyncEngine):
             raise TypeError("The engine is not async, so use `with`, in a plain `def`.")
         async with self._block() as block:
-            connection = await greenlet_spawn(BranchConnection, self._engine, block)
+            connection = await greenlet_spawn(self._connect, block)
             yield AsyncConnection(self.engine, connection)
+            await greenlet_spawn(connection.keep)
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[Session]:
@@ -91,7 +108,7 @@ class SQLAlchemy(SqlResource):
             with self._connection() as connection:
                 session = self._session_class(connection, **self._session_options)
                 yield session
-                flush(session)
+                _keep(session)
         finally:
             if session is not None:
                 session.close()
@@ -105,10 +122,54 @@ class SQLAlchemy(SqlResource):
                     connection, sync_session_class=self._session_class, **self._session_options
                 )
                 yield session
-                await session.run_sync(flush)
+                await session.run_sync(_keep)
         finally:
             if session is not None:
                 await session.close()
+
+    # The Resource protocol
+
+    async def open(self, host: Host) -> None:
+        await super().open(host)
+        self._joint = Joint(self._opened(), self._engine.dialect, self._settings.isolation)
+        self._link.joints.append(self._joint)
+        self._link.explain_closed = self._block
+
+    async def prepare(self, transaction_id: str) -> bool:
+        await self._joint.before_prepare(transaction_id)
+        return await super().prepare(transaction_id)
+
+    async def commit(self, transaction_ids: Sequence[str]) -> Mapping[str, bool]:
+        answers = await super().commit(transaction_ids)
+        for transaction_id, is_applied in answers.items():
+            self._joint.end(transaction_id, committed=is_applied)
+        return answers
+
+    async def rollback(self, transaction_id: str) -> None:
+        branch = self._opened().branches.get(transaction_id)
+        committed = branch is not None and _was_committed(branch)
+        try:
+            await super().rollback(transaction_id)
+        finally:
+            self._joint.end(transaction_id, committed=committed)
+
+    async def close(self) -> None:
+        if self._open is not None and not self._refused_opens:
+            self._link.joints.remove(self._joint)
+        await super().close()
+
+
+def _keep(session: Session) -> None:
+    # After a failed flush, the cause is a better error than the session's complaint about it.
+    if not session.is_active:
+        cause = getattr(session.get_transaction(), "_rollback_exception", None)
+        raise TransactionAborted(
+            AbortReason.APPLICATION_ERROR,
+            "A flush failed, and the error was caught with no rollback(): "
+            f"{getattr(cause, 'orig', cause)}",
+            error_type=type(cause).__name__,
+        )
+    session.commit()
 
 
 class EitherBlock(Generic[S, A]):
@@ -148,7 +209,7 @@ def _check_engine(engine: Engine) -> None:
             f"{type(engine.pool).__name__} shares one connection, and each transaction needs its "
             "own. Leave out poolclass."
         )
-    if refusal := check_options(engine.get_execution_options()):
+    if refusal := unfit_option(engine.get_execution_options(), None):
         raise ValueError(refusal)
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import threading
 
+import asyncpg
 import pytest
 from sqlalchemy.util import greenlet_spawn
 
@@ -129,6 +131,30 @@ async def test_blocks_nest_and_their_tasks_take_turns(site, client):
             assert await execute(db, "select n from numbers where k = 'a'") == [(3,)]
         await connection.execute(add(1))
     await site.audit(a=4)
+
+
+@only_asyncpg
+async def test_a_savepoint_takes_the_keywords_of_a_nested_asyncpg_transaction(site, client):
+    db = await site.start(isolation="serializable")
+    async with client.transaction(), db.connection() as connection:
+        async with connection.transaction(isolation="serializable", readonly=False):
+            await connection.execute(add(1))
+            assert [n async for (n,) in connection.cursor("select sum(n) from numbers")] == [1]
+        with pytest.raises(asyncpg.InterfaceError, match="different isolation level"):
+            await connection.transaction(isolation="read_committed").start()
+        with pytest.raises(ValueError, match="isolation must be"):
+            connection.transaction(isolation="strict")
+    await site.audit(a=1)
+
+
+@only_asyncpg
+async def test_a_connection_is_refused_to_a_task_outside_its_transaction(site, client):
+    db = await site.start()
+    with pytest.raises(TransactionNotAllowed, match="outside that transaction"):
+        async with client.transaction(), db.connection() as connection:
+            outside = asyncio.create_task(connection.execute(add(1)), context=contextvars.Context())
+            await asyncio.gather(outside, return_exceptions=True)
+    await site.audit(a=0)
 
 
 @only_asyncpg

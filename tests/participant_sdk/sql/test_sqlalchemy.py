@@ -5,10 +5,10 @@ import contextlib
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from participant_sdk import (
-    AbortReason,
     TransactionAborted,
     TransactionEnded,
     TransactionNotAllowed,
@@ -18,7 +18,7 @@ from tests.support.sql import add, execute
 
 engines = pytest.mark.parametrize("driver", ["asyncpg", "pymysql"])
 every_engine = pytest.mark.parametrize(
-    "driver", ["asyncpg", "psycopg", "psycopg_async", "asyncmy", "pymysql"]
+    "driver", ["asyncpg", "psycopg", "psycopg2", "psycopg_async", "asyncmy", "pymysql"]
 )
 
 
@@ -85,34 +85,32 @@ async def test_commit_on_the_session_only_flushes(site, client):
 
 
 @engines
-async def test_rollback_or_close_after_a_write_aborts_and_after_a_read_is_harmless(site, client):
+async def test_rollback_or_close_in_a_block_undoes_only_its_own_work(site, client):
     db = await site.start()
     for ending in ("rollback", "close"):
 
-        def body(session, statement, ending=ending):
-            session.execute(sa.text(statement))
+        def body(session, ending=ending):
+            session.execute(sa.text(add(1)))
+            session.add(Number(k="d", n=1))
             getattr(session, ending)()
+            session.execute(sa.text(add(1, "c")))
 
-        with pytest.raises(TransactionAborted, match="begin_nested") as raised:
-            async with client.transaction():
-                await in_session(db, lambda session: body(session, add(1)))
-        assert raised.value.reason is AbortReason.REQUESTED
         async with client.transaction():
-            await in_session(db, lambda session: body(session, "select 1"))
             await execute(db, add(1, "b"))
-    await site.audit(a=0, b=2)
+            await in_session(db, body)
+    await site.audit(a=0, b=2, c=2)
+    assert site.database.value("select count(*) from numbers") == 3
 
 
 @engines
-async def test_a_caught_flush_error_aborts_with_its_cause(site, client):
+async def test_a_flush_error_that_is_caught_with_no_rollback_aborts_with_its_cause(site, client):
     db = await site.start()
 
     def body(session):
         session.execute(sa.text(add(1)))
         session.add(Number(k="b", n=9))
         with contextlib.suppress(sa.exc.IntegrityError):
-            session.commit()
-        session.rollback()
+            session.flush()
 
     with pytest.raises(TransactionAborted, match="uplicate"):
         async with client.transaction():
@@ -218,3 +216,28 @@ async def test_the_callers_error_passes_an_open_savepoint_unchanged(site, client
         async with client.transaction():
             await in_session(db, body)
     await site.audit(a=0)
+
+
+@pytest.mark.parametrize("driver", ["psycopg2"])
+async def test_psycopg2_runs_batches_and_leaves_a_stream_unfinished(site, world, client):
+    url = site.database.driver_url("psycopg2")
+    engine = sa.create_engine(url, executemany_mode="values_plus_batch")
+    db = (await world.start(world.participant("db", SQLAlchemy(engine)))).resource
+
+    def body(session):
+        session.execute(sa.update(Number), [{"k": "a", "n": 1}, {"k": "b", "n": 2}])
+        streamed = sa.select(Number.n).where(Number.k.like("%")).order_by(Number.k)
+        return next(session.scalars(streamed.execution_options(yield_per=1)))
+
+    async with client.transaction():
+        assert await in_session(db, body) == 1
+    await site.audit(a=1, b=2)
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg_async", "asyncmy"])
+async def test_an_async_session_streams(site, client):
+    db = await site.start()
+    keys = sa.select(Number.k).order_by(Number.k).execution_options(yield_per=1)
+    for new_session in (db.session, async_sessionmaker(db.engine)):
+        async with client.transaction(), new_session() as session:
+            assert [key async for key in await session.stream_scalars(keys)] == ["a", "b", "c"]

@@ -4,9 +4,10 @@ import contextlib
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
-from participant_sdk import AbortReason, TransactionAborted, TransactionNotAllowed
+from participant_sdk import TransactionAborted, TransactionNotAllowed
 from tests.participant_sdk.sql.test_sqlalchemy import Number, in_session
 from tests.support.sql import add, execute
 
@@ -78,11 +79,13 @@ async def test_a_write_by_the_drivers_own_methods_is_prepared(site, client):
 
 
 @pytest.mark.parametrize("driver", ["asyncmy"])
-async def test_a_session_cannot_be_routed_to_an_engine_or_drop_unflushed_changes(site, client):
+async def test_a_session_cannot_be_routed_to_an_engine_that_is_no_participants(site, client):
+    other = create_async_engine(site.database.driver_url(site.driver))
+
     class Routing(Session):
         def get_bind(self, *args, **options):
             if self.info.get("is_routed"):
-                return db.engine.sync_engine
+                return other.sync_engine
             return super().get_bind(*args, **options)
 
     db = await site.start(session_class=Routing)
@@ -96,18 +99,7 @@ async def test_a_session_cannot_be_routed_to_an_engine_or_drop_unflushed_changes
     with pytest.raises(TransactionNotAllowed, match="get_bind"):
         async with client.transaction():
             await in_session(db, routed)
-    await db.engine.dispose()
-
-    for change in (
-        lambda session: session.add(Number(k="d", n=1)),
-        lambda session: setattr(session.get(Number, "a"), "n", 1),
-        lambda session: session.delete(session.get(Number, "a")),
-    ):
-        for end in (Session.rollback, lambda session: session.close()):
-            with pytest.raises(TransactionAborted, match="begin_nested") as raised:
-                async with client.transaction():
-                    await in_session(db, lambda s, c=change, e=end: (c(s), e(s)))
-            assert raised.value.reason is AbortReason.REQUESTED
+    await other.dispose()
 
     def undo_a_part(session):
         with contextlib.suppress(KeyError), session.begin_nested():
