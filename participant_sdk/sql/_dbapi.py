@@ -300,6 +300,10 @@ class GatedConnection:
             with self.turn():
                 pass
 
+    def check_block(self) -> None:
+        with self.turn() as block:
+            block.check_branch()
+
     def note_flush(self) -> None:
         if self._block is not None:
             self.branch.savepoints.note_flush(self._block, self._block.first_serial)

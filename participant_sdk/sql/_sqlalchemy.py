@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
@@ -160,6 +160,7 @@ class SQLAlchemy(SqlResource):
 
 
 def _keep(session: Session) -> None:
+    cast(BlockConnection, session.bind).gated.check_block()
     # After a failed flush, the cause is a better error than the session's complaint about it.
     if not session.is_active:
         cause = getattr(session.get_transaction(), "_rollback_exception", None)
