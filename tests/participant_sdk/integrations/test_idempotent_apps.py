@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 import gzip
 from types import SimpleNamespace
+from typing import Annotated
 
 import httpx
 import pytest
-from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, UploadFile
+import sqlalchemy as sa
+from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Response, UploadFile
 from fastapi.responses import RedirectResponse, StreamingResponse
+from sqlalchemy.orm import Session
 
 from participant_sdk import AbortReason, TransactionAborted, TransactionEnded, current_transaction
 from participant_sdk.integrations.asgi import IdempotencyMiddleware
+from participant_sdk.sql import SQLAlchemy
 from tests.support.waiting import until
 
 
@@ -178,6 +182,33 @@ async def test_what_follows_a_dependency_s_yield_is_in_the_transaction(site, cli
         reply = await site.http.post("/pay", files={"file": b"scan"})
         assert (reply.status_code, await site.total()) == expected
     assert files == [b"scan"] * in_background
+
+
+async def test_a_session_that_its_dependency_commits_is_part_of_the_request(
+    postgres, world, client, caplog
+):
+    engine = sa.create_engine(postgres.driver_url("psycopg"))
+    with engine.begin() as connection:
+        connection.execute(sa.text("create table orders (id serial)"))
+    await world.start(world.participant("orders", SQLAlchemy(engine)))
+    site, statuses = make_site(client, "inside"), [201, 402]
+
+    def get_db():
+        with Session(engine) as session:
+            yield session
+            session.commit()
+
+    @site.api.post("/orders")
+    def order(session: Annotated[Session, Depends(get_db)]):
+        session.execute(sa.text("insert into orders default values"))
+        return Response(status_code=statuses.pop())
+
+    replies = [await site.http.post("/orders") for _ in range(3)]
+    with engine.connect() as connection:
+        count = connection.scalar(sa.text("select count(*) from orders"))
+    engine.dispose()
+    assert ([reply.status_code for reply in replies], count) == ([402, 201, 201], 1)
+    assert "joined no" not in caplog.text
 
 
 async def test_a_stream_that_breaks_off_commits_nothing(site):
