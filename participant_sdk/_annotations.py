@@ -32,14 +32,14 @@ def _inside(part: Any) -> Iterable[Any]:
     if dataclasses.is_dataclass(part):
         # A default may be a `pydantic.Field(gt=0)`.
         defaults = [f.default for f in dataclasses.fields(part) if is_constraint(f.default)]
-        return [*_hints(part), *defaults]
+        return [*_hints(part).values(), *defaults]
     has_fields = issubclass(part, msgspec.Struct | tuple | dict) or hasattr(part, "__attrs_attrs__")
-    return _hints(part) if has_fields else ()
+    return _hints(part).values() if has_fields else ()
 
 
-def _hints(kind: type) -> Iterable[Any]:
+def _hints(kind: type) -> dict[str, Any]:
     variables = {each.__name__: each for each in getattr(kind, "__type_params__", ())}
-    return typing.get_type_hints(kind, localns=variables or None, include_extras=True).values()
+    return typing.get_type_hints(kind, localns=variables or None, include_extras=True)
 
 
 def is_constraint(part: Any) -> bool:
@@ -56,6 +56,17 @@ def needs_pydantic(part: Any) -> bool:
         is_constraint(part)
         or hasattr(part, "__get_pydantic_core_schema__")
         or hasattr(part, "__pydantic_validator__")
+    )
+
+
+def has_late_fields(found: list[Any]) -> bool:
+    """Whether some dataclass field has `init=False`, and msgspec can be left to read them all."""
+    classes = [part for part in found if isinstance(part, type) and dataclasses.is_dataclass(part)]
+    fields = [(kind, field) for kind in classes for field in dataclasses.fields(kind)]
+    late = [_hints(kind)[field.name] for kind, field in fields if not field.init]
+    return bool(late) and not (
+        any(is_constraint(field.default) for _, field in fields)
+        or any(needs_pydantic(part) for hint in late for part in parts(hint))
     )
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -35,6 +37,10 @@ class Decoder:
             self._pydantic = Reader(kind, parts)
         reader: Any = self._pydantic or msgspec.json.Decoder(kind)
         self.decode = reader.decode
+        if self._pydantic and not self._pydantic.converts and _annotations.has_late_fields(parts):
+            # Pydantic would reset such a field to its default, so it only checks the others.
+            self.decode = partial(_check_and_read, reader.decode, msgspec.json.Decoder(kind).decode)
+            self._pydantic = None
 
     def decode_whole(self, text: str) -> Any:
         """Refuses an unknown field and a rounded number, which `decode` lets pass."""
@@ -60,6 +66,11 @@ class Decoder:
                     _encode(value)
                     return _whole(text, value) if whole else value
             raise
+
+
+def _check_and_read(check: Callable[[str], Any], read: Callable[[str], Any], text: str) -> Any:
+    check(text)
+    return read(text)
 
 
 def _whole(text: str, value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -121,9 +122,15 @@ def has_rounded_decimal(plain: Any, typed: Any) -> bool:
 
 def has_rounded_int(plain: Any, typed: Any) -> bool:
     """Whether an int of `plain` has more digits than the float that it became in `typed`."""
-    large = [n for n in _walk(plain) if type(n) is int and 2**53 < abs(n) < 2**1023]
+    large = Counter(n for n in _walk(plain) if type(n) is int and 2**53 < abs(n) < 2**1023)
+    # Those that kept their digits may have a float beside them that is nearly the same.
+    large -= Counter(n for n in _walk(typed) if isinstance(n, int) or _is_finite_decimal(n))
     floats = {each for each in _walk(typed) if isinstance(each, float)}
     return any(float(n) in floats and Decimal(repr(float(n))) != n != float(n) for n in large)
+
+
+def _is_finite_decimal(value: Any) -> bool:
+    return isinstance(value, Decimal) and value.is_finite()
 
 
 def _walk(value: Any) -> Iterator[Any]:
@@ -138,6 +145,48 @@ def _walk(value: Any) -> Iterator[Any]:
             yield from _walk(item)
 
 
+class Before:
+    """Tells what an update left alone. Make it before the update, which changes `value` in place.
+
+    `load` gives another copy of the value as it was. Most updates never need one.
+    """
+
+    def __init__(self, value: Any, load: Callable[[], Any]) -> None:
+        # Keeps the objects alive, so that their ids stay theirs.
+        self._objects = _objects(value)
+        self._held = {id(each): _contents(each) for each in self._objects}
+        self._load = load
+
+    @cached_property
+    def _copies(self) -> dict[int, Any]:
+        return dict(zip(map(id, self._objects), _objects(self._load()), strict=False))
+
+    def leaves_to_class(self, owner: Any, name: str, theirs: Any) -> bool:
+        """Whether the class of `owner` is free to turn that attribute into `theirs`."""
+        ours = getattr(owner, name, _MISSING)
+        held = self._held.get(id(owner))
+        if held is None:
+            # The update made it, and could as well have passed its last values to the constructor.
+            if not hasattr(owner, "__post_init__"):
+                return False
+            made = copy.copy(owner)
+            made.__post_init__()
+            return not SAME.change(getattr(made, name, _MISSING), theirs)
+        # What cannot change in place need not equal its copy: it may be the time of the load.
+        if isinstance(ours, Hashable) and not _objects(ours) and ours is held.get(name):
+            return True
+        return not SAME.change(ours, getattr(self._copies.get(id(owner)), name, _MISSING))
+
+
+def _objects(value: Any) -> list[Any]:
+    return [each for each in _walk(value) if _fields(type(each))]
+
+
+def _contents(value: Any) -> dict[str, Any]:
+    fields = {name: getattr(value, name, _MISSING) for name in _fields(type(value))}
+    return fields | _attributes(value)
+
+
 class Comparison:
     """Compares a value with what its JSON was decoded as.
 
@@ -146,14 +195,9 @@ class Comparison:
     anew, as in `__post_init__`, what the update left alone.
     """
 
-    def __init__(self, *, exact: bool = False, before: Any = None) -> None:
+    def __init__(self, *, exact: bool = False, before: Before | None = None) -> None:
         self._exact = exact
-        self._earlier: dict[tuple[type, str], list[Any]] = {}
-        for each in _walk(before):
-            if fields := _fields(type(each)):
-                for name in {*fields, *_attributes(each)}:
-                    values = self._earlier.setdefault((type(each), name), [])
-                    values.append(getattr(each, name, _MISSING))
+        self._before = before
 
     def change(self, given: Any, read: Any) -> str | None:
         """Says what part of `given` became something else in `read`."""
@@ -200,29 +244,29 @@ class Comparison:
         return None
 
     def _in_object(self, given: Any, read: Any, fields: tuple[str, ...]) -> str | None:
-        kind = type(given)
         for name in fields:
             ours, theirs = getattr(given, name, _MISSING), getattr(read, name, _MISSING)
             if type(ours) is type(theirs) and type(ours) in _ATOMS and ours == theirs:
                 continue
             change = self.change(ours, theirs)
             # With the same JSON, it is the decoding that changed it, and not the class.
-            if change and not (self._is_untouched(kind, name, ours) and _differ(ours, theirs)):
+            if change and not (_differ(ours, theirs) and self._is_computed(given, name, theirs)):
                 return f"in `{name}`, {change}"
         for name, ours in _attributes(given).items():
-            if name not in fields and not self._is_made_again(kind, name, ours, read):
+            if name not in fields and not self._is_made_again(given, name, ours, read):
                 return (
-                    f"`{name}` is no field of {kind.__name__}, so it would not be stored. "
+                    f"`{name}` is no field of {type(given).__name__}, so it would not be stored. "
                     "Check its spelling, or declare it with an annotation"
                 )
         return None
 
-    def _is_untouched(self, kind: type, name: str, value: Any) -> bool:
-        return any(not SAME.change(value, old) for old in self._earlier.get((kind, name), ()))
+    def _is_computed(self, given: Any, name: str, theirs: Any) -> bool:
+        return self._before is not None and self._before.leaves_to_class(given, name, theirs)
 
-    def _is_made_again(self, kind: type, name: str, ours: Any, read: Any) -> bool:
+    def _is_made_again(self, given: Any, name: str, ours: Any, read: Any) -> bool:
         """Whether the class itself brings back an attribute that is no field."""
-        if name == "__orig_class__" or isinstance(getattr(kind, name, None), cached_property):
+        declared = getattr(type(given), name, None)
+        if name == "__orig_class__" or isinstance(declared, cached_property):
             return True
         theirs = _attributes(read).get(name, _MISSING)
         if theirs is _MISSING:
@@ -231,7 +275,7 @@ class Comparison:
         equals: object = type(ours).__eq__
         if equals is object.__eq__ and not isinstance(ours, Enum):
             return type(ours) is type(theirs)
-        return bool(ours == theirs) or ours in self._earlier.get((kind, name), ())
+        return bool(ours == theirs) or self._is_computed(given, name, theirs)
 
 
 def _differ(one: Any, other: Any) -> bool:

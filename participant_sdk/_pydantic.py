@@ -27,12 +27,12 @@ class Reader:
         except pydantic.PydanticUserError as error:
             raise TypeError(error.message) from None
         # Models and validators choose what they convert. A mere constraint converts nothing.
-        converts = any(
+        self.converts = any(
             _annotations.needs_pydantic(part)
             and (isinstance(part, type) or hasattr(part, "__get_pydantic_core_schema__"))
             for part in parts
         )
-        self._strict = None if converts else True
+        self._strict = None if self.converts else True
         self._keeps_extras = any(_config(part).get("extra") == "allow" for part in parts)
 
     def decode(self, text: str, *, whole: bool = False) -> Any:

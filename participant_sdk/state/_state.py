@@ -77,7 +77,7 @@ class State(Generic[T]):
                 keys = await store.keys(work, start, end, limit)
             return [key.removeprefix(self._prefix) for key in keys]
 
-    # These two are made at first use, as the class may refer to ones that are defined after it.
+    # These are made at first use, as the class may refer to ones that are defined after it.
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -90,6 +90,14 @@ class State(Generic[T]):
     def _unannotated(self) -> str | None:
         return _annotations.unannotated_container(self._kind)
 
+    @cached_property
+    def _computes(self) -> bool:
+        """Whether code of its classes runs when a value is read."""
+        hooks = ("__post_init__", "__attrs_attrs__")
+        return self._decoder.uses_pydantic or any(
+            hasattr(part, hook) for part in _annotations.parts(self._kind) for hook in hooks
+        )
+
     def _load(self, text: str, key: str) -> T:
         try:
             # Whole, or a renamed field would turn into its default.
@@ -98,12 +106,17 @@ class State(Generic[T]):
             raise self._mismatch(key, "stored", str(error)) from None
         return value
 
-    def _dump(self, value: T, key: str, old_text: str) -> str:
+    def _before(self, value: T, text: str, key: str) -> _fidelity.Before | None:
+        return _fidelity.Before(value, lambda: self._load(text, key)) if self._computes else None
+
+    def _dump(self, value: T, key: str, before: _fidelity.Before | None) -> str:
         try:
             text = _json.encode(value, "The state")
             read = self._decoder.decode(text)
-            if change := _fidelity.SAME.change(value, read):
-                change = _fidelity.Comparison(before=self._load(old_text, key)).change(value, read)
+            change = _fidelity.Comparison(before=before).change(value, read)
+            if self._computes and not change:
+                # As `_load` will, or the key could be neither read nor updated again.
+                self._decoder.decode_stored(text, whole=True)
         except _json.WouldChange as error:
             change = error.cause
         except msgspec.DecodeError as error:
@@ -169,6 +182,7 @@ class Entry(Generic[T]):
                 store.write(work.transaction_id, key, "")
                 return None
             value = state._load(text, key)
+            before = state._before(value, text, key) if writes else None
             result = function(value)
             if inspect.iscoroutine(result):
                 result.close()
@@ -179,7 +193,7 @@ class Entry(Generic[T]):
                         f"update must change {key!r} in place, but left it alone and returned "
                         f"another {type(value).__name__}, which would not be stored."
                     )
-                store.write(work.transaction_id, key, state._dump(value, key, text))
+                store.write(work.transaction_id, key, state._dump(value, key, before))
             return result
 
 

@@ -229,3 +229,35 @@ _json.decoder(typing.Annotated[int, annotated_types.Gt(0)])
 def test_without_pydantic_only_its_constraints_are_refused():
     ended = subprocess.run([sys.executable, "-c", WITHOUT_PYDANTIC], capture_output=True, text=True)
     assert "constraints need Pydantic" in ended.stderr.splitlines()[-1]
+
+
+class Stamped(BaseModel):
+    n: int = 0
+
+    @pydantic.model_serializer(mode="wrap")
+    def stamp(self, write):
+        return write(self) | {"version": 1}
+
+
+async def test_state_that_could_not_be_loaded_again_is_not_stored(world, client):
+    state = (await world.start(world.participant("a"))).resource.state("state", Stamped)
+    with pytest.raises(StateMismatch, match=r"new value.*version"):
+        await client.run(lambda: state["k"].update(lambda _: None))
+
+
+@dataclasses.dataclass
+class Visited:
+    n: PositiveInt = 1
+    visits: int = dataclasses.field(default=0, init=False)
+
+
+async def test_a_field_outside_the_constructor_is_kept_beside_a_constraint(world, client):
+    participant = world.participant("a")
+    declare(participant, "echo", lambda item: item, item=Visited, **{"return": Visited})
+    entry = (await world.start(participant)).resource.state("state", Visited)["k"]
+
+    await client.run(lambda: entry.update(lambda visited: setattr(visited, "visits", 2)))
+    stored = await client.run(entry.read)
+    assert (await client.send(Call("a", "echo", {"item": stored}, returns=Visited))).visits == 2
+    with pytest.raises(StateMismatch, match="greater than 0"):
+        await client.run(lambda: entry.update(lambda visited: setattr(visited, "n", 0)))

@@ -7,12 +7,13 @@ import threading
 import uuid
 from decimal import Decimal
 from typing import Any, TypedDict
+from unittest.mock import Mock
 from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
 
-from participant_sdk import Call, InvalidRequest, StateMismatch, TransactionError, _json
+from participant_sdk import Call, InvalidRequest, StateMismatch, TransactionError, _fidelity, _json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -293,3 +294,72 @@ async def test_an_int_is_taken_for_a_float_only_if_it_loses_no_digit(client, ord
 async def test_a_result_with_a_field_that_its_annotation_lacks_is_refused(client, orders):
     with pytest.raises(TransactionError, match="unknown field `tax`"):
         await client.call("a", "taxed")
+
+
+@dataclasses.dataclass
+class Priced:
+    count: int = 0
+    total: int = 0
+
+    def __post_init__(self):
+        self.total = 3 * self.count
+
+
+@dataclasses.dataclass
+class Cart:
+    lines: list[Priced] = dataclasses.field(default_factory=lambda: [Priced(1), Priced(2)])
+
+    def __post_init__(self):
+        self._loaded = uuid.uuid4()
+        self._describe = self.__repr__
+        self._seen = []
+
+
+@pytest.fixture
+async def cart(world):
+    return (await world.start(world.participant("a"))).resource.state("carts", Cart)["k"]
+
+
+async def test_a_class_may_compute_what_differs_at_each_load_and_what_is_new(client, cart):
+    def add(cart):
+        cart.lines.insert(0, Priced(5))
+        for line in cart.lines:
+            line.count += 1
+
+    await client.run(lambda: cart.update(add))
+    assert [line.total for line in (await client.run(cart.read)).lines] == [18, 6, 9]
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda cart: setattr(cart.lines[0], "total", cart.lines[1].total), "in `total`"),
+        (lambda cart: setattr(cart, "_loaded", uuid.uuid4()), "`_loaded` is no field"),
+        (lambda cart: cart._seen.append(1), "`_seen` is no field"),
+    ],
+)
+async def test_a_change_to_what_the_class_computes_is_refused(client, cart, change, text):
+    with pytest.raises(StateMismatch, match=text):
+        await client.run(lambda: cart.update(change))
+
+
+async def test_checking_computed_fields_takes_linear_work(client, cart, monkeypatch):
+    def count_up(cart):
+        for line in cart.lines:
+            line.count += 1
+
+    await client.run(lambda: cart.update(lambda cart: cart.lines.extend(map(Priced, range(300)))))
+    change = Mock(wraps=_fidelity.SAME.change)
+    monkeypatch.setattr(_fidelity.SAME, "change", change)
+    await client.run(lambda: cart.update(count_up))
+    assert change.call_count < 3000
+
+
+async def test_a_large_int_beside_its_own_float_reads_back(client, orders):
+    def fill(order):
+        order.extra, order.rate = 2**60 + 1, float(2**60 + 1)
+
+    await client.run(lambda: orders["k"].update(fill))
+    assert (await client.run(orders["k"].read)).extra == 2**60 + 1
+    with pytest.raises(InvalidRequest, match="more digits"):
+        await client.call("a", "take", rate=2**60 + 1, anything=2**60 + 1)

@@ -180,7 +180,7 @@ def describe(value):
 
 def through_state(kind, value):
     state = StateStore("never-opened").state("boxes", box_of(kind))
-    return state._load(state._dump(box_of(kind)(value), "key", ""), "key").item
+    return state._load(state._dump(box_of(kind)(value), "key", None), "key").item
 
 
 def method_of(function, **annotations):
