@@ -1,11 +1,14 @@
 """What an operation id is bound to: a namespace, a request and a function."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from types import FunctionType, MethodType
+from typing import Any
 
 from participant_sdk import _json
 from participant_sdk._errors import InvalidRequest
@@ -55,18 +58,46 @@ class Namespace:
 
 
 def name_of(function: Callable[..., object]) -> str:
-    """A name that is the same in every process that runs this code."""
-    function = inspect.unwrap(function)
+    """A name that is the same in every process that runs this code.
+
+    A general runner or wrapper is told apart by the functions that it was given.
+    """
+    names, seen, stack = [], set(), [function]
+    while stack:
+        function = inspect.unwrap(stack.pop())
+        if id(function) not in seen:
+            seen.add(id(function))
+            stack += [
+                f for f in _given(function) if isinstance(f, FunctionType | MethodType | partial)
+            ]
+            if isinstance(function, partial):
+                stack.append(function.func)
+            else:
+                names.append(_own_name(function))
+    return " ".join(names)
+
+
+def _given(function: object) -> list[Any]:
     if isinstance(function, partial):
-        # A partial of a general runner is told apart by the functions that it was given.
-        given = [a for a in (*function.args, *function.keywords.values()) if inspect.isroutine(a)]
-        return " ".join(map(name_of, [function.func, *given]))
+        return [*function.args, *function.keywords.values()]
+    if not inspect.isfunction(function):
+        return []
+    given = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        # A variable that has no value yet.
+        with contextlib.suppress(ValueError):
+            given.append(cell.cell_contents)
+    return given
+
+
+def _own_name(function: Callable[..., object]) -> str:
     if inspect.ismethod(function):
         # Subclasses that share one method do different work.
         owner = function.__self__
-        return f"{name_of(owner if isinstance(owner, type) else type(owner))}.{function.__name__}"
+        kind = owner if isinstance(owner, type) else type(owner)
+        return f"{_own_name(kind)}.{function.__name__}"
     if not hasattr(function, "__qualname__"):
-        return name_of(type(function))
+        return _own_name(type(function))
     name = f"{_module_name(function.__module__)}.{function.__qualname__}"
     if function.__name__ == "<lambda>":
         code = function.__code__

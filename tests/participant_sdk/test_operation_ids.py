@@ -153,6 +153,16 @@ async def run_with(function, client) -> int:
     return await function(client)
 
 
+def retried(function):
+    async def wrapper(tries=2):
+        try:
+            return await function()
+        except OSError:
+            return await wrapper(tries - 1)
+
+    return wrapper
+
+
 @pytest.mark.parametrize(
     "pair",
     [
@@ -161,8 +171,10 @@ async def run_with(function, client) -> int:
         lambda c: (lambda: credit(c), lambda: notify(c)),
         lambda c: (Consumer(c).handle, OtherConsumer(c).handle),
         lambda c: (Consumer(c), OtherConsumer(c)),
+        lambda c: [retried(retried(partial(handler, c))) for handler in (credit, notify)],
+        lambda c: [lambda f=f, key=str.lower: f(c) for f in (credit, notify)],
     ],
-    ids=["partials", "one runner", "lambdas", "inherited methods", "objects"],
+    ids=["partials", "one runner", "lambdas", "inherited methods", "objects", "wrappers", "loop"],
 )
 async def test_another_function_never_gets_a_replay(client, pair):
     options = {"operation_id": "m-1", "request": {"amount": 1}, "returns": int}
