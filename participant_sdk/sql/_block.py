@@ -16,7 +16,6 @@ from participant_sdk._errors import (
     TransactionNotAllowed,
 )
 from participant_sdk.resource import Work
-from participant_sdk.sql import _statements
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._savepoints import Savepoint
 from participant_sdk.sql._statements import Statement
@@ -141,6 +140,8 @@ class Block:
         try:
             if error is None:
                 await self._conclude()
+            elif isinstance(error, Exception):
+                await self.database.look_back(self.branch, self.line)
         except BaseException as late_error:
             await self._leave(late_error)
             raise
@@ -157,6 +158,8 @@ class Block:
         branch = self.branch
         if self._inner_turn is not None:
             await self._acquire(self._inner_turn)
+        if not self.is_brief:
+            await self.database.look_back(branch, self.line)
         self.check_branch(recovers=self.is_brief)
         if branch.running.locked():
             message = "A connection() or session() block ended while its statement was running."
@@ -186,7 +189,7 @@ class Block:
         if abort is not None and branch.failure in (error, error and error.__cause__):
             raise abort from error
 
-    def _explain(self, error: BaseException) -> TransactionAborted | None:
+    def _explain(self, error: BaseException) -> TransactionError | None:
         """The abort behind the error, if running the transaction again may help."""
         failure = self.branch.failure
         if not (isinstance(failure, Exception) and isinstance(error, Exception)):
@@ -234,7 +237,7 @@ class Block:
         self.database.check(self.branch, recovers=recovers)
 
     def read(self, sql: str) -> Statement:
-        return _statements.read(sql, self.database.dialect.syntax)
+        return self.database.dialect.read_statement(sql, self.line)
 
     def start(self, statement: Statement) -> None:
         """Raises, or must be followed by `finish`."""

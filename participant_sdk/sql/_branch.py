@@ -19,12 +19,15 @@ class Branch:
         self.gid = gid
         self.work = work
         self.line: Line | None = None
+        self.generation = 0
         # Blocks take turns. `blocks` also counts those that wait, whose timers are in `waiting`.
         self.turn = asyncio.Lock()
         self.blocks = 0
         self.waiting: list[asyncio.Timeout] = []
         self.vacated: asyncio.Event | None = None
         self.is_connecting = False
+        self.is_exclusive = False
+        self.isolation = ""
         self.is_over = False
         self.is_preparing = False
         self.voted_read_only = False
@@ -35,13 +38,14 @@ class Branch:
         self.serial = 0
         self.wrote = False
         self.may_have_written = False
-        self.changed_session = False
-        self.left_state = False
+        self.locked_session = False
         self.forbids_writes = False
-        # On MariaDB and MySQL, how many writes the connection had run before the first read,
-        # and before the current read-only block.
-        self.write_count: int | None = None
-        self.write_count_at_read_only = 0
+        # On MariaDB and MySQL, how many writes had run before the current read-only block.
+        self.write_count_at_read_only: int | None = 0
+        # The last statement whose effects were looked at, and what an abort would leave behind.
+        self.examined_serial = 0
+        self.cannot_roll_back = False
+        self.left_behind = ""
         # A statement's error, until a savepoint undoes it. MariaDB would not remember it.
         self.failure: BaseException | None = None
         # A misuse, which nothing undoes.
@@ -68,7 +72,7 @@ class Branch:
         """After `claim`: raises if the statement may not run."""
         if statement.refusal:
             self.refuse(TransactionNotAllowed(statement.refusal))
-        if work.read_only and (statement.writes or statement.unlocks):
+        if work.read_only and statement.writes:
             try:
                 work.check_writable()
             except TransactionAborted as error:
@@ -77,5 +81,4 @@ class Branch:
             self.refuse(refusal)
         self.wrote = self.wrote or statement.writes
         self.may_have_written = self.may_have_written or not work.read_only
-        self.changed_session = self.changed_session or statement.changes_session
-        self.left_state = self.left_state or statement.leaves_state
+        self.locked_session = self.locked_session or statement.locks_session

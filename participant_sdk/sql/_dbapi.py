@@ -59,7 +59,6 @@ class GatedConnection:
         self.branch, self._line = block.branch, cast(EngineLine, block.line)
         self._units = self.joint.units(block.branch)
         self._has_joined = True
-        block.branch.changed_session = True
 
     @property
     def has_effects(self) -> bool:
@@ -225,6 +224,7 @@ class GatedConnection:
                 cast(Any, self.branch.work).check()
                 has_failed = self.is_block or (unit is not None and unit.failure is not None)
                 self.joint.database.check(self.branch, recovers=not has_failed)
+                self._look_back(unit)
             if unit is not None and not self._units.keep(unit) and unit.has_effects:
                 self.refuse("This session's work has been undone, so it cannot commit.")
         except TransactionError as error:
@@ -233,6 +233,12 @@ class GatedConnection:
             self.refuse(error)
         self.unit, self.will_commit = None, False
 
+    def _look_back(self, unit: Unit | None) -> None:
+        """Not after each statement, where the application could observe it."""
+        if unit is not None and unit.wrote_at and not (self.is_block or self.joint.is_postgres):
+            with self.turn():
+                self.joint.wait(self.joint.database.look_back(self.branch, self._line))
+
     def drop(self) -> None:
         """Leaves its work to be undone before the branch's next statement, or its prepare."""
         if self.unit is not None:
@@ -240,7 +246,7 @@ class GatedConnection:
 
     def rollback(self) -> None:
         """Never raises. What cannot be undone dooms the transaction."""
-        has_effects, ambient = self.has_effects, current_transaction()
+        unit, has_effects, ambient = self.unit, self.has_effects, current_transaction()
         self.drop()
         self.unit, self.will_commit = None, False
         can_wait = self.joint.is_async or asyncio._get_running_loop() is None
@@ -248,6 +254,8 @@ class GatedConnection:
             with contextlib.suppress(Exception), self.turn() as block, block.own_statement():
                 block.check_branch(recovers=True)
                 self.joint.undo_dropped(self.branch, self._units)
+            with contextlib.suppress(Exception):
+                self._look_back(unit)
 
     def close(self) -> None:
         self.rollback()

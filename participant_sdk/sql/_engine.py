@@ -12,9 +12,9 @@ from participant_sdk._errors import TransactionNotAllowed
 from participant_sdk.sql._dbapi import GatedConnection
 from participant_sdk.sql._joint import Joint
 from participant_sdk.sql._routing import Routed
+from participant_sdk.sql.engine_lines import AUTOCOMMITS
 
 _savepoint_numbers = itertools.count(1)
-_AUTOCOMMITS = "txcoord_autocommits"
 
 
 class Link:
@@ -29,7 +29,6 @@ class Link:
         event.listen(engine, "engine_disposed", lambda _: self._take_pool(engine))
         event.listen(engine, "engine_connect", _adopt, insert=True)
         event.listen(engine, "before_cursor_execute", _note_statement)
-        event.listen(engine, "checkout", _note_autocommit)
         dialect: Any = engine.dialect
         dialect._set_connection_characteristics = functools.partial(
             self._set_options, dialect._set_connection_characteristics
@@ -137,13 +136,6 @@ def _note_statement(connection: Connection, cursor: Any, sql: str, *details: Any
         raise error
 
 
-def _note_autocommit(dbapi: Any, record: Any, _: object) -> None:
-    """At the first checkout, before txcoord turns autocommit on for a connection of its own."""
-    if _AUTOCOMMITS not in record.info:
-        getter = getattr(record.driver_connection, "get_autocommit", None)
-        record.info[_AUTOCOMMITS] = getter() if getter else dbapi.autocommit
-
-
 class JoiningConnection(Connection):
     def _gated(self) -> GatedConnection | None:
         """Raises if it may not be used here."""
@@ -159,7 +151,7 @@ class JoiningConnection(Connection):
             return super()._execute_context(*args, **options)
         with gated.turn():
             _check_options(gated, self._execution_options)
-            if not gated.is_block and gated.pooled.info[_AUTOCOMMITS]:
+            if not gated.is_block and gated.pooled.info[AUTOCOMMITS]:
                 gated.refuse(
                     "This engine is in autocommit, which a transaction cannot honour. Use the "
                     "resource's session() or connection(), or TransactionOption.SUPPRESS."

@@ -1,9 +1,9 @@
 """Turns a driver's errors into aborts and messages, none of which holds the password."""
 
-from participant_sdk._errors import AbortReason, TransactionAborted
+from participant_sdk._errors import AbortReason, TransactionAborted, TransactionNotAllowed
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql.dialect import Dialect, Unfit
-from txcoord.database_url import describe_error, without_password
+from txcoord.database_url import UnusableOption, describe_error, without_password
 
 
 class Explainer:
@@ -14,8 +14,10 @@ class Explainer:
 
     def transient_abort(
         self, branch: Branch, error: BaseException, read_only: bool
-    ) -> TransactionAborted | None:
-        """The abort for an error that the application's SQL is not to blame for."""
+    ) -> TransactionAborted | TransactionNotAllowed | None:
+        """What to raise for a refusal, or an error that the SQL is not to blame for."""
+        if refusal := self._dialect.refusal(error):
+            return TransactionNotAllowed(refusal)
         reason = self._dialect.reason(error)
         if reason is AbortReason.READ_ONLY_VIOLATED and not read_only:
             return None
@@ -27,7 +29,9 @@ class Explainer:
 
     def describe(self, error: Exception, *, connecting: bool = False) -> str:
         text = self.advise(error)
-        if connecting and not (isinstance(error, Unfit) or self._dialect.advice(error)):
+        if connecting and not (
+            isinstance(error, Unfit | UnusableOption) or self._dialect.advice(error)
+        ):
             text += " Check the URL, and that the server runs and can be reached from here."
         return f'Participant "{self._name}" cannot use {without_password(self._url)}: {text}'
 

@@ -13,16 +13,19 @@ from participant_sdk._errors import (
     AbortReason,
     TransactionAborted,
     TransactionError,
+    TransactionNotAllowed,
     to_abort,
     to_failure,
 )
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.sql import _waits
 from participant_sdk.sql._branch import Branch
+from participant_sdk.sql._chores import Chore
 from participant_sdk.sql._explaining import Explainer
 from participant_sdk.sql._orphans import Orphans
 from participant_sdk.sql._store import OpenStore, is_verified
-from participant_sdk.sql.dialect import Dialect
+from participant_sdk.sql._turns import Turns
+from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.ledger import Ledger
 from participant_sdk.sql.lines import PATIENCE_S, Line, Pool, Reserved
@@ -34,6 +37,7 @@ _VACATE_S = 0.05
 _ROLLBACK_S = 1.0
 # A prepared branch gives up its connection after this long without a decision.
 _HOLD_S = 1.0
+_SERIALIZABLE = "SERIALIZABLE"
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,11 @@ class OpenDatabase:
         self.loop = host.loop
         self.branches: dict[str, Branch] = {}
         self.has_work = asyncio.Event()
+        self.turns = Turns()
         self._settings = settings
+        self._scanning = Chore("look for prepared branches", self.explainer)
+        # Rises when the pool's connections are to be replaced.
+        self._generation = 0
         self._ledger = Ledger(dialect)
         self._pool, finishing, upkeep = pools
         self._finishing = Reserved(finishing, dialect.set_up)
@@ -74,9 +82,9 @@ class OpenDatabase:
     async def open(self) -> None:
         async with self.upkeep.line() as line:
             store = await self._ledger.enrol(line, self.name)
-        self.store = OpenStore(self._ledger, self.upkeep, self.host, store)
+        self.store = OpenStore(self._ledger, self.upkeep, self.host, store, self.explainer)
         await self.store.scan()
-        self._orphans = Orphans(self.dialect, self._finishing, self.store)
+        self._orphans = Orphans(self.dialect, self._finishing, self.store, self.explainer)
         # Now, while the server has a connection to spare.
         await self._orphans.connect()
         chores = (self.store.keep_forgetting(), _waits.report_waits(self))
@@ -107,7 +115,18 @@ class OpenDatabase:
             branch.is_over = self._is_closed
             self.branches[work.transaction_id] = branch
             self.has_work.set()
+        if work.exclusive and not branch.is_exclusive:
+            branch.is_exclusive = True
+            if branch.isolation not in ("", _SERIALIZABLE):
+                branch.doom = branch.doom or self._too_late_for_exclusive(branch)
         return branch
+
+    def _too_late_for_exclusive(self, branch: Branch) -> TransactionNotAllowed:
+        return TransactionNotAllowed(
+            f'exclusive=True needs a serializable branch, but the one at "{self.name}" has begun '
+            f"as {branch.isolation.lower()}. Pass exclusive=True to the whole transaction, or "
+            'give the resource isolation="serializable".'
+        )
 
     @contextlib.asynccontextmanager
     async def waiting(self, branch: Branch, timeout_s: float) -> AsyncIterator[None]:
@@ -146,12 +165,18 @@ class OpenDatabase:
             line = await self._pool.acquire()
         finally:
             branch.is_connecting = False
+        if line.notes.setdefault("generation", self._generation) != self._generation:
+            line.discard()
+            return
+        branch.generation = self._generation
         was_idle = is_verified(line)
         try:
             if not was_idle:
                 await self.store.verify(line)
-            isolation = self._settings.isolation
-            await self.dialect.begin(line, branch.gid, isolation, self.lock_timeout_s)
+            if branch.is_exclusive:
+                await self.turns.take(branch.gid.transaction_id)
+            isolation = _SERIALIZABLE if branch.is_exclusive else self._settings.isolation
+            await self.dialect.begin(line, branch, isolation, self.lock_timeout_s)
         except BaseException as error:
             line.discard()
             # The server may have closed it since its last use, and nothing has run yet.
@@ -177,6 +202,27 @@ class OpenDatabase:
                 )
             )
 
+    async def look_back(self, branch: Branch, line: Line) -> None:
+        """At the end of a block: aborts, and says so, if a rollback could not undo its work."""
+        if branch.examined_serial == branch.serial or branch.is_broken or branch.is_over:
+            return
+        if not branch.running.acquire(blocking=False):
+            return
+        try:
+            is_certain = await self.dialect.look_back(line, branch)
+            branch.examined_serial = branch.serial
+        except BaseException as error:
+            branch.is_broken = True
+            branch.failure = branch.failure or error
+            if not isinstance(error, Exception):
+                raise
+        else:
+            if is_certain:
+                self.host.report_heuristic(branch.gid.transaction_id, branch.left_behind)
+                raise to_abort(not_undone(self.name, branch.left_behind))
+        finally:
+            branch.running.release()
+
     def vacate(self, branch: Branch) -> None:
         branch.blocks -= 1
         if branch.blocks:
@@ -195,6 +241,8 @@ class OpenDatabase:
             self.branches[transaction_id] = Branch(Gid(self.store.id, transaction_id), None)
             return False
         try:
+            if branch.line is not None and branch.may_have_written:
+                await self.look_back(branch, branch.line)
             self.check(branch)
             branch.claim()
         except TransactionError as error:
@@ -207,9 +255,10 @@ class OpenDatabase:
             return branch.is_preparing
         except Exception as error:
             branch.is_broken = branch.is_broken or isinstance(error, TimeoutError)
-            raise self.explainer.transient_abort(
-                branch, error, read_only=False
-            ) or TransactionAborted(
+            branch.failure = error
+            if abort := self.explainer.transient_abort(branch, error, read_only=False):
+                raise to_abort(to_failure(abort)) from None
+            raise TransactionAborted(
                 AbortReason.APPLICATION_ERROR,
                 f'"{self.name}" could not prepare: {self.explainer.advise(error)}',
                 error_type=type(error).__name__,
@@ -242,7 +291,10 @@ class OpenDatabase:
     async def rollback(self, transaction_id: str) -> None:
         branch = self.branches.pop(transaction_id, None)
         notes = dict(branch.line.notes) if branch and branch.line else {}
-        if branch is None or not await self._undo(branch):
+        is_undone = branch is not None and await self._undo(branch)
+        if branch is not None and branch.left_behind and not _was_committed(branch):
+            self.host.report_heuristic(transaction_id, branch.left_behind)
+        if not is_undone:
             await self._orphans.rollback(transaction_id, notes)
 
     async def _undo(self, branch: Branch) -> bool:
@@ -263,22 +315,35 @@ class OpenDatabase:
 
     async def _finish(self, branch: Branch, *, commit: bool) -> bool:
         """Ends the branch on its own connection. False if that may not have worked."""
-        line = branch.line
+        line, is_finished = branch.line, False
         try:
             if line is None:
                 return True
             async with asyncio.timeout(PATIENCE_S if branch.prepared_s else _ROLLBACK_S):
                 if branch.prepared_s:
-                    await line.run(self.dialect.finish(branch.gid, commit=commit))
+                    await self.dialect.conclude(line, branch.gid, commit=commit)
                 else:
+                    if branch.examined_serial != branch.serial and not branch.voted_read_only:
+                        await self.dialect.look_back(line, branch)
                     await self.dialect.end(line, branch.gid, was_committed=_was_committed(branch))
-                branch.line = None
-                await line.release(reset=branch.left_state)
+                is_finished = True
+                if await self.dialect.restore(line):
+                    branch.line = None
+                    await line.release()
         except Exception:
-            return line is not None and branch.line is None
+            return is_finished
         finally:
             self._end(branch)
         return True
+
+    def _learn_from(self, branch: Branch, failure: BaseException) -> None:
+        if branch.is_exclusive and self.dialect.is_conflict(failure):
+            self.turns.note_conflict()
+        is_own_doing = (
+            branch.forbids_writes and self.dialect.reason(failure) is AbortReason.READ_ONLY_VIOLATED
+        )
+        if self.dialect.outdates_connections(failure) and not is_own_doing:
+            self._generation = max(self._generation, branch.generation + 1)
 
     def _wake(self, branch: Branch) -> None:
         branch.is_over = True
@@ -291,6 +356,9 @@ class OpenDatabase:
         if self.branches.get(branch.gid.transaction_id) is branch:
             del self.branches[branch.gid.transaction_id]
         self._wake(branch)
+        if branch.failure is not None:
+            self._learn_from(branch, branch.failure)
+        self.turns.leave(branch.gid.transaction_id)
         branch.savepoints.drop()
         if branch.line is not None and branch.blocks:
             branch.line.sever()
@@ -304,7 +372,15 @@ class OpenDatabase:
             if branch.prepared_s and branch.prepared_s < overdue_s:
                 self._end(branch)
         await self._orphans.retry()
-        return await self.store.scan()
+        try:
+            inventory = await self.store.scan()
+        except Exception as error:
+            # New connections are checked, so work is refused until the server is fit again.
+            self._generation += isinstance(error, Unfit)
+            self._scanning.failed(error)
+            raise
+        self._scanning.worked()
+        return inventory
 
 
 def _was_committed(branch: Branch) -> bool:

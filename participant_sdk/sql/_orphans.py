@@ -1,8 +1,9 @@
 """Carries out decisions on branches whose connection is gone, or is another replica's."""
 
-import contextlib
 from collections.abc import Sequence
 
+from participant_sdk.sql._chores import Chore
+from participant_sdk.sql._explaining import Explainer
 from participant_sdk.sql._store import OpenStore, is_verified
 from participant_sdk.sql.dialect import Dialect
 from participant_sdk.sql.gids import Gid
@@ -14,7 +15,10 @@ _MAX_OWED_ROLLBACKS = 10_000
 
 
 class Orphans:
-    def __init__(self, dialect: Dialect, reserved: Reserved, store: OpenStore) -> None:
+    def __init__(
+        self, dialect: Dialect, reserved: Reserved, store: OpenStore, explainer: Explainer
+    ) -> None:
+        self._committing = Chore("commit prepared branches", explainer)
         self._dialect = dialect
         self._ledger = Ledger(dialect)
         self._reserved = reserved
@@ -29,9 +33,13 @@ class Orphans:
     async def commit(self, transaction_ids: Sequence[str]) -> dict[str, bool]:
         """Answers as `Resource.commit` does. After an error, the answer is empty."""
         self._owed_commits.update(transaction_ids)
-        with contextlib.suppress(Exception):
-            return await self._settle(transaction_ids)
-        return {}
+        try:
+            answers = await self._settle(transaction_ids)
+        except Exception as error:
+            self._committing.failed(error)
+            return {}
+        self._committing.worked()
+        return answers
 
     async def rollback(self, transaction_id: str, notes: dict[object, str]) -> None:
         if len(self._owed_rollbacks) < _MAX_OWED_ROLLBACKS:

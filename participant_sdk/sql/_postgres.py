@@ -5,15 +5,12 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import asyncpg
-
 from participant_sdk.sql._asyncpg_connection import BlockingConnection, Connection
 from participant_sdk.sql._block import Block
 from participant_sdk.sql._resource import SqlResource
 from participant_sdk.sql.asyncpg_lines import AsyncpgPool, Driver
-from participant_sdk.sql.dialect import Unfit
 from participant_sdk.sql.postgresql import Postgresql
-from txcoord.database_url import without_password
+from txcoord.database_url import connect_asyncpg, without_password
 
 _SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
 
@@ -21,7 +18,7 @@ _SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
 class Postgres(SqlResource):
     """Each open transaction takes one of `pool_size` connections, and txcoord keeps two more.
 
-    `init` is awaited with each new asyncpg connection, to set codecs. Other keywords go to
+    `init` is awaited with each new asyncpg connection, to set it up. Other keywords go to
     `asyncpg.connect`. The timeout is in seconds.
     """
 
@@ -51,31 +48,14 @@ class Postgres(SqlResource):
         return ConnectionBlock(self._block)
 
     def _new_dialect(self) -> Postgresql:
-        return Postgresql(resets_settings=True)
+        return Postgresql()
 
     def _new_pool(self) -> AsyncpgPool:
-        return AsyncpgPool(self._connect, self._pool_size)
+        return AsyncpgPool(self._connect, self._pool_size, self._init)
 
     async def _connect(self) -> Driver:
-        driver: Driver = await asyncpg.connect(self._settings.url, **self._connect_options)
-        try:
-            if self._init is not None:
-                before = await _settings(driver)
-                await self._init(driver)
-                if changed := await _settings(driver) - before:
-                    raise Unfit(
-                        f"init sets {min(changed)[0]}, but each transaction starts with its "
-                        "settings reset. Pass it in server_settings={...} instead."
-                    )
-        except BaseException:
-            driver.terminate()
-            raise
+        driver: Driver = await connect_asyncpg(self._settings.url, **self._connect_options)
         return driver
-
-
-async def _settings(driver: Driver) -> set[tuple[str, str]]:
-    query = "SELECT name, setting FROM pg_settings UNION ALL SELECT 'role', current_user::text"
-    return {(name, value) for name, value in await driver.fetch(query)}
 
 
 class ConnectionBlock:

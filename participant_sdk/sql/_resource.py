@@ -79,6 +79,10 @@ class SqlResource(abc.ABC):
     # The Resource protocol
 
     @property
+    def prepare_keeps_locks(self) -> bool:
+        return self._new_dialect().prepare_keeps_locks
+
+    @property
     def position(self) -> int:
         return self._position if self._open is None else self._open.store.position
 

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from participant_sdk._branches import logger
 from participant_sdk.resource import Host, Inventory, LogMark
+from participant_sdk.sql._chores import Chore
+from participant_sdk.sql._explaining import Explainer
 from participant_sdk.sql.dialect import Unfit
 from participant_sdk.sql.ledger import Ledger, Store
 from participant_sdk.sql.lines import Line, Reserved
@@ -20,7 +21,9 @@ def is_verified(line: Line) -> bool:
 
 
 class OpenStore:
-    def __init__(self, ledger: Ledger, reserved: Reserved, host: Host, store: Store) -> None:
+    def __init__(
+        self, ledger: Ledger, reserved: Reserved, host: Host, store: Store, explainer: Explainer
+    ) -> None:
         self._ledger = ledger
         self._reserved = reserved
         self._host = host
@@ -29,6 +32,8 @@ class OpenStore:
         self.position = 0
         self._forgets: list[str] = []
         self._forgets_due = asyncio.Event()
+        self._forgetting = Chore("delete the rows of finished commits", explainer)
+        self._replicated: set[str] = set()
 
     async def verify(self, line: Line) -> Store:
         """A database that was swapped or restored drops its connections, so each new one asks."""
@@ -45,13 +50,19 @@ class OpenStore:
     async def scan(self) -> Inventory:
         async with self._reserved.line() as line:
             store = await self.verify(line)
+            await self._ledger.refresh(line)
             log = self._newest(store.log)
             # MariaDB shows a sibling's write before it is durable. A write of our own settles it.
             if store.position > self.position or log != store.log:
                 await self._ledger.advance(line, store.name, log, steps=0)
                 self.position = store.position
             prepared = await self._ledger.prepared(line, self.id)
-            return Inventory(self.id, log, prepared, await self._ledger.applied(line, self.id))
+            applied = await self._ledger.applied(line, self.id)
+            # What is listed here gets acknowledged.
+            if not self._replicated.issuperset(applied):
+                await self._ledger.await_standby(line)
+            self._replicated = set(applied)
+            return Inventory(self.id, log, prepared, applied)
 
     def _newest(self, stored: LogMark) -> LogMark:
         heard = self._host.log
@@ -88,4 +99,6 @@ class OpenStore:
                 if store.position == self.position + 1:
                     self.position = store.position
         except Exception as error:
-            logger.debug('"%s" could not delete markers: %s', self._host.name, type(error).__name__)
+            self._forgetting.failed(error)
+        else:
+            self._forgetting.worked()

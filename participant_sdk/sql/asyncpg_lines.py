@@ -5,14 +5,15 @@ who wait. One-shots that take connections out of order can deadlock across datab
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import asyncpg
 
-from participant_sdk.sql.lines import Rows, note_asyncpg_warnings
+from participant_sdk.sql._recording import recording_asyncpg
+from participant_sdk.sql.lines import SET_UP, Rows, note_asyncpg_warnings
+from participant_sdk.sql.postgresql_session import is_pooled
 
 if TYPE_CHECKING:
     Driver = asyncpg.Connection[asyncpg.Record]
@@ -24,8 +25,14 @@ _MAX_IDLE_S = 240.0
 
 
 class AsyncpgPool:
-    def __init__(self, connect: Callable[[], Awaitable[Driver]], size: int) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], Awaitable[Driver]],
+        size: int,
+        init: Callable[[Driver], Awaitable[object]] | None = None,
+    ) -> None:
         self._connect = connect
+        self._init = init
         self._places = asyncio.Semaphore(size)
         self._idle: list[tuple[float, AsyncpgLine]] = []
         self._is_closed = False
@@ -35,10 +42,30 @@ class AsyncpgPool:
         try:
             while self._idle and self._idle[0][0] < time.monotonic() - _MAX_IDLE_S:
                 self._idle.pop(0)[1].driver.terminate()
-            return self._idle.pop()[1] if self._idle else AsyncpgLine(await self._connect(), self)
+            return self._idle.pop()[1] if self._idle else await self._new_line()
         except BaseException:
             self._places.release()
             raise
+
+    async def _new_line(self) -> "AsyncpgLine":
+        line = AsyncpgLine(await self._connect(), self)
+        if self._init is None:
+            return line
+        try:
+            # What it sets must not stay on a pooler's session, which others share.
+            shield = line.driver.transaction() if await is_pooled(line) else None
+            if shield is not None:
+                await shield.start()
+            with recording_asyncpg(line.driver, line.notes.setdefault(SET_UP, [])):
+                await self._init(line.driver)
+            if shield is not None:
+                await shield.rollback()
+            # The driver reports each statement in a callback.
+            await asyncio.sleep(0)
+        except BaseException:
+            line.driver.terminate()
+            raise
+        return line
 
     def take_back(self, line: "AsyncpgLine", *, is_usable: bool) -> None:
         if is_usable and not self._is_closed:
@@ -60,6 +87,13 @@ class AsyncpgLine:
         self._pool = pool
         note_asyncpg_warnings(self.notes, driver)
 
+    @property
+    def server_pid(self) -> int:
+        return self.driver.get_server_pid()
+
+    def reported(self, setting: str) -> str:
+        return str(getattr(self.driver.get_settings(), setting))
+
     async def run(self, sql: str) -> str:
         return await self.driver.execute(sql)
 
@@ -72,17 +106,11 @@ class AsyncpgLine:
     def sever(self) -> None:
         self.driver.terminate()
 
-    async def release(self, *, reset: bool) -> None:
-        is_usable = False
-        try:
-            with contextlib.suppress(Exception):
-                if reset:
-                    await self.driver.execute(
-                        f"RESET SESSION AUTHORIZATION;RESET ROLE;{self.driver.get_reset_query()}"
-                    )
-                is_usable = True
-        finally:
-            self._pool.take_back(self, is_usable=is_usable)
+    async def reset(self) -> None:
+        raise TypeError("PostgreSQL has no command that resets a session.")
+
+    async def release(self) -> None:
+        self._pool.take_back(self, is_usable=True)
 
     def discard(self) -> None:
         self._pool.take_back(self, is_usable=False)

@@ -7,7 +7,7 @@ from typing import ClassVar
 from participant_sdk._errors import AbortReason
 from participant_sdk.resource import Wait
 from participant_sdk.sql._branch import Branch
-from participant_sdk.sql._statements import Statement, Syntax
+from participant_sdk.sql._statements import Statement
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.lines import Line, Rows
 
@@ -22,12 +22,10 @@ class Dialect(abc.ABC):
     """One object for each database. `survey` comes first, and sets the attributes."""
 
     name: ClassVar[str]
-    # Run on each reserved connection.
-    set_up: ClassVar[Sequence[str]] = ()
+    prepare_keeps_locks: ClassVar[bool]
     # Whether others can finish a prepared branch only once its connection has closed.
     pins_prepared: ClassVar[bool] = False
 
-    syntax: Syntax
     # Differs for a copy of the database on the same server.
     location: str
     has_tables: bool
@@ -40,6 +38,10 @@ class Dialect(abc.ABC):
     # The database as a whole
 
     @abc.abstractmethod
+    async def set_up(self, line: Line) -> None:
+        """Frees a reserved connection of the defaults that are meant for the application."""
+
+    @abc.abstractmethod
     async def survey(self, line: Line) -> None: ...
 
     @abc.abstractmethod
@@ -50,8 +52,20 @@ class Dialect(abc.ABC):
     def literal(self, text: str) -> str: ...
 
     @abc.abstractmethod
+    async def read(self, line: Line, query: str) -> Rows:
+        """On an idle line of any kind."""
+
+    @abc.abstractmethod
     async def write(self, line: Line, *statements: str) -> None:
         """Returns once they are durable. Holds no lock between round trips."""
+
+    @abc.abstractmethod
+    async def await_standby(self, line: Line) -> None:
+        """Returns once all commits that can be seen would survive a failover (rule 23)."""
+
+    @abc.abstractmethod
+    async def refresh(self, line: Line) -> None:
+        """At each scan. Raises Unfit if the server's settings have stopped being fit."""
 
     @abc.abstractmethod
     def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str: ...
@@ -83,7 +97,11 @@ class Dialect(abc.ABC):
     # One branch
 
     @abc.abstractmethod
-    async def begin(self, line: Line, gid: Gid, isolation: str, lock_timeout_s: float) -> None: ...
+    async def begin(self, line: Line, branch: Branch, isolation: str, timeout_s: float) -> None:
+        """Sets `branch.isolation`. The timeout is for each lock."""
+
+    @abc.abstractmethod
+    def read_statement(self, sql: str, line: Line) -> Statement: ...
 
     @abc.abstractmethod
     async def forbid_writes(self, line: Line, branch: Branch) -> None: ...
@@ -96,6 +114,10 @@ class Dialect(abc.ABC):
         """Sees each statement of a SQLAlchemy branch before it runs. May return a refusal."""
         return ""
 
+    async def look_back(self, line: Line, branch: Branch) -> bool:
+        """Sets `branch.left_behind`. True if it is certain that a rollback would leave that."""
+        return False
+
     @abc.abstractmethod
     def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
         """A query, and how to tell from its rows whether the branch has changed anything."""
@@ -106,6 +128,14 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     async def end(self, line: Line, gid: Gid, *, was_committed: bool) -> None:
         """Ends a branch that is not prepared. Only one that changed nothing `was_committed`."""
+
+    @abc.abstractmethod
+    async def conclude(self, line: Line, gid: Gid, *, commit: bool) -> None:
+        """Finishes a branch on the line that prepared it. A commit returns once it is durable."""
+
+    @abc.abstractmethod
+    async def restore(self, line: Line) -> bool:
+        """After `end` or `conclude`: makes the session as it was set up. False if it cannot be."""
 
     def insert_marker(self, gid: Gid) -> str:
         return f"INSERT INTO {self.applied} VALUES ('{gid.store_id}', '{gid.transaction_id}')"
@@ -121,6 +151,18 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     def reason(self, error: BaseException) -> AbortReason | None:
         """Why to abort, for an error that is not the application's doing."""
+
+    @abc.abstractmethod
+    def is_conflict(self, error: BaseException) -> bool:
+        """Whether the server chose this branch as the loser among serializable ones."""
+
+    @abc.abstractmethod
+    def outdates_connections(self, error: BaseException) -> bool:
+        """Whether the pool's other connections would fail in the same way, and new ones may not."""
+
+    def refusal(self, error: BaseException) -> str:
+        """Why, if the server has refused a statement that cannot be part of a branch."""
+        return ""
 
     @abc.abstractmethod
     def is_not_ours_to_finish(self, error: Exception) -> bool:

@@ -4,20 +4,33 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from sqlalchemy import Engine, exc
-from sqlalchemy.util import greenlet_spawn
+from sqlalchemy import Engine, event, exc
+from sqlalchemy.pool.base import ResetStyle
+from sqlalchemy.util import await_only, greenlet_spawn
 
-from participant_sdk.sql.lines import Rows, note_asyncpg_warnings, note_warning
+from participant_sdk.sql import mysql_session, postgresql_session
+from participant_sdk.sql._recording import recording_dbapi
+from participant_sdk.sql.lines import (
+    SET_UP,
+    UNREPLICATED,
+    Rows,
+    SetUpStatement,
+    note_asyncpg_warnings,
+    note_warning,
+)
 
 T = TypeVar("T")
 
 # Threads start only when needed, and a connection needs one at most.
 _MAX_THREADS = 1_000
 _CLOSE_S = 2.0
+_COM_RESET_CONNECTION = 31
+# In a connection's `info`: whether the application's own set-up left it in autocommit.
+AUTOCOMMITS = "txcoord_autocommits"
 
 
 class EnginePool:
@@ -26,12 +39,45 @@ class EnginePool:
     def __init__(self, engine: Engine) -> None:
         self.dialect = engine.dialect
         self._pool = engine.pool.recreate()
+        # A line comes back idle, and with MariaDB's completion_type a rollback would begin anew.
+        self._pool._reset_on_return = ResetStyle.reset_none
+        event.listen(self._pool, "connect", self._before_set_up, insert=True)
+        event.listen(self._pool, "connect", self._after_set_up)
         self._loop = asyncio.get_running_loop()
         # Those who wait for a connection must not hold up those who have one.
         self._waiting = ThreadPoolExecutor(32, "txcoord-sql-pool")
         self._working = ThreadPoolExecutor(_MAX_THREADS, "txcoord-sql")
         self._chores: set[asyncio.Future[Any]] = set()
         self.is_closed = False
+
+    def _before_set_up(self, dbapi: Any, record: Any) -> None:
+        statements: list[SetUpStatement] = []
+        record.info["txcoord"] = {SET_UP: statements}
+        if self.dialect.name != "postgresql":
+            _NewLine(record, self).execute("SET completion_type = 0")
+        recording = record.info["txcoord_recording"] = contextlib.ExitStack()
+        recording.enter_context(recording_dbapi(dbapi, self.dialect, statements))
+
+    def _after_set_up(self, dbapi: Any, record: Any) -> None:
+        """Before the checkout events, since what they set is for one transaction only."""
+        record.info.pop("txcoord_recording").close()
+        getter = getattr(record.driver_connection, "get_autocommit", None)
+        record.info[AUTOCOMMITS] = getter() if getter else dbapi.autocommit
+        _without_loop(self._adopt(_NewLine(record, self), dbapi))
+
+    async def _adopt(self, line: "_NewLine", dbapi: Any) -> None:
+        is_postgresql = self.dialect.name == "postgresql"
+        # What the events set must not stay on a pooler's session, which others share.
+        if is_postgresql and await postgresql_session.is_pooled(line):
+            dbapi.rollback()
+        else:
+            dbapi.commit()
+        self.dialect.set_isolation_level(dbapi, "AUTOCOMMIT")
+        if is_postgresql:
+            line.note_warnings()
+            await postgresql_session.session_of(line)
+        else:
+            await mysql_session.session_of(line)
 
     async def call(self, function: Callable[[], T]) -> T:
         if self.dialect.is_async:
@@ -97,45 +143,48 @@ class EngineLine:
         # A thread goes on with its statement when the task that waited for it is cancelled.
         self.in_use = contextlib.nullcontext() if self._dialect.is_async else threading.RLock()
         self._dbapi = pooled.dbapi_connection
-        self._asyncpg = pooled.driver_connection if self._dialect.driver == "asyncpg" else None
-        if "txcoord" not in pooled.info:
-            try:
-                # Keeps what the pool's events have set.
-                self._dbapi.commit()
-                self._dialect.set_isolation_level(self._dbapi, "AUTOCOMMIT")
-            except BaseException:
-                pooled.invalidate()
-                raise
-            notes = pooled.info.setdefault("txcoord", {})
-            if self._asyncpg is not None:
-                note_asyncpg_warnings(notes, self._asyncpg)
-            elif self._dialect.driver == "psycopg":
-                pooled.driver_connection.add_notice_handler(
-                    lambda notice: note_warning(notes, notice.source_file)
-                )
+        self._driver = pooled.driver_connection
+        self._asyncpg = self._driver if self._dialect.driver == "asyncpg" else None
         self.notes: dict[Any, Any] = pooled.info["txcoord"]
+
+    @property
+    def server_pid(self) -> int:
+        return int(
+            self._driver.get_server_pid() if self._asyncpg else self._driver.info.backend_pid
+        )
+
+    def reported(self, setting: str) -> str:
+        if self._asyncpg is not None:
+            return str(getattr(self._asyncpg.get_settings(), setting))
+        return str(self._driver.info.parameter_status(setting))
 
     def execute(self, sql: str) -> tuple[str, Rows]:
         with self.in_use, contextlib.closing(self._dbapi.cursor()) as cursor:
             cursor.execute(sql)
-            if self._dialect.driver == "psycopg":
-                # The async adapter hides the cursor that knows of several results.
-                results = getattr(cursor, "_cursor", cursor)
-                if ";" in sql:
-                    while results.nextset():
-                        pass
-                    return results.statusmessage, []
             tag = getattr(cursor, "statusmessage", "")
             return tag, cursor.fetchall() if cursor.description else []
 
-    async def run(self, sql: str) -> str:
+    async def _call(self, function: Callable[[], T]) -> T:
+        return await self._pool.call(function)
+
+    async def run(self, sql: str) -> object:
         if self._asyncpg is not None:
             # The adapter prepares all that it is given, which takes one statement at a time.
-            return str(await self._asyncpg.execute(sql))
-        return (await self._pool.call(lambda: self.execute(sql)))[0]
+            return await self._asyncpg.execute(sql)
+        return await self._call(lambda: self.execute(sql))
 
     async def rows(self, sql: str) -> Rows:
-        return (await self._pool.call(lambda: self.execute(sql)))[1]
+        return (await self._call(lambda: self.execute(sql)))[1]
+
+    async def reset(self) -> None:
+        def reset() -> None:
+            # PyMySQL and asyncmy have no public method for it.
+            wait = await_only if self._dialect.is_async else lambda result: result
+            with self.in_use:
+                wait(self._driver._execute_command(_COM_RESET_CONNECTION, b""))
+                wait(self._driver._read_ok_packet())
+
+        await self._call(reset)
 
     def is_lost(self, error: BaseException) -> bool:
         if self._asyncpg is not None:
@@ -154,12 +203,8 @@ class EngineLine:
             else:
                 self.pooled.close()
 
-    async def release(self, *, reset: bool) -> None:
-        if reset:
-            # Only a new connection has just what the pool's events set.
-            self.discard()
-        else:
-            self._pool.put_away(self.check_in)
+    async def release(self) -> None:
+        self._pool.put_away(self.check_in)
 
     def discard(self) -> None:
         def invalidate() -> None:
@@ -167,3 +212,41 @@ class EngineLine:
                 self.pooled.invalidate()
 
         self._pool.put_away(invalidate)
+
+
+class _NewLine(EngineLine):
+    """A connection inside the pool's connect event, where even its coroutines block."""
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        return function()
+
+    async def run(self, sql: str) -> object:
+        return await_only(self._asyncpg.execute(sql)) if self._asyncpg else self.execute(sql)
+
+    def note_warnings(self) -> None:
+        notes = self.notes
+        if self._asyncpg is not None:
+            note_asyncpg_warnings(notes, self._asyncpg)
+        elif self._dialect.driver == "psycopg":
+            self._driver.add_notice_handler(lambda notice: note_warning(notes, notice.source_file))
+        else:
+            self._driver.notices = _Psycopg2Notices(notes)
+
+
+class _Psycopg2Notices(list[str]):
+    """psycopg2 gives only the text of a warning, which may be in any language."""
+
+    def __init__(self, notes: dict[Any, Any]) -> None:
+        self._notes = notes
+
+    def append(self, text: str) -> None:
+        is_certain = "wait for synchronous replication" in text
+        self._notes[UNREPLICATED] = is_certain or self._notes.get(UNREPLICATED, False)
+        self[:] = [*self[-49:], text]
+
+
+def _without_loop(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Runs one that only ever blocks."""
+    with contextlib.suppress(StopIteration):
+        coroutine.send(None)
+        raise RuntimeError("The set-up of a connection waited for the event loop.")

@@ -62,8 +62,9 @@ class Ledger:
         except Exception as error:
             await dialect.survey(line)
             if not dialect.has_tables:
+                advice = f"{dialect.advice(error)} ".lstrip()
                 raise Unfit(
-                    f"its tables are missing, and could not be created ({error}). "
+                    f"its tables are missing, and could not be created ({error}). {advice}"
                     f"Have an administrator run:\n\n{tables.ddl(dialect.name)}"
                 ) from None
         await dialect.survey(line)
@@ -74,6 +75,12 @@ class Ledger:
         await now.survey(line)
         await now.check(line)
         return now.has_tables and now.location == self._dialect.location
+
+    async def refresh(self, line: Line) -> None:
+        await self._dialect.refresh(line)
+
+    async def await_standby(self, line: Line) -> None:
+        await self._dialect.await_standby(line)
 
     async def store(self, line: Line, name: str) -> Store | None:
         return next(iter(await self._stores(line, self._named(name))), None)
@@ -87,9 +94,10 @@ class Ledger:
     async def _stores(self, line: Line, where: str) -> list[Store]:
         dialect = self._dialect
         stores = []
-        for row in await line.rows(
+        for row in await dialect.read(
+            line,
             "SELECT version, name, seed, store_position, log_id, epoch_id, log_position "
-            f"FROM {dialect.stores} {where}"
+            f"FROM {dialect.stores} {where}",
         ):
             version, name, seed, position, log_id, epoch_id, log_position = row
             if version != tables.VERSION:
@@ -136,9 +144,8 @@ class Ledger:
         return [gid.transaction_id for gid in gids if gid.store_id == store_id]
 
     async def applied(self, line: Line, store_id: str) -> list[str]:
-        rows = await line.rows(
-            f"SELECT transaction_id FROM {self._dialect.applied} WHERE store_id = '{store_id}'"
-        )
+        query = f"SELECT transaction_id FROM {self._dialect.applied} WHERE store_id = '{store_id}'"
+        rows = await self._dialect.read(line, query)
         return [_text(transaction_id) for (transaction_id,) in rows]
 
     async def commit(
@@ -152,6 +159,9 @@ class Ledger:
                 answer = await self._dialect.is_applied(line, Gid(store_id, transaction_id))
                 if answer is not None:
                     answers[transaction_id] = answer
+        if any(answers.values()):
+            # A marker shows as soon as its commit stops waiting, whether or not it was replicated.
+            await self._dialect.await_standby(line)
         return answers
 
     async def rollback(

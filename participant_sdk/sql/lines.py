@@ -2,15 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 Rows = Sequence[Sequence[Any]]
 
 # How long one of the SDK's own statements may take before its connection is given up.
 PATIENCE_S = 15.0
-# In a line's notes, once PostgreSQL has stopped waiting for its synchronous standby.
+# In a line's notes: True once PostgreSQL has stopped waiting for its synchronous standby, and
+# False after a warning that may have meant this.
 UNREPLICATED = "is_unreplicated"
+# In a new line's notes: each SetUpStatement that the application ran on it.
+SET_UP = "set_up"
+
+
+class SetUpStatement(NamedTuple):
+    sql: str
+    parameters: object
+    repeat: Callable[[], Awaitable[object]]
 
 
 def note_warning(notes: dict[Any, Any], source_file: str | None) -> None:
@@ -32,8 +41,15 @@ class Line(Protocol):
     def notes(self) -> dict[Any, Any]:
         """Lives as long as the connection does. Empty on a new one."""
 
-    async def run(self, sql: str) -> str:
-        """On PostgreSQL, takes several statements and returns the tag of the last."""
+    @property
+    def server_pid(self) -> int:
+        """On PostgreSQL, the process id that the driver was told."""
+
+    def reported(self, setting: str) -> str:
+        """On PostgreSQL, the value that the server last announced."""
+
+    async def run(self, sql: str) -> object:
+        """On PostgreSQL, takes several statements."""
 
     async def rows(self, sql: str) -> Rows: ...
 
@@ -43,8 +59,11 @@ class Line(Protocol):
     def sever(self) -> None:
         """Fails the statement that is running, without the server's help, if the driver can."""
 
-    async def release(self, *, reset: bool) -> None:
-        """Back to the pool. `reset` says that the session's settings may have changed."""
+    async def reset(self) -> None:
+        """On MariaDB and MySQL, has the server clear the session. Raises if the driver cannot."""
+
+    async def release(self) -> None:
+        """Back to the pool."""
 
     def discard(self) -> None:
         """Closes it, even in mid-statement, and frees its place in the pool."""
@@ -59,7 +78,7 @@ class Pool(Protocol):
 class Reserved:
     """One connection that no branch can take, and that its users share in turn."""
 
-    def __init__(self, pool: Pool, set_up: Sequence[str] = ()) -> None:
+    def __init__(self, pool: Pool, set_up: Callable[[Line], Awaitable[None]]) -> None:
         self._pool = pool
         self._set_up = set_up
         self._turn = asyncio.Lock()
@@ -73,8 +92,7 @@ class Reserved:
                 async with asyncio.timeout(PATIENCE_S):
                     if self._line is None:
                         self._line = await self._pool.acquire()
-                        for statement in self._set_up:
-                            await self._line.run(statement)
+                        await self._set_up(self._line)
                     yield self._line
             except BaseException:
                 self._drop()
@@ -90,5 +108,5 @@ class Reserved:
         if line is not None and self._turn.locked():
             line.discard()
         elif line is not None:
-            await line.release(reset=False)
+            await line.release()
         await self._pool.close()

@@ -2,37 +2,51 @@
 
 import math
 import random
+import re
 import secrets
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from participant_sdk._branches import logger
 from participant_sdk._errors import AbortReason
 from participant_sdk.resource import Wait
-from participant_sdk.sql import tables
+from participant_sdk.sql import mysql_session, tables
 from participant_sdk.sql._branch import Branch
-from participant_sdk.sql._statements import Statement, Syntax
+from participant_sdk.sql._statements import ENDS_TRANSACTION, Statement, Syntax, read
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.lines import Line, Rows
+from participant_sdk.sql.mysql_session import error_code
+from participant_sdk.sql.mysql_tables import UnsafeTables
 
 _SURVEY = f"""
-SELECT database(), @@sql_mode, version(), (
+SELECT database(), version(), (
     SELECT count(*) FROM information_schema.tables
     WHERE table_schema = database() AND table_name IN ('{tables.STORES}', '{tables.APPLIED}'))"""
 
-# These also count the statements of a function that a SELECT called. The Handler_ counters would
-# include the server's own writes, such as to a log table.
+# What a setting must not be, and why.
+_UNFIT = {
+    "read_only": "the server has read_only on. Use the primary's address.",
+    "innodb_read_only": "the server has innodb_read_only on. Use the primary's address.",
+    "tx_read_only": "tx_read_only is on. Turn it off for this user.",
+    "transaction_read_only": "transaction_read_only is on. Turn it off for this user.",
+    "wsrep_on": "Galera (wsrep_on) has no XA transactions. Use a server without it.",
+}
+_SETTINGS = "SHOW VARIABLES WHERE variable_name IN ('{}')".format(
+    "', '".join(
+        [*_UNFIT, "innodb_flush_log_at_trx_commit", "log_bin", "binlog_format", "sync_binlog"]
+    )
+)
+_OWN_SETTINGS = f"""
+SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', sql_safe_updates = 0,
+    {mysql_session.NO_LIMITS}, wait_timeout = 28800, lock_wait_timeout = 10,
+    innodb_lock_wait_timeout = 10"""
+
+# They start at 0 in each branch, as its connection has been reset. They also count the statements
+# of a function that a SELECT called. The Handler_ counters would include the server's own writes.
 _WRITE_COUNT = """SHOW SESSION STATUS WHERE variable_name IN (
     'Com_insert', 'Com_insert_select', 'Com_replace', 'Com_replace_select', 'Com_load',
     'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi')"""
-
-_WITHOUT_TRANSACTIONS = """
-SELECT t.table_name, t.engine FROM information_schema.tables t
-JOIN information_schema.engines e ON e.engine = t.engine AND e.transactions <> 'YES'
-WHERE t.table_schema IN (database(), {names}) AND t.table_name IN ({names})"""
-_ENGINE_CHECK_S = 60.0
-_MAX_CHECKED = 2_000
+_WRITE_COUNTERS = 9
 
 # The server answers from a cache, which it renews only when nobody has read it for 0.1 s. It is
 # fresh if it lists this very statement.
@@ -55,7 +69,8 @@ _REASONS = {
     1792: AbortReason.READ_ONLY_VIOLATED,
     # A snapshot conflict, a full disk, a read-only server, and the ways to lose a connection.
     **dict.fromkeys(
-        (1020, 1021, 1290, 1040, 1053, 1927, 2003, 2006, 2013, 4031), AbortReason.RESOURCE_ERROR
+        (1020, 1021, 1290, 1836, 1040, 1053, 1927, 2003, 2006, 2013, 4031),
+        AbortReason.RESOURCE_ERROR,
     ),
 }
 _ADVICE = {
@@ -68,42 +83,80 @@ _ADVICE = {
     1401: "On MySQL, run: GRANT XA_RECOVER_ADMIN ON *.* TO the user.",
 }
 _UNKNOWN_XID, _ROLLED_BACK, _UNKNOWN_THREAD = 1397, 1402, 1094
+_DENIED = 1142
+_READ_ONLY = (1290, 1792, 1836)
+# The server's answers to a statement that would end the branch, or change its kind.
+_NOT_IN_A_BRANCH = (_UNKNOWN_XID, 1398, 1399, 1400, 1440, 1568)
 
 
 class Mysql(Dialect):
     name = "mysql"
-    # REPEATABLE READ would lock the gaps into which branches put their markers.
-    set_up = ("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",)
+    # Below SERIALIZABLE, XA PREPARE frees gap locks and shared locks.
+    prepare_keeps_locks = False
     pins_prepared = True
 
     def __init__(self) -> None:
-        # When each set of names was last seen to hold only tables with transactions.
-        self._checked_s: dict[frozenset[str], float] = {}
+        self._unsafe_tables = UnsafeTables()
+        self._plainly = ""
+
+    async def set_up(self, line: Line) -> None:
+        session = await mysql_session.session_of(line)
+        await line.run(f"{_OWN_SETTINGS}, {session.no_time_limit}")
+        # REPEATABLE READ would lock the gaps into which branches put their markers.
+        await line.run("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
     async def survey(self, line: Line) -> None:
-        [(database, mode, version, count)] = await line.rows(_SURVEY)
+        self._plainly = (await mysql_session.session_of(line)).plainly
+        [(database, version, count)] = await self.read(line, _SURVEY)
         if database is None:
             raise Unfit("the URL names no database. Add one, as in mysql://host/shop.")
         self.location = database
-        self.syntax = Syntax(is_mysql=True, backslash_escapes="NO_BACKSLASH_ESCAPES" not in mode)
+        self._unsafe_tables.look_in(self.literal(database), self._plainly)
         self.has_tables = count == 2
-        oldest = (10, 5) if "MariaDB" in version else (8, 0)
-        self._is_too_old = tuple(int(part) for part in version.split(".")[:2]) < oldest
+        # Before 8.0.30, MySQL's XA does not agree with its binary log after a crash.
+        oldest = (10, 5) if "MariaDB" in version else (8, 0, 30)
+        self._is_too_old = tuple(map(int, re.findall(r"\d+", version)[:3])) < oldest
         schema = "`" + database.replace("`", "``") + "`"
         self.stores, self.applied = f"{schema}.{tables.STORES}", f"{schema}.{tables.APPLIED}"
 
     async def check(self, line: Line) -> None:
         if self._is_too_old:
-            raise Unfit("the server is older than MariaDB 10.5 or MySQL 8.0. Upgrade it.")
-        [(flushing,)] = await line.rows("SELECT @@innodb_flush_log_at_trx_commit")
-        if flushing in (0, 2):
+            raise Unfit("the server is older than MariaDB 10.5 or MySQL 8.0.30. Upgrade it.")
+        settings = {row[0]: row[1] for row in await self.read(line, _SETTINGS)}
+        for name, complaint in _UNFIT.items():
+            if settings.get(name, "OFF") != "OFF":
+                raise Unfit(complaint)
+        if (flushing := settings["innodb_flush_log_at_trx_commit"]) in ("0", "2"):
             raise Unfit(
                 f"with innodb_flush_log_at_trx_commit = {flushing}, a crash can lose a prepared "
                 "branch. Set it to 1."
             )
+        if settings["log_bin"] == "OFF":
+            return
+        if settings["binlog_format"] == "STATEMENT":
+            raise Unfit(
+                "with binlog_format = STATEMENT, a replica may apply XA transactions differently. "
+                "Set it to ROW or MIXED."
+            )
+        if settings["sync_binlog"] != "1":
+            raise Unfit(
+                f"with sync_binlog = {settings['sync_binlog']}, a crash can lose a commit from "
+                "the binary log, which recovery and replicas go by. Set it to 1."
+            )
+
+    async def refresh(self, line: Line) -> None:
+        # An administrator's writes succeed on a server that has become read-only.
+        await self.check(line)
+        await self._unsafe_tables.refresh(line)
 
     def literal(self, text: str) -> str:
         return f"x'{text.encode().hex()}'"
+
+    async def read(self, line: Line, query: str) -> Rows:
+        return await line.rows(self._plainly + query)
+
+    async def await_standby(self, line: Line) -> None:
+        """No statement can ask whether a replica has caught up."""
 
     async def write(self, line: Line, *statements: str) -> None:
         for statement in statements:
@@ -145,7 +198,7 @@ class Mysql(Dialect):
                 if connection_id is not None:
                     await line.run(f"KILL {int(connection_id)}")
             except Exception as error:
-                if _code(error) != _UNKNOWN_THREAD:
+                if error_code(error) != _UNKNOWN_THREAD:
                     raise
 
     def rest_before_waits_s(self) -> float:
@@ -162,7 +215,7 @@ class Mysql(Dialect):
         try:
             rows = await line.rows(_WAITS.format(nonce=secrets.token_hex(8)))
         except Exception as error:
-            self.shows_waits = _code(error) not in _WAITS_ARE_HIDDEN
+            self.shows_waits = error_code(error) not in _WAITS_ARE_HIDDEN
             raise
         await line.run("ROLLBACK")
         owners = dict(before.items() & _by_connection(branches).items())
@@ -172,79 +225,98 @@ class Mysql(Dialect):
                 waits.setdefault((owners[waiter], table), []).append(owners[holder])
         return [Wait(waiter, sorted(ahead), table) for (waiter, table), ahead in waits.items()]
 
-    async def begin(self, line: Line, gid: Gid, isolation: str, lock_timeout_s: float) -> None:
-        if line.notes.get("lock_timeout_s") != lock_timeout_s:
+    async def begin(self, line: Line, branch: Branch, isolation: str, timeout_s: float) -> None:
+        session = await mysql_session.session_of(line)
+        branch.isolation = isolation or session.default_isolation
+        if line.notes.get("timeout_s") != timeout_s:
+            line.notes["timeout_s"] = timeout_s
             # Equal timeouts would fail both sides of a deadlock across databases.
-            seconds = random.randint(math.ceil(lock_timeout_s * 0.6), math.ceil(lock_timeout_s))
-            await line.run(f"SET innodb_lock_wait_timeout={seconds}, lock_wait_timeout={seconds}")
-            if isolation:
-                await line.run(f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
+            seconds = random.randint(math.ceil(timeout_s * 0.6), math.ceil(timeout_s))
+            line.notes["waits"] = f"innodb_lock_wait_timeout={seconds}, lock_wait_timeout={seconds}"
+            await line.run(f"SET {line.notes['waits']}")
             # Names the connection for `interrupt`. Its id would be another's after a restart.
             lock = line.notes.setdefault("lock", f"txcoord:{secrets.token_hex(16)}")
             [(line.notes["id"], _)] = await line.rows(
-                f"SELECT connection_id(), get_lock('{lock}', 0)"
+                f"SELECT connection_id(), get_lock('{lock}', 0) LIMIT 1"
             )
-            line.notes["lock_timeout_s"] = lock_timeout_s
-        await line.run(f"XA START {gid.xid}")
+        if branch.isolation != session.default_isolation:
+            await line.run(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
+        await line.run(f"XA START {branch.gid.xid}")
+
+    def read_statement(self, sql: str, line: Line) -> Statement:
+        escapes = mysql_session.known_session(line).backslash_escapes
+        return read(sql, Syntax(is_mysql=True, backslash_escapes=escapes))
 
     async def forbid_writes(self, line: Line, branch: Branch) -> None:
         # A transaction cannot turn read-only and back here, so a hidden write is found afterwards.
-        branch.write_count_at_read_only = _total(await line.rows(_WRITE_COUNT))
+        if branch.may_have_written:
+            branch.write_count_at_read_only = _total(await self.read(line, _WRITE_COUNT))
 
     async def allow_writes(self, line: Line, branch: Branch) -> bool:
-        return _total(await line.rows(_WRITE_COUNT)) == branch.write_count_at_read_only
+        count = _total(await self.read(line, _WRITE_COUNT))
+        return count is not None and count == branch.write_count_at_read_only
 
     def inspect(self, statement: Statement, branch: Branch, rows: Callable[[str], Rows]) -> str:
-        if branch.may_have_written and not branch.wrote and branch.write_count is None:
-            branch.write_count = _total(rows(_WRITE_COUNT))
-        now_s, targets = time.monotonic(), statement.targets
-        if not targets or now_s < self._checked_s.get(targets, -math.inf) + _ENGINE_CHECK_S:
-            return ""
-        names = ", ".join(f"_utf8mb4 {self.literal(name)}" for name in targets)
-        for table, engine in rows(_WITHOUT_TRANSACTIONS.format(names=names)):
-            return (
-                f"Table {table} uses the engine {engine}, which cannot roll back. "
-                f"Run: ALTER TABLE {table} ENGINE=InnoDB"
-            )
-        if len(self._checked_s) >= _MAX_CHECKED:
-            self._checked_s.clear()
-        self._checked_s[targets] = now_s
-        return ""
+        return self._unsafe_tables.refusal(statement, branch, rows)
+
+    async def look_back(self, line: Line, branch: Branch) -> bool:
+        return await self._unsafe_tables.look_back(line, branch)
 
     def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
-        return _WRITE_COUNT, lambda rows: _total(rows) != branch.write_count
+        return self._plainly + _WRITE_COUNT, lambda rows: _total(rows) != 0
 
     async def prepare(self, line: Line, branch: Branch) -> None:
-        await line.run(self.insert_marker(branch.gid))
+        try:
+            await line.run(self._plainly + self.insert_marker(branch.gid))
+        except Exception as error:
+            if error_code(error) != _DENIED:
+                raise
+            await line.run(mysql_session.known_session(line).set_role)
+            await line.run(self._plainly + self.insert_marker(branch.gid))
         await line.run(f"XA END {branch.gid.xid}")
         await line.run(f"XA PREPARE {branch.gid.xid}")
+
+    async def conclude(self, line: Line, gid: Gid, *, commit: bool) -> None:
+        await line.run(self.finish(gid, commit=commit))
+
+    async def restore(self, line: Line) -> bool:
+        take_lock = f"get_lock('{line.notes['lock']}', 0)"
+        return await mysql_session.restore(line, line.notes["waits"], take_lock)
 
     async def end(self, line: Line, gid: Gid, *, was_committed: bool) -> None:
         try:
             await line.run(f"XA END {gid.xid}")
         except Exception as error:
             # After a deadlock it cannot be ended, only rolled back.
-            if _code(error) not in (1399, 1614, _ROLLED_BACK):
+            if error_code(error) not in (1399, 1614, _ROLLED_BACK):
                 raise
         await line.run(f"XA ROLLBACK {gid.xid}")
 
     def reason(self, error: BaseException) -> AbortReason | None:
-        return _REASONS.get(_code(error))
+        return _REASONS.get(error_code(error))
+
+    def is_conflict(self, error: BaseException) -> bool:
+        return error_code(error) in (1020, 1213, 1614)
+
+    def outdates_connections(self, error: BaseException) -> bool:
+        return error_code(error) in _READ_ONLY
+
+    def refusal(self, error: BaseException) -> str:
+        if error_code(error) not in _NOT_IN_A_BRANCH:
+            return ""
+        return f"The statement {ENDS_TRANSACTION} DDL commits implicitly, so run it outside."
 
     def is_not_ours_to_finish(self, error: Exception) -> bool:
-        return _code(error) in (_UNKNOWN_XID, _ROLLED_BACK)
+        return error_code(error) in (_UNKNOWN_XID, _ROLLED_BACK)
 
     def advice(self, error: BaseException) -> str:
-        return _ADVICE.get(_code(error), "")
-
-
-def _code(error: BaseException) -> int:
-    return error.args[0] if error.args and isinstance(error.args[0], int) else 0
+        return _ADVICE.get(error_code(error), "")
 
 
 def _by_connection(branches: Mapping[str, Branch]) -> dict[int, str]:
     return {branch.line.notes["id"]: t for t, branch in branches.items() if branch.line}
 
 
-def _total(rows: Rows) -> int:
-    return sum(int(count) for _, count in rows)
+def _total(rows: Rows) -> int | None:
+    """None if MySQL's sql_select_limit has cut the list short."""
+    return sum(int(count) for _, count in rows) if len(rows) == _WRITE_COUNTERS else None

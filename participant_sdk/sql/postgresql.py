@@ -1,26 +1,56 @@
 """Two-phase commit in PostgreSQL's SQL."""
 
 import random
+import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from participant_sdk._errors import AbortReason
 from participant_sdk.resource import Wait
 from participant_sdk.sql import tables
 from participant_sdk.sql._branch import Branch
-from participant_sdk.sql._statements import Syntax
+from participant_sdk.sql._statements import Statement, Syntax, read
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid, labelled_transaction
 from participant_sdk.sql.lines import UNREPLICATED, Line, Rows
+from participant_sdk.sql.postgresql_session import LOGIN, Session, become, session_of
 
 _SURVEY = f"""
 SELECT (SELECT oid::text FROM pg_database WHERE datname = current_database()),
     (SELECT relnamespace::regnamespace::text FROM pg_class
         WHERE oid = to_regclass('{tables.STORES}') AND to_regclass('{tables.APPLIED}') IS NOT NULL),
-    current_setting('standard_conforming_strings'), quote_ident(current_user)"""
+    session_user::text, current_setting('role')"""
 
 _CHECK = """
 SELECT current_setting('server_version_num')::int,
-    current_setting('max_prepared_transactions')::int, pg_is_in_recovery()"""
+    current_setting('max_prepared_transactions')::int, pg_is_in_recovery(),
+    current_setting('default_transaction_read_only')"""
+
+_OWN_SETTINGS = """
+SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
+    ('statement_timeout', '0'), ('lock_timeout', '0'), ('idle_session_timeout', '0'),
+    ('transaction_timeout', '0'), ('default_transaction_isolation', 'read committed')
+) AS own (name, value) USING (name)"""
+# A stricter isolation would fail when replicas meet.
+_PLAINLY = (
+    "SET LOCAL statement_timeout=0;SET LOCAL lock_timeout='10s';"
+    "SET LOCAL idle_in_transaction_session_timeout='10s';SET LOCAL client_min_messages=warning"
+)
+
+# A branch may ask to wait for the standby, but not to skip that wait (rule 23).
+_BEFORE_PREPARE = (
+    "set_config('client_min_messages','warning',true),"
+    "CASE WHEN current_setting('synchronous_commit') IN ('off','local') "
+    "THEN set_config('synchronous_commit',{},true) END"
+)
+# The session is put back at the prepare, but its locks must last until the decision.
+_KEEP_LOCKS = """
+SELECT CASE
+    WHEN objsubid = 1 AND mode = 'ShareLock' THEN pg_advisory_xact_lock_shared(key)
+    WHEN objsubid = 1 THEN pg_advisory_xact_lock(key)
+    WHEN mode = 'ShareLock' THEN pg_advisory_xact_lock_shared(classid::int, objid::int)
+    ELSE pg_advisory_xact_lock(classid::int, objid::int) END
+FROM pg_locks, LATERAL (SELECT (classid::bigint << 32) | objid::bigint) AS whole (key)
+WHERE locktype = 'advisory' AND pid = pg_backend_pid();"""
 
 _DURABLY = """SELECT set_config('synchronous_commit', 'local', true)
 WHERE current_setting('synchronous_commit') = 'off'"""
@@ -69,35 +99,42 @@ _ADVICE = {
     "25P01": "The database's transaction was ended by something other than txcoord.",
     "28": "Check the user and password in the URL, and the server's pg_hba.conf.",
     "3D000": "Create the database, or correct its name in the URL.",
+    "3F000": "Set a search_path that names a schema in which the role may create tables.",
     "42501": "Grant the role that right. All replicas must use one role.",
     "53200": "Raise max_prepared_transactions, and restart the server.",
     "53300": "Raise max_connections, or use smaller pools.",
     "0A000": "A two-phase transaction cannot use NOTIFY, temporary or foreign tables, or held "
     "cursors. Do that after it has committed.",
 }
+_STANDARD = Syntax(is_mysql=False, backslash_escapes=False)
+_WITH_ESCAPES = Syntax(is_mysql=False, backslash_escapes=True)
 # psycopg gives no code for a failure to connect.
 _UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 
 
 class Postgresql(Dialect):
     name = "postgresql"
+    prepare_keeps_locks = True
 
-    def __init__(self, *, resets_settings: bool = False) -> None:
-        # A function may have changed one unseen. With BEGIN, the reset costs no round trip.
-        self._reset = "RESET ALL;" if resets_settings else ""
+    async def set_up(self, line: Line) -> None:
+        if not (await session_of(line)).is_pooled:
+            await line.run(_OWN_SETTINGS)
 
     async def survey(self, line: Line) -> None:
-        [(self.location, schema, conforming, self._role)] = await line.rows(_SURVEY)
-        self.syntax = Syntax(is_mysql=False, backslash_escapes=conforming != "on")
+        [(self.location, schema, user, role)] = await self.read(line, _SURVEY)
+        # The role that has the rights to txcoord's tables, whichever a branch takes on.
+        self._become_owner = become(user, role)
         self.has_tables = schema is not None
         self.stores, self.applied = f"{schema}.{tables.STORES}", f"{schema}.{tables.APPLIED}"
 
     async def check(self, line: Line) -> None:
-        [(version, slots, is_standby)] = await line.rows(_CHECK)
+        [(version, slots, is_standby, read_only)] = await self.read(line, _CHECK)
         if version < 130000:
             raise Unfit("the server is older than PostgreSQL 13. Upgrade it.")
         if is_standby:
             raise Unfit("the server is a read-only standby. Use the primary's address.")
+        if read_only == "on":
+            raise Unfit("default_transaction_read_only is on. Turn it off for this role.")
         if not slots:
             raise Unfit(
                 "PostgreSQL has max_prepared_transactions = 0. Set it to the same number as "
@@ -107,10 +144,32 @@ class Postgresql(Dialect):
     def literal(self, text: str) -> str:
         return f"convert_from(decode('{text.encode().hex()}', 'hex'), 'UTF8')"
 
+    async def read(self, line: Line, query: str) -> Rows:
+        session = await session_of(line)
+        if not session.is_pooled:
+            return await line.rows(query)
+        await line.run(f"BEGIN ISOLATION LEVEL READ COMMITTED{session.enter};{_PLAINLY}")
+        rows = await line.rows(query)
+        await line.run("COMMIT")
+        return rows
+
     async def write(self, line: Line, *statements: str) -> None:
-        # One message is one transaction. A stricter default would fail when replicas meet.
-        level = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
-        await line.run(";".join([level, _DURABLY, *statements]))
+        # One message is one transaction.
+        level = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED{(await session_of(line)).enter}"
+        line.notes.pop(UNREPLICATED, None)
+        await line.run(";".join([level, _PLAINLY, _DURABLY, *statements]))
+        if UNREPLICATED in line.notes:
+            raise ConnectionError("a write stopped waiting for its synchronous standby")
+
+    async def await_standby(self, line: Line) -> None:
+        # A standby that has this commit has all earlier ones. A row of its own blocks nobody.
+        nobody = Gid("", secrets.token_hex(8))
+        await self.write(
+            line, self.insert_marker(nobody), self.delete_markers("", [nobody.transaction_id])
+        )
+
+    async def refresh(self, line: Line) -> None:
+        """A PostgreSQL that stops being fit fails a branch, whose connection is then replaced."""
 
     def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str:
         listed = "', '".join(transaction_ids)
@@ -118,9 +177,10 @@ class Postgresql(Dialect):
         return f"DELETE FROM {self.applied} WHERE {condition}"
 
     async def prepared(self, line: Line) -> list[Gid]:
-        rows = await line.rows(
+        rows = await self.read(
+            line,
             "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() "
-            "ORDER BY prepared"
+            "ORDER BY prepared",
         )
         return [gid for (text,) in rows if (gid := Gid.parse(text))]
 
@@ -128,7 +188,7 @@ class Postgresql(Dialect):
         return f"{'COMMIT' if commit else 'ROLLBACK'} PREPARED '{gid}'"
 
     async def is_applied(self, line: Line, gid: Gid) -> bool | None:
-        return bool(await line.rows(self.select_marker(gid)))
+        return bool(await self.read(line, self.select_marker(gid)))
 
     async def interrupt(self, line: Line, gid: Gid, notes: Mapping[object, str]) -> None:
         # By label, since a process id is reused, and means nothing behind a pooler.
@@ -170,13 +230,20 @@ class Postgresql(Dialect):
                 report.append(Wait(transaction_id, sorted(ahead), locks[waiter][0] or "a lock"))
         return report
 
-    async def begin(self, line: Line, gid: Gid, isolation: str, lock_timeout_s: float) -> None:
+    async def begin(self, line: Line, branch: Branch, isolation: str, timeout_s: float) -> None:
+        session = await session_of(line)
+        branch.isolation = isolation or session.default_isolation
+        isolation = isolation or session.isolation
         # Equal timeouts would fail both sides of a deadlock that nobody can see.
-        timeout_ms = max(1, int(lock_timeout_s * random.uniform(750, 1000)))
+        timeout_ms = max(1, int(timeout_s * random.uniform(750, 1000)))
         await line.run(
-            f"BEGIN{isolation and ' ISOLATION LEVEL '}{isolation};{self._reset}"
-            f"SET LOCAL application_name='{gid.label}';SET LOCAL lock_timeout={timeout_ms}"
+            f"BEGIN{isolation and ' ISOLATION LEVEL '}{isolation}{session.enter};"
+            f"SET LOCAL application_name='{branch.gid.label}';SET LOCAL lock_timeout={timeout_ms}"
         )
+
+    def read_statement(self, sql: str, line: Line) -> Statement:
+        escapes = "\\" in sql and line.reported("standard_conforming_strings") != "on"
+        return read(sql, _WITH_ESCAPES if escapes else _STANDARD)
 
     async def forbid_writes(self, line: Line, branch: Branch) -> None:
         # Only the end of a savepoint can make the transaction writable again.
@@ -190,34 +257,68 @@ class Postgresql(Dialect):
         return _WROTE, lambda rows: bool(rows[0][0])
 
     async def prepare(self, line: Line, branch: Branch) -> None:
-        # Had the transaction ended, these would form a new one and be prepared, but for SAVEPOINT.
-        gid = branch.gid
+        """Also puts the session back, since a pooler may give it away right after this message."""
+        session, gid = await session_of(line), branch.gid
         sql = (
-            f"{self.insert_marker(gid)};SET LOCAL client_min_messages=warning;"
-            f"SAVEPOINT txcoord;PREPARE TRANSACTION '{gid}'"
+            # Deferred triggers run in the application's role, and under its settings.
+            f"SET CONSTRAINTS ALL IMMEDIATE;{_KEEP_LOCKS * branch.locked_session}"
+            f"{self._become_owner};{self.insert_marker(gid)} RETURNING {session.unlock},"
+            f"{_BEFORE_PREPARE.format(session.synchronous_commit)};"
+            # Only the role that prepares can finish, and a pooler's sessions have the login's.
+            f"{f'{LOGIN};' * session.is_pooled}"
+            # Had the transaction ended, these would form a new one and be prepared, but for this.
+            f"SAVEPOINT txcoord;PREPARE TRANSACTION '{gid}';"
+            f"{self._put_back(session) if session.has_settings else 'RESET ALL'}"
         )
-        if branch.changed_session:
-            # Only the role that prepares can finish. Deferred triggers still run as the user's.
-            sql = f"SET CONSTRAINTS ALL IMMEDIATE;SET ROLE {self._role};{sql}"
         line.notes.pop(UNREPLICATED, None)
-        # In a transaction that has failed, PREPARE raises nothing.
-        if await line.run(sql) != "PREPARE TRANSACTION":
-            raise Unfit(_ADVICE["25P01"])
-        # PostgreSQL only warns of this, yet a failover would lose the branch (rule 7).
+        try:
+            await line.run(sql)
+        except Exception as error:
+            # A cancellation may have come after the PREPARE.
+            branch.is_broken = branch.is_broken or _code(error) == "57014"
+            raise
         if UNREPLICATED in line.notes:
             branch.is_broken = True
-            raise ConnectionError("a prepare stopped waiting for its synchronous standby")
+            await self._confirm_replication(line, "prepare")
+            branch.is_broken = False
+
+    async def conclude(self, line: Line, gid: Gid, *, commit: bool) -> None:
+        line.notes.pop(UNREPLICATED, None)
+        await line.run(self.finish(gid, commit=commit))
+        if commit and (UNREPLICATED in line.notes or (await session_of(line)).hides_standby_wait):
+            await self._confirm_replication(line, "commit")
+
+    async def _confirm_replication(self, line: Line, step: str) -> None:
+        # PostgreSQL only warns of this, yet a failover would lose the step (rule 23).
+        if line.notes.get(UNREPLICATED):
+            raise ConnectionError(f"a {step} stopped waiting for its synchronous standby")
+        await self.await_standby(line)
 
     async def end(self, line: Line, gid: Gid, *, was_committed: bool) -> None:
+        session = await session_of(line)
         # SERIALIZABLE forgets the reads of a transaction that rolls back.
-        await line.run("COMMIT" if was_committed else "ROLLBACK")
+        ending = f"COMMIT;{session.tidy}" if was_committed else "ROLLBACK"
+        await line.run(f"{ending};{self._put_back(session)};SELECT {session.unlock}")
+
+    def _put_back(self, session: Session) -> str:
+        # Some settings take the login's rights.
+        settings = f"{LOGIN};{session.reset_settings}"
+        return settings if session.is_pooled else f"{settings};{self._become_owner}"
+
+    async def restore(self, line: Line) -> bool:
+        return True
 
     def reason(self, error: BaseException) -> AbortReason | None:
         code = _code(error)
-        # After a migration. The driver has dropped its plan, and can retry only outside a branch.
-        if "InvalidCachedStatement" in type(error).__name__:
+        if code.startswith(_TRANSIENT) or _is_stale_plan(error):
             return AbortReason.RESOURCE_ERROR
-        return AbortReason.RESOURCE_ERROR if code.startswith(_TRANSIENT) else _REASONS.get(code)
+        return _REASONS.get(code)
+
+    def is_conflict(self, error: BaseException) -> bool:
+        return _code(error) in ("40001", "40P01")
+
+    def outdates_connections(self, error: BaseException) -> bool:
+        return _is_stale_plan(error) or _code(error) == "25006"
 
     def is_not_ours_to_finish(self, error: Exception) -> bool:
         return _code(error) in ("42704", "55000")
@@ -232,3 +333,9 @@ class Postgresql(Dialect):
 
 def _code(error: BaseException) -> str:
     return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+
+
+def _is_stale_plan(error: BaseException) -> bool:
+    """After a migration. A driver can plan anew and retry only outside a transaction."""
+    function = getattr(getattr(error, "diag", None), "source_function", None)
+    return function == "RevalidateCachedQuery" or "InvalidCachedStatement" in type(error).__name__

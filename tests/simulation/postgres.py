@@ -136,6 +136,9 @@ class _Session:
     def add_log_listener(self, listener):
         """This server has no standby to warn of."""
 
+    def get_server_pid(self):
+        return self.pid
+
     def is_closed(self):
         return self._is_closed
 
@@ -322,10 +325,15 @@ _STATEMENTS = [
             "SET LOCAL application_name='(.*)'",
             lambda s, name: setattr(s.transaction, "label", name),
         ),
-        ("connect|SET |RESET |SAVEPOINT|RELEASE|SELECT set_config", lambda s: None),
+        ("connect|SET |RESET |SAVEPOINT|RELEASE|CLOSE|UNLISTEN", lambda s: None),
+        ("SELECT (set_config|pg_advisory_unlock|name, |'pg_advisory|quote_ident)", lambda s: []),
+        ("SELECT pg_backend_pid", lambda s: [(s.pid,)]),
+        ("SELECT session_user", lambda s: [("role", "none", "read committed", "notice")]),
         ("SELECT pg_current_xact_id", lambda s: [(bool(s.transaction.writes),)]),
+        # A write that only waits for the standby, which this server lacks.
+        (r"INSERT INTO \S+applied VALUES \('',", lambda s: None),
         (
-            r"INSERT INTO \S+applied .*, '(.*)'",
+            r"INSERT INTO \S+applied VALUES \('\w+', '(.*?)'",
             lambda s, id_: setattr(s.transaction, "marker", id_),
         ),
         ("PREPARE TRANSACTION '(.*)'", _Session._prepare),
@@ -339,8 +347,8 @@ _STATEMENTS = [
         ("SELECT pg_terminate_backend.* = '(.*)'", _Session._terminate),
         ("SELECT pid, application_name", _Session._activity),
         ("WITH locks", _Session._locks),
-        (r"SELECT \(SELECT oid", lambda s: [("1", "public", "on", "role")]),
-        (r"SELECT current_setting\('server_version_num", lambda s: [(150000, 100, False)]),
+        (r"SELECT \(SELECT oid", lambda s: [("1", "public", "role", "none")]),
+        (r"SELECT current_setting\('server_version_num", lambda s: [(150000, 100, False, "off")]),
         (r"INSERT INTO \S+stores", _Session._enrol),
         ("SELECT version, name", _Session._stores),
         (rf"UPDATE .* log_id = {_HEX}, epoch_id = {_HEX}, log_position = (\d+)", _Session._bind),

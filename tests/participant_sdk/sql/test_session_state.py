@@ -1,14 +1,29 @@
-"""What one branch does to its connection does not reach the next."""
+"""A branch finds its connection as it was set up, whatever the last one ran (rule 22)."""
 
+import asyncio
+import contextlib
 import contextvars
 
+import psycopg
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
 
-from participant_sdk import ResourceUnusable
-from tests.support.sql import add, execute
+from participant_sdk import TransactionNotAllowed
+from participant_sdk.sql import Postgres, SQLAlchemy
+from tests.support.sql import ON_MARIADB, ON_POSTGRES, add, execute, hold_back
+from tests.support.waiting import until
 
 TENANT = "select coalesce(current_setting('app.tenant', true), '')"
+SESSION = (
+    "select current_user::text, current_setting('timezone'), current_setting('search_path'), "
+    "coalesce(current_setting('app.region', true), ''), "
+    "coalesce(current_setting('app.tenant', true), ''), "
+    "(select count(*)::int from pg_locks where locktype = 'advisory' "
+    "and database = (select oid from pg_database where datname = current_database()))"
+)
+both_resources = pytest.mark.parametrize("driver", ["Postgres", "psycopg"])
+on_mariadb = pytest.mark.parametrize("driver", ON_MARIADB)
 
 
 async def commit(client, db, *statements):
@@ -16,60 +31,254 @@ async def commit(client, db, *statements):
         return await execute(db, *statements)
 
 
-@pytest.mark.parametrize("driver", ["Postgres"])
-async def test_asyncpg_forgets_what_a_function_or_a_statement_left(site, client):
-    site.database.query(
-        "create function enter() returns text language sql "
-        "as $$ select set_config('app.tenant', '7', false) $$"
+async def end_in_every_way(client, db, *statements):
+    """Yields after a branch that only read, one that was prepared, and one that aborted."""
+    for more, aborts in (((), False), ((add(1),), False), ((add(100),), True)):
+        async with client.transaction() as transaction:
+            await execute(db, *more, *statements)
+            if aborts:
+                transaction.abort()
+        await until(lambda: not db._open.branches)
+        yield
+
+
+def on_connect(db, *statements):
+    @sa.event.listens_for(getattr(db.engine, "sync_engine", db.engine), "connect")
+    def set_up(connection, _):
+        cursor = connection.cursor()
+        for statement in statements:
+            cursor.execute(statement)
+        cursor.close()
+
+
+def resource_with(driver, url, *statements):
+    """One connection, set up by these statements, and fit for any pooler."""
+    if driver == "Postgres":
+
+        async def init(connection):
+            for statement in statements:
+                await connection.execute(statement)
+
+        zone = {"timezone": "Asia/Tokyo"}
+        return Postgres(url, pool_size=1, init=init, statement_cache_size=0, server_settings=zone)
+    options = {
+        "asyncpg": {
+            "statement_cache_size": 0,
+            "prepared_statement_cache_size": 0,
+            "prepared_statement_name_func": str,
+        },
+        "psycopg2": {},
+    }.get(driver, {"prepare_threshold": None})
+    create = sa.create_engine if driver in ("psycopg", "psycopg2") else create_async_engine
+    url = url.replace("://", f"+{driver}://", 1)
+    db = SQLAlchemy(create(url, pool_size=1, max_overflow=0, connect_args=options))
+    on_connect(db, "set timezone = 'Asia/Tokyo'", *statements)
+    return db
+
+
+@pytest.mark.parametrize(
+    ("driver", "pooling"),
+    [
+        *((driver, pooling) for driver in ON_POSTGRES for pooling in (None, "transaction")),
+        ("Postgres", "session"),
+        ("psycopg2", "session"),
+    ],
+)
+async def test_the_set_up_survives_and_nothing_else_does(site, world, client, pgbouncer, pooling):
+    database = site.database
+    owner, tenant = f"owner_{database.name}", f"tenant_{database.name}"
+    database.query(
+        f"create role {owner}",
+        f"create role {tenant}",
+        f"grant all on schema public to {owner}",
+        f"grant all on numbers to {owner}, {tenant}",
+        "create function settle() returns void language sql "
+        "as $$ select set_config('app.region', 'é;''%', false) $$",
+        f"""create function meddle() returns void language plpgsql as $$ begin
+            perform set_config('app.tenant', '7', false), set_config('app.region', 'x', false);
+            perform pg_advisory_lock(1);
+            set timezone = 'UTC'; set search_path = pg_catalog; set role {tenant};
+        end $$""",
     )
-    db = await site.start(pool_size=1, server_settings={"timezone": "Asia/Tokyo"})
-    await commit(client, db, "select enter()")
-    assert await commit(client, db, TENANT) == [("",)]
-    for _ in range(2):
-        await commit(client, db, "declare held cursor with hold for select 1")
-    await commit(client, db, "set session authorization pg_monitor")
-    query = "select current_user::text, current_setting('timezone')"
-    assert await commit(client, db, query) == [("postgres", "Asia/Tokyo")]
+    url = pgbouncer(database, pooling) if pooling else database.url
+    set_up = f"set role {owner}", 'set search_path = "A, b", public', "select settle()"
+    db = resource_with(site.driver, url, *set_up)
+    await world.start(world.participant("db", db))
+    expected = [(owner, "Asia/Tokyo", '"A, b", public', "é;'%", "", 0)]
+    assert await commit(client, db, SESSION) == expected
+    async for _ in end_in_every_way(client, db, "select meddle()"):
+        assert await commit(client, db, SESSION) == expected
+    await site.audit(a=1)
+    await until(lambda: site.markers() == 0)
+    if pooling:
+        [(*stock, _)] = database.query(SESSION)
+        assert await asyncio.to_thread(sessions_of_other_clients, url) == {(*stock, 0)}
 
 
-@pytest.mark.parametrize("driver", ["Postgres"])
-async def test_a_setting_in_init_that_would_not_last_is_refused(site):
-    async def init(connection):
-        await connection.execute("set timezone = 'Asia/Tokyo'")
-
-    with pytest.raises(ResourceUnusable, match=r"TimeZone.*server_settings"):
-        await site.start(init=init)
+def sessions_of_other_clients(url):
+    with contextlib.ExitStack() as stack:
+        # Each holds a session of the pooler, so that together they see them all.
+        clients = [stack.enter_context(psycopg.connect(url)) for _ in range(6)]
+        return {client.execute(SESSION).fetchone() for client in clients}
 
 
-@pytest.mark.parametrize("driver", ["psycopg"])
-async def test_an_engine_on_postgres_keeps_a_connection_only_after_local_settings(site, client):
+@both_resources
+async def test_a_role_that_a_function_takes_on_does_not_strand_the_branch(site, client):
+    name, password = site.database.name, site.database.server.password
+    site.database.query(
+        f"create role tenant_{name}",
+        f"create role app_{name} login password '{password}' in role tenant_{name}",
+        f"grant all on schema public to app_{name}",
+        f"grant all on numbers to tenant_{name}",
+        "create function enter() returns void language plpgsql "
+        f"as $$ begin set local role tenant_{name}; end $$",
+    )
+    db = await site.start(url=site.database.url.replace("postgres:", f"app_{name}:"))
+    await commit(client, db, "select enter()", add(1))
+    await site.audit(a=1)
+
+
+@both_resources
+async def test_a_connection_is_reused_whatever_it_has_set(site, client):
     db = await site.start(pool_size=1)
-    for setting in ("set app.tenant = '7'", "select set_config('app.tenant', '7', false)"):
-        await commit(client, db, setting, add(1))
+    backend = await commit(client, db, "select pg_backend_pid()")
+    for statement in (
+        "select set_config('app.tenant', n::text, false) from numbers where (k = 'a') = true",
+        "select set_config('app.tenant', '7', 1 = 1)",
+        "set app.tenant = '7'; set app.password = 'x'; set session authorization pg_monitor",
+        "declare held cursor with hold for select 1",
+        "declare held cursor with hold for select 2",
+    ):
+        await commit(client, db, statement)
         assert await commit(client, db, TENANT) == [("",)]
-    local = "set local app.tenant = '7'", "select set_config('app.tenant', '7', true)"
-    backend = await commit(client, db, *local, "select pg_backend_pid()")
     assert await commit(client, db, "select pg_backend_pid()") == backend
 
 
-@pytest.mark.parametrize("driver", ["pymysql"])
-async def test_mariadb_forgets_settings_temporary_tables_and_the_default_database(site, client):
-    db = await site.start(pool_size=1)
-    for _ in range(2):
-        await commit(client, db, "create temporary table scratch (i int)")
-    await commit(client, db, "set foreign_key_checks = 0", "set @password = 1")
-    assert await commit(client, db, "select @@foreign_key_checks, @password") == [(1, None)]
-    await commit(client, db, "use mysql")
-    assert await commit(client, db, "select database()") == [(site.database.name,)]
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_a_session_lock_lasts_until_the_decision(site, client):
+    db = await site.start()
+    let_go = hold_back(db, "commit")
+    locks = "select pg_advisory_lock(-5), pg_advisory_lock_shared(-1, 2)"
+    committing = asyncio.create_task(commit(client, db, locks, add(1)))
+    await until(site.database.prepared)
+    try_both = "select pg_try_advisory_xact_lock(-5), pg_try_advisory_xact_lock(-1, 2)"
+    assert site.database.query(try_both) == [(False, False)]
+    let_go()
+    await committing
+    await until(lambda: site.database.query(try_both) == [(True, True)])
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_a_deferred_trigger_runs_under_the_branchs_settings(site, client):
+    site.database.query(
+        "create table seen (tenant text)",
+        "create function note() returns trigger language plpgsql as $$ begin "
+        "insert into seen values (current_setting('app.tenant')); return null; end $$",
+        "create constraint trigger late after update on numbers initially deferred "
+        "for each row execute function note()",
+    )
+    await commit(client, await site.start(), "set app.tenant = '7'", add(1))
+    assert site.database.value("select tenant from seen") == "7"
+
+
+@both_resources
+async def test_a_commit_is_seen_however_the_session_reads_backslashes(site, client):
+    db = await site.start()
+    with pytest.raises(TransactionNotAllowed):
+        await commit(client, db, "set standard_conforming_strings = off", r"do '\''; commit")
 
 
 @pytest.mark.parametrize("driver", ["psycopg"])
-async def test_a_checkout_event_sees_the_context_of_the_code_that_opened_the_block(site, client):
-    tenant, seen = contextvars.ContextVar("tenant", default=None), []
-    participant = site.participant()
+async def test_what_a_checkout_event_sets_is_for_that_transaction_alone(site, client):
+    tenant = contextvars.ContextVar("tenant", default=None)
+    participant = site.participant(pool_size=1)
     db = participant.resource
-    sa.event.listen(db.engine, "checkout", lambda *_: seen.append(tenant.get()))
+
+    @sa.event.listens_for(db.engine, "checkout")
+    def enter(connection, *_):
+        if tenant.get():
+            connection.execute(f"set app.tenant = {tenant.get()}")
+
     await site.world.start(participant)
     tenant.set(7)
-    await commit(client, db, "select 1")
-    assert seen[-1] == 7
+    assert await commit(client, db, TENANT) == [("7",)]
+    tenant.set(None)
+    assert await commit(client, db, TENANT) == [("",)]
+
+
+@on_mariadb
+async def test_mariadb_keeps_its_connection_and_its_set_up_and_nothing_else(site, world, client):
+    role = f"role_{site.database.name}"
+    site.database.query(
+        f"create role {role}",
+        """create procedure meddle() begin
+            set foreign_key_checks = 0, time_zone = '+00:00', @tenant = 7, @region = 'x';
+            create temporary table scratch (i int);
+            do get_lock(database(), 0);
+        end""",
+    )
+    participant = site.participant(pool_size=1)
+    db = participant.resource
+    on_connect(db, "set time_zone = '+09:00', sql_mode = '', @region = 'é', @rate = 1.50")
+    await world.start(participant)
+    query = (
+        "select connection_id(), @@foreign_key_checks, @@time_zone, @@sql_mode, @tenant, @region, "
+        "concat(@rate), database(), current_role(), is_free_lock(database()), @@autocommit, "
+        "@@character_set_client, last_insert_id()"
+    )
+    [expected] = await commit(client, db, query)
+    assert expected[1:8] == (1, "+09:00", "", None, "é", "1.50", site.database.name)
+    meddling = "call meddle()", f"set role {role}", "use mysql", "set names latin1"
+    more = "set @a = last_insert_id(5), autocommit = 0", "set sql_mode = 'ORACLE'"
+    async for _ in end_in_every_way(client, db, *meddling, *more):
+        assert await commit(client, db, query) == [expected]
+    await site.audit(a=1)
+    assert not world.core.confirmations.heuristics
+
+
+@pytest.mark.parametrize("driver", ["pymysql"])
+async def test_a_temporary_table_of_the_set_up_is_there_for_every_branch(site, world, client):
+    participant = site.participant(pool_size=1)
+    db = participant.resource
+    on_connect(db, "create temporary table scratch (i int)")
+    await world.start(participant)
+    for _ in range(2):
+        await commit(client, db, "insert into scratch values (1)")
+        assert await commit(client, db, "select count(*) from scratch") == [(0,)]
+
+
+@on_mariadb
+async def test_the_application_cannot_observe_txcoords_statements(site, client):
+    site.database.query(
+        "create table log (id serial, n int)", "create table old (i int) engine=Aria"
+    )
+    db = await site.start()
+    await commit(client, db, "update numbers set n = 1", "insert into log (n) values (row_count())")
+    finding = "select sql_calc_found_rows * from numbers limit 1"
+    await commit(client, db, finding, "insert into log (n) values (found_rows())")
+    await commit(
+        client,
+        db,
+        "insert into log (n) values (0)",
+        "update log set n = last_insert_id() where n = 0",
+    )
+    assert site.database.query("select n from log order by id") == [(3,), (3,), (3,)]
+    [(_, code, _)] = await commit(client, db, "select 1 / 0", "show warnings")
+    assert code == 1365
+
+
+@pytest.mark.parametrize("driver", ["pymysql"])
+async def test_mariadb_runs_what_does_not_end_the_branch(site, client):
+    site.database.query("create table old (i int) engine=MyISAM", "insert into old values (5)")
+    db = await site.start()
+    for statement in (
+        "update numbers join old set n = i where k = 'a'",
+        "analyze select * from numbers",
+        f"begin not atomic {add(1)}; end",
+        "set @old = @@sql_mode",
+    ):
+        await commit(client, db, statement)
+    async with client.transaction() as transaction:
+        await execute(db, "set @a = 0, autocommit = 0", add(100))
+        transaction.abort()
+    await site.audit(a=6)

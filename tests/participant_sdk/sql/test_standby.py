@@ -1,12 +1,13 @@
 """A PostgreSQL whose synchronous standby does not answer."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from participant_sdk import AbortReason, TransactionAborted
 from tests.support.databases import installed
-from tests.support.sql import ON_POSTGRES, add, execute
+from tests.support.sql import ON_POSTGRES, add, execute, hold_back
 from tests.support.waiting import until
 from throwaway import PostgresServer
 
@@ -18,10 +19,10 @@ def server():
     """Only a transaction that asks for the standby waits for it."""
     with installed(PostgresServer)(
         synchronous_standby_names="absent",
-        synchronous_commit="local",
         client_min_messages="error",
         fsync="off",
     ) as server:
+        server.query("alter system set synchronous_commit = local", "select pg_reload_conf()")
         yield server
 
 
@@ -45,3 +46,42 @@ async def test_a_prepare_that_stops_waiting_for_its_standby_votes_no(site, clien
     assert caught.value.reason is AbortReason.RESOURCE_ERROR
     await client.run(lambda: execute(db, add(2)))
     await site.audit(a=2)
+
+
+async def test_a_commit_is_not_acknowledged_until_it_is_replicated(
+    site, world, client, monkeypatch
+):
+    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    server = site.database.server
+    db = await site.start()
+    let_go = hold_back(db, "commit")
+    async with client.transaction() as transaction:
+        await execute(db, add(1))
+
+    waiting = "select pid from pg_stat_activity where wait_event = 'SyncRep'"
+    with standby_required(server):
+        let_go()
+        # The commit itself, and then each later look that finds its marker.
+        for _ in range(6):
+            await until(lambda: server.query(waiting.replace("pid", "pg_cancel_backend(pid)")))
+        await until(lambda: site.value() == 1)
+        assert transaction.id in world.core.confirmations.pending
+        assert site.markers() == 1
+    await until(
+        lambda: (
+            server.query(waiting.replace("pid", "pg_cancel_backend(pid)")) == []
+            and site.markers() == 0
+        )
+    )
+
+
+@contextlib.contextmanager
+def standby_required(server):
+    def set_to(level):
+        server.query(f"alter system set synchronous_commit = {level}", "select pg_reload_conf()")
+
+    set_to("on")
+    try:
+        yield
+    finally:
+        set_to("local")

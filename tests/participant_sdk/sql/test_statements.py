@@ -21,14 +21,6 @@ MYSQL = Syntax(is_mysql=True, backslash_escapes=True)
         (POSTGRES, "create function f() returns int begin atomic select 1; end; commit"),
         (POSTGRES, "create procedure p() begin atomic end; commit"),
         (POSTGRES, "prepare transaction 'as'"),
-        (MYSQL, "# note\ncommit"),
-        (MYSQL, "/*!50000 commit */"),
-        (MYSQL, "/* /* */ commit"),
-        (MYSQL, "select 1--1; commit"),
-        (MYSQL, r"select '\''; commit"),
-        (MYSQL._replace(backslash_escapes=False), r"select '\'; commit"),
-        (MYSQL, "set statement max_statement_time = 1 for drop table t"),
-        (MYSQL, "SET @@session.autocommit = 1"),
     ],
 )
 def test_an_ending_is_seen(syntax, sql):
@@ -46,10 +38,24 @@ def test_an_ending_is_seen(syntax, sql):
         (POSTGRES, "create function f() returns int begin atomic select 1; select 2; end"),
         (POSTGRES, "create table t (i int); truncate t"),
         (POSTGRES, "prepare transaction as select 1"),
-        (MYSQL, r"select 'it\'s; commit', `; commit`"),
-        (MYSQL, "create temporary table t (i int)"),
-        (MYSQL, "update users set password = %s"),
+        (POSTGRES, "set app.password = 'x'"),
     ],
 )
 def test_what_only_looks_like_an_ending_runs(syntax, sql):
     assert not read(sql, syntax).refusal
+
+
+@pytest.mark.parametrize(
+    ("sql", "tables"),
+    [
+        ("INSERT INTO `shop`.`old` (i) VALUES (1)", {"old"}),
+        ("# note\ndelete from old", {"old"}),
+        ("/*!50000 update old set i = 1 */", {"old"}),
+        (r"select '\'; update old set i = 1'", set()),
+        ("update numbers join old set n = i", set()),
+        ("update old, numbers set n = i", set()),
+        ("insert into numbers select * from old", {"numbers"}),
+    ],
+)
+def test_only_a_table_that_is_certainly_written_is_a_target(sql, tables):
+    assert read(sql, MYSQL).targets == tables

@@ -61,14 +61,14 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         Mutant(
             "acknowledge a SQL commit whose connection was lost",
             "participant_sdk.sql._open_database:OpenDatabase._finish",
-            "return line is not None and branch.line is None",
+            "return is_finished",
             "return True",
             needs=_NEEDS,
         ),
         Mutant(
             "take a finished SQL branch for a vanished one",
             "participant_sdk.sql.postgresql:Postgresql.is_applied",
-            "bool(await line.rows(self.select_marker(gid)))",
+            "bool(await self.read(line, self.select_marker(gid)))",
             "False",
             needs=_NEEDS,
         ),

@@ -1,0 +1,95 @@
+"""Tables that cannot roll back, such as MyISAM's and Aria's.
+
+A plain write to one is refused before it runs. Any other, as by a trigger, shows only afterwards,
+in the warning that the server gives for a rollback.
+"""
+
+import math
+import time
+from collections.abc import Callable
+
+from participant_sdk.sql._branch import Branch
+from participant_sdk.sql._statements import Statement
+from participant_sdk.sql.lines import Line, Rows
+from participant_sdk.sql.mysql_session import error_code
+
+# Each with whether it was written lately.
+_TABLES = """
+SELECT t.table_name, t.engine, coalesce(t.update_time >= now() - INTERVAL 1 MINUTE, 1)
+FROM information_schema.tables t
+JOIN information_schema.engines e ON e.engine = t.engine AND e.transactions <> 'YES'
+WHERE t.table_schema = _utf8mb4 {} AND t.table_type = 'BASE TABLE'"""
+_LIST_EVERY_S = 300.0
+# In a branch, only a temporary table can be created.
+_TEMPORARY_TABLES = "SHOW SESSION STATUS LIKE 'Com_create%table'"
+_WARNINGS = "SHOW WARNINGS LIMIT 64"
+_NOT_ROLLED_BACK, _DEADLOCK = 1196, 1213
+_ALREADY_ROLLED_BACK = (1305, 1399, 1614)
+
+
+class UnsafeTables:
+    def __init__(self) -> None:
+        self._names: frozenset[str] = frozenset()
+        self._listed_s = -math.inf
+
+    def look_in(self, database: str, plainly: str) -> None:
+        """`database` is a literal, and `plainly` goes before each query."""
+        self._tables = plainly + _TABLES.format(database)
+        self._temporary_tables = plainly + _TEMPORARY_TABLES
+
+    async def refresh(self, line: Line) -> None:
+        if time.monotonic() >= self._listed_s + _LIST_EVERY_S:
+            self._listed_s = time.monotonic()
+            self._note(await line.rows(self._tables))
+
+    def _note(self, tables: Rows) -> Rows:
+        self._names = frozenset(name.lower() for name, _, _ in tables)
+        return tables
+
+    def refusal(self, statement: Statement, branch: Branch, rows: Callable[[str], Rows]) -> str:
+        """Asks the server only on the way to an error, so the application does not notice."""
+        if error_code(branch.failure) == _DEADLOCK:
+            # The server has rolled back, and the next statement wipes out its warning.
+            branch.cannot_roll_back = branch.cannot_roll_back or _warns(rows(_WARNINGS))
+        targets = {name.lower() for name in statement.targets}
+        if targets.isdisjoint(self._names):
+            return ""
+        for table, engine, _ in self._note(rows(self._tables)):
+            if table.lower() in targets:
+                return (
+                    f"Table {table} uses the engine {engine}, which cannot roll back. "
+                    f"Run: ALTER TABLE {table} ENGINE=InnoDB"
+                )
+        return ""
+
+    async def look_back(self, line: Line, branch: Branch) -> bool:
+        if not (branch.cannot_roll_back or await _would_leave_changes(line, branch)):
+            return False
+        tables = self._note(await line.rows(self._tables))
+        suspects = ", ".join(name for name, _, is_recent in tables if is_recent)[:500]
+        # A temporary table brings the same warning.
+        is_certain = not any(int(count) for _, count in await line.rows(self._temporary_tables))
+        if is_certain or suspects:
+            branch.left_behind = (
+                f"The transaction {'wrote' if is_certain else 'may have written'} to a table that "
+                f"cannot roll back, and that change stays. Look at {suspects or 'other databases'}"
+                ", and convert such tables with ALTER TABLE ... ENGINE=InnoDB."
+            )
+        return is_certain
+
+
+async def _would_leave_changes(line: Line, branch: Branch) -> bool:
+    if branch.failure is not None and _warns(await line.rows(_WARNINGS)):
+        return True
+    try:
+        await line.run("SAVEPOINT txcoord")
+        await line.run("ROLLBACK TO SAVEPOINT txcoord")
+    except Exception as error:
+        if error_code(error) not in _ALREADY_ROLLED_BACK:
+            raise
+        return False
+    return _warns(await line.rows(_WARNINGS))
+
+
+def _warns(warnings: Rows) -> bool:
+    return any(code == _NOT_ROLLED_BACK for _, code, _ in warnings)
