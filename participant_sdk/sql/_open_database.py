@@ -80,10 +80,17 @@ class OpenDatabase:
         return _RELAXED_S if self.host.relaxed else self._settings.lock_timeout_s
 
     async def open(self) -> None:
-        async with self.upkeep.line() as line:
-            store = await self._ledger.enrol(line, self.name)
-        self.store = OpenStore(self._ledger, self.upkeep, self.host, store, self.explainer)
-        await self.store.scan()
+        is_connected = False
+        try:
+            async with self.upkeep.line() as line:
+                is_connected = True
+                store = await self._ledger.enrol(line, self.name)
+            self.store = OpenStore(self._ledger, self.upkeep, self.host, store, self.explainer)
+            await self.store.scan()
+        except Exception as error:
+            if is_connected and not isinstance(error, Unfit):
+                raise Unfit(self.explainer.advise(error)) from None
+            raise
         self._orphans = Orphans(self.dialect, self._finishing, self.store, self.explainer)
         # Now, while the server has a connection to spare.
         await self._orphans.connect()

@@ -34,6 +34,7 @@ class OpenStore:
         self._forgets_due = asyncio.Event()
         self._forgetting = Chore("delete the rows of finished commits", explainer)
         self._replicated: set[str] = set()
+        self._seen = store.log
 
     async def verify(self, line: Line) -> Store:
         """A database that was swapped or restored drops its connections, so each new one asks."""
@@ -61,7 +62,7 @@ class OpenStore:
             # What is listed here gets acknowledged.
             if not self._replicated.issuperset(applied):
                 await self._ledger.await_standby(line)
-            self._replicated = set(applied)
+            self._replicated, self._seen = set(applied), log
             return Inventory(self.id, log, prepared, applied)
 
     def _newest(self, stored: LogMark) -> LogMark:
@@ -69,9 +70,14 @@ class OpenStore:
         return max(stored, heard) if stored[:2] == heard[:2] else stored
 
     async def bind(self, log: LogMark) -> None:
+        """A replica that was frozen since its scan must not put back an older epoch."""
+        seen = self._seen
         async with self._reserved.line() as line:
             await self.verify(line)
-            await self._ledger.bind(line, self._host.name, log)
+            await self._ledger.bind(line, self._host.name, log, seen)
+            self._seen = (await self.verify(line)).log
+        if self._seen[:2] != log[:2]:
+            raise Unfit("another replica has bound it to another epoch meanwhile.")
 
     def forget(self, transaction_ids: Sequence[str]) -> None:
         # What is dropped here, or fails below, is found again by a scan.

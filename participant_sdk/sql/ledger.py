@@ -111,13 +111,15 @@ class Ledger:
             stores.append(Store(_text(name), digest[:16], position, log))
         return stores
 
-    async def bind(self, line: Line, name: str, log: LogMark) -> None:
+    async def bind(self, line: Line, name: str, log: LogMark, seen: LogMark) -> None:
+        """Does nothing if the store has since been bound to an epoch other than these two."""
         literal = self._dialect.literal
         await self._update(
             line,
             name,
             f"log_id = {literal(log.log_id)}, epoch_id = {literal(log.epoch_id)}, "
             f"log_position = {log.position:d}",
+            f" AND epoch_id IN ({literal(seen.epoch_id)}, {literal(log.epoch_id)})",
         )
 
     async def advance(self, line: Line, name: str, log: LogMark, steps: int) -> None:
@@ -130,11 +132,10 @@ class Ledger:
             "ELSE log_position END",
         )
 
-    async def _update(self, line: Line, name: str, changes: str) -> None:
-        dialect = self._dialect
+    async def _update(self, line: Line, name: str, changes: str, condition: str = "") -> None:
+        dialect, where = self._dialect, self._named(name) + condition
         await dialect.write(
-            line,
-            f"UPDATE {dialect.stores} SET flushes = flushes + 1, {changes} {self._named(name)}",
+            line, f"UPDATE {dialect.stores} SET flushes = flushes + 1, {changes} {where}"
         )
 
     # Branches

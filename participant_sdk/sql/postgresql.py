@@ -23,7 +23,8 @@ SELECT (SELECT oid::text FROM pg_database WHERE datname = current_database()),
 _CHECK = """
 SELECT current_setting('server_version_num')::int,
     current_setting('max_prepared_transactions')::int, pg_is_in_recovery(),
-    current_setting('default_transaction_read_only')"""
+    current_setting('default_transaction_read_only'),
+    current_setting('synchronous_standby_names')"""
 
 _OWN_SETTINGS = """
 SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
@@ -37,8 +38,8 @@ _PLAINLY = (
 )
 
 # A branch may ask to wait for the standby, but not to skip that wait (rule 23).
-_BEFORE_PREPARE = (
-    "set_config('client_min_messages','warning',true),"
+_FOR_STANDBY = (
+    ",set_config('client_min_messages','warning',true),"
     "CASE WHEN current_setting('synchronous_commit') IN ('off','local') "
     "THEN set_config('synchronous_commit',{},true) END"
 )
@@ -115,6 +116,7 @@ _UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 class Postgresql(Dialect):
     name = "postgresql"
     prepare_keeps_locks = True
+    _standbys = ""
 
     async def set_up(self, line: Line) -> None:
         if not (await session_of(line)).is_pooled:
@@ -128,7 +130,7 @@ class Postgresql(Dialect):
         self.stores, self.applied = f"{schema}.{tables.STORES}", f"{schema}.{tables.APPLIED}"
 
     async def check(self, line: Line) -> None:
-        [(version, slots, is_standby, read_only)] = await self.read(line, _CHECK)
+        [(version, slots, is_standby, read_only, self._standbys)] = await self.read(line, _CHECK)
         if version < 130000:
             raise Unfit("the server is older than PostgreSQL 13. Upgrade it.")
         if is_standby:
@@ -169,7 +171,7 @@ class Postgresql(Dialect):
         )
 
     async def refresh(self, line: Line) -> None:
-        """A PostgreSQL that stops being fit fails a branch, whose connection is then replaced."""
+        await self.check(line)
 
     def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str:
         listed = "', '".join(transaction_ids)
@@ -262,8 +264,8 @@ class Postgresql(Dialect):
         sql = (
             # Deferred triggers run in the application's role, and under its settings.
             f"SET CONSTRAINTS ALL IMMEDIATE;{_KEEP_LOCKS * branch.locked_session}"
-            f"{self._become_owner};{self.insert_marker(gid)} RETURNING {session.unlock},"
-            f"{_BEFORE_PREPARE.format(session.synchronous_commit)};"
+            f"{self._become_owner};{self.insert_marker(gid)} RETURNING {session.unlock}"
+            f"{_FOR_STANDBY.format(session.synchronous_commit) if self._standbys else ''};"
             # Only the role that prepares can finish, and a pooler's sessions have the login's.
             f"{f'{LOGIN};' * session.is_pooled}"
             # Had the transaction ended, these would form a new one and be prepared, but for this.
@@ -324,6 +326,8 @@ class Postgresql(Dialect):
         return _code(error) in ("42704", "55000")
 
     def advice(self, error: BaseException) -> str:
+        if isinstance(error, TimeoutError) and self._standbys:
+            return "Check that a standby of synchronous_standby_names is connected."
         code, text = _code(error), str(error)
         if code == "0A000" and "PREPARE" not in text:
             return ""

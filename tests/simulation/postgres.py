@@ -296,8 +296,10 @@ class _Session:
         store, name = self._server.store, self._server.name
         return [(1, name, name, store["position"], *store["log"])] if store else []
 
-    def _bind(self, log_id, epoch_id, position):
-        self._server.store["log"] = [_text(log_id), _text(epoch_id), int(position)]
+    def _bind(self, log_id, epoch_id, position, seen_id):
+        store = self._server.store
+        if store["log"][1] in (_text(seen_id), _text(epoch_id)):
+            store["log"] = [_text(log_id), _text(epoch_id), int(position)]
 
     def _advance(self, steps, epoch_id, position):
         store = self._server.store
@@ -326,7 +328,7 @@ _STATEMENTS = [
             lambda s, name: setattr(s.transaction, "label", name),
         ),
         ("connect|SET |RESET |SAVEPOINT|RELEASE|CLOSE|UNLISTEN", lambda s: None),
-        ("SELECT (set_config|pg_advisory_unlock|name, |'pg_advisory|quote_ident)", lambda s: []),
+        ("SELECT (?:set_config|pg_advisory_unlock|name, |'pg_advisory|quote_ident)", lambda s: []),
         ("SELECT pg_backend_pid", lambda s: [(s.pid,)]),
         ("SELECT session_user", lambda s: [("role", "none", "read committed", "notice")]),
         ("SELECT pg_current_xact_id", lambda s: [(bool(s.transaction.writes),)]),
@@ -348,10 +350,16 @@ _STATEMENTS = [
         ("SELECT pid, application_name", _Session._activity),
         ("WITH locks", _Session._locks),
         (r"SELECT \(SELECT oid", lambda s: [("1", "public", "role", "none")]),
-        (r"SELECT current_setting\('server_version_num", lambda s: [(150000, 100, False, "off")]),
+        (
+            r"SELECT current_setting\('server_version_num",
+            lambda s: [(150000, 100, False, "off", "")],
+        ),
         (r"INSERT INTO \S+stores", _Session._enrol),
         ("SELECT version, name", _Session._stores),
-        (rf"UPDATE .* log_id = {_HEX}, epoch_id = {_HEX}, log_position = (\d+)", _Session._bind),
+        (
+            rf"UPDATE .* log_id = {_HEX}, epoch_id = {_HEX}, log_position = (\d+).*IN \({_HEX}",
+            _Session._bind,
+        ),
         (rf"UPDATE .* store_position \+ (\d+).*?{_HEX} THEN .*?, (\d+)\)", _Session._advance),
     ]
 ]

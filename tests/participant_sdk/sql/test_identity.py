@@ -135,4 +135,16 @@ async def test_a_replica_whose_hello_crosses_the_operators_accept_gets_in(site, 
 
     late.resource.scan = overtaken_scan
     await world.start(late)
-    assert scans[0].log.log_id != scans[-1].log.log_id
+    assert late.is_attached and (await scan()).log.log_id != scans[0].log.log_id
+
+
+@both_servers
+async def test_a_late_bind_does_not_put_back_an_older_epoch(site):
+    db = await site.start()
+    await until(lambda: site.database.value("select length(epoch_id) from txcoord_stores"))
+    hold_back(db, "scan")
+    older = (await db._open.scan()).log
+    site.database.query("update txcoord_stores set epoch_id = 'accepted'")
+    with pytest.raises(Exception, match="another replica"):
+        await db.bind(older)
+    assert (await db._open.scan()).log.epoch_id == "accepted"

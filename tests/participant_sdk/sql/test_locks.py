@@ -42,6 +42,11 @@ async def test_a_deadlock_across_databases_is_found(site, world, client, new_dat
     await other.audit(a=1)
 
 
+def is_locked(site):
+    dirty = "set transaction isolation level read uncommitted"
+    return site.database.query(dirty, select()) == [(1,)]
+
+
 @pytest.mark.parametrize("driver", ["Postgres", "pymysql"])
 async def test_a_deadlock_through_a_prepared_branch_and_state_is_found(site, world, client):
     db = await site.start(lock_acquire_timeout=LONG_S)
@@ -50,7 +55,8 @@ async def test_a_deadlock_through_a_prepared_branch_and_state_is_found(site, wor
     async with client.transaction(timeout=60):
         await client.call("state", "add", amount=10)
         one_shot = elsewhere(lambda: client.transact(both, attempts=1, timeout=60))
-        await until(site.database.prepared)
+        # On MariaDB it locks the row, and waits for its sibling before it prepares.
+        await until(site.database.prepared if site.is_postgres else lambda: is_locked(site))
         await execute(db, add(10))
     with pytest.raises(TransactionAborted, match="DEADLOCK"):
         await one_shot
