@@ -30,6 +30,7 @@ from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.ledger import Ledger
 from participant_sdk.sql.lines import PATIENCE_S, Line, Pool, Reserved
 from txcoord.database_url import without_password
+from txcoord.failures import not_undone
 
 _RELAXED_S = 3600.0
 # How long an aborted branch's code gets to leave its block, and its ROLLBACK to answer.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
+import sqlalchemy as sa
 
 from participant_sdk import Call, TransactionAborted, TransactionOption
 from tests.support.sql import ON_MARIADB, add, execute, in_block
@@ -93,3 +94,27 @@ async def test_beside_a_temporary_table_it_shows_at_the_abort(site, world, clien
         await execute(db, *statements)
         aborted.abort()
     await until(lambda: heuristics(world) == {aborted.id})
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+async def test_the_applications_own_connection_is_looked_at_when_it_ends(site, client, ending):
+    engine = (await site.start()).engine
+
+    def work(connection):
+        connection.exec_driver_sql("update numbers set n = 1")
+        connection.exec_driver_sql("insert into watched values (row_count())")
+        assert connection.exec_driver_sql("select i from watched").scalar() == 3
+        getattr(connection, ending)()
+
+    def in_thread():
+        with engine.connect() as connection:
+            work(connection)
+
+    with pytest.raises(TransactionAborted, match="cannot roll back"):
+        async with client.transaction():
+            if isinstance(engine, sa.Engine):
+                await asyncio.to_thread(in_thread)
+            else:
+                async with engine.connect() as connection:
+                    await connection.run_sync(work)
+    await site.audit(a=0)
