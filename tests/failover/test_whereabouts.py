@@ -1,8 +1,13 @@
 """A forgotten step or option never starts a new, empty log in place of the daemon's own."""
 
+import pytest
 from click.testing import CliRunner
 
 from coordinator.cli import txcoord
+from coordinator.cli.serve import _postgres_log
+from coordinator.log.postgres import PostgresLog
+from coordinator.log.shared import Deposed
+from tests.contracts.log import FIRST, LOG_ID, SECOND
 from tests.coordinator.cli.test_serve import refusal, serving
 
 
@@ -27,3 +32,17 @@ def test_a_folder_remembers_that_its_log_is_in_postgresql(tmp_path, postgres_sch
     note.unlink()
     with serving(tmp_path):
         assert (tmp_path / "log.sqlite").exists()
+
+
+async def test_the_loser_of_two_first_starts_can_start_again(tmp_path, postgres_schema):
+    winner = PostgresLog(postgres_schema)
+    loser, on_open = _postgres_log(postgres_schema, tmp_path)
+    empty = await loser.watch("")
+    await winner.open(FIRST, LOG_ID)
+    with pytest.raises(Deposed):
+        await loser.take_over(empty, SECOND, "2" * 16, holder="", duration_s=1)
+    on_open()
+    await loser.close()
+    await winner.close()
+    restarted, _ = _postgres_log(postgres_schema, tmp_path)
+    assert (await restarted.rehearse()).epoch_id == FIRST

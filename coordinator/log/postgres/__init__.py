@@ -71,7 +71,8 @@ class PostgresLog:
         if not self.log_id and (expected := self._expected) and expected.log_id != head["log_id"]:
             raise LogUnusable(
                 f"{self} does not hold log {expected.log_id}, which this daemon kept in "
-                f"{expected.title}. Correct --log. To give that log up, delete {expected.witness}."
+                f"{expected.title}. Correct --log, or give another deployment its own --data-dir. "
+                f"To give that log up, delete {expected.witness}."
             )
         if self.log_id not in ("", head["log_id"]):
             self._line.close()
@@ -130,16 +131,22 @@ class PostgresLog:
         duration_s: float,
         restored: bool = False,
     ) -> Recovered:
-        self.log_id, elapsed_ms, self.is_synchronous = await self._fetch_fenced(
-            statements.TAKE_OVER,
-            seen.epoch_id,
-            seen.position,
-            epoch_id,
-            new_log_id,
-            holder.encode(),
-            round(duration_s * 1000),
-            restored,
-        )
+        try:
+            self.log_id, elapsed_ms, self.is_synchronous = await self._fetch_fenced(
+                statements.TAKE_OVER,
+                seen.epoch_id,
+                seen.position,
+                epoch_id,
+                new_log_id,
+                holder.encode(),
+                round(duration_s * 1000),
+                restored,
+            )
+        except Deposed:
+            if not self.log_id:
+                # The log was new, and the winner has just given it its id.
+                [(self.log_id,)] = await self._line.fetch(statements.LOG_ID)
+            raise
         self._epoch_id = epoch_id
         epochs, unconfirmed, registrations, heuristics, entries = await self._as_leader(
             statements.RECOVER

@@ -24,6 +24,7 @@ select log_id, move_id, epoch_id, position, holder, lease_ms, false_starts, sync
         as digest
 from txcoord_log_head head
 """
+LOG_ID = "select log_id from txcoord_log_head"
 ENTRIES_OF_KIND = f"select {_ENTRY} from txcoord_log_entries where kind = $1"
 
 # Compare and swap, so that an abandoned attempt which lands late deposes nobody. Its commit also
