@@ -30,6 +30,7 @@ _STRANGER = (
     "or set TXCOORD_TOKEN to one from `txcoord token create`. `txcoord token bootstrap`, run as "
     "one of those, makes the first."
 )
+_UNSEEN = "The coordinator cannot learn which user calls: {}. Try again, or use a token."
 _UNTOLD = (
     "This system does not tell the coordinator which user calls, so {} needs an admin's token. "
     "Set TXCOORD_TOKEN to one from `txcoord token bootstrap`."
@@ -97,8 +98,10 @@ class Gate:
         try:
             owner = self._find_owner(connection())
         except OSError as error:
-            message = f"The coordinator cannot learn which user calls: {error}. Try again."
-            raise Refused(reasons.REASON_OVERLOADED, message) from None
+            raise Refused(reasons.REASON_OVERLOADED, _UNSEEN.format(error)) from None
+        if owner is None:
+            # Most likely it has hung up, which must not show as a stranger who was turned away.
+            raise Refused(reasons.REASON_OVERLOADED, _UNSEEN.format("its socket was not found"))
         if owner not in (0, os.geteuid()):
             raise Refused(reasons.REASON_UNAUTHENTICATED, _STRANGER)
 

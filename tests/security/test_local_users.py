@@ -14,6 +14,8 @@ from coordinator.core.access import RULES
 from coordinator.local_users import Connection, ask_netlink, read_proc
 from coordinator.security import Auth, Security
 from tests.security.other_user import refusals
+from txcoord.grpc_link import GrpcDialer
+from txcoord.link import LinkClosed, LinkRefused
 
 NOBODY = 65534
 PROBES = {"Health.Check", "Health.Watch", "/healthz", "/readyz"}
@@ -67,6 +69,16 @@ async def test_where_users_cannot_be_told_apart_operating_needs_a_token(world, m
     answers = await refusals(world.address, world.daemon.http_address)
     assert refused(answers) == OPERATING | ADMINS_ONLY
     assert "txcoord token bootstrap" in answers["Operator.Backup"]
+
+
+async def test_a_caller_whose_socket_is_gone_is_no_stranger(world, monkeypatch):
+    # As when a participant gives up on a stalled daemon, which comes to its call later.
+    monkeypatch.setattr("coordinator.gate.owner_finder", lambda: lambda _: None)
+    await world.start_daemon()
+    with pytest.raises(LinkClosed, match="cannot learn which user") as caught:
+        await GrpcDialer(world.address).dial_participant()
+    assert not isinstance(caught.value, LinkRefused)
+    assert world.core.turned_away.lately() == []
 
 
 def test_a_daemon_whose_id_stands_for_all_outsiders_does_not_trust_it():
