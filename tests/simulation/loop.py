@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import warnings
 from collections import deque
 from contextvars import Context, copy_context
 from heapq import heappop, heappush
@@ -47,6 +48,10 @@ class Scheduler:
         for process in self.processes:
             Context().run(process._unwind)
         self._queue.clear()
+        # A callback may hold a coroutine that its process had no time to start.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            for process in self.processes:
+                process._ready.clear()
 
 
 def _raise(process, message, error):

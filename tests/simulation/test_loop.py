@@ -116,3 +116,19 @@ def test_a_kill_may_lose_an_unsynced_write_or_let_it_land():
         disk.on_kill(writer)
 
     assert {values_after(kill, seed) for seed in range(20)} == {(False, False), (False, True)}
+
+
+def test_a_coroutine_that_a_killed_process_never_started_raises_no_warning(recwarn):
+    kept = []
+
+    async def script(world):
+        process = Process(world.scheduler, "victim")
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), process)
+        process.kill()
+        # As a cache or a traceback may keep it until after the run.
+        kept.append(process)
+
+    play(script)
+    kept.clear()
+    gc.collect()
+    assert [str(w.message) for w in recwarn if "never awaited" in str(w.message)] == []
