@@ -21,7 +21,7 @@ from participant_sdk._errors import (
 from participant_sdk._operations import check_request
 from participant_sdk._options import TransactionOption
 from participant_sdk._outcomes import resolve
-from txcoord import limits
+from txcoord import ids, limits
 from txcoord.failures import is_abort, reasons
 from txcoord.v1 import coordinator_pb2 as wire
 
@@ -149,7 +149,7 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Trans
             transaction._begun = session.ask(request, transaction._deadline_s + GRACE_S)
             return transaction
         request.begin.operation_id = connection.namespace.full(operation_id)
-        request.begin.function = options.function_name
+        request.begin.function = options.function_name or ids.NAMELESS_FUNCTION
         if options.request is not None:
             request.begin.request_json = _json.encode_request(options.request, "The request")
         try:

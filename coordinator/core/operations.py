@@ -13,6 +13,7 @@ from coordinator.core.effects import Effects
 from coordinator.core.records import Findings
 from coordinator.core.replies import already_committed, tell_committed
 from coordinator.core.transaction import Phase, Transaction
+from txcoord import ids
 from txcoord.failures import Failure, fail, reasons
 from txcoord.limits import invalid
 from txcoord.v1.coordinator_pb2 import BeginRequest, MethodCall
@@ -32,17 +33,21 @@ def fingerprint(calls: Sequence[MethodCall] = (), request_json: str = "") -> str
 
 
 def begin_fingerprint(request: BeginRequest) -> str:
-    """Stands for the request and for the function that serves it: "REQUEST/FUNCTION"."""
-    function = request.function and hashlib.sha256(request.function.encode()).hexdigest()[:16]
-    return f"{fingerprint(request_json=request.request_json)}/{function}"
+    """Stands for the request, and for the function if the caller has one: "REQUEST/FUNCTION"."""
+    digest = fingerprint(request_json=request.request_json)
+    if not request.function:
+        return digest
+    if request.function == ids.NAMELESS_FUNCTION:
+        return f"{digest}/"
+    return f"{digest}/{hashlib.sha256(request.function.encode()).hexdigest()[:16]}"
 
 
 def _mismatch(operation_id: str, attempt: str | None, bound: str | None) -> Failure | None:
     """Why an attempt is no repeat of the one that committed, given their fingerprints."""
-    request, is_begin, function = (attempt or "").partition("/")
+    request, has_function, function = (attempt or "").partition("/")
     bound_request, names_function, bound_function = (bound or "").partition("/")
-    # A stored `Begin` without the "/" dates from when an id needed no request.
-    if is_begin and bound == _NO_REQUEST:
+    # A caller that sets no function need give no request, so its id is bound to neither.
+    if has_function and bound == _NO_REQUEST:
         return None
     if request != bound_request:
         return conflict(operation_id)

@@ -7,6 +7,8 @@ import re
 from random import Random
 
 HEADER_NAME = "txcoord-context"
+# The `function` of a `Begin` whose code has no name, such as a block.
+NAMELESS_FUNCTION = "*"
 
 _ID = r"[0-9a-f]{16}-[0-9a-f]{12}-[0-9a-f]{20}"
 _TICKET = r"[0-9a-f]{32}"

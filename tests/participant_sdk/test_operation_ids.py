@@ -3,6 +3,7 @@ import contextlib
 from decimal import Decimal
 from functools import partial
 
+import grpc
 import pytest
 
 from participant_sdk import (
@@ -19,6 +20,8 @@ from participant_sdk import (
     sync,
 )
 from tests.support.waiting import until
+from txcoord.v1.coordinator_pb2 import BeginRequest, CommitRequest
+from txcoord.v1.coordinator_pb2_grpc import CoordinatorStub
 
 ADD = [Call("a", "add", {"amount": 1, "key": "k"})]
 
@@ -246,3 +249,19 @@ async def test_an_id_that_was_stored_without_a_function_still_replays(
     with contextlib.nullcontext() if replays else pytest.raises(OperationIdConflict):
         assert await client.run(partial(notify, client), operation_id="old", request=request_now)
     assert await client.call("a", "get") == 1
+
+
+@pytest.mark.parametrize("request_json", ["", '{"n": 1}'])
+async def test_an_id_of_a_caller_that_names_no_function_replays(world, client, request_json):
+    async with grpc.aio.insecure_channel(world.address) as channel:
+        stub = CoordinatorStub(channel)
+        begun = await stub.Begin(BeginRequest(operation_id="op", request_json=request_json))
+        await stub.Commit(CommitRequest(transaction_id=begun.transaction_id, result_json="7"))
+    assert await client.run(partial(credit, client), operation_id="op", request={"n": 1}) == 7
+
+
+async def test_a_function_never_gets_the_replay_of_a_block(client):
+    async with client.transaction(operation_id="op", request=None):
+        await client.call("a", "add", amount=1)
+    with pytest.raises(OperationIdConflict):
+        await client.run(partial(credit, client), operation_id="op", request=None)

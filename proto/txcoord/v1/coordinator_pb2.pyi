@@ -140,7 +140,9 @@ class BeginRequest(google.protobuf.message.Message):
     request_json: builtins.str
     """What the operation id stands for. The same id with another value is a conflict."""
     function: builtins.str
-    """Names the code that does the work. If set, an id that other code committed is a conflict."""
+    """Names the code that does the work. If set, an id that other code committed is a conflict.
+    "*" is code with no name. It is told of any commit, but no named code gets its result.
+    """
     @property
     def options(self) -> global___TransactionOptions: ...
     def __init__(
