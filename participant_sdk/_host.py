@@ -277,7 +277,7 @@ class ParticipantHost:
         for transaction_id, uses in inventory.uses.items():
             if (room := room - 1 - len(uses)) >= 0:
                 hello.dependencies.add(transaction_id=transaction_id, uses=uses)
-        link = await self._connection.dialer.dial_participant(self.name)
+        link = await self._connection.dialer.dial_participant()
         attachment = Attachment(link, self, self.resource, self.branches, self.invocations)
 
         def give_up() -> None:

@@ -19,6 +19,7 @@ from participant_sdk._options import TransactionOption
 from participant_sdk.resource import Resource
 from txcoord import forking, systemd
 from txcoord.credentials import Tls
+from txcoord.grpc_link import GrpcDialer
 from txcoord.link import Dialer
 from txcoord.pem import File
 
@@ -46,10 +47,9 @@ class Participant:
         _json.check_name(name, "participant name")
         self.name = name
         self.resource = resource
+        dialer = dialer or GrpcDialer(address, token, tls, name)
         #: Makes calls from inside a method.
-        self.client = Client(
-            address, token=token, tls=tls, namespace=namespace, dialer=dialer, random=random
-        )
+        self.client = Client(namespace=namespace, dialer=dialer, random=random)
         self.client._participant_name = name
         self._declarations: dict[str, Declaration] = {}
         self._host: ParticipantHost | None = None

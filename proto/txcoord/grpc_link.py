@@ -112,7 +112,9 @@ class GrpcDialer:
         address: str | None = None,
         token: pem.File | None = None,
         tls: Tls | bool | None = None,
+        participant: str = "",
     ) -> None:
+        self._claim = (CLAIMED_NAME, quote(participant, errors="replace"))
         address = address or os.environ.get("TXCOORD_ADDRESS", "").strip() or DEFAULT_ADDRESS
         self._addresses = split_addresses(address)
         self._credentials = Credentials(token, tls)
@@ -126,9 +128,9 @@ class GrpcDialer:
         return await self._dial(_EXCHANGE)
 
     async def dial_participant(
-        self, name: str = ""
+        self,
     ) -> Link[participant_pb2.AttachRequest, participant_pb2.AttachResponse]:
-        return await self._dial(_ATTACH, (CLAIMED_NAME, quote(name, errors="replace")))
+        return await self._dial(_ATTACH, self._claim)
 
     async def _dial(self, method: MethodDescriptor, *extra: tuple[str, str]) -> GrpcLink[Any, Any]:
         attempts = (self._dial_one(address, method, *extra) for address in self._addresses)

@@ -61,8 +61,7 @@ class Dialer(Protocol):
 
     async def dial_client(self) -> Link[ExchangeRequest, ExchangeResponse]: ...
 
-    async def dial_participant(self, name: str = "") -> Link[AttachRequest, AttachResponse]:
-        """The name is only for showing to an operator, should the token be refused."""
+    async def dial_participant(self) -> Link[AttachRequest, AttachResponse]: ...
 
 
 class Stream(Generic[M, Out, In]):

@@ -226,9 +226,9 @@ async def test_a_copy_that_has_had_no_answer_yet_does_not_reach_the_first(world,
     dialer = copy.client._connection.dialer
     dial = dialer.dial_participant
 
-    async def dial_late(name):
+    async def dial_late():
         await may_dial.wait()
-        return await dial(name)
+        return await dial()
 
     dialer.dial_participant = dial_late
     starting = asyncio.create_task(world.start(copy, attached=False))

@@ -227,7 +227,7 @@ class SimulatedDialer:
     async def dial_client(self):
         return await self._dial("client")
 
-    async def dial_participant(self, name=""):
+    async def dial_participant(self):
         return await self._dial("participant")
 
     async def _dial(self, kind):
