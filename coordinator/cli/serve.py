@@ -148,7 +148,9 @@ def serve(
     if log and context.get_parameter_source("grace_period_s") is ParameterSource.DEFAULT:
         grace_period_s = context.params["grace_period_s"] = _HANDOVER_GRACE_S
     try:
-        decision_log, on_open = _postgres_log(log, data_dir) if log else _sqlite_log(data_dir)
+        decision_log, on_open = (
+            _postgres_log(log, data_dir, dev=settings["dev"]) if log else _sqlite_log(data_dir)
+        )
     except LogUnusable as error:
         raise click.ClickException(str(error)) from None
     if check:
@@ -174,12 +176,12 @@ def _sqlite_log(data_dir: Path) -> tuple[DecisionLog, Callable[[], None]]:
     return SqliteLog(data_dir), lambda: None
 
 
-def _postgres_log(url: str, data_dir: Path) -> tuple[DecisionLog, Callable[[], None]]:
+def _postgres_log(url: str, data_dir: Path, *, dev: bool) -> tuple[DecisionLog, Callable[[], None]]:
     """The log, and what to do once it is open."""
     # asyncpg is an extra, which `PostgresUrl` has checked for.
     from coordinator.log.postgres import PostgresLog
 
-    log = PostgresLog(url, whereabouts.check_is_elsewhere(data_dir))
+    log = PostgresLog(url, whereabouts.check_is_elsewhere(data_dir), needs_fsync=not dev)
 
     def note_whereabouts() -> None:
         # Not fatal, since a daemon on a shared log needs no folder that it can write to.

@@ -90,6 +90,12 @@ def test_doctor_refuses_in_the_words_of_serve(refusal, postgres, change, cause):
     assert f"FAIL  start: {line}" in CliRunner().invoke(txcoord, ["doctor", "--log", url]).output
 
 
+def test_a_server_that_does_not_sync_is_refused_as_by_doctor(refusal, postgres_schema):
+    assert "fsync = off" in refusal(postgres_schema)
+    output = CliRunner().invoke(txcoord, ["doctor", "--log", postgres_schema]).output
+    assert "FAIL  durability: fsync = off" in output
+
+
 async def test_a_neighbours_log_further_down_the_search_path_is_not_joined(
     postgres_schema, postgres_server
 ):

@@ -18,12 +18,12 @@ def test_a_log_that_was_not_moved_is_not_left_behind(tmp_path, postgres_schema, 
     assert f"txcoord move-log {tmp_path} URL" in refusal(tmp_path, "--log", postgres_schema)
     assert CliRunner().invoke(txcoord, ["move-log", str(tmp_path), postgres_schema]).exit_code == 0
     assert "does not hold log" in refusal(tmp_path, "--log", postgres.url)
-    with serving(tmp_path, "--log", postgres_schema) as (process, _):
+    with serving(tmp_path, "--dev", "--log", postgres_schema) as (process, _):
         assert process.poll() is None
 
 
 def test_a_folder_remembers_that_its_log_is_in_postgresql(tmp_path, postgres_schema, postgres):
-    with serving(tmp_path, "--log", postgres_schema):
+    with serving(tmp_path, "--dev", "--log", postgres_schema):
         pass
     [note] = tmp_path.iterdir()
     assert postgres.server.password not in note.read_text()
@@ -36,7 +36,7 @@ def test_a_folder_remembers_that_its_log_is_in_postgresql(tmp_path, postgres_sch
 
 async def test_the_loser_of_two_first_starts_can_start_again(tmp_path, postgres_schema):
     winner = PostgresLog(postgres_schema)
-    loser, on_open = _postgres_log(postgres_schema, tmp_path)
+    loser, on_open = _postgres_log(postgres_schema, tmp_path, dev=True)
     empty = await loser.watch("")
     await winner.open(FIRST, LOG_ID)
     with pytest.raises(Deposed):
@@ -44,5 +44,5 @@ async def test_the_loser_of_two_first_starts_can_start_again(tmp_path, postgres_
     on_open()
     await loser.close()
     await winner.close()
-    restarted, _ = _postgres_log(postgres_schema, tmp_path)
+    restarted, _ = _postgres_log(postgres_schema, tmp_path, dev=True)
     assert (await restarted.rehearse()).epoch_id == FIRST

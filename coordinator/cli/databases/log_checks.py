@@ -6,7 +6,7 @@ import asyncpg
 
 from coordinator.cli.databases.findings import Finding, judge
 from coordinator.log import LogUnusable
-from coordinator.log.postgres import PostgresLog
+from coordinator.log.postgres import TURN_FSYNC_ON, PostgresLog
 from txcoord.database_url import describe_error, without_password
 from txcoord.postgres import Line, TurnedAway, Unreachable
 from txcoord.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
@@ -31,11 +31,11 @@ async def examine_log(url: str) -> list[Finding]:
     except (LogUnusable, asyncpg.PostgresError) as error:
         return [connected, Finding("start", "fail", describe_error(error, url))]
     role = "stand by" if lease.is_held else "lead" if lease.epoch_id else "start a new, empty log"
-    fix = "ALTER SYSTEM SET fsync = on; SELECT pg_reload_conf();"
+    needs = "" if fsync == "on" else ", but only with --dev"
     return [
         connected,
-        Finding("start", "ok", f"A daemon would {role}."),
-        judge("durability", fsync == "on", f"fsync = {fsync}", fix),
+        Finding("start", "ok", f"A daemon would {role}{needs}."),
+        judge("durability", fsync == "on", f"fsync = {fsync}", TURN_FSYNC_ON),
         _replication(*replication),
     ]
 

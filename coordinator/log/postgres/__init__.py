@@ -41,12 +41,17 @@ _SETTINGS = {
 # No epoch has this id, so a statement that is fenced by it changes and locks no row.
 _NO_EPOCH = "none"
 
+TURN_FSYNC_ON = "ALTER SYSTEM SET fsync = on; SELECT pg_reload_conf();"
+
 _encode = msgspec.json.encode
 
 
 class PostgresLog:
-    def __init__(self, url: str, expected: Elsewhere | None = None) -> None:
+    def __init__(
+        self, url: str, expected: Elsewhere | None = None, *, needs_fsync: bool = False
+    ) -> None:
         self._expected = expected
+        self._needs_fsync = needs_fsync
         self._title = without_password(url)
         self._line = Line(url, _SETTINGS)
         self.log_id = ""
@@ -73,6 +78,11 @@ class PostgresLog:
                 f"{self} does not hold log {expected.log_id}, which this daemon kept in "
                 f"{expected.title}. Correct --log, or give another deployment its own --data-dir. "
                 f"To give that log up, delete {expected.witness}."
+            )
+        if not self.log_id and self._needs_fsync and not head["has_fsync"]:
+            raise LogUnusable(
+                f"Cannot keep a decision log in {self}: it has fsync = off, so a power cut could "
+                f"undo commits. On a server for tests, pass --dev. Otherwise run: {TURN_FSYNC_ON}"
             )
         if self.log_id not in ("", head["log_id"]):
             self._line.close()

@@ -13,6 +13,7 @@ _ENTRY = "key, kind, body, expires_ms, alias"
 
 WATCH = f"""
 select log_id, move_id, epoch_id, position, holder, lease_ms, false_starts, synchronous,
+    current_setting('fsync')::boolean as has_fsync,
     exists (
         -- Process ids come round again after a restart or a restore.
         select from pg_stat_activity where pid = holder_pid and pid <> pg_backend_pid()

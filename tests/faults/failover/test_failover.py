@@ -9,10 +9,19 @@ from tests.faults.failover.cluster import FailoverCluster
 from tests.faults.failover.nemesis import FAILOVERS, FailoverNemesis, failovers
 from tests.faults.nemesis import FAULTS
 from tests.faults.trial import run_trial
+from tests.support.databases import installed
 from tests.support.replication import replicated
 from tests.support.waiting import until
 from tests.workloads import Mix, Workload
 from tests.workloads.history import Told
+from throwaway import PostgresServer
+
+
+@pytest.fixture(scope="module")
+def postgres_server():
+    """`serve` refuses the shared one, which does not sync."""
+    with installed(PostgresServer)() as server:
+        yield server
 
 
 @pytest.mark.parametrize(
