@@ -74,8 +74,12 @@ class Routed:
         if self._statements == set() and not self._raw_cursors:
             return
         joint = gated.joint
-        # At these levels, the database would have protected what was read.
-        is_strict = joint.isolation in ("SERIALIZABLE", "REPEATABLE READ")[: 1 + joint.is_postgres]
+        # Here the application counts on the database to protect what it has read.
+        is_strict = (
+            scope_variable.get().exclusive
+            or joint.isolation == "SERIALIZABLE"
+            or (joint.isolation == "REPEATABLE READ" and joint.is_postgres)
+        )
         if (
             self._statements is None
             or self._raw_cursors

@@ -44,7 +44,7 @@ class Units:
         self._lock = threading.Lock()
         # Those that are open, and those that were dropped and are not yet undone.
         self._units: list[Unit] = []
-        # The latest write that was kept: by any unit, and by one that is no block.
+        # The latest effect that must last: of any unit that was kept, and of one that is no block.
         self._kept_at = 0
         self._own_kept_at = 0
         # A mark since which nothing has had an effect.
@@ -61,7 +61,8 @@ class Units:
         with self._lock:
             if not unit.is_open:
                 return False
-            self._kept_at = max(self._kept_at, unit.wrote_at)
+            # A block's locks last until the decision. A session expects commit() to free its own.
+            self._kept_at = max(self._kept_at, unit.held_at if unit.is_block else unit.wrote_at)
             if not unit.is_block:
                 self._own_kept_at = max(self._own_kept_at, unit.wrote_at)
             self._units = [other for other in self._units if other is not unit]

@@ -1,10 +1,17 @@
 """SQLAlchemy's `after_commit` tells of the real commit."""
 
+import asyncio
+
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, sessionmaker
 
-from participant_sdk import TransactionAborted, TransactionOption, current_transaction
+from participant_sdk import (
+    TransactionAborted,
+    TransactionOption,
+    current_transaction,
+    sync,
+)
 from tests.participant_sdk.sql.test_own_engine import blocking, engine_of, on_engine
 from tests.participant_sdk.sql.test_sqlalchemy import Number, engines, in_session
 from tests.support.sql import execute
@@ -107,3 +114,22 @@ async def test_a_late_listener_waits_too_and_its_error_hides_no_commit(site, cli
     with pytest.raises(KeyError):
         session.commit()
     await on_engine(db, sa.Engine.dispose)
+
+
+@pytest.mark.parametrize("driver", ["psycopg"])
+async def test_a_blocking_run_hears_of_each_attempt_before_it_returns(site, world):
+    maker = sessionmaker((await site.start()).engine)
+    heard = listen(site, maker)
+
+    def attempt():
+        in_own_session(maker)
+        if not heard:
+            with maker() as session:
+                session.execute(sa.text("do $$ begin raise sqlstate '40P01'; end $$"))
+
+    def run():
+        with sync.Client(world.address) as client:
+            client.run(attempt)
+            return list(heard)
+
+    assert await asyncio.to_thread(run) == ["rollback", (2, 2, None)]

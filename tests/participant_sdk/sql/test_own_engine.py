@@ -170,6 +170,30 @@ async def test_work_that_began_before_the_transaction_never_commits_inside_it(si
     await site.audit(a=0)
 
 
+@sync_engine
+async def test_what_was_read_beforehand_cannot_enter_an_exclusive_transaction(site, client, db):
+    with Session(db.engine) as session:
+        number = session.get(Number, "a")
+        with pytest.raises(TransactionNotAllowed, match="began its work outside"):
+            async with client.transaction(exclusive=True):
+                number.n += 1
+                await asyncio.to_thread(session.commit)
+    await site.audit(a=0)
+
+
+@sync_engine
+async def test_a_sessions_close_frees_no_lock_that_a_block_took(site, client, db):
+    def lock_twice(engine):
+        with Session(engine) as outer:
+            outer.get(Number, "a", with_for_update=True)
+            with db.session() as inner:
+                inner.get(Number, "b", with_for_update=True)
+
+    async with client.transaction():
+        await on_engine(db, lock_twice)
+        assert site.database.query("select k from numbers for update skip locked") == [("c",)]
+
+
 @engines
 async def test_what_is_uncommitted_at_the_end_is_undone_and_can_never_commit(site, client, db):
     def change(session):
