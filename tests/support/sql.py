@@ -39,7 +39,7 @@ def drivers(*usual):
     )
 
 
-every_driver = drivers("Postgres", "asyncpg", "psycopg", *ON_MARIADB)
+every_driver = drivers("Postgres", "asyncpg", "psycopg", "psycopg2", *ON_MARIADB)
 # Both resources, both servers, and both threads and tasks.
 three_drivers = drivers("Postgres", "psycopg", "asyncmy")
 both_servers = drivers("Postgres", "pymysql")

@@ -79,10 +79,6 @@ class Database:
         if reserved is not None:
             self._runner.run(reserved.close())
 
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop:
-        return self._runner.get_loop()
-
     def rows(self, sql: str) -> Rows:
         return self.do(lambda line: line.rows(sql))
 

@@ -11,7 +11,6 @@ select t.table_name, t.engine from information_schema.tables t
 join information_schema.engines e on e.engine = t.engine and e.transactions <> 'YES'
 where t.table_schema = database() order by 1
 """
-_PERSIST = "Put the same in the server's configuration file."
 
 
 def _show(database: Database, what: str, *names: str) -> list[str]:
@@ -22,10 +21,6 @@ def _show(database: Database, what: str, *names: str) -> list[str]:
 
 
 def durability(database: Database) -> Iterator[Finding]:
-    has_log, syncing = _show(database, "variables", "log_bin", "sync_binlog")
-    if has_log == "ON" and syncing != "1":
-        detail = f"sync_binlog = {syncing}, so a power cut can leave the binary log behind the data"
-        yield Finding("durability", "warn", detail, f"SET GLOBAL sync_binlog = 1;\n{_PERSIST}")
     if rows := database.rows(_WITHOUT_TRANSACTIONS):
         listed = some([f"{table} ({engine})" for table, engine in rows])
         quoted = rows[0][0].replace("`", "``")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from coordinator.cli.databases import trial_stores
 from coordinator.cli.databases.connection import Database, DatabaseFailed
 from coordinator.cli.databases.findings import Finding
-from coordinator.cli.databases.stand_in import StandInHost
+from coordinator.cli.databases.stand_in import StandIn
 from participant_sdk.sql import tables
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def try_out(database: Database) -> list[Finding]:
 
 
 def _run(database: Database, name: str) -> Iterator[Finding]:
-    trial = Trial(database, StandInHost(name, database.loop))
+    trial = Trial(database, name)
     steps = {
         "start": (trial.start, "A participant can start."),
         "commit": (trial.commit, "A branch wrote, prepared and committed."),
@@ -71,25 +71,22 @@ def _failure(database: Database, check: str, error: DatabaseFailed) -> Finding:
 class Trial:
     """Its branches write only to txcoord's own table, under the trial's own store id."""
 
-    _resource: "Postgres | SQLAlchemy | None" = None
+    resource: "Postgres | SQLAlchemy"
 
-    def __init__(self, database: Database, host: StandInHost) -> None:
+    def __init__(self, database: Database, name: str) -> None:
         self._database = database
-        self._host = host
-
-    @property
-    def resource(self) -> "Postgres | SQLAlchemy":
-        self._resource = self._resource or self._database.new_resource()
-        return self._resource
+        self._name = name
 
     async def start(self) -> None:
-        await self.resource.open(self._host)
+        self.resource = self._database.new_resource()
+        self._stand_in = StandIn(self._name, self.resource)
+        await self.resource.open(self._stand_in.host)
         self._store_id = (await self.resource.scan()).store_id
-        await self.resource.bind(self._host.log)
+        await self.resource.bind(self._stand_in.host.log)
 
     async def close(self) -> None:
-        if self._resource is not None:
-            await self._resource.close()
+        if hasattr(self, "resource"):
+            await self.resource.close()
 
     async def commit(self) -> None:
         await self._commit(*await self._prepare())
@@ -103,15 +100,15 @@ class Trial:
 
     async def read(self) -> None:
         for read_only in (True, False):
-            transaction_id = self._host.begin(read_only=read_only)
-            await self._execute(f"SELECT 1 FROM {tables.APPLIED} WHERE store_id = 'none'")
+            with self._stand_in.transaction(read_only=read_only) as transaction_id:
+                await self._execute(f"SELECT 1 FROM {tables.APPLIED} WHERE store_id = 'none'")
             _expect(not await self.resource.prepare(transaction_id), "A read passed for a write.")
             await self.resource.rollback(transaction_id)
 
     async def recover(self) -> None:
         transaction_id, row = await self._prepare()
         await self.resource.close()
-        await self.resource.open(self._host)
+        await self.resource.open(self._stand_in.host)
         prepared = (await self.resource.scan()).prepared
         _expect(transaction_id in prepared, "A prepared branch did not outlast its connection.")
         await self._commit(transaction_id, row)
@@ -128,8 +125,10 @@ class Trial:
 
     async def _write(self) -> tuple[str, str]:
         """Returns the ids of the transaction, and of the row that it wrote."""
-        transaction_id, row = self._host.begin(), self._host.new_transaction_id()
-        await self._execute(f"INSERT INTO {tables.APPLIED} VALUES ('{self._store_id}', '{row}')")
+        row = self._stand_in.new_transaction_id()
+        insert = f"INSERT INTO {tables.APPLIED} VALUES ('{self._store_id}', '{row}')"
+        with self._stand_in.transaction() as transaction_id:
+            await self._execute(insert)
         return transaction_id, row
 
     async def _prepare(self) -> tuple[str, str]:

@@ -68,10 +68,10 @@ def test_the_fixes_for_a_misconfigured_postgres_make_it_pass(private_postgres):
 
 
 def test_the_fixes_for_a_misconfigured_mariadb_make_it_pass(private_mariadb):
-    database = private_mariadb(innodb_flush_log_at_trx_commit=2, log_bin="bin", server_id=1)
+    database = private_mariadb(innodb_flush_log_at_trx_commit=2)
     database.query("create table old (n integer) engine = MyISAM")
     findings = doctor(database.url)
-    assert [f["level"] for f in findings] == ["fail", "warn", "warn"]
+    assert [f["level"] for f in findings] == ["fail", "warn"]
     assert "innodb_flush_log_at_trx_commit" in findings[0]["detail"]
     database.query("set global innodb_flush_log_at_trx_commit = 1")
     for finding in findings[1:]:
@@ -176,7 +176,7 @@ async def test_what_a_killed_trial_left_is_no_participant_and_is_removed_later(
     assert contents(database) == [[], []]
 
 
-@pytest.mark.parametrize("command", ["recover"])
+@pytest.mark.parametrize("command", ["doctor", "recover"])
 def test_a_hosted_providers_url_works_or_its_option_is_named(postgres, command):
     def output(options):
         return CliRunner().invoke(txcoord, [command, f"{postgres.url}?{options}"]).output

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import struct
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -73,8 +74,8 @@ async def test_the_mariadb_extra_can_log_in_to_mysql_8(address):
     assert "Access denied" in await outcome(f"mysql://ida:Plugh@{address}/shop")
 
 
+@pytest.mark.skipif(version("asyncmy").startswith("0.2."), reason="It needs no option.")
 async def test_asyncmy_names_the_option_that_lets_it_log_in_without_tls(address):
-    pytest.importorskip("asyncmy", minversion="0.3")
     url = f"mysql+asyncmy://ida:Xyzzy@{address}/shop"
     assert "allow_public_key_retrieval" in await outcome(url)
     assert "Logged in" in await outcome(f"{url}?allow_public_key_retrieval=true")
