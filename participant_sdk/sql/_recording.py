@@ -5,6 +5,7 @@ The servers cannot list all that these leave behind, and behind a pooler they mu
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,20 +34,49 @@ def recording_asyncpg(
 
 
 @contextlib.contextmanager
-def recording_dbapi(dbapi: Any, dialect: Any, statements: list[SetUpStatement]) -> Iterator[None]:
-    """For SQLAlchemy's connect events, which must be given the real connection."""
+def recording_dbapi(
+    dbapi: Any, dialect: Any, statements: list[SetUpStatement], *, is_pooled: bool
+) -> Iterator[None]:
+    """For SQLAlchemy's connect events, which must be given the real connection.
 
-    def note(sql: object, args: Any, options: Any) -> None:
-        async def repeat() -> None:
-            with contextlib.closing(dbapi.cursor()) as cursor:
-                cursor.execute(sql, *args, **options)
+    Behind a pooler, what they set must not stay on its session, even if they commit. So each
+    statement runs after the earlier ones in a transaction of its own, which is rolled back.
+    """
+    earlier: list[Callable[[], None]] = []
+    is_recording = True
 
-        statements.append(SetUpStatement(_text(sql), (args, options), repeat))
+    def run(sql: object, *args: Any, **options: Any) -> None:
+        with contextlib.closing(dbapi.cursor()) as cursor:
+            cursor.execute(sql, *args, **options)
+
+    @contextlib.contextmanager
+    def shield() -> Iterator[None]:
+        if autocommits := dbapi.autocommit:
+            run("BEGIN")
+        try:
+            for repeat in earlier:
+                repeat()
+            yield
+        finally:
+            run("ROLLBACK") if autocommits else dbapi.rollback()
 
     def noting(cursor_class: Any) -> Any:
         def execute(cursor: Any, sql: object, *args: Any, **options: Any) -> Any:
-            result = cursor_class.execute(cursor, sql, *args, **options)
-            note(sql, args, options)
+            nonlocal is_recording
+            if not is_recording:
+                return cursor_class.execute(cursor, sql, *args, **options)
+            is_recording = False
+            try:
+                with shield() if is_pooled else contextlib.nullcontext():
+                    result = cursor_class.execute(cursor, sql, *args, **options)
+            finally:
+                is_recording = True
+
+            async def repeat() -> None:
+                run(sql, *args, **options)
+
+            earlier.append(functools.partial(run, sql, *args, **options))
+            statements.append(SetUpStatement(_text(sql), (args, options), repeat))
             return result
 
         return _with_method(cursor_class, execute)
@@ -77,7 +107,10 @@ def recording_dbapi(dbapi: Any, dialect: Any, statements: list[SetUpStatement]) 
             # What run_async() sends, which the driver reports in a callback.
             stack.enter_context(recording_asyncpg(dbapi.driver_connection, statements, await_only))
             stack.callback(lambda: await_only(asyncio.sleep(0)))
-        yield
+        try:
+            yield
+        finally:
+            is_recording = False
 
 
 def _with_method(base: type, method: Any) -> Any:

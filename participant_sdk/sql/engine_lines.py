@@ -6,7 +6,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sqlalchemy import Engine, event, exc
 from sqlalchemy.pool.base import ResetStyle
@@ -53,31 +53,31 @@ class EnginePool:
     def _before_set_up(self, dbapi: Any, record: Any) -> None:
         statements: list[SetUpStatement] = []
         record.info["txcoord"] = {SET_UP: statements}
-        if self.dialect.name != "postgresql":
-            _NewLine(record, self).execute("SET completion_type = 0")
+        line, is_pooled = _NewLine(record, self), False
+        if self.dialect.name == "postgresql":
+            is_pooled = _without_loop(postgresql_session.is_pooled(line))
+            dbapi.rollback()
+        else:
+            line.execute("SET completion_type = 0")
         recording = record.info["txcoord_recording"] = contextlib.ExitStack()
-        recording.enter_context(recording_dbapi(dbapi, self.dialect, statements))
+        recording.enter_context(
+            recording_dbapi(dbapi, self.dialect, statements, is_pooled=is_pooled)
+        )
 
     def _after_set_up(self, dbapi: Any, record: Any) -> None:
         """Before the checkout events, since what they set is for one transaction only."""
         record.info.pop("txcoord_recording").close()
         getter = getattr(record.driver_connection, "get_autocommit", None)
         record.info[AUTOCOMMITS] = getter() if getter else dbapi.autocommit
-        _without_loop(self._adopt(_NewLine(record, self), dbapi))
-
-    async def _adopt(self, line: "_NewLine", dbapi: Any) -> None:
-        is_postgresql = self.dialect.name == "postgresql"
-        # What the events set must not stay on a pooler's session, which others share.
-        if is_postgresql and await postgresql_session.is_pooled(line):
-            dbapi.rollback()
-        else:
-            dbapi.commit()
+        # Keeps what the events have set.
+        dbapi.commit()
         self.dialect.set_isolation_level(dbapi, "AUTOCOMMIT")
-        if is_postgresql:
+        line = _NewLine(record, self)
+        if self.dialect.name == "postgresql":
             line.note_warnings()
-            await postgresql_session.session_of(line)
+            _without_loop(postgresql_session.session_of(line))
         else:
-            await mysql_session.session_of(line)
+            _without_loop(mysql_session.session_of(line))
 
     async def call(self, function: Callable[[], T]) -> T:
         if self.dialect.is_async:
@@ -245,8 +245,10 @@ class _Psycopg2Notices(list[str]):
         self[:] = [*self[-49:], text]
 
 
-def _without_loop(coroutine: Coroutine[Any, Any, None]) -> None:
+def _without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs one that only ever blocks."""
-    with contextlib.suppress(StopIteration):
+    try:
         coroutine.send(None)
-        raise RuntimeError("The set-up of a connection waited for the event loop.")
+    except StopIteration as stop:
+        return cast(T, stop.value)
+    raise RuntimeError("The set-up of a connection waited for the event loop.")

@@ -249,8 +249,7 @@ class Mysql(Dialect):
 
     async def forbid_writes(self, line: Line, branch: Branch) -> None:
         # A transaction cannot turn read-only and back here, so a hidden write is found afterwards.
-        if branch.may_have_written:
-            branch.write_count_at_read_only = _total(await self.read(line, _WRITE_COUNT))
+        branch.write_count_at_read_only = _total(await self.read(line, _WRITE_COUNT))
 
     async def allow_writes(self, line: Line, branch: Branch) -> bool:
         count = _total(await self.read(line, _WRITE_COUNT))

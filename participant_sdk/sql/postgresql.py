@@ -298,9 +298,10 @@ class Postgresql(Dialect):
 
     async def end(self, line: Line, gid: Gid, *, was_committed: bool) -> None:
         session = await session_of(line)
+        unlock = f"SELECT {session.unlock}"
         # SERIALIZABLE forgets the reads of a transaction that rolls back.
-        ending = f"COMMIT;{session.tidy}" if was_committed else "ROLLBACK"
-        await line.run(f"{ending};{self._put_back(session)};SELECT {session.unlock}")
+        ending = f"{unlock};COMMIT;{session.tidy}" if was_committed else f"ROLLBACK;{unlock}"
+        await line.run(f"{ending};{self._put_back(session)}")
 
     def _put_back(self, session: Session) -> str:
         # Some settings take the login's rights.

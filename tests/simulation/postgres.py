@@ -9,6 +9,7 @@ import itertools
 import re
 from collections import deque
 from functools import partial
+from types import SimpleNamespace
 
 from participant_sdk.sql import Postgres
 from participant_sdk.sql.gids import Gid
@@ -16,6 +17,7 @@ from tests.simulation.loop import halt_if_killed
 
 READ = "select value from rows where key = $1 for update"
 WRITE = "update rows set value = $2 where key = $1"
+_STOPPED_WAITING = SimpleNamespace(as_dict=lambda: {"server_source_filename": "syncrep.c"})
 
 
 class SqlError(Exception):
@@ -58,6 +60,8 @@ class Server:
         self.is_up = True
         # The next statement that contains this loses its connection, and runs after this long.
         self.late = None
+        # While its standby lags: the commits that it lacks. Every wait for it is then cancelled.
+        self.unreplicated = None
         self.sessions = {}
         self.pids = itertools.count(1)
         # What is durable.
@@ -134,7 +138,7 @@ class _Session:
     execute = fetchval = fetch
 
     def add_log_listener(self, listener):
-        """This server has no standby to warn of."""
+        self._warn = partial(listener, self, _STOPPED_WAITING)
 
     def get_server_pid(self):
         return self.pid
@@ -230,6 +234,10 @@ class _Session:
 
     # Statements
 
+    def _await_standby(self):
+        if self._server.unreplicated is not None:
+            self._warn()
+
     def _begin(self):
         self.transaction = _Transaction(self)
 
@@ -254,6 +262,7 @@ class _Session:
         transaction, self.transaction = self.transaction, None
         transaction.session, transaction.gid = None, gid
         self._server.prepared[gid] = transaction
+        self._await_standby()
         if self._is_syncing:
             self._world.count("fault: a prepare lands late")
         self._world.emit("database prepared", self._server, Gid.parse(gid).transaction_id)
@@ -264,6 +273,10 @@ class _Session:
             raise SqlError("42704")
         self._server.end_transaction(transaction, verb == "COMMIT")
         transaction_id = Gid.parse(gid).transaction_id
+        if self._server.unreplicated is not None:
+            self._server.unreplicated.add(transaction_id)
+            self._world.count("fault: a commit stops waiting for its standby")
+        self._await_standby()
         self._world.emit("database finished", self._server, transaction_id, verb == "COMMIT")
 
     def _terminate(self, label):
@@ -332,8 +345,7 @@ _STATEMENTS = [
         ("SELECT pg_backend_pid", lambda s: [(s.pid,)]),
         ("SELECT session_user", lambda s: [("role", "none", "read committed", "notice")]),
         ("SELECT pg_current_xact_id", lambda s: [(bool(s.transaction.writes),)]),
-        # A write that only waits for the standby, which this server lacks.
-        (r"INSERT INTO \S+applied VALUES \('',", lambda s: None),
+        (r"INSERT INTO \S+applied VALUES \('',", _Session._await_standby),
         (
             r"INSERT INTO \S+applied VALUES \('\w+', '(.*?)'",
             lambda s, id_: setattr(s.transaction, "marker", id_),

@@ -4,7 +4,14 @@ import asyncio
 
 import pytest
 
-from participant_sdk import Call, TransactionAborted, TransactionNotAllowed, TransactionOption
+from participant_sdk import (
+    AbortReason,
+    Call,
+    TransactionAborted,
+    TransactionNotAllowed,
+    TransactionOption,
+)
+from tests.participant_sdk.sql.test_locks import cross
 from tests.support.sql import Site, add, both_servers, execute, in_block, select, three_drivers
 from tests.support.waiting import until
 
@@ -103,3 +110,20 @@ def test_a_postgres_prepare_keeps_shared_table_and_advisory_locks(postgres):
     for statement in ("delete from t", "delete from u", "select pg_advisory_lock(1)"):
         with pytest.raises(Exception, match="lock timeout"):
             postgres.query("set lock_timeout = 5", statement)
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_a_deadlock_through_the_turns_of_exclusive_branches_is_found(site, client):
+    one, two = await site.start("one"), await site.start("two")
+    for db in (one, two):
+        db._open.turns.note_conflict()
+
+    def reading(db):
+        async def read():
+            async with client.transaction(exclusive=True):
+                await execute(db, select())
+
+        return read
+
+    [abort] = await cross(client, reading(one), reading(two))
+    assert abort.reason is AbortReason.DEADLOCK and "turn" in abort.message

@@ -42,13 +42,18 @@ async def end_in_every_way(client, db, *statements):
         yield
 
 
-def on_connect(db, *statements):
+def on_connect(db, *statements, autocommit=False):
     @sa.event.listens_for(getattr(db.engine, "sync_engine", db.engine), "connect")
     def set_up(connection, _):
+        if autocommit:
+            connection.autocommit = True
         cursor = connection.cursor()
         for statement in statements:
             cursor.execute(statement)
         cursor.close()
+        connection.commit()
+        if autocommit:
+            connection.autocommit = False
 
 
 def resource_with(driver, url, *statements):
@@ -72,7 +77,8 @@ def resource_with(driver, url, *statements):
     create = sa.create_engine if driver in ("psycopg", "psycopg2") else create_async_engine
     url = url.replace("://", f"+{driver}://", 1)
     db = SQLAlchemy(create(url, pool_size=1, max_overflow=0, connect_args=options))
-    on_connect(db, "set timezone = 'Asia/Tokyo'", *statements)
+    on_connect(db, "set timezone = 'Asia/Tokyo'", autocommit=True)
+    on_connect(db, *statements)
     return db
 
 
@@ -105,6 +111,8 @@ async def test_the_set_up_survives_and_nothing_else_does(site, world, client, pg
     db = resource_with(site.driver, url, *set_up)
     await world.start(world.participant("db", db))
     expected = [(owner, "Asia/Tokyo", '"A, b", public', "é;'%", "", 0)]
+    if pooling == "transaction":
+        assert await asyncio.to_thread(sessions_of_other_clients, url) == {*database.query(SESSION)}
     assert await commit(client, db, SESSION) == expected
     async for _ in end_in_every_way(client, db, "select meddle()"):
         assert await commit(client, db, SESSION) == expected

@@ -48,6 +48,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
     counters = (
         "fault: database crash",
         "fault: a prepare lands late",
+        "fault: a commit stops waiting for its standby",
         "path: a replica acknowledged a sibling's branch",
     )
     mutants = (
@@ -63,6 +64,20 @@ class SqlReplicas(bank_and_lists.BankAndLists):
             "participant_sdk.sql._open_database:OpenDatabase._finish",
             "return is_finished",
             "return True",
+            needs=_NEEDS,
+        ),
+        Mutant(
+            "acknowledge a commit that stopped waiting for its standby",
+            "participant_sdk.sql.postgresql:Postgresql.conclude",
+            "if commit and (",
+            "if False and (",
+            needs=_NEEDS,
+        ),
+        Mutant(
+            "acknowledge a marker that the standby may lack",
+            "participant_sdk.sql.ledger:Ledger.commit",
+            "if any(answers.values()):",
+            "if False:",
             needs=_NEEDS,
         ),
         Mutant(
@@ -125,7 +140,19 @@ class SqlReplicas(bank_and_lists.BankAndLists):
             self.world.count(f"fault: {fault.name}")
 
     def faults(self):
-        return [Fault("database crash", self._crash), Fault("late statement", self._delay, 3)]
+        return [
+            Fault("database crash", self._crash),
+            Fault("late statement", self._delay, 3),
+            Fault("standby lags", self._lag),
+        ]
+
+    def _lag(self, process):
+        server = self._servers.get(process.node)
+        if server is None or server.unreplicated is not None:
+            return False
+        server.unreplicated = set()
+        self.world.after(duration_s(self.world), setattr, server, "unreplicated", None)
+        return True
 
     def _crash(self, process):
         server = self._servers.get(process.node)
@@ -145,7 +172,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
 
     def heal(self):
         for node, server in self._servers.items():
-            server.is_up, server.late = True, None
+            server.is_up, server.late, server.unreplicated = True, None, None
             # Nothing fences a replica, so one that was replaced has to be stopped.
             for process in node.processes[:-1]:
                 process.kill()
@@ -187,6 +214,8 @@ class SqlReplicas(bank_and_lists.BankAndLists):
             for transaction_id in message.acknowledge.transaction_ids:
                 if not self._branches.get((server, transaction_id)):
                     self._fail(f"{link.process} acknowledges {transaction_id} too early.")
+                elif transaction_id in (server.unreplicated or ()):
+                    self._fail(f"{link.process} acknowledges {transaction_id}, unreplicated.")
                 elif self._voters[server, transaction_id] is not link.process.node:
                     self.world.count("path: a replica acknowledged a sibling's branch")
 
