@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from sqlalchemy.util import await_only, greenlet_spawn
 from participant_sdk.sql import mysql_session, postgresql_session
 from participant_sdk.sql._recording import recording_dbapi
 from participant_sdk.sql.lines import (
+    ON_BEGIN,
     SET_UP,
     UNREPLICATED,
     Rows,
@@ -31,6 +33,9 @@ _CLOSE_S = 2.0
 _COM_RESET_CONNECTION = 31
 # In a connection's `info`: whether the application's own set-up left it in autocommit.
 AUTOCOMMITS = "txcoord_autocommits"
+_IS_POOLED = "txcoord_is_pooled"
+_RECORDING = "txcoord_recording"
+_CHECKOUT = "txcoord_checkout"
 
 
 class EnginePool:
@@ -43,6 +48,9 @@ class EnginePool:
         self._pool._reset_on_return = ResetStyle.reset_none
         event.listen(self._pool, "connect", self._before_set_up, insert=True)
         event.listen(self._pool, "connect", self._after_set_up)
+        if self._pool.dispatch.checkout:
+            event.listen(self._pool, "checkout", self._before_checkout, insert=True)
+            event.listen(self._pool, "checkout", self._after_checkout)
         self._loop = asyncio.get_running_loop()
         # Those who wait for a connection must not hold up those who have one.
         self._waiting = ThreadPoolExecutor(32, "txcoord-sql-pool")
@@ -51,22 +59,28 @@ class EnginePool:
         self.is_closed = False
 
     def _before_set_up(self, dbapi: Any, record: Any) -> None:
-        statements: list[SetUpStatement] = []
-        record.info["txcoord"] = {SET_UP: statements}
+        notes: dict[str, Any] = {}
+        record.info["txcoord"] = notes
         line, is_pooled = _NewLine(record, self), False
         if self.dialect.name == "postgresql":
             is_pooled = _without_loop(postgresql_session.is_pooled(line))
             dbapi.rollback()
         else:
             line.execute("SET completion_type = 0")
-        recording = record.info["txcoord_recording"] = contextlib.ExitStack()
+        record.info[_IS_POOLED] = is_pooled
+        notes[SET_UP] = self._record(dbapi, record)
+
+    def _record(self, dbapi: Any, record: Any) -> list[SetUpStatement]:
+        statements: list[SetUpStatement] = []
+        recording = record.info[_RECORDING] = contextlib.ExitStack()
         recording.enter_context(
-            recording_dbapi(dbapi, self.dialect, statements, is_pooled=is_pooled)
+            recording_dbapi(dbapi, self.dialect, statements, is_pooled=record.info[_IS_POOLED])
         )
+        return statements
 
     def _after_set_up(self, dbapi: Any, record: Any) -> None:
         """Before the checkout events, since what they set is for one transaction only."""
-        record.info.pop("txcoord_recording").close()
+        record.info.pop(_RECORDING).close()
         getter = getattr(record.driver_connection, "get_autocommit", None)
         record.info[AUTOCOMMITS] = getter() if getter else dbapi.autocommit
         # Keeps what the events have set.
@@ -78,6 +92,14 @@ class EnginePool:
             _without_loop(postgresql_session.session_of(line))
         else:
             _without_loop(mysql_session.session_of(line))
+
+    def _before_checkout(self, dbapi: Any, record: Any, _: object) -> None:
+        if record.info[_IS_POOLED]:
+            record.info[_CHECKOUT] = self._record(dbapi, record)
+
+    def _after_checkout(self, dbapi: Any, record: Any, _: object) -> None:
+        if record.info[_IS_POOLED]:
+            record.info.pop(_RECORDING).close()
 
     async def call(self, function: Callable[[], T]) -> T:
         if self.dialect.is_async:
@@ -146,6 +168,16 @@ class EngineLine:
         self._driver = pooled.driver_connection
         self._asyncpg = self._driver if self._dialect.driver == "asyncpg" else None
         self.notes: dict[Any, Any] = pooled.info["txcoord"]
+        statements = pooled.info.get(_CHECKOUT)
+        self.notes[ON_BEGIN] = statements and functools.partial(self._repeat, statements)
+
+    async def _repeat(self, statements: list[SetUpStatement]) -> None:
+        def repeat() -> None:
+            with self.in_use:
+                for statement in statements:
+                    _without_loop(statement.repeat())
+
+        await self._call(repeat)
 
     @property
     def server_pid(self) -> int:

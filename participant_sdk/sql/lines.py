@@ -14,6 +14,8 @@ PATIENCE_S = 15.0
 UNREPLICATED = "is_unreplicated"
 # In a new line's notes: each SetUpStatement that the application ran on it.
 SET_UP = "set_up"
+# Behind a pooler: what must be awaited after each BEGIN, to repeat the pool's checkout events.
+ON_BEGIN = "on_begin"
 
 
 class SetUpStatement(NamedTuple):

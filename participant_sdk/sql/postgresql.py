@@ -11,14 +11,14 @@ from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._statements import Statement, Syntax, read
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid, labelled_transaction
-from participant_sdk.sql.lines import UNREPLICATED, Line, Rows
-from participant_sdk.sql.postgresql_session import LOGIN, Session, become, session_of
+from participant_sdk.sql.lines import ON_BEGIN, UNREPLICATED, Line, Rows
+from participant_sdk.sql.postgresql_session import LOGIN, Session, become, quote, session_of
 
 _SURVEY = f"""
 SELECT (SELECT oid::text FROM pg_database WHERE datname = current_database()),
     (SELECT relnamespace::regnamespace::text FROM pg_class
         WHERE oid = to_regclass('{tables.STORES}') AND to_regclass('{tables.APPLIED}') IS NOT NULL),
-    session_user::text, current_setting('role')"""
+    session_user::text, current_setting('role'), current_setting('search_path')"""
 
 _CHECK = """
 SELECT current_setting('server_version_num')::int,
@@ -123,9 +123,12 @@ class Postgresql(Dialect):
             await line.run(_OWN_SETTINGS)
 
     async def survey(self, line: Line) -> None:
-        [(self.location, schema, user, role)] = await self.read(line, _SURVEY)
+        [(self.location, schema, user, role, path)] = await self.read(line, _SURVEY)
         # The role that has the rights to txcoord's tables, whichever a branch takes on.
         self._become_owner = become(user, role)
+        self._as_surveyed = (
+            f"{become(user, role, 'SET LOCAL')};SELECT set_config('search_path',{quote(path)},true)"
+        )
         self.has_tables = schema is not None
         self.stores, self.applied = f"{schema}.{tables.STORES}", f"{schema}.{tables.APPLIED}"
 
@@ -150,14 +153,16 @@ class Postgresql(Dialect):
         session = await session_of(line)
         if not session.is_pooled:
             return await line.rows(query)
-        await line.run(f"BEGIN ISOLATION LEVEL READ COMMITTED{session.enter};{_PLAINLY}")
+        await _begin(line, f"BEGIN ISOLATION LEVEL READ COMMITTED{session.enter};{_PLAINLY}")
         rows = await line.rows(query)
-        await line.run("COMMIT")
+        await line.run("ROLLBACK")
         return rows
 
     async def write(self, line: Line, *statements: str) -> None:
         # One message is one transaction.
-        level = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED{(await session_of(line)).enter}"
+        level = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+        if (session := await session_of(line)).is_pooled:
+            level += f"{session.enter};{self._as_surveyed}"
         line.notes.pop(UNREPLICATED, None)
         await line.run(";".join([level, _PLAINLY, _DURABLY, *statements]))
         if UNREPLICATED in line.notes:
@@ -238,9 +243,10 @@ class Postgresql(Dialect):
         isolation = isolation or session.isolation
         # Equal timeouts would fail both sides of a deadlock that nobody can see.
         timeout_ms = max(1, int(timeout_s * random.uniform(750, 1000)))
-        await line.run(
+        await _begin(
+            line,
             f"BEGIN{isolation and ' ISOLATION LEVEL '}{isolation}{session.enter};"
-            f"SET LOCAL application_name='{branch.gid.label}';SET LOCAL lock_timeout={timeout_ms}"
+            f"SET LOCAL application_name='{branch.gid.label}';SET LOCAL lock_timeout={timeout_ms}",
         )
 
     def read_statement(self, sql: str, line: Line) -> Statement:
@@ -334,6 +340,12 @@ class Postgresql(Dialect):
             return ""
         code = code or next((c for words, c in _UNCODED if words in text), "")
         return _ADVICE.get(code) or _ADVICE.get(code[:2], "")
+
+
+async def _begin(line: Line, sql: str) -> None:
+    await line.run(sql)
+    if repeat_checkout := line.notes.get(ON_BEGIN):
+        await repeat_checkout()
 
 
 def _code(error: BaseException) -> str:

@@ -361,7 +361,7 @@ _STATEMENTS = [
         ("SELECT pg_terminate_backend.* = '(.*)'", _Session._terminate),
         ("SELECT pid, application_name", _Session._activity),
         ("WITH locks", _Session._locks),
-        (r"SELECT \(SELECT oid", lambda s: [("1", "public", "role", "none")]),
+        (r"SELECT \(SELECT oid", lambda s: [("1", "public", "role", "none", "public")]),
         (
             r"SELECT current_setting\('server_version_num",
             lambda s: [(150000, 100, False, "off", "")],

@@ -196,22 +196,29 @@ async def test_a_commit_is_seen_however_the_session_reads_backslashes(site, clie
         await commit(client, db, "set standard_conforming_strings = off", r"do '\''; commit")
 
 
-@pytest.mark.parametrize("driver", ["psycopg"])
-async def test_what_a_checkout_event_sets_is_for_that_transaction_alone(site, client):
+@pytest.mark.parametrize("driver", ["psycopg2", "asyncpg"])
+@pytest.mark.parametrize("pooling", [None, "session", "transaction"])
+async def test_what_a_checkout_event_sets_is_for_that_transaction_alone(
+    site, world, client, pgbouncer, pooling
+):
     tenant = contextvars.ContextVar("tenant", default=None)
-    participant = site.participant(pool_size=1)
-    db = participant.resource
+    url = pgbouncer(site.database, pooling) if pooling else site.database.url
+    db = resource_with(site.driver, url, "set app.tenant = 'nobody'")
 
-    @sa.event.listens_for(db.engine, "checkout")
+    @sa.event.listens_for(getattr(db.engine, "sync_engine", db.engine), "checkout")
     def enter(connection, *_):
         if tenant.get():
-            connection.execute(f"set app.tenant = {tenant.get()}")
+            connection.cursor().execute(f"set app.tenant = {tenant.get()}")
 
-    await site.world.start(participant)
+    await world.start(world.participant("db", db))
     tenant.set(7)
-    assert await commit(client, db, TENANT) == [("7",)]
+    async with client.transaction():
+        assert await execute(db, add(1), TENANT) == [("7",)]
+        if pooling:
+            others = await asyncio.to_thread(sessions_of_other_clients, url)
+            assert others == {*site.database.query(SESSION)}
     tenant.set(None)
-    assert await commit(client, db, TENANT) == [("",)]
+    assert await commit(client, db, TENANT) == [("nobody",)]
 
 
 @on_mariadb
