@@ -13,18 +13,17 @@ from participant_sdk._errors import (
     AbortReason,
     TransactionAborted,
     TransactionError,
-    TransactionNotAllowed,
     to_abort,
     to_failure,
 )
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.sql import _waits
 from participant_sdk.sql._branch import Branch
+from participant_sdk.sql._branch_pool import BranchPool, make_exclusive
 from participant_sdk.sql._chores import Chore
 from participant_sdk.sql._explaining import Explainer
 from participant_sdk.sql._orphans import Orphans
-from participant_sdk.sql._store import OpenStore, is_verified
-from participant_sdk.sql._turns import Turns
+from participant_sdk.sql._store import OpenStore
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.ledger import Ledger
@@ -38,7 +37,6 @@ _VACATE_S = 0.05
 _ROLLBACK_S = 1.0
 # A prepared branch gives up its connection after this long without a decision.
 _HOLD_S = 1.0
-_SERIALIZABLE = "SERIALIZABLE"
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,12 @@ class OpenDatabase:
         self.loop = host.loop
         self.branches: dict[str, Branch] = {}
         self.has_work = asyncio.Event()
-        self.turns = Turns()
         self._settings = settings
         self._scanning = Chore("look for prepared branches", self.explainer)
-        # Rises when the pool's connections are to be replaced.
-        self._generation = 0
         self._ledger = Ledger(dialect)
-        self._pool, finishing, upkeep = pools
+        working, finishing, upkeep = pools
+        self._pool = BranchPool(working, dialect, settings.isolation)
+        self.turns = self._pool.turns
         self._finishing = Reserved(finishing, dialect.set_up)
         self.upkeep = Reserved(upkeep, dialect.set_up)
         self._tasks: list[asyncio.Task[None]] = []
@@ -123,18 +120,9 @@ class OpenDatabase:
             branch.is_over = self._is_closed
             self.branches[work.transaction_id] = branch
             self.has_work.set()
-        if work.exclusive and not branch.is_exclusive:
-            branch.is_exclusive = True
-            if branch.isolation not in ("", _SERIALIZABLE):
-                branch.doom = branch.doom or self._too_late_for_exclusive(branch)
+        if work.exclusive:
+            make_exclusive(branch, self.name)
         return branch
-
-    def _too_late_for_exclusive(self, branch: Branch) -> TransactionNotAllowed:
-        return TransactionNotAllowed(
-            f'exclusive=True needs a serializable branch, but the one at "{self.name}" has begun '
-            f"as {branch.isolation.lower()}. Pass exclusive=True to the whole transaction, or "
-            'give the resource isolation="serializable".'
-        )
 
     @contextlib.asynccontextmanager
     async def waiting(self, branch: Branch, timeout_s: float) -> AsyncIterator[None]:
@@ -156,7 +144,7 @@ class OpenDatabase:
         try:
             async with self.waiting(branch, self.lock_timeout_s + PATIENCE_S):
                 while not branch.line:
-                    await self._begin(branch)
+                    await self._pool.begin(branch, self.store, self.lock_timeout_s)
                 return branch.line
         except TransactionError:
             raise
@@ -166,32 +154,6 @@ class OpenDatabase:
             if holders:
                 message += f" Transactions hold {holders} connections; a larger pool may help."
             raise TransactionAborted(AbortReason.RESOURCE_ERROR, message) from None
-
-    async def _begin(self, branch: Branch) -> None:
-        branch.is_connecting = True
-        try:
-            line = await self._pool.acquire()
-        finally:
-            branch.is_connecting = False
-        if line.notes.setdefault("generation", self._generation) != self._generation:
-            line.discard()
-            return
-        branch.generation = self._generation
-        was_idle = is_verified(line)
-        try:
-            if not was_idle:
-                await self.store.verify(line)
-            if branch.is_exclusive:
-                await self.turns.take(branch.gid.transaction_id)
-            isolation = _SERIALIZABLE if branch.is_exclusive else self._settings.isolation
-            await self.dialect.begin(line, branch, isolation, self.lock_timeout_s)
-        except BaseException as error:
-            line.discard()
-            # The server may have closed it since its last use, and nothing has run yet.
-            if not (was_idle and isinstance(error, Exception)):
-                raise
-        else:
-            branch.line = line
 
     def check(self, branch: Branch, *, recovers: bool = False) -> None:
         """Raises if the branch can no longer commit."""
@@ -344,15 +306,6 @@ class OpenDatabase:
             self._end(branch)
         return True
 
-    def _learn_from(self, branch: Branch, failure: BaseException) -> None:
-        if branch.is_exclusive and self.dialect.is_conflict(failure):
-            self.turns.note_conflict()
-        is_own_doing = (
-            branch.forbids_writes and self.dialect.reason(failure) is AbortReason.READ_ONLY_VIOLATED
-        )
-        if self.dialect.outdates_connections(failure) and not is_own_doing:
-            self._generation = max(self._generation, branch.generation + 1)
-
     def _wake(self, branch: Branch) -> None:
         branch.is_over = True
         for timer in branch.waiting:
@@ -364,9 +317,7 @@ class OpenDatabase:
         if self.branches.get(branch.gid.transaction_id) is branch:
             del self.branches[branch.gid.transaction_id]
         self._wake(branch)
-        if branch.failure is not None:
-            self._learn_from(branch, branch.failure)
-        self.turns.leave(branch.gid.transaction_id)
+        self._pool.on_end(branch)
         branch.savepoints.drop()
         if branch.line is not None and branch.blocks:
             branch.line.sever()
@@ -383,8 +334,9 @@ class OpenDatabase:
         try:
             inventory = await self.store.scan()
         except Exception as error:
-            # New connections are checked, so work is refused until the server is fit again.
-            self._generation += isinstance(error, Unfit)
+            if isinstance(error, Unfit):
+                # New ones are checked, so work is refused until the server is fit again.
+                self._pool.replace_connections()
             self._scanning.failed(error)
             raise
         self._scanning.worked()

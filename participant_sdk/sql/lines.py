@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Rows = Sequence[Sequence[Any]]
@@ -21,7 +21,7 @@ ON_BEGIN = "on_begin"
 class SetUpStatement(NamedTuple):
     sql: str
     parameters: object
-    repeat: Callable[[], Awaitable[object]]
+    repeat: Callable[[], Coroutine[Any, Any, object]]
 
 
 def note_warning(notes: dict[Any, Any], source_file: str | None) -> None:
