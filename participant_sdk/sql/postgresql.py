@@ -116,7 +116,11 @@ _UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 class Postgresql(Dialect):
     name = "postgresql"
     prepare_keeps_locks = True
-    _standbys = ""
+
+    def __init__(self, after_begin: str = "") -> None:
+        """`after_begin` starts with a semicolon, and rides with each branch's BEGIN."""
+        self._after_begin = after_begin
+        self._standbys = ""
 
     async def set_up(self, line: Line) -> None:
         if not (await session_of(line)).is_pooled:
@@ -247,6 +251,7 @@ class Postgresql(Dialect):
             line,
             f"BEGIN{isolation and ' ISOLATION LEVEL '}{isolation}{session.enter};"
             f"SET LOCAL application_name='{branch.gid.label}';SET LOCAL lock_timeout={timeout_ms}",
+            self._after_begin,
         )
 
     def read_statement(self, sql: str, line: Line) -> Statement:
@@ -342,10 +347,14 @@ class Postgresql(Dialect):
         return _ADVICE.get(code) or _ADVICE.get(code[:2], "")
 
 
-async def _begin(line: Line, sql: str) -> None:
+async def _begin(line: Line, sql: str, then: str = "") -> None:
+    if not (repeat_checkout := line.notes.get(ON_BEGIN)):
+        await line.run(sql + then)
+        return
     await line.run(sql)
-    if repeat_checkout := line.notes.get(ON_BEGIN):
-        await repeat_checkout()
+    await repeat_checkout()
+    if then:
+        await line.run(then.lstrip(";"))
 
 
 def _code(error: BaseException) -> str:
