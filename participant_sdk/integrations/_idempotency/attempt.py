@@ -58,6 +58,8 @@ class Attempt:
         response.body = bytes(self._body)
         self._block.store_result(response.to_saved())
         self.is_open = False
+        # Only this shows changes that a session has kept to itself.
+        transaction._close()
         self.joined_nothing = _is_unused(transaction)
         try:
             await self._block.exit(None)

@@ -16,8 +16,10 @@ V = TypeVar("V")
 # Parsing blocks the event loop.
 _MAX_PARSED_BYTES = 1 << 20
 _MAX_PARTS = 10_000
+_MAX_TYPE_BYTES = 1024
 
 _FIELD = re.compile(rb"([\w.~*%+\-\[\]!'(),/:@$?]+)=([\w.~*%+\-\[\]!'(),/:@$?]*)")
+_STARRED = re.compile(rb"(^|;)\s*\w+\*")
 _PART_NAME = re.compile(rb'\r\ncontent-disposition: *form-data; *name="([^"\\\r\n]*)"', re.I)
 
 
@@ -27,9 +29,12 @@ def of_query(query: bytes) -> list[bytes]:
 
 
 def of_body(content_type: bytes, coding: bytes, body: bytes) -> list[bytes]:
-    if coding.lower() == b"gzip":
+    if coding.lower() == b"gzip" and body.startswith(b"\x1f\x8b"):
         # Without the time at which it was compressed.
         body = body[:4] + body[8:]
+    # `Message` takes quadratic time over parameters, and raises for some whose name has a "*".
+    if len(content_type) > _MAX_TYPE_BYTES or _STARRED.search(content_type):
+        return [b"exact", content_type, coding, body]
     header = Message()
     header["content-type"] = content_type.decode("ascii", errors="backslashreplace")
     kind = header.get_content_type()

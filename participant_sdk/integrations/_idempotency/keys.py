@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import partial
+from typing import NoReturn
 
 from participant_sdk._block import Block
 from participant_sdk._branches import logger
@@ -42,9 +43,9 @@ class Keys:
         self._timeout_s = timeout_s
         self._warned_routes: set[str] = set()
 
-    def operation_id(self, request: Request, caller: object) -> str:
-        """Raises Rejected."""
-        key = request.key()
+    def check(self, request: Request, caller: object) -> str:
+        """Returns the caller's name. Raises Rejected."""
+        request.key()
         if current_transaction() or request.values(ids.HEADER_NAME.encode()):
             # The saved response would outlast an abort of the writes that it reports.
             raise Rejected(
@@ -56,25 +57,28 @@ class Keys:
             raise Rejected(403, "Only a caller who is signed in can send an Idempotency-Key.")
         if not isinstance(caller, str):
             raise TypeError(f"caller= must return a string, not {type(caller).__name__}.")
-        # The service is its namespace. With the client's too, adding one would free every key.
-        return FullId(f"http/{digest(self._service, caller, key)}")
+        return caller
 
-    async def claim(self, operation_id: str, request: Request, body: bytes) -> Attempt | Response:
+    async def claim(self, caller: str, request: Request, body: bytes) -> Attempt | Response:
         """Begins the request's transaction, or returns the saved response. Raises Rejected."""
-        fingerprint = request.fingerprint(body)
-        redirect_id = FullId(f"http/{digest(operation_id, fingerprint)}")
+        key, fingerprint = request.key(), request.fingerprint(body)
+        operation_id, nameless_id = _id(self._service, caller, key), _id("", caller, key)
+        redirect_id = _id(operation_id, fingerprint)
         try:
+            # Version 0.1 let an application with a plain client go without a name.
+            if (
+                not self._client._participant_name
+                and await self._is_used(nameless_id)
+                and not await self._is_used(operation_id)
+            ):
+                await self._replay(nameless_id, request.nameless_fingerprint(body))
             with contextlib.suppress(OperationIdConflict):
                 block, scope = await self._begin(operation_id, fingerprint)
                 return Attempt(block, scope, partial(self._save_redirect, redirect_id))
             # The key is another request's, unless this one led to it or version 0.1 stored it.
-            if await self._client.outcome(operation_id=redirect_id) is Outcome.COMMITTED:
-                block, _ = await self._begin(redirect_id, None)
-            else:
-                block, _ = await self._begin(operation_id, request.exact_fingerprint(body))
-            # Neither is replayed, so the id has just become free. A repeat will find that.
-            await block.end(freed := OperationInProgress("The key has just become free."))
-            raise freed
+            if await self._is_used(redirect_id):
+                await self._replay(redirect_id, None)
+            await self._replay(operation_id, request.exact_fingerprint(body))
         except AlreadyCommitted as committed:
             return Response.replay(committed.result)
         except OperationIdConflict:
@@ -84,6 +88,17 @@ class Keys:
             raise Rejected(409, f"The first request is still running. {REPEAT}") from None
         except (CoordinatorUnavailable, Overloaded, TransactionAborted, TransactionInDoubt):
             raise Rejected(503, f"The request could not be started. {REPEAT}") from None
+
+    async def _is_used(self, operation_id: str) -> bool:
+        outcome = await self._client.outcome(operation_id=operation_id, timeout=self._timeout_s)
+        return outcome is Outcome.COMMITTED
+
+    async def _replay(self, operation_id: str, fingerprint: str | None) -> NoReturn:
+        """For an id that was seen to be taken. Raises AlreadyCommitted, or why not."""
+        block, _ = await self._begin(operation_id, fingerprint)
+        # The id has just become free. A repeat will find that.
+        await block.end(freed := OperationInProgress("The key has just become free."))
+        raise freed
 
     async def _begin(self, operation_id: str, fingerprint: str | None) -> tuple[Block, Scope]:
         block = self._client.transaction(
@@ -111,3 +126,8 @@ class Keys:
                 "again. Make its database a participant.",
                 route,
             )
+
+
+def _id(*parts: str | bytes) -> FullId:
+    """The service is its namespace. With the client's too, adding one would free every key."""
+    return FullId(f"http/{digest(*parts)}")

@@ -26,6 +26,7 @@ class Request:
     path: str
     query: bytes
     headers: Iterable[tuple[bytes, bytes]]
+    root_path: str
 
     def values(self, header: bytes) -> list[bytes]:
         return [value for name, value in self.headers if name.lower() == header]
@@ -54,6 +55,12 @@ class Request:
     def exact_fingerprint(self, body: bytes) -> str:
         """The one that version 0.1 stored. It has fewer parts, so it equals no `fingerprint`."""
         return digest(self.method, self.path, self.query, body)
+
+    def nameless_fingerprint(self, body: bytes) -> str:
+        """The one that version 0.1 stored for an application with no name."""
+        hosts = [host.lower() for host in self.values(b"host")]
+        address: list[str | bytes] = [*hosts, self.root_path] if hosts else []
+        return digest(self.method, self.path, self.query, body, *address)
 
 
 def _parse_key(value: bytes) -> bytes:

@@ -57,11 +57,11 @@ class IdempotencyMiddleware:
             caller = self._caller(scope)
             if inspect.isawaitable(caller):
                 caller = await caller
-            operation_id = self._keys.operation_id(request, caller)
+            name = self._keys.check(request, caller)
             body = await self._read_body(receive)
             if body is None:
                 return
-            claimed = await self._keys.claim(operation_id, request, body)
+            claimed = await self._keys.claim(name, request, body)
         except Rejected as rejection:
             await _answer(send, rejection.response)
             return
@@ -147,8 +147,8 @@ class _Exchange:
 
 
 def _request(scope: Scope) -> Request:
-    query = scope.get("query_string") or b""
-    return Request(scope["method"], scope["path"], query, scope.get("headers", ()))
+    query, root_path = scope.get("query_string") or b"", scope.get("root_path") or ""
+    return Request(scope["method"], scope["path"], query, scope.get("headers", ()), root_path)
 
 
 def _route(scope: Scope) -> str:

@@ -94,6 +94,15 @@ def make_app(shop):
         await add()
         tasks.add_task(later)
 
+    @app.post("/upload")
+    async def upload(request: Request, tasks: BackgroundTasks):
+        await request.body()
+        tasks.add_task(shop.gate.wait if current_transaction() else add_alone)
+
+    async def add_alone():
+        shop.runs += 1
+        shop.late = current_transaction()
+
     @app.post("/slow")
     async def slow():
         await add()
@@ -194,6 +203,15 @@ async def test_a_background_task_is_outside_the_call(shop, client):
     shop.gate.set()
     await until(lambda: shop.late)
     assert await shop.value() == 1
+
+
+async def test_a_background_task_is_not_barred_by_the_connection_s_last_request(shop, client):
+    # Reading a long body makes uvicorn hand the handler's context on to the next request.
+    async with client.transaction():
+        await shop.http.post("/upload", content=b"x" * 1_000_000)
+    await shop.http.post("/upload")
+    await until(lambda: shop.runs)
+    assert shop.late is None
 
 
 async def test_a_caught_timeout_dooms_although_the_service_finishes(shop, client):

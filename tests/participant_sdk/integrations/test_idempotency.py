@@ -269,7 +269,8 @@ async def test_the_parameters_of_a_quoted_key_are_ignored(site):
 
 
 @pytest.mark.parametrize("namespace", [None, "shop"])
-async def test_a_key_that_version_0_1_stored_is_replayed(world, site, client, namespace):
+@pytest.mark.parametrize(("service", "address"), [(b"site", []), (b"", [b"site", b""])])
+async def test_a_key_that_version_0_1_stored_is_replayed(world, site, namespace, service, address):
     def digest(*parts):
         return hashlib.sha256(b"".join(b"%d:%b" % (len(p), p) for p in parts)).hexdigest()
 
@@ -278,8 +279,8 @@ async def test_a_key_that_version_0_1_stored_is_replayed(world, site, client, na
     async with grpc.aio.insecure_channel(world.address) as channel:
         stub = CoordinatorStub(channel)
         begin = BeginRequest(
-            operation_id=f"http/{digest(b'site', b'ida', b'k')}",
-            request_json=json.dumps(digest(b"POST", b"/add", b"y=1&x=2", body)),
+            operation_id=f"http/{digest(service, b'ida', b'k')}",
+            request_json=json.dumps(digest(b"POST", b"/add", b"y=1&x=2", body, *address)),
         )
         begun = await stub.Begin(begin)
         await stub.Commit(

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gzip
+import time
 from types import SimpleNamespace
 from typing import Annotated
 
@@ -11,7 +13,7 @@ import pytest
 import sqlalchemy as sa
 from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Response, UploadFile
 from fastapi.responses import RedirectResponse, StreamingResponse
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from participant_sdk import AbortReason, TransactionAborted, TransactionEnded, current_transaction
 from participant_sdk.integrations.asgi import IdempotencyMiddleware
@@ -32,6 +34,16 @@ class Buffering:
             await send(messages.get_nowait())
 
 
+class Copying:
+    """Middleware that changes only a copy of the scope, as ASGI's specification asks."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        await self.app(dict(scope), receive, send)
+
+
 async def pass_on(request, call_next):
     return await call_next(request)
 
@@ -43,8 +55,10 @@ def make_site(client, layout, **options):
         api.middleware("http")(pass_on)
     if layout == "buffered":
         api.add_middleware(Buffering)
+    if layout == "copied":
+        api.add_middleware(Copying)
     if "wrapped" in layout:
-        app = IdempotencyMiddleware(api, **options)
+        app = IdempotencyMiddleware(Copying(api) if "copied" in layout else api, **options)
     else:
         api.add_middleware(IdempotencyMiddleware, **options)
     if "outside" in layout:
@@ -184,6 +198,52 @@ async def test_what_follows_a_dependency_s_yield_is_in_the_transaction(site, cli
     assert files == [b"scan"] * in_background
 
 
+@pytest.mark.parametrize("site", ["copied", "wrapped, copied"], indirect=True)
+@pytest.mark.parametrize("in_background", [False, True])
+async def test_a_copied_scope_lets_no_dependency_outlast_the_commit(site, client, in_background):
+    failures, seen, label = [ValueError("the flush failed")], [], contextvars.ContextVar("label")
+
+    async def unit_of_work():
+        token = label.set("request 1")
+        yield
+        label.reset(token)
+        await client.run(site.debit)
+        if failures:
+            raise failures.pop()
+
+    @site.api.post("/pay", dependencies=[Depends(unit_of_work)])
+    async def pay(tasks: BackgroundTasks):
+        await site.debit()
+        if in_background:
+            tasks.add_task(lambda: seen.append((current_transaction(), label.get())))
+
+    for expected in [(500, 0), (200, 2), (200, 2)]:
+        assert ((await site.http.post("/pay")).status_code, await site.total()) == expected
+    assert seen == [(None, "request 1")] * in_background
+
+
+async def test_changes_that_a_session_never_sent_are_not_reported_as_saved(postgres, world, client):
+    class Base(DeclarativeBase):
+        pass
+
+    class Order(Base):
+        __tablename__ = "orders"
+        id: Mapped[int] = mapped_column(primary_key=True)
+
+    engine = sa.create_engine(postgres.driver_url("psycopg"))
+    await world.start(world.participant("orders", SQLAlchemy(engine)))
+    site = make_site(client, "plain")
+    # As when outer middleware owns the session, and would commit it after the response.
+    with Session(engine) as session:
+
+        @site.api.post("/orders")
+        def order():
+            session.add(Order())
+
+        assert (await site.http.post("/orders")).status_code == 500
+    engine.dispose()
+
+
 async def test_a_session_that_its_dependency_commits_is_part_of_the_request(
     postgres, world, client, caplog
 ):
@@ -223,7 +283,8 @@ async def test_a_stream_that_breaks_off_commits_nothing(site):
     assert ((await site.http.post("/pay")).status_code, await site.total()) == (500, 0)
 
 
-async def test_a_stream_whose_caller_leaves_commits_nothing(site):
+@pytest.mark.parametrize("headers", [{}, {"content-length": "2"}])
+async def test_a_stream_whose_caller_leaves_commits_nothing(site, headers):
     messages = asyncio.Queue()
     messages.put_nowait({"type": "http.request"})
 
@@ -234,7 +295,7 @@ async def test_a_stream_whose_caller_leaves_commits_nothing(site):
             messages.put_nowait({"type": "http.disconnect"})
             await asyncio.Event().wait()
 
-        return StreamingResponse(chunks())
+        return StreamingResponse(chunks(), headers=headers)
 
     scope = {"type": "http", "method": "POST", "path": "/pay", "query_string": b""}
     scope["headers"] = [(b"idempotency-key", b"k")]
@@ -326,6 +387,7 @@ SAME = [
     (zipped(b"a", 1), zipped(b"a", 2)),
     (as_json("[" * 100_000), as_json("[" * 100_000)),
     (typed(b"\xff; a*=\xff''%ff; boundary", b"\xff"),) * 2,
+    (typed("text/plain; a*=1; a*0=2", "a"),) * 2,
 ]
 DIFFERENT = [
     *(
@@ -360,6 +422,7 @@ DIFFERENT = [
     ({"files": [("a", b"1"), ("a", b"2")]}, {"files": [("a", b"2"), ("a", b"1")]}),
     ({"files": {"a": b"1"}, "data": {"to": "ida"}}, {"files": {"a": b"1"}, "data": {"to": "xi"}}),
     (zipped(b"a", 1), zipped(b"b", 1)),
+    [typed("application/json", f'{{"a":{n}}}', **{"content-encoding": "gzip"}) for n in (10, 99)],
 ]
 
 
@@ -377,3 +440,10 @@ async def test_a_request_is_replayed_only_if_it_was_merely_encoded_again(site, p
         replies = [await site.http.post("/", **options) for options in (first, second)]
         assert [reply.status_code for reply in replies] == [200, status], (first, second)
     assert await site.total() == len(pairs)
+
+
+@one_layout
+async def test_a_long_content_type_does_not_stall_the_server(site):
+    began_s = time.thread_time()
+    await site.http.post("/", **typed('text/plain; a="' + ";" * 100_000, "a"))
+    assert time.thread_time() - began_s < 1
