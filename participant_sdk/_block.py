@@ -150,7 +150,7 @@ class Block:
             except TransactionAborted:
                 await self._root._announce(committed=False)
                 raise
-            if self._root._on_outcome:
+            if self._root._on_outcome or self._root._on_abort:
                 await self._root._announce(committed=self._root._failure is None)
         elif self._root is not None and error is not None:
             # The block's own error is no reason to retry, even if it is another's retryable abort.
@@ -163,3 +163,5 @@ class Block:
                 self._span.end_by(error)
             if isinstance(error, Exception):
                 await self._root._announce(committed=False)
+            else:
+                self._root._note_abort()

@@ -107,6 +107,7 @@ class Transaction:
         "_failure",
         "_has_called_out",
         "_loop",
+        "_on_abort",
         "_on_close",
         "_on_outcome",
         "_pending",
@@ -141,6 +142,8 @@ class Transaction:
         self._on_close: list[Callable[[], None]] = []
         # Only for the root: awaited with whether it committed, if that becomes known.
         self._on_outcome: list[Callable[[bool], Awaitable[None]]] = []
+        # Only for the root: called once it has aborted, even if its task was cancelled.
+        self._on_abort: list[Callable[[], None]] = []
         # It ends with a response, and the request's clean-up comes later.
         self._serves_request = False
 
@@ -285,7 +288,15 @@ class Transaction:
         while self._on_close:
             self._on_close.pop()()
 
+    def _note_abort(self) -> None:
+        while self._on_abort:
+            self._on_abort.pop()()
+
     async def _announce(self, *, committed: bool) -> None:
+        if committed:
+            self._on_abort.clear()
+        else:
+            self._note_abort()
         callbacks, self._on_outcome = self._on_outcome, []
         for callback in callbacks:
             await callback(committed)

@@ -7,10 +7,12 @@ from typing import Any
 
 from sqlalchemy import Connection, event, inspect
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
+from sqlalchemy.orm.attributes import instance_state
 
 from participant_sdk._context import Transaction, current_transaction
 from participant_sdk.sql._after_commit import AfterCommit
 from participant_sdk.sql._engine import BlockConnection, JoiningConnection, Link, link_of
+from participant_sdk.sql._objects import Objects
 from participant_sdk.sql._routing import Routed
 
 
@@ -25,6 +27,18 @@ class _Trail:
         self.link: Link | None = None
         self.routes: list[Routed] = []
         self._watched_by: Transaction | None = None
+        self.objects = weakref.WeakValueDictionary[str, Objects]()
+
+    def objects_here(self, session: Session) -> Objects | None:
+        """Only where the transaction began does the session's code wait for the outcome."""
+        transaction = current_transaction()
+        if transaction is None or transaction._session is None or self.link is None:
+            return None
+        if transaction.id not in self.objects:
+            # The transaction keeps them, for as long as they may be needed.
+            self.objects[transaction.id] = objects = Objects(session)
+            transaction._on_abort.append(objects.take_back)
+        return self.objects[transaction.id]
 
     def note_change(self) -> None:
         transaction, session = current_transaction(), self._session()
@@ -91,6 +105,7 @@ def follow_sessions() -> None:
     event.listen(Session, "after_begin", _on_begin)
     event.listen(Session, "before_flush", _before_flush)
     event.listen(Session, "after_flush", _after_flush)
+    event.listen(Session, "persistent_to_transient", _on_transient)
     event.listen(Session, "before_commit", _before_commit)
     event.listen(Session, "after_transaction_end", _on_end)
 
@@ -136,6 +151,7 @@ def _on_attach(session: Session, _: object) -> None:
 def _on_begin(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
     trail, routed = _trail(session), connection._dbapi_connection
     trail.link = link_of(connection) or trail.link
+    trail.objects_here(session)
     if isinstance(connection, JoiningConnection) and isinstance(routed, Routed):
         if transaction.parent is None:
             trail.routes.append(routed)
@@ -159,10 +175,17 @@ def _before_flush(session: Session, *_: object) -> None:
 
 def _after_flush(session: Session, _: object) -> None:
     trail, ambient = _trail(session), current_transaction()
+    if objects := trail.objects_here(session):
+        objects.note_flush(session)
     changed_in, trail.changed_in = trail.changed_in, None
     if changed_in is not None and (ambient is None or ambient.id != changed_in.id):
         for routed in trail.routes:
             routed.stray = changed_in
+
+
+def _on_transient(session: Session, instance: object) -> None:
+    for objects in _trail(session).objects.values():
+        objects.forget(instance_state(instance))
 
 
 def _before_commit(session: Session) -> None:
