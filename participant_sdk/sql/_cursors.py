@@ -38,7 +38,8 @@ class GatedCursor:
             text = sql
         if not isinstance(text, str):
             self._connection.refuse(f"A statement must be a str, not {type(sql).__name__}.")
-        result = self._connection.execute(text, method, sql, *args, **options)
+        run = functools.partial(method, sql, *args, **options)
+        result = self._connection.execute(text, run, is_streaming=self._is_streaming)
         vars(self)["_unit"] = self._connection.unit
         return result
 

@@ -116,26 +116,28 @@ class GatedConnection:
         finally:
             self._block = None
 
-    def execute(self, sql: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    def execute(self, sql: str, run: Callable[[], Any], *, is_streaming: bool) -> Any:
         with self.turn() as block:
             block.expects_busy = "nowait" in sql[-40:].lower()
             statement = block.read(sql)
-            effect = Effect.WRITES if statement.writes else self.joint.effect(*_effects.read(sql))
-            return self._run(
-                block, statement, effect, functools.partial(function, *args, **options)
-            )
+            effect = Effect.WRITES if statement.writes else _effects.read(sql)[0]
+            if is_streaming:
+                # A rollback to an earlier mark would close its cursor.
+                effect = max(effect, Effect.HOLDS)
+            return self._run(block, statement, effect, run)
 
     def call(self, statement: Statement, function: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
-        effect = Effect.WRITES if statement.writes else Effect.NONE
+        effect = Effect.WRITES if statement.writes else Effect.QUERIES
         with self.turn() as block:
             return self._run(block, statement, effect, functools.partial(function, *a, **k))
 
     def _run(
         self, block: Block, statement: Statement, effect: Effect, run: Callable[[], Any]
     ) -> Any:
+        if block.work.read_only and effect is Effect.QUERIES:
+            effect = Effect.NONE
         unit = self._admit(block, statement, effect)
-        guards = block.is_brief and effect is Effect.WRITES and block.must_forbid_writes
-        if guards:
+        if block.is_brief and block.must_forbid_writes and not statement.savepoints:
             self.joint.wait(block.forbid_writes())
         block.start(statement)
         try:
@@ -156,10 +158,11 @@ class GatedConnection:
         return result
 
     def _unit_for(self, effect: Effect) -> Unit:
+        is_new = self.unit is None
         unit = self.unit = self.unit or self._units.begin(is_block=self.is_block)
         if not unit.is_open:
             self.refuse("This session's work has been undone. Call rollback() before going on.")
-        if effect is Effect.WRITES and not (unit.wrote_at or self.is_block):
+        if (is_new or effect is Effect.WRITES) and not (unit.wrote_at or self.is_block):
             self.transaction._on_close.append(self._closer(unit))
         return unit
 
@@ -180,7 +183,7 @@ class GatedConnection:
         joint, transaction, will_commit = self.joint, self.transaction, self.will_commit
 
         def check() -> None:
-            if unit.is_open:
+            if unit.is_open and unit.wrote_at:
                 joint.note_uncommitted(transaction, lambda: unit.is_open, will_commit=will_commit)
 
         return check
@@ -260,6 +263,12 @@ class GatedConnection:
     def close(self) -> None:
         self.rollback()
         self._is_closed = True
+
+    def abandon(self) -> None:
+        """Closes it for a session that goes on elsewhere, having only read as far as is known."""
+        if self.unit is not None and self.unit.is_open:
+            self.unit.is_abandoned = True
+        self.close()
 
     def invalidate(self, error: BaseException | None = None, soft: bool = False) -> None:
         if (self.is_block or self.unit is not None) and self.is_valid:

@@ -12,10 +12,13 @@ if TYPE_CHECKING:
 
 
 class Effect(IntEnum):
+    # The server has been told to refuse writes.
     NONE = 0
+    # Its text shows nothing more, but a function, a view or a row policy may write.
+    QUERIES = 1
     # A lock, a setting or a savepoint, which its session relies on while it is open.
-    HOLDS = 1
-    WRITES = 2
+    HOLDS = 2
+    WRITES = 3
 
 
 _MAX_CACHED_CHARACTERS = 8_000
@@ -33,6 +36,15 @@ _WRITING = re.compile(
     re.VERBOSE,
 )
 _CALL = re.compile(r"(?<![\w$])([\w$]++)\s*\(")
+
+# Within a transaction, a write changes it. Row locks and sequences do not.
+POSTGRESQL_WRITE_COUNT = """
+SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN 0 ELSE (
+    SELECT coalesce(sum(pg_stat_get_xact_tuples_inserted(relation)
+        + pg_stat_get_xact_tuples_updated(relation) + pg_stat_get_xact_tuples_deleted(relation)
+        + (mode <> 'RowExclusiveLock' OR current_setting('track_counts') = 'off')::int), 0)
+    FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'
+        AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')) END"""
 
 # On PostgreSQL only a volatile function can write. Neither query lists the server's own.
 _WRITERS = {
@@ -54,7 +66,7 @@ def _read(sql: str) -> tuple[Effect, frozenset[str]]:
     if verb not in _QUERIES | _HOLDERS or _WRITING.search(text):
         return Effect.WRITES, frozenset()
     holds = locks or verb in _HOLDERS or _HOLDING.search(text)
-    return Effect.HOLDS if holds else Effect.NONE, frozenset(_CALL.findall(text))
+    return Effect.HOLDS if holds else Effect.QUERIES, frozenset(_CALL.findall(text))
 
 
 _read_cached = functools.lru_cache(maxsize=1024)(_read)

@@ -12,9 +12,9 @@ from participant_sdk import _loop_thread
 from participant_sdk._context import Transaction
 from participant_sdk._errors import AbortReason, TransactionAborted, TransactionError, to_abort
 from participant_sdk.sql._branch import Branch
-from participant_sdk.sql._effects import Effect, Functions
+from participant_sdk.sql._effects import POSTGRESQL_WRITE_COUNT, Effect, Functions
 from participant_sdk.sql._open_database import OpenDatabase
-from participant_sdk.sql._units import Units
+from participant_sdk.sql._units import Units, left_open
 from participant_sdk.sql.engine_lines import EngineLine
 from participant_sdk.sql.lines import PATIENCE_S
 
@@ -46,21 +46,33 @@ class Joint:
             return await_only(coroutine)
         return _loop_thread.run(coroutine, self.database.loop)
 
-    def effect(self, effect: Effect, functions: frozenset[str]) -> Effect:
+    def only_reads(self, effect: Effect, functions: frozenset[str]) -> bool:
+        """For what has run outside a branch, where writes are not counted."""
+        if effect > Effect.QUERIES:
+            return False
         may_write = self._functions.recall(functions)
         if may_write is None:
             may_write = self.wait(self._functions.ask(functions))
-        return Effect.WRITES if may_write else effect
+        return not may_write
 
     def units(self, branch: Branch) -> Units:
         transaction_id = branch.gid.transaction_id
         if (units := self._units.get(transaction_id)) is None:
-            new = Units(branch.savepoints, is_postgres=self.is_postgres)
+            count_writes = functools.partial(self._count_writes, branch)
+            new = Units(branch.savepoints, count_writes, is_postgres=self.is_postgres)
             units = self._units.setdefault(transaction_id, new)
             # A thread may get here after the abort.
             if self.database.branches.get(transaction_id) is not branch:
                 self._units.pop(transaction_id, None)
         return units
+
+    def _count_writes(self, branch: Branch) -> int | None:
+        """None if the server cannot say. The caller has claimed the branch's connection."""
+        if self.is_postgres and branch.failure is not None:
+            return None
+        dialect = self.database.dialect
+        query = POSTGRESQL_WRITE_COUNT if self.is_postgres else dialect.wrote(branch)[0]
+        return sum(int(row[-1]) for row in cast(EngineLine, branch.line).execute(query)[1])
 
     def run(self, line: EngineLine, statements: list[str]) -> None:
         """In one round trip, where the server allows that."""
@@ -93,7 +105,7 @@ class Joint:
         if transaction._failure is not None or not (will_commit or transaction._serves_request):
             return
         if will_commit or transaction._session is not None or not self.has_joined(transaction):
-            transaction._doom_by(_left_open())
+            transaction._doom_by(left_open())
         else:
             # Only the request's clean-up shows whether they were meant to be kept.
             self._lingering.setdefault(transaction.id, []).append((transaction, is_open))
@@ -105,7 +117,7 @@ class Joint:
             while is_open() and self.database.loop.time() < deadline_s:
                 await asyncio.sleep(_POLL_S)
             if is_open():
-                raise _left_open()
+                raise left_open()
             if transaction._failure is not None:
                 raise to_abort(transaction._failure)
         units, branch = self._units.get(transaction_id), self.database.branches.get(transaction_id)
@@ -138,12 +150,3 @@ class Joint:
 async def _announce(callbacks: list[Callable[[bool], Awaitable[None]]], committed: bool) -> None:
     for callback in callbacks:
         await callback(committed)
-
-
-def _left_open() -> TransactionAborted:
-    return TransactionAborted(
-        AbortReason.ORPHAN_CALL,
-        "A session still had uncommitted changes when its transaction's code ended. Commit or "
-        "close it before then. Middleware that does so belongs inside txcoord's.",
-        retryable=False,
-    )

@@ -12,7 +12,6 @@ from participant_sdk._context import Transaction, current_transaction, scope_var
 from participant_sdk.sql import _effects
 from participant_sdk.sql._block import check_ambient
 from participant_sdk.sql._dbapi import GatedConnection, ended
-from participant_sdk.sql._effects import Effect
 from participant_sdk.sql._joint import Joint
 
 _MAX_STATEMENTS = 100
@@ -47,7 +46,7 @@ class Routed:
                 gated.check()
                 return gated
             self._check_not_lost(gated.transaction)
-            gated.close()
+            gated.abandon()
             self.gated = None
         if ambient is None:
             self._check_not_lost(self.home)
@@ -84,7 +83,7 @@ class Routed:
             self._statements is None
             or self._raw_cursors
             or is_strict
-            or any(joint.effect(*_effects.read(sql)) is not Effect.NONE for sql in self._statements)
+            or not all(joint.only_reads(*_effects.read(sql)) for sql in self._statements)
         ):
             gated.refuse(
                 "This session or connection began its work outside the transaction, and that work "

@@ -18,6 +18,7 @@ from participant_sdk.sql._joint import Joint
 from participant_sdk.sql._open_database import _was_committed
 from participant_sdk.sql._resource import SqlResource
 from participant_sdk.sql._session import follow_sessions
+from participant_sdk.sql._units import FIRST_MARK
 from participant_sdk.sql.dialect import ISOLATION_LEVELS, Dialect
 from participant_sdk.sql.engine_lines import EnginePool
 from participant_sdk.sql.mysql import Mysql
@@ -26,7 +27,7 @@ from participant_sdk.sql.postgresql import Postgresql
 S = TypeVar("S")
 A = TypeVar("A")
 
-# These show the tag of a statement, without which a PREPARE cannot be believed.
+# These pass on the warning that a commit has stopped waiting for its standby.
 _POSTGRESQL_DRIVERS = ("asyncpg", "psycopg", "psycopg2")
 
 
@@ -75,7 +76,9 @@ class SQLAlchemy(SqlResource):
         return EitherBlock(self._session, self._async_session)
 
     def _new_dialect(self) -> Dialect:
-        return Postgresql() if self._engine.dialect.name == "postgresql" else Mysql()
+        if self._engine.dialect.name == "postgresql":
+            return Postgresql(after_begin=f";SAVEPOINT {FIRST_MARK}")
+        return Mysql()
 
     def _new_pool(self) -> EnginePool:
         return EnginePool(self._engine)

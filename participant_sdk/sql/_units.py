@@ -3,6 +3,9 @@
 All units share the branch's one database transaction. Each is undone by going back to a *mark*, a
 savepoint that was set before it. That undoes everything since, so it is refused if another unit
 would lose by it.
+
+A query may write where its text shows nothing. So the server's count of writes is compared across a
+unit's queries, before another unit runs or anything is undone.
 """
 
 import threading
@@ -16,12 +19,17 @@ from participant_sdk.sql._statements import Statement
 Run = Callable[[list[str]], None]
 
 _MARK = "txcoord_mark_"
+# On PostgreSQL it is set in the message that begins the branch.
+FIRST_MARK = f"{_MARK}0"
 
 
 class Unit:
     def __init__(self, *, is_block: bool) -> None:
         self.is_block = is_block
         self.is_open = True
+        self.is_kept = False
+        # It was dropped for having only read, and its session may yet call commit().
+        self.is_abandoned = False
         # The marks before its first effect, and before its first write or else its last statement.
         self.first: Savepoint | None = None
         self.last: Savepoint | None = None
@@ -38,7 +46,10 @@ class Unit:
 class Units:
     """A method that takes `run` needs the branch's connection. The others work in any thread."""
 
-    def __init__(self, savepoints: Savepoints, *, is_postgres: bool) -> None:
+    def __init__(
+        self, savepoints: Savepoints, count_writes: Callable[[], int | None], *, is_postgres: bool
+    ) -> None:
+        self._count_writes = count_writes
         self._savepoints = savepoints
         self._is_postgres = is_postgres
         self._lock = threading.Lock()
@@ -49,32 +60,56 @@ class Units:
         self._own_kept_at = 0
         # A mark since which nothing has had an effect.
         self._clean: Savepoint | None = None
+        if is_postgres:
+            self._clean = Savepoint(FIRST_MARK, None, 1)
+            savepoints.stack.insert(0, self._clean)
+        # Who ran the last statement, and its serial if it is a query that is yet to be examined.
+        self._latest: Unit | None = None
+        self._queried_at = 0
+        # The server's count before those queries. None once something else may have changed it.
+        self._write_count: int | None = 0
 
     def begin(self, *, is_block: bool) -> Unit:
         unit = Unit(is_block=is_block)
         with self._lock:
-            self._units = [*(u for u in self._units if u.is_open or u.has_effects), unit]
+            self._units = [*filter(self._matters, self._units), unit]
         return unit
+
+    def _matters(self, unit: Unit) -> bool:
+        return unit.is_open or unit.has_effects or self.is_unexamined(unit)
+
+    def is_unexamined(self, unit: Unit) -> bool:
+        return unit is self._latest and bool(self._queried_at)
+
+    def _is_alone(self, unit: Unit) -> bool:
+        return not any(other is not unit and self._matters(other) for other in self._units)
 
     def keep(self, unit: Unit) -> bool:
         """False if it has been dropped."""
         with self._lock:
             if not unit.is_open:
                 return False
-            # A block's locks last until the decision. A session expects commit() to free its own.
-            self._kept_at = max(self._kept_at, unit.held_at if unit.is_block else unit.wrote_at)
-            if not unit.is_block:
-                self._own_kept_at = max(self._own_kept_at, unit.wrote_at)
+            if self.is_unexamined(unit) and self._is_alone(unit):
+                # Nobody could undo its queries, so there is no need to ask what they did.
+                self._queried_at, self._write_count, self._clean = 0, None, None
+            self._protect(unit)
             self._units = [other for other in self._units if other is not unit]
-            unit.is_open = False
+            unit.is_open, unit.is_kept = False, True
         return True
+
+    def _protect(self, unit: Unit) -> None:
+        # A block's locks last until the decision. A session expects commit() to free its own.
+        self._kept_at = max(self._kept_at, unit.held_at if unit.is_block else unit.wrote_at)
+        if not unit.is_block:
+            self._own_kept_at = max(self._own_kept_at, unit.wrote_at)
 
     def drop_all(self) -> bool:
         """True if something must be undone before the branch prepares."""
         with self._lock:
             for unit in self._units:
+                unit.is_abandoned = unit.is_abandoned or unit.is_open
                 unit.is_open = False
-            return any(unit.wrote_at or unit.failure for unit in self._units)
+            return any(u.wrote_at or u.failure or self.is_unexamined(u) for u in self._units)
 
     def drop_failed(self, failure: BaseException, asker: Unit) -> None:
         """One that can only roll back need not hold up the others until it does."""
@@ -89,13 +124,15 @@ class Units:
 
     def undo_dropped(self, run: Run) -> None:
         dropped = [unit for unit in self._units if not unit.is_open]
+        if any(map(self._matters, dropped)):
+            self._examine()
         undone = [unit for unit in dropped if unit.last is not None and unit.last.is_open]
         marks = [mark for unit in dropped if (mark := self._way_back(unit))]
         if marks:
             mark = min(marks, key=lambda mark: mark.serial)
             run([f"ROLLBACK TO SAVEPOINT {mark.name}"])
             self._savepoints.drop(self._savepoints.stack.index(mark) + 1)
-            self._clean = mark
+            self._clean, self._write_count = mark, None
         if any(unit.wrote_at and unit not in undone for unit in dropped):
             raise _entangled()
         if dropped:
@@ -125,6 +162,9 @@ class Units:
         self, unit: Unit, statement: Statement, effect: Effect, serial: int, run: Run
     ) -> None:
         """Sees to it that the statement, which is next to run, can be undone."""
+        goes_on = unit is self._latest
+        if not goes_on:
+            self._examine()
         for verb, name in statement.savepoints:
             savepoint = self._savepoints.get(name) if verb == "ROLLBACK" else None
             # Blocks within a block's savepoint are meant to be undone with it.
@@ -134,16 +174,49 @@ class Units:
         needs_mark = (effect or self._is_postgres) and not (statement.recovers or unit.wrote_at)
         last = unit.last
         if needs_mark and (last is None or not last.is_open or self._covers_others(last, unit)):
-            unit.last = None
-            unit.last = self._mark(serial, run)
+            self._examine()
+            if not unit.wrote_at:
+                unit.last = None
+                unit.last = self._mark(serial, run)
+        self._latest = unit
+        if effect in (Effect.QUERIES, Effect.HOLDS) and not statement.recovers:
+            # To spare the count, where taking it for a write changes next to nothing.
+            if (goes_on and unit.wrote_at and not self._queried_at) or (
+                unit.is_block and self._is_alone(unit)
+            ):
+                effect = Effect.WRITES
+            else:
+                if self._write_count is None:
+                    self._write_count = self._count_writes()
+                self._queried_at = serial
+        elif statement.recovers and not self._queried_at:
+            self._write_count = None
         self.note(unit, effect, serial)
 
+    def _examine(self) -> None:
+        unit, serial = self._latest, self._queried_at
+        if unit is None or not serial:
+            return
+        before = self._write_count
+        after = None if before is None else self._count_writes()
+        has_written = after is None or after != before
+        if has_written and unit.is_abandoned and not unit.wrote_at:
+            raise left_open()
+        with self._lock:
+            if has_written:
+                self.note(unit, Effect.WRITES, max(serial, unit.held_at))
+            if unit.is_kept:
+                self._protect(unit)
+            self._queried_at, self._write_count = 0, after
+
     def note(self, unit: Unit, effect: Effect, serial: int) -> None:
-        if effect is not Effect.NONE:
+        if effect >= Effect.HOLDS:
             unit.first = unit.first or unit.last
             unit.held_at, self._clean = serial, None
         if effect is Effect.WRITES:
-            unit.wrote_at = serial
+            unit.wrote_at, self._write_count = serial, None
+            if unit is self._latest:
+                self._queried_at = 0
 
     def _mark(self, serial: int, run: Run) -> Savepoint:
         stack = self._savepoints.stack
@@ -160,6 +233,16 @@ class Units:
         self._savepoints.drop(depth)
         self._clean = self._savepoints.push(name, serial)
         return self._clean
+
+
+def left_open() -> TransactionAborted:
+    return TransactionAborted(
+        AbortReason.ORPHAN_CALL,
+        "A session still had uncommitted changes when its transaction's code ended, or when it was "
+        "used elsewhere. Commit or close it before then. Middleware that does so belongs inside "
+        "txcoord's.",
+        retryable=False,
+    )
 
 
 def _entangled() -> TransactionAborted:

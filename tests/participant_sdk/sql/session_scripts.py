@@ -301,3 +301,31 @@ def many_short_sessions(engine):
         with Session(engine) as session:
             session.get(Number, "a").n += turn
             session.commit() if turn % 3 else session.flush()
+
+
+@script
+def a_stream_outlasts_the_first_writers_rollback(engine):
+    with Session(engine) as reader:
+        for number in reader.scalars(ORDERED.execution_options(yield_per=1)):
+            with Session(engine) as writer:
+                bump(writer, number.k)
+
+
+@script
+def a_writer_rolls_back_over_a_reader_that_committed(engine):
+    with Session(engine) as outer:
+        bump(outer)
+        with Session(engine) as inner, inner.begin():
+            inner.get(Number, "b")
+        outer.get(Number, "c")
+
+
+@script
+def bulk_operations(engine):
+    with Session(engine) as session:
+        session.bulk_insert_mappings(Number, [{"k": "d", "n": 1}, {"k": "e", "n": 2}])
+        session.execute(sa.update(Number), [{"k": "a", "n": 5}, {"k": "b", "n": 6}])
+        session.merge(Number(k="f", n=3))
+        session.commit()
+        session.bulk_save_objects([Number(k="g", n=1)])
+        session.query(Number).filter_by(k="c").delete()

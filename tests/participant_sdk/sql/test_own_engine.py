@@ -26,6 +26,7 @@ from participant_sdk import (
 )
 from participant_sdk.integrations.asgi import TransactionMiddleware
 from participant_sdk.sql import SQLAlchemy
+from participant_sdk.sql.engine_lines import EngineLine
 from tests.participant_sdk.sql.session_scripts import bump, commit_bump
 from tests.participant_sdk.sql.test_accidents import CancelledAt
 from tests.participant_sdk.sql.test_sqlalchemy import Number, engines, in_session
@@ -253,20 +254,7 @@ async def test_a_rollback_that_would_undo_another_sessions_work_aborts(site, cli
             second.get(Number, "b", with_for_update=True)
             first.rollback()
 
-    def hide_the_write(engine):
-        with Session(engine) as outer:
-            outer.scalar(sa.select(sa.func.anything()))
-            commit_bump(engine)
-
-    body = "language sql as 'select 1'" if site.is_postgres else "return 1"
-    site.database.query(f"create function anything() returns int {body}")
-    for script in (
-        roll_back,
-        roll_back_a_savepoint,
-        leave_open,
-        free_anothers_lock,
-        hide_the_write,
-    ):
+    for script in (roll_back, roll_back_a_savepoint, leave_open, free_anothers_lock):
         with pytest.raises(TransactionAborted, match="on top of its changes") as raised:
             async with client.transaction():
                 await on_engine(db, script)
@@ -519,3 +507,47 @@ async def test_a_session_cancelled_at_any_await_commits_everywhere_or_nowhere(
             task.result()
             break
     assert site.value() >= 1
+
+
+@sync_engine
+async def test_a_block_adds_no_round_trip_between_begin_and_prepare(site, client, db, monkeypatch):
+    sent, execute = [], EngineLine.execute
+
+    def record(line, sql):
+        sent.append((line, sql))
+        return execute(line, sql)
+
+    def change(session):
+        session.get(Number, "a").n += 1
+
+    monkeypatch.setattr(EngineLine, "execute", record)
+    async with client.transaction() as transaction:
+        await in_session(db, change)
+    [begin, prepare, *_] = [(i, line) for i, (line, s) in enumerate(sent) if transaction.id in s]
+    assert "PREPARE TRANSACTION" in sent[prepare[0]][1]
+    assert [sql for line, sql in sent[begin[0] + 1 : prepare[0]] if line is begin[1]] == []
+    await site.audit(a=1)
+
+
+@sync_engine
+@pytest.mark.parametrize("options", [{"poolclass": sa.NullPool}, {"pool_pre_ping": True}])
+async def test_threads_join_through_any_pool(site, world, client, options):
+    engine = sa.create_engine(site.database.driver_url("psycopg"), **options)
+    await world.start(world.participant("db", SQLAlchemy(engine)))
+
+    def create_and_refresh(key):
+        with Session(engine) as session:
+            session.add(number := Number(k=key, n=1))
+            session.commit()
+            session.refresh(number)
+
+    for keys in ("defg", "hijk"):
+        async with client.transaction() as transaction:
+            await asyncio.gather(*(asyncio.to_thread(create_and_refresh, key) for key in keys))
+            if keys == "defg":
+                transaction.abort()
+        engine.dispose()
+    await site.audit()
+    assert site.database.query("select k from numbers where n = 1 order by k") == [
+        (key,) for key in "hijk"
+    ]
