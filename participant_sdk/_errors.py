@@ -32,7 +32,7 @@ class TransactionError(Exception):
 
 
 class TransactionAborted(TransactionError):
-    """Nothing changed, anywhere. If `retryable`, running it all again may succeed.
+    """Nothing changed, unless `external` is set. If `retryable`, running it all again may succeed.
 
     For an exception in a remote method, `error_type` is the name of its type.
     """
@@ -52,7 +52,7 @@ class TransactionAborted(TransactionError):
         self.retryable = fail(code, "", retryable=retryable).retryable
         self.transaction_id = transaction_id
         self.error_type = error_type
-        #: The coordinator says that an external method may have run. Its effect is not undone.
+        #: Something is not undone: an external method may have run, or a write had to stay.
         self.external = False
         self._age = 0
 
