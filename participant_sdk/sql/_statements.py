@@ -1,7 +1,7 @@
 """Reads what no server can tell in time about the application's SQL.
 
-PostgreSQL would obey a COMMIT, so that is found here. So are savepoints, whose owners only txcoord
-knows. The rest are hints: what a statement really did is asked of the server.
+PostgreSQL would obey a COMMIT, and MariaDB an XA END, so those are found here, as are savepoints,
+whose owners only txcoord knows. The rest are hints: the server is asked what a statement did.
 """
 
 import functools
@@ -66,6 +66,8 @@ def _read(sql: str, syntax: Syntax) -> Statement:
                 recovers=result.recovers or (number == 0 and verb == "ROLLBACK"),
             )
         elif syntax.is_mysql:
+            if verb == "XA":
+                return Statement(f"{verb} {ENDS_TRANSACTION}")
             if plain := _PLAIN_WRITE(" ".join(spelled[:8])):
                 result = result._replace(targets=result.targets | {plain[1].strip('"`')})
         elif verb in _ENDS or (words[:2] == ["PREPARE", "TRANSACTION"] and "AS" not in words):

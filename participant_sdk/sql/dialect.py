@@ -77,6 +77,10 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     def finish(self, gid: Gid, *, commit: bool) -> str: ...
 
+    async def finish_orphan(self, line: Line, gid: Gid, *, commit: bool) -> None:
+        """On a line other than the one that prepared it."""
+        await line.run(self.finish(gid, commit=commit))
+
     @abc.abstractmethod
     async def is_applied(self, line: Line, gid: Gid) -> bool | None:
         """For a branch that is not listed as prepared. None if it is still held somewhere."""

@@ -182,7 +182,7 @@ class Ledger:
         refused = set()
         for transaction_id in listed:
             try:
-                await line.run(dialect.finish(Gid(store_id, transaction_id), commit=commit))
+                await dialect.finish_orphan(line, Gid(store_id, transaction_id), commit=commit)
             except Exception as error:
                 if not dialect.is_not_ours_to_finish(error):
                     raise

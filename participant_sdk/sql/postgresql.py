@@ -12,6 +12,7 @@ from participant_sdk.sql._statements import Statement, Syntax, read
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid, labelled_transaction
 from participant_sdk.sql.lines import ON_BEGIN, UNREPLICATED, Line, Rows
+from participant_sdk.sql.postgresql_owner import as_owner_of
 from participant_sdk.sql.postgresql_session import LOGIN, Session, become, quote, session_of
 
 _SURVEY = f"""
@@ -107,6 +108,7 @@ _ADVICE = {
     "0A000": "A two-phase transaction cannot use NOTIFY, temporary or foreign tables, or held "
     "cursors. Do that after it has committed.",
 }
+_TRIES_FOR_SESSION = 200
 _STANDARD = Syntax(is_mysql=False, backslash_escapes=False)
 _WITH_ESCAPES = Syntax(is_mysql=False, backslash_escapes=True)
 # psycopg gives no code for a failure to connect.
@@ -198,21 +200,29 @@ class Postgresql(Dialect):
     def finish(self, gid: Gid, *, commit: bool) -> str:
         return f"{'COMMIT' if commit else 'ROLLBACK'} PREPARED '{gid}'"
 
+    async def finish_orphan(self, line: Line, gid: Gid, *, commit: bool) -> None:
+        finish = self.finish(gid, commit=commit)
+        if await _is_allowed(line, finish):
+            return
+        async with as_owner_of(line, gid):
+            # A pooler may give each statement another session, and only one has the role.
+            for _ in range(_TRIES_FOR_SESSION if (await session_of(line)).is_pooled else 0):
+                if await _is_allowed(line, finish):
+                    return
+            await line.run(finish)
+
     async def is_applied(self, line: Line, gid: Gid) -> bool | None:
         return bool(await self.read(line, self.select_marker(gid)))
 
     async def interrupt(self, line: Line, gid: Gid, notes: Mapping[object, str]) -> None:
         # By label, since a process id is reused, and means nothing behind a pooler.
-        try:
-            # The right to end a session is its login's, not that of the role that it acts as.
-            await line.run(
-                "SET LOCAL ROLE NONE;SELECT pg_terminate_backend(pid) "
-                f"FROM pg_stat_get_activity(NULL) WHERE application_name = '{gid.label}'"
-            )
-        except Exception as error:
-            # Another login's is left to the server, and must not hold up other decisions.
-            if _code(error) != "42501":
-                raise
+        # The right to end a session is its login's, not that of the role that it acts as.
+        # Another login's is left to the server, and must not hold up other decisions.
+        await _is_allowed(
+            line,
+            "SET LOCAL ROLE NONE;SELECT pg_terminate_backend(pid) "
+            f"FROM pg_stat_get_activity(NULL) WHERE application_name = '{gid.label}'",
+        )
 
     async def waits(
         self, line: Line, transaction_ids: Collection[str], branches: Mapping[str, Branch]
@@ -355,6 +365,17 @@ async def _begin(line: Line, sql: str, then: str = "") -> None:
     await repeat_checkout()
     if then:
         await line.run(then.lstrip(";"))
+
+
+async def _is_allowed(line: Line, sql: str) -> bool:
+    """Runs it, unless the role lacks the right."""
+    try:
+        await line.run(sql)
+    except Exception as error:
+        if _code(error) != "42501":
+            raise
+        return False
+    return True
 
 
 def _code(error: BaseException) -> str:

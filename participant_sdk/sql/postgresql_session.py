@@ -27,7 +27,10 @@ SELECT name, current_setting(name, true) FROM (
 WHERE current_setting(name, true) IS NOT NULL AND name NOT IN (SELECT name FROM pg_settings)"""
 _SET_IN_FUNCTION = r"""(?:set_config\s*\(\s*'+|set\s+(?:session\s+)?"?)(\w+(?:\.\w+)+)"""
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.\w+)+")
-_MAY_SET = re.compile(r"\W*(SET|RESET|SELECT|CALL|DO)\b", re.IGNORECASE).match
+# Not a script that would outlast the rollback of its repetition.
+_MAY_SET = re.compile(
+    r"(?!\W*(PREPARE|BEGIN|START)\b).*?\b(SET|RESET|SELECT|CALL|DO)\b", re.IGNORECASE | re.DOTALL
+).match
 _LISTS = ("search_path", "temp_tablespaces")
 _LIST_ITEM = re.compile(r'"((?:[^"]|"")*)"|([^,\s]+)')
 _LOCKS = """

@@ -1,6 +1,7 @@
 """A login that acts as another role, as rotated credentials do."""
 
 import asyncio
+import contextlib
 
 import asyncpg
 import pytest
@@ -8,8 +9,10 @@ import pytest
 from participant_sdk import AbortReason, TransactionAborted
 from participant_sdk.sql.gids import Gid
 from tests.participant_sdk.sql.test_recovery import crash, decided_but_not_told
+from tests.participant_sdk.sql.test_session_state import sessions_of_other_clients
 from tests.support.sql import add, execute
 from tests.support.waiting import until
+from throwaway import PgBouncer
 
 pytestmark = pytest.mark.parametrize("driver", ["Postgres"])
 
@@ -64,3 +67,35 @@ async def test_a_deadlock_is_found_and_its_victims_statement_is_ended(site, clie
     [victim] = filter(None, results)
     assert isinstance(victim, TransactionAborted) and victim.reason is AbortReason.DEADLOCK
     await site.audit(a=1, b=1)
+
+
+@pytest.mark.parametrize("pooling", [None, "session", "transaction"])
+async def test_a_branch_that_another_role_of_the_login_prepared_is_finished(
+    site, world, client, url, pooling
+):
+    database = site.database
+    login, tenant = f"login_{database.name}", f"tenant_{database.name}"
+    database.query(f"create role {tenant} role {login}")
+    await site.start(url=url)
+    committed, _ = await decided_but_not_told(site, client)
+    async with client.transaction() as transaction:
+        transaction.abort()
+    aborted = Gid(committed.store_id, transaction.id)
+    await crash(world, site.last)
+    database.query(f"rollback prepared '{committed}'")
+    marker = f"insert into txcoord_applied values {(*committed,)}"
+    for gid, *work in ((committed, add(1), marker), (aborted, add(1, "b"))):
+        database.query("begin", *work, f"set local role {tenant}", f"prepare transaction '{gid}'")
+
+    with contextlib.ExitStack() as stack:
+        if pooling:
+            users = {login: database.server.password}
+            pooler = stack.enter_context(PgBouncer(database.server, users, pool_mode=pooling))
+            url = url.replace(f":{database.server.port}/", f":{pooler.port}/")
+        before = await asyncio.to_thread(sessions_of_other_clients, url)
+        await site.start(url=url, statement_cache_size=0)
+        await site.audit(a=1, b=0)
+        await until(lambda: site.markers() == 0)
+        await world.stop(site.last)
+        assert await asyncio.to_thread(sessions_of_other_clients, url) == before
+    assert not world.core.confirmations.heuristics

@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from participant_sdk import TransactionNotAllowed
 from participant_sdk.sql import Postgres, SQLAlchemy
+from participant_sdk.sql.gids import Gid
 from tests.support.sql import ON_MARIADB, ON_POSTGRES, add, execute, hold_back
 from tests.support.waiting import until
 
@@ -121,6 +122,19 @@ async def test_the_set_up_survives_and_nothing_else_does(site, world, client, pg
     if pooling:
         [(*stock, _)] = database.query(SESSION)
         assert await asyncio.to_thread(sessions_of_other_clients, url) == {(*stock, 0)}
+
+
+@both_resources
+async def test_a_set_up_script_survives_a_pooler_however_it_begins(site, world, client, pgbouncer):
+    set_up = (
+        "-- Ours.\nset app.region = 'north'",
+        "with t as (select '7' as id) select set_config('app.tenant', id, false) from t",
+        "create extension if not exists plpgsql; set search_path = public",
+    )
+    db = resource_with(site.driver, pgbouncer(site.database, "transaction"), *set_up)
+    await world.start(world.participant("db", db))
+    [session] = await commit(client, db, SESSION)
+    assert session[2:5] == ("public", "north", "7")
 
 
 def sessions_of_other_clients(url):
@@ -280,6 +294,16 @@ async def test_the_application_cannot_observe_txcoords_statements(site, client):
     assert site.database.query("select n from log order by id") == [(3,), (3,), (3,)]
     [(_, code, _)] = await commit(client, db, "select 1 / 0", "show warnings")
     assert code == 1365
+
+
+@pytest.mark.parametrize("driver", ["pymysql"])
+async def test_a_branch_cannot_be_committed_by_its_own_xid(site, client):
+    db = await site.start()
+    with pytest.raises(TransactionNotAllowed):
+        async with client.transaction() as transaction:
+            xid = Gid(db._open.store.id, transaction.id).xid
+            await execute(db, add(1), f"xa end {xid}", f"xa commit {xid} one phase")
+    await site.audit(a=0)
 
 
 @pytest.mark.parametrize("driver", ["pymysql"])
