@@ -34,6 +34,7 @@ _PLACE = "database(), current_role()"
 class Session(NamedTuple):
     # Assignments for one SET. Empty if the connection has to be replaced instead.
     settings: str
+    is_mariadb: bool
     database: str | None
     role: str | None
     set_role: str
@@ -90,6 +91,7 @@ async def _learn(line: Line) -> Session:
     isolation = wanted.get("transaction_isolation") or wanted["tx_isolation"]
     return Session(
         settings=", ".join(assignments) if can_reset else "",
+        is_mariadb=is_mariadb,
         database=database,
         role=role,
         # MySQL gives a list of quoted names.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._statements import Statement
 from participant_sdk.sql.lines import Line, Rows
-from participant_sdk.sql.mysql_session import error_code
+from participant_sdk.sql.mysql_session import error_code, known_session
 
 # Each with whether it was written lately.
 _TABLES = """
@@ -23,6 +23,7 @@ _LIST_EVERY_S = 300.0
 # In a branch, only a temporary table can be created.
 _TEMPORARY_TABLES = "SHOW SESSION STATUS LIKE 'Com_create%table'"
 _WARNINGS = "SHOW WARNINGS LIMIT 64"
+_TRY_ROLLBACK = ("SAVEPOINT txcoord", "ROLLBACK TO SAVEPOINT txcoord", _WARNINGS)
 _NOT_ROLLED_BACK, _DEADLOCK = 1196, 1213
 _ALREADY_ROLLED_BACK = (1305, 1399, 1614)
 
@@ -82,13 +83,19 @@ async def _would_leave_changes(line: Line, branch: Branch) -> bool:
     if branch.failure is not None and _warns(await line.rows(_WARNINGS)):
         return True
     try:
-        await line.run("SAVEPOINT txcoord")
-        await line.run("ROLLBACK TO SAVEPOINT txcoord")
+        return _warns(await _rows_of_last(line, *_TRY_ROLLBACK))
     except Exception as error:
         if error_code(error) not in _ALREADY_ROLLED_BACK:
             raise
         return False
-    return _warns(await line.rows(_WARNINGS))
+
+
+async def _rows_of_last(line: Line, *statements: str) -> Rows:
+    if known_session(line).is_mariadb:
+        return await line.rows(f"BEGIN NOT ATOMIC {'; '.join(statements)}; END")
+    for statement in statements[:-1]:
+        await line.run(statement)
+    return await line.rows(statements[-1])
 
 
 def _warns(warnings: Rows) -> bool:

@@ -118,3 +118,15 @@ async def test_the_applications_own_connection_is_looked_at_when_it_ends(site, c
                 async with engine.connect() as connection:
                     await connection.run_sync(work)
     await site.audit(a=0)
+
+
+@pytest.mark.parametrize("mode", ["", "ORACLE"])
+async def test_looking_for_a_hidden_write_takes_one_round_trip(site, client, mode):
+    db = await site.start()
+    asked = "show session status like 'Questions'"
+    with pytest.raises(TransactionAborted, match="Look at old"):
+        async with client.transaction():
+            [(_, before)] = await execute(db, f"set sql_mode = '{mode}'", add(1), asked)
+            [(_, after)] = await execute(db, asked)
+            await execute(db, "execute immediate 'insert into old values (1)'")
+    assert int(after) - int(before) == 2
