@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from coordinator.cli.databases import mysql_checks, postgres_checks, trial_stores
 from coordinator.cli.databases.connection import Database, DatabaseFailed
-from coordinator.cli.databases.findings import Finding, some
+from coordinator.cli.databases.findings import Finding, Level, some
 from coordinator.cli.databases.trial import try_out
 from participant_sdk.sql.gids import Gid
 
@@ -26,7 +26,9 @@ def examine(database: Database) -> list[Finding]:
         try:
             advice += check(database)
         except DatabaseFailed as error:
-            advice.append(Finding(check.__name__, "fail", error.cause, error.advice))
+            # A participant reads all that `branches` does, and none of the rest.
+            level: Level = "fail" if check is branches else "warn"
+            advice.append(Finding(check.__name__, level, error.cause, error.advice))
     # Each write of a trial would hang, and could not be taken back.
     is_stalled = any(f.check == "replication" and f.level == "fail" for f in advice)
     trial = [] if is_stalled else try_out(database)

@@ -7,11 +7,13 @@ from msgspec import Struct
 
 _MAX_NAMED = 5
 
+# With "fail", a participant or a daemon cannot work on the database.
+Level = Literal["ok", "warn", "fail"]
+
 
 class Finding(Struct):
     check: str
-    # With "fail", transactions cannot run or a crash can break them.
-    level: Literal["ok", "warn", "fail"]
+    level: Level
     detail: str
     fix: str = ""
 

@@ -43,7 +43,8 @@ def capacity(database: Database) -> Iterator[Finding]:
 def durability(database: Database) -> Iterator[Finding]:
     # PREPARE and COMMIT PREPARED wait for the disk whatever synchronous_commit says.
     fsync, pages = _settings(database, "fsync", "full_page_writes")
-    yield judge("durability", fsync == "on", f"fsync = {fsync}", _alter("fsync", "on"))
+    risk = "" if fsync == "on" else ", so a power cut can lose commits and prepared branches"
+    yield judge("durability", not risk, f"fsync = {fsync}{risk}", _alter("fsync", "on"), "warn")
     if pages != "on":
         detail = "full_page_writes = off, which is safe only where a page is never torn"
         yield Finding("durability", "warn", detail, _alter("full_page_writes", "on"))

@@ -55,7 +55,7 @@ def test_the_fixes_for_a_misconfigured_postgres_make_it_pass(private_postgres):
     assert start["level"] == "fail" and "max_prepared_transactions = 0" in start["detail"]
     assert [(f["level"], f["detail"].split()[0]) for f in findings] == [
         ("warn", "max_prepared_transactions"),
-        ("fail", "fsync"),
+        ("warn", "fsync"),
         ("warn", "full_page_writes"),
         ("warn", "A"),
     ]
@@ -98,7 +98,7 @@ def test_missing_rights_are_named_with_the_statements_that_grant_them(request, k
     url = database.url.replace(f"//{server.user}:", f"//{user}:")
     for damage in ("select 1", f"revoke delete on txcoord_applied from {user}"):
         database.query(damage)
-        [finding] = [f for f in doctor(url) if f["level"] == "fail" and "fsync" not in f["detail"]]
+        [finding] = [f for f in doctor(url) if f["level"] == "fail"]
         apply_fix(database, finding)
         assert [f["level"] for f in doctor(url, "housekeeping")] == ["ok"]
 
