@@ -1,7 +1,6 @@
 """A throwaway PgBouncer."""
 
 import signal
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import psycopg
@@ -12,7 +11,7 @@ from throwaway.postgres import PostgresServer
 class PgBouncer(PostgresServer):
     """Stands in front of every database of a running server. `url(name)` goes through it.
 
-    It lets in the superuser, and the roles in `passwords`.
+    It lets in each role that has the server's password.
     """
 
     programs = ("pgbouncer",)
@@ -29,24 +28,18 @@ class PgBouncer(PostgresServer):
     }
     _quick_stop = signal.SIGKILL
 
-    def __init__(
-        self,
-        server: PostgresServer,
-        passwords: Mapping[str, str] | None = None,
-        **settings: object,
-    ) -> None:
-        super().__init__(**settings)
+    def __init__(self, server: PostgresServer, **settings: object) -> None:
+        query = f"SELECT usename, '{server.password}'::text FROM pg_user WHERE usename = $1"
+        super().__init__(auth_user=self.user, auth_query=query, **settings)
         self.password = server.password
         self._server = server
-        self._passwords = {self.user: self.password, **(passwords or {})}
 
     def connect(self, database: str | None = None) -> Any:
         url = self.url(database or "postgres")
         return psycopg.connect(url, autocommit=True, prepare_threshold=None)
 
     def _prepare_install(self) -> list[str]:
-        users = "".join(f'"{name}" "{password}"\n' for name, password in self._passwords.items())
-        (self.folder / "users.txt").write_text(users)
+        (self.folder / "users.txt").write_text(f'"{self.user}" "{self.password}"\n')
         return ["pgbouncer", "--version"]
 
     def _command(self) -> list[str]:

@@ -63,8 +63,9 @@ class Ledger:
             await dialect.survey(line)
             if not dialect.has_tables:
                 advice = f"{dialect.advice(error)} ".lstrip()
+                cause = str(error).partition("\n")[0]
                 raise Unfit(
-                    f"its tables are missing, and could not be created ({error}). {advice}"
+                    f"its tables are missing, and could not be created ({cause}). {advice}"
                     f"Have an administrator run:\n\n{tables.ddl(dialect.name)}"
                 ) from None
         await dialect.survey(line)

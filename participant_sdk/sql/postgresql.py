@@ -111,7 +111,7 @@ _ADVICE = {
 _TRIES_FOR_SESSION = 200
 _STANDARD = Syntax(is_mysql=False, backslash_escapes=False)
 _WITH_ESCAPES = Syntax(is_mysql=False, backslash_escapes=True)
-# psycopg gives no code for a failure to connect.
+# psycopg gives no code for a failure to connect, and PgBouncer gives 08P01 for all.
 _UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 
 
@@ -353,7 +353,8 @@ class Postgresql(Dialect):
         code, text = _code(error), str(error)
         if code == "0A000" and "PREPARE" not in text:
             return ""
-        code = code or next((c for words, c in _UNCODED if words in text), "")
+        if code in ("", "08P01"):
+            code = next((c for words, c in _UNCODED if words in text), code)
         return _ADVICE.get(code) or _ADVICE.get(code[:2], "")
 
 

@@ -11,7 +11,7 @@ from tests.soak import duration_option
 from tests.soak._database_tests import ALL, ROOT, passes, select_option
 
 # These only run the tests, so they keep their pinned versions.
-_TOOLS = ("psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist")
+_TOOLS = ("fastapi", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist")
 
 
 def _uv(*arguments):

@@ -31,11 +31,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "matrix: runs only with --matrix")
+    config.addinivalue_line("markers", "direct: does not run with --pooler")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("matrix"):
-        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+    for mark, runs in (("matrix", config.option.matrix), ("direct", not config.option.pooler)):
+        items[:] = [item for item in items if runs or not item.get_closest_marker(mark)]
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,10 @@ async def test_an_error_inside_a_savepoint_can_be_survived(site, client):
 @three_drivers
 async def test_statements_that_end_the_transaction_are_refused_before_they_run(site, client):
     db = await site.start()
-    endings = ["commit", "/* done */ COMMIT and chain", "rollback", "begin", f"{add(1)}; commit"]
+    endings = ["commit", "/* done */ COMMIT and chain", "rollback", "begin"]
+    # PyMySQL has the server refuse a string of several statements.
+    if site.driver != "pymysql":
+        endings += [f"{add(1)}; commit"]
     if site.is_postgres:
         endings += ["end", "prepare transaction 'mine'"]
     else:

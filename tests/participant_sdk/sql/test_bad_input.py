@@ -26,6 +26,7 @@ async def refusal(world, resource, password):
 
 
 @every_driver
+@pytest.mark.direct
 async def test_a_database_that_cannot_be_reached_is_named_with_the_fix(driver, database, world):
     password, port = database.server.password, str(database.server.port)
     wrong = password[::-1]

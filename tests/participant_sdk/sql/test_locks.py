@@ -184,7 +184,7 @@ async def test_a_statement_that_the_server_never_answers_ends_with_its_transacti
     db = await site.start()
     with contextlib.ExitStack() as stack, pytest.raises(TransactionAborted) as raised:
         async with client.transaction(timeout=60) as transaction, db.connection() as connection:
-            backend = psutil.Process(connection.get_server_pid())
+            backend = psutil.Process(await connection.fetchval("select pg_backend_pid()"))
             backend.suspend()
             stack.callback(backend.resume)
             error = TransactionAborted(AbortReason.TRANSACTION_TIMEOUT, "Too slow.")

@@ -180,7 +180,7 @@ async def test_a_writing_branch_takes_as_many_round_trips_as_hand_written_2pc(si
     assert logs[-1] == ["BEGIN", "updat", "SET", "COMMI"]
 
 
-@both_servers
+@pytest.mark.parametrize("driver", ["Postgres", "pymysql"])
 async def test_blocking_code_commits_two_databases(site, world, new_database):
     other = Site(world, "psycopg" if site.is_postgres else "pymysql", new_database())
     first, second = site.participant("first"), other.participant("second")

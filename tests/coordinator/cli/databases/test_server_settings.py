@@ -302,3 +302,9 @@ def pooled(pooler, own_postgres):
 @pytest.mark.parametrize("driver", ON_POSTGRES)
 async def test_all_works_through_pgbouncer(pooled, driver, world, client):
     await check_that_all_works(Site(world, driver, pooled), client)
+
+
+async def test_a_password_that_pgbouncer_refuses_gets_advice(pooled):
+    wrong = pooled.url.replace(pooled.server.password, "Xyzzy")
+    result = await asyncio.to_thread(CliRunner().invoke, txcoord, ["doctor", wrong])
+    assert "Check the user and password" in result.output
