@@ -36,6 +36,11 @@ class Statement(NamedTuple):
 
 _ENDS = {"BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT"}
 _WRITES = {"INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "LOAD", "NOTIFY"}
+# PostgreSQL 15 lets these run in a read-only transaction.
+_WRITING_FUNCTIONS = {
+    *("PG_NOTIFY", "LO_CREAT", "LO_CREATE", "LO_FROM_BYTEA", "LO_IMPORT", "LO_PUT"),
+    *("LOWRITE", "LO_TRUNCATE", "LO_TRUNCATE64", "LO_UNLINK"),
+}
 _SESSION_LOCK = re.compile(r"PG_(TRY_)?ADVISORY_LOCK(_SHARED)?").fullmatch
 # A write to one table, whose name may follow its database's.
 _PLAIN_WRITE = re.compile(
@@ -43,6 +48,8 @@ _PLAIN_WRITE = re.compile(
     r"(?: (?:\(|VALUES?|SET|SELECT|WHERE)(?: |$)|$)",
     re.IGNORECASE,
 ).match
+# Both servers take any character beyond ASCII for a letter.
+_LETTER = r"[\w\x80-\U0010ffff]"
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 
 ENDS_TRANSACTION = (
@@ -74,7 +81,7 @@ def _read(sql: str, syntax: Syntax) -> Statement:
             return Statement(f"{verb} {ENDS_TRANSACTION}")
         elif any(map(_SESSION_LOCK, words)):
             result = result._replace(locks_session=True)
-        if verb in _WRITES or "PG_NOTIFY" in words:
+        if verb in _WRITES or not _WRITING_FUNCTIONS.isdisjoint(words):
             result = result._replace(writes=True)
     return result
 
@@ -140,11 +147,13 @@ def _pattern(syntax: Syntax) -> re.Pattern[str]:
             quoted("`", False),
         ]
     else:
-        dollars = r"(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z)"
-        escaped = quoted("'", True)
+        dollars = rf"(?P<tag>\$(?:(?!\d){_LETTER}+)?\$).*?(?:(?P=tag)|\Z)"
+        # A string goes on, by the same rules, after a line break.
+        part = quoted("'", True)
+        escaped = rf"{part}(?:(?:\s|--[^\r\n]*+)++{part})*+"
         choices = [
             r"(?P<comment>--[^\r\n]*)|(?P<nesting>/\*)",
             f"(?P<string>[eE]{escaped}|{string}|{dollars})",
             quoted('"', False),
         ]
-    return re.compile("|".join([*choices, r"\w[\w$]*|[;(.]"]), re.DOTALL)
+    return re.compile("|".join([*choices, rf"{_LETTER}(?:{_LETTER}|\$)*+|[;(.]"]), re.DOTALL)

@@ -127,3 +127,12 @@ async def test_a_deadlock_through_the_turns_of_exclusive_branches_is_found(site,
 
     [abort] = await cross(client, reading(one), reading(two))
     assert abort.reason is AbortReason.DEADLOCK and "turn" in abort.message
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_read_only_work_cannot_write_a_large_object(site, client):
+    db = await site.start()
+    with pytest.raises(TransactionAborted) as raised:
+        async with client.transaction(read_only=True):
+            await execute(db, "select lo_from_bytea(0, 'x')")
+    assert raised.value.reason is AbortReason.READ_ONLY_VIOLATED
