@@ -9,7 +9,7 @@ from txcoord.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
 
 _PREPARED = """
 select gid, extract(epoch from now() - prepared)::bigint, owner::text,
-    owner = current_user or current_setting('is_superuser')::boolean
+    pg_has_role(session_user, owner, 'member')
 from pg_prepared_xacts where database = current_database() order by prepared
 """
 _UNLOGGED = """
@@ -82,7 +82,7 @@ def replication(database: Database) -> Iterator[Finding]:
 def ownership(database: Database) -> Iterator[Finding]:
     rows = database.rows(_PREPARED)
     if owners := {owner for gid, _, owner, may in rows if Gid.parse(gid) and not may}:
-        detail = f"Only {some(sorted(owners))} or a superuser can finish some prepared branches."
+        detail = f"Only {some(sorted(owners))} and its members can finish some prepared branches."
         fix = "Give all replicas of a participant, and txcoord recover, the same role."
         yield Finding("ownership", "warn", detail, fix)
 

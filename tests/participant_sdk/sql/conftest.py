@@ -5,8 +5,8 @@ from tests.support.sql import ON_POSTGRES, Site
 from tests.support.world import World
 
 
-@pytest.fixture(scope="session")
-def shared_pooler(request, postgres_server):
+@pytest.fixture
+def chosen_pooler(request, postgres_server):
     with pooling(postgres_server, request.config.getoption("pooler")) as pooler:
         yield pooler
 
@@ -16,7 +16,7 @@ def new_database(request, driver):
     create = request.getfixturevalue("new_postgres" if driver in ON_POSTGRES else "new_mariadb")
     if driver not in ON_POSTGRES or not request.config.getoption("pooler"):
         return create
-    pooler = request.getfixturevalue("shared_pooler")
+    pooler = request.getfixturevalue("chosen_pooler")
 
     def create_pooled():
         database = create()

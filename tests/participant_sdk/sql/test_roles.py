@@ -69,6 +69,7 @@ async def test_a_deadlock_is_found_and_its_victims_statement_is_ended(site, clie
     await site.audit(a=1, b=1)
 
 
+@pytest.mark.direct
 @pytest.mark.parametrize("pooling", [None, "session", "transaction"])
 async def test_a_branch_that_another_role_of_the_login_prepared_is_finished(
     site, world, client, url, pooling
@@ -89,8 +90,7 @@ async def test_a_branch_that_another_role_of_the_login_prepared_is_finished(
 
     with contextlib.ExitStack() as stack:
         if pooling:
-            users = {login: database.server.password}
-            pooler = stack.enter_context(PgBouncer(database.server, users, pool_mode=pooling))
+            pooler = stack.enter_context(PgBouncer(database.server, pool_mode=pooling))
             url = url.replace(f":{database.server.port}/", f":{pooler.port}/")
         before = await asyncio.to_thread(sessions_of_other_clients, url)
         await site.start(url=url, statement_cache_size=0)
