@@ -71,7 +71,7 @@ def declare(participant, name, function, **annotations):
     participant.method(name=name)(function)
 
 
-@pytest.mark.parametrize("kind", NUMBERS + CLASSES, ids=str)
+@pytest.mark.parametrize("kind", NUMBERS + CLASSES)
 async def test_a_constraint_holds_for_arguments_results_replays_and_state(world, client, kind):
     is_class = kind in CLASSES
     good, bad = ({"n": 5}, {"n": -5}) if is_class else (5, -5)
