@@ -26,6 +26,8 @@ _UNPREPARED = {
     "psycopg": {"prepare_threshold": None},
     "psycopg_async": {"prepare_threshold": None},
 }
+# PgBouncer 1.18 can crash when a client hangs up just after it has asked for a cancellation.
+CANCELLING_ASYNCPG = pytest.param("asyncpg", marks=pytest.mark.direct)
 
 
 def drivers(*usual):

@@ -9,7 +9,16 @@ import psutil
 import pytest
 
 from participant_sdk import AbortReason, Call, TransactionAborted
-from tests.support.sql import Site, add, both_servers, execute, in_block, select, three_drivers
+from tests.support.sql import (
+    CANCELLING_ASYNCPG,
+    Site,
+    add,
+    both_servers,
+    execute,
+    in_block,
+    select,
+    three_drivers,
+)
 from tests.support.tasks import elsewhere
 from tests.support.waiting import until
 
@@ -162,7 +171,9 @@ async def test_a_deadlock_between_two_full_pools_is_found(site, world, client, n
     assert "full pool" in abort.message
 
 
-@pytest.mark.parametrize("driver", ["Postgres", "psycopg", "asyncpg", "asyncmy", "pymysql"])
+@pytest.mark.parametrize(
+    "driver", ["Postgres", "psycopg", CANCELLING_ASYNCPG, "asyncmy", "pymysql"]
+)
 async def test_an_abort_frees_the_locks_of_a_branch_that_waits_in_the_database(site, client):
     await site.start(lock_acquire_timeout=LONG_S)
     with contextlib.closing(site.database.server.connect(site.database.name)) as stranger:

@@ -30,7 +30,7 @@ from participant_sdk.sql.engine_lines import EngineLine
 from tests.participant_sdk.sql.session_scripts import bump, commit_bump
 from tests.participant_sdk.sql.test_accidents import CancelledAt
 from tests.participant_sdk.sql.test_sqlalchemy import Number, engines, in_session
-from tests.support.sql import Site, add, make_resource
+from tests.support.sql import CANCELLING_ASYNCPG, Site, add, make_resource
 from tests.support.waiting import until
 
 sync_engine = pytest.mark.parametrize("driver", ["psycopg"])
@@ -485,7 +485,7 @@ async def test_fastapi_dependencies_join_or_are_refused(site, client, db):
     await site.audit(a=1)
 
 
-@pytest.mark.parametrize("driver", ["asyncpg", "asyncmy"])
+@pytest.mark.parametrize("driver", [CANCELLING_ASYNCPG, "asyncmy"])
 async def test_a_session_cancelled_at_any_await_commits_everywhere_or_nowhere(
     site, world, client, db
 ):
