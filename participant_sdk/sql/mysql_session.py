@@ -18,6 +18,7 @@ _NOTE = "session"
 _VOLATILE = re.compile(
     r"timestamp|rand_seed.|(last_)?insert_id|identity|(warning|error)_count|last_gtid"
     r"|in_transaction|pseudo_thread_id|(character_set|collation)_database|statement_id"
+    r"|gtid_((binlog|current|slave)_pos|binlog_state|executed|owned|purged)"
 ).fullmatch
 # The driver and txcoord rely on these, whatever the server's default becomes.
 _ALWAYS = re.compile(

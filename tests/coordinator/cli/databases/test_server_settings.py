@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from coordinator.cli import txcoord
 from participant_sdk import ResourceUnusable
+from participant_sdk.sql import mysql_session
 from tests.coordinator.cli.databases.test_recover import recover
 from tests.participant_sdk.sql.test_recovery import crash
 from tests.support.databases import PooledDatabase, installed, pooling
@@ -284,6 +285,23 @@ async def test_work_goes_on_after_a_pause_past_the_idle_timeout(database, driver
     async with client.transaction():
         await execute(resource, add(1))
     await site.audit(a=2)
+
+
+@pytest.mark.parametrize(("setting", "driver"), cases(["binlog_format = 'ROW'"], ON_MARIADB))
+async def test_others_may_commit_while_a_connection_is_set_up(
+    database, driver, world, client, monkeypatch
+):
+    site, list_variables = Site(world, driver, database), mysql_session._variables
+
+    async def after_a_commit(*arguments):
+        database.query(add(1, "b"))
+        return await list_variables(*arguments)
+
+    monkeypatch.setattr(mysql_session, "_variables", after_a_commit)
+    resource = await site.start()
+    async with client.transaction():
+        await execute(resource, add(1))
+    await site.audit(a=1)
 
 
 @pytest.fixture(scope="module", params=["session", "transaction"])
