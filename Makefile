@@ -32,7 +32,7 @@ lint: .venv/ready .venv-generate/ready
 	$(BIN)/buf lint proto
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
 	$(PROTOC) --python_out=$$fresh --grpc_python_out=$$fresh --mypy_out=quiet:$$fresh $(PROTOS) && \
-	diff -r -x '*.proto' -x '__*' $$fresh/txcoord/v1 proto/txcoord/v1 || \
+	diff -r -x '*.proto' -x '__*' -x py.typed $$fresh/txcoord/v1 proto/txcoord/v1 || \
 	{ echo "The generated code is stale. Run: make generate"; exit 1; }
 
 bench: .venv/ready

@@ -15,7 +15,7 @@ from coordinator.cli.demo.cluster import ClusterFailed
 from coordinator.cli.remote import print_table
 from participant_sdk import TransactionError
 from throwaway import ServerFailed
-from txcoord.credentials import VARIABLES
+from txcoord.wire.credentials import VARIABLES
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")

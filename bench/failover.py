@@ -19,11 +19,11 @@ from bench.workloads import Workload
 from coordinator.cli.demo.cluster import ClusterFailed
 from coordinator.cli.remote import json_option
 from coordinator.core.settings import Settings
-from coordinator.engine import Engine
 from coordinator.log.postgres import PostgresLog
+from coordinator.runtime.engine import Engine
 from participant_sdk import TransactionAborted
 from throwaway import PostgresServer
-from txcoord import ids
+from txcoord.wire import ids
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "handover": signal.SIGTERM}
 _TARGETS_S = {"kill": 3, "freeze": 10, "handover": 1}

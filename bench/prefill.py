@@ -11,7 +11,7 @@ from coordinator.core.settings import Settings
 from coordinator.log import DecisionLog
 from participant_sdk.state._sqlite import SqliteStorage
 from participant_sdk.state.storage import Changes
-from txcoord import ids
+from txcoord.wire import ids
 
 _ROWS_PER_WRITE = 50_000
 _RECORDS_PER_MS = 10

@@ -31,11 +31,11 @@ from participant_sdk import (
     TransactionAborted,
     UnknownParticipant,
 )
-from txcoord.addresses import split_addresses
-from txcoord.credentials import Credentials
-from txcoord.grpc_link import bind, open_channel
 from txcoord.v1 import monitor_pb2
 from txcoord.v1.coordinator_pb2 import DESCRIPTOR
+from txcoord.wire.addresses import split_addresses
+from txcoord.wire.credentials import Credentials
+from txcoord.wire.grpc_link import bind, open_channel
 
 # Enough that no account runs dry, however skewed the load.
 _BALANCE = 10**9

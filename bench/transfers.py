@@ -13,7 +13,7 @@ from bench.sites import local_site, named_site
 from bench.workloads import KEYS, MODES, Workload
 from coordinator.cli.remote import json_option
 from coordinator.cli.values import Address
-from txcoord.credentials import Credentials
+from txcoord.wire.credentials import Credentials
 
 
 @click.command()

@@ -1,4 +1,4 @@
-# The coordinator with Prometheus and Grafana, on one machine. docs/deploy.md has the commands.
+# The coordinator with Prometheus and Grafana, on one machine. docs/operate/deploy.md has the commands.
 name: txcoord
 
 services:

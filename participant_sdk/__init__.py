@@ -1,8 +1,6 @@
 """Clients, participants and transactional state for txcoord."""
 
-from participant_sdk._client import Client
-from participant_sdk._context import Transaction, current_transaction
-from participant_sdk._errors import (
+from participant_sdk._base.errors import (
     AbortReason,
     AlreadyCommitted,
     CoordinatorUnavailable,
@@ -27,9 +25,8 @@ from participant_sdk._errors import (
     UnknownSaga,
     UnreadableResult,
 )
-from participant_sdk._options import Call, Outcome, TransactionOption
-from participant_sdk._participant import Participant
-from participant_sdk._saga_values import (
+from participant_sdk._base.options import Call, Outcome, TransactionOption
+from participant_sdk._base.saga_values import (
     Command,
     Query,
     SagaEvent,
@@ -38,10 +35,13 @@ from participant_sdk._saga_values import (
     SagaReport,
     SagaStatus,
 )
-from participant_sdk._sagas import Saga
-from participant_sdk._steps import Step, UndoneStep, current_step
+from participant_sdk._client.client import Client
+from participant_sdk._client.sagas import Saga
+from participant_sdk._context.steps import Step, UndoneStep, current_step
+from participant_sdk._context.transaction import Transaction, current_transaction
+from participant_sdk._participant.participant import Participant
 from participant_sdk.state import Entry, State, StateStore
-from txcoord.credentials import Tls
+from txcoord.wire.credentials import Tls
 
 __all__ = [
     "AbortReason",

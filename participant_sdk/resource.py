@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from participant_sdk._errors import TransactionAborted
-from participant_sdk._metrics import ParticipantMetrics
+from participant_sdk._base.errors import TransactionAborted
+from participant_sdk._base.metrics import ParticipantMetrics
 
 __all__ = ["Host", "Inventory", "LogMark", "Resource", "Wait", "Work"]
 

@@ -6,15 +6,16 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from participant_sdk import _client, _loop_thread, _sagas
-from participant_sdk._block import Block
-from participant_sdk._context import Transaction, current_transaction
-from participant_sdk._errors import InvalidRequest
-from participant_sdk._loop_thread import Errand, background_loop
-from participant_sdk._operations import name_of
-from participant_sdk._options import Call
-from participant_sdk._saga_values import Command, Query, SagaReport, SagaStatus
-from txcoord import forking
+from participant_sdk._base.errors import InvalidRequest
+from participant_sdk._base.operation_ids import name_of
+from participant_sdk._base.options import Call
+from participant_sdk._base.saga_values import Command, Query, SagaReport, SagaStatus
+from participant_sdk._client import client, sagas
+from participant_sdk._client.block import Block
+from participant_sdk._context import loop_thread
+from participant_sdk._context.loop_thread import Errand, background_loop
+from participant_sdk._context.transaction import Transaction, current_transaction
+from txcoord.process import forking
 
 __all__ = ["Client", "Saga", "wait"]
 
@@ -26,16 +27,16 @@ def wait(coroutine: Coroutine[Any, Any, T]) -> T:
     """Blocks on a coroutine, such as `accounts[key].update(...)`, in the ambient transaction."""
     transaction = current_transaction()
     loop = background_loop() if transaction is None else transaction._loop
-    return _loop_thread.run(coroutine, loop)
+    return loop_thread.run(coroutine, loop)
 
 
 def _in_background(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
     loop = background_loop()
-    return _loop_thread.run(start(), loop)
+    return loop_thread.run(start(), loop)
 
 
 def _blocking(
-    method: Callable[Concatenate[_client.Client, P], Coroutine[Any, Any, T]],
+    method: Callable[Concatenate[client.Client, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Client", P], T]:
     @functools.wraps(method)
     def block(self: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
@@ -48,11 +49,11 @@ def _blocking(
 
 
 def _blocking_block(
-    method: Callable[Concatenate[_client.Client, P], Block],
+    method: Callable[Concatenate[client.Client, P], Block],
 ) -> Callable[Concatenate["Client", P], AbstractContextManager[Transaction]]:
     @functools.wraps(method)
     def block(self: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> Any:
-        return _loop_thread.entered(method(self._client, *arguments, **keywords), background_loop())
+        return loop_thread.entered(method(self._client, *arguments, **keywords), background_loop())
 
     return block
 
@@ -64,7 +65,7 @@ class Client:
     """
 
     def __init__(self, address: str | None = None, **options: Any) -> None:
-        self._client = _client.Client(address, **options)
+        self._client = client.Client(address, **options)
 
     def __enter__(self) -> Self:
         self._client._connection.is_closed = False
@@ -78,13 +79,13 @@ class Client:
         if not forking.is_tainted():
             _in_background(self._client.close)
 
-    transaction = _blocking_block(_client.Client.transaction)
-    call = _blocking(_client.Client.call)
-    send = _blocking(_client.Client.send)
-    outcome = _blocking(_client.Client.outcome)
-    _transact = _blocking(_client.Client.transact)
-    _start_saga = _blocking(_client.Client.start_saga)
-    _saga = _blocking(_client.Client.saga)
+    transaction = _blocking_block(client.Client.transaction)
+    call = _blocking(client.Client.call)
+    send = _blocking(client.Client.send)
+    outcome = _blocking(client.Client.outcome)
+    _transact = _blocking(client.Client.transact)
+    _start_saga = _blocking(client.Client.start_saga)
+    _saga = _blocking(client.Client.saga)
 
     def transact(self, calls: Iterable[Call], **options: Any) -> list[Any]:
         """Runs the calls as one transaction, in one request, and returns their results."""
@@ -102,7 +103,7 @@ class Client:
     def run(self, function: Callable[[], T], **options: Any) -> T:
         """Runs `function` on this thread, in a transaction, and again after a retryable abort."""
         if options.get("operation_id") is not None:
-            options["returns"] = options.get("returns") or _client.return_type(function)
+            options["returns"] = options.get("returns") or client.return_type(function)
             options["function_name"] = options.get("function_name") or name_of(function)
 
         async def attempt() -> T:
@@ -125,7 +126,7 @@ class Client:
 class Saga:
     """`participant_sdk.Saga` without `await`."""
 
-    def __init__(self, saga: _sagas.Saga) -> None:
+    def __init__(self, saga: sagas.Saga) -> None:
         self.id = saga.id
         self.operation_id = saga.operation_id
         self._saga = saga

@@ -7,7 +7,7 @@ import click
 from coordinator.cli.remote import address_option, ask_for_stream
 from coordinator.log import backup as backups
 from coordinator.log.sqlite import FILE_NAME
-from txcoord.sqlite_copy import CopyFailed, new_file
+from txcoord.storage.sqlite_copy import CopyFailed, new_file
 from txcoord.v1.operator_pb2 import BackupRequest
 
 _FOLDER = {

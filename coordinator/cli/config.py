@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from txcoord.database_url import without_password
+from txcoord.storage.database_url import without_password
 
 MAX_FILE_BYTES = 1 << 20
 

@@ -9,10 +9,10 @@ import structlog
 
 from coordinator.cli.values import PostgresUrl
 from coordinator.core.settings import Settings
-from coordinator.engine import Engine
 from coordinator.log import DecisionLog, LogUnusable
 from coordinator.log.sqlite import FILE_NAME, SqliteLog
-from txcoord.database_url import describe_error, without_password
+from coordinator.runtime.engine import Engine
+from txcoord.storage.database_url import describe_error, without_password
 
 
 @click.command("mark-restored")

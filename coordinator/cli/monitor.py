@@ -7,8 +7,8 @@ from google.protobuf.message import Message
 
 from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
 from coordinator.cli.text import duration, print_facts, safe
-from txcoord import ids
 from txcoord.v1 import monitor_pb2 as wire
+from txcoord.wire import ids
 
 NEEDS_ATTENTION = 3
 

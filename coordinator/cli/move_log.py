@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from coordinator.cli.values import PostgresUrl
-from txcoord.database_url import describe_error, without_password
+from txcoord.storage.database_url import describe_error, without_password
 
 
 @click.command("move-log")

@@ -6,7 +6,7 @@ import ssl
 import click
 
 from coordinator.cli.serve import serve_options
-from txcoord.addresses import join_address, split_address
+from txcoord.wire.addresses import join_address, split_address
 
 _TIMEOUT_S = 3.0
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}

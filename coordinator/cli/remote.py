@@ -18,11 +18,11 @@ from rich.text import Text
 
 from coordinator.cli.text import safe
 from coordinator.cli.values import Addresses
-from txcoord.addresses import DEFAULT_ADDRESS
-from txcoord.credentials import Credentials, Tls
-from txcoord.grpc_link import bind, connection_fault, is_definite, open_channel
-from txcoord.racing import first_success
+from txcoord.process.racing import first_success
 from txcoord.v1 import operator_pb2
+from txcoord.wire.addresses import DEFAULT_ADDRESS
+from txcoord.wire.credentials import Credentials, Tls
+from txcoord.wire.grpc_link import bind, connection_fault, is_definite, open_channel
 
 F = TypeVar("F", bound=Callable[..., Any])
 

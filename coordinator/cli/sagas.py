@@ -18,8 +18,8 @@ from coordinator.cli.remote import (
 )
 from coordinator.cli.text import duration, print_facts, safe
 from coordinator.core.monitor.status import counted
-from txcoord import ids
 from txcoord.v1 import saga_pb2 as wire
+from txcoord.wire import ids
 
 _STATUSES = {
     name.removeprefix("SAGA_STATUS_").lower(): value

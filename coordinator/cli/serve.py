@@ -15,20 +15,21 @@ import structlog
 import uvloop
 from click.core import ParameterSource
 
-from coordinator.certificates import Certificates
 from coordinator.cli import config
 from coordinator.cli.remote import print_table
 from coordinator.cli.tracing import Collector, traced
 from coordinator.cli.values import Address, Duration, PostgresUrl
 from coordinator.core.settings import Settings
-from coordinator.daemon import CannotStart, Daemon
-from coordinator.engine import Engine
 from coordinator.log import DecisionLog, LogUnusable, whereabouts
 from coordinator.log.sqlite import SqliteLog
-from coordinator.security import Auth, Security
-from txcoord import credentials, systemd
-from txcoord.addresses import DEFAULT_ADDRESS
-from txcoord.limits import MAX_TIMEOUT_S
+from coordinator.runtime.engine import Engine
+from coordinator.server.certificates import Certificates
+from coordinator.server.daemon import CannotStart, Daemon
+from coordinator.server.security import Auth, Security
+from txcoord.process import systemd
+from txcoord.wire import credentials
+from txcoord.wire.addresses import DEFAULT_ADDRESS
+from txcoord.wire.limits import MAX_TIMEOUT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
 

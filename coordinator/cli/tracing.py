@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from coordinator.engine import Engine
+from coordinator.runtime.engine import Engine
 
 _PATH = "/v1/traces"
 
@@ -29,7 +29,7 @@ def traced(engine: Engine, endpoint: str | None) -> contextlib.AbstractAsyncCont
     if endpoint is None:
         return contextlib.nullcontext()
     try:
-        from coordinator.tracing import exporting
+        from coordinator.server.tracing import exporting
     except ModuleNotFoundError:
         raise click.UsageError(
             '--otlp-endpoint needs OpenTelemetry. In the txcoord folder, run: pip install ".[otel]"'

@@ -5,7 +5,7 @@ import re
 
 import click
 
-from txcoord.addresses import join_address, split_address, split_addresses
+from txcoord.wire.addresses import join_address, split_address, split_addresses
 
 _UNITS_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _PART = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(ms|s|m|h|d)\s*+")

@@ -3,7 +3,7 @@
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from txcoord.failures import Refused, reasons
+from txcoord.wire.failures import Refused, reasons
 
 # No name holds a control character, so a scoped name splits in only one way.
 _SCOPE_MARK = "\x1f"

@@ -17,8 +17,8 @@ from coordinator.core.settings import (
     Settings,
 )
 from coordinator.core.stats import Stats
-from txcoord.limits import MAX_IDS_PER_MESSAGE
 from txcoord.v1.participant_pb2 import Decide, Forget, ToParticipant
+from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
 
 
 @dataclass(eq=False, slots=True)

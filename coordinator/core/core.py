@@ -28,9 +28,9 @@ from coordinator.core.sagas import Sagas
 from coordinator.core.settings import CLOCK_SAVE_S, TIMER_SLACK_S, Settings
 from coordinator.core.stats import Stats
 from coordinator.core.turned_away import TurnedAway
-from txcoord.failures import Refused
 from txcoord.v1.coordinator_pb2 import Reply, Request
 from txcoord.v1.participant_pb2 import AttachRequest, FromParticipant
+from txcoord.wire.failures import Refused
 
 
 class Core:

@@ -17,8 +17,8 @@ from coordinator.core.outside import OutsideCalls
 from coordinator.core.roster import Attachment
 from coordinator.core.settings import DEADLOCK_SEARCH_S
 from coordinator.core.transaction import Phase, Transaction
-from txcoord.failures import fail, reasons
 from txcoord.v1.participant_pb2 import Waits
+from txcoord.wire.failures import fail, reasons
 
 
 class Edge(NamedTuple):

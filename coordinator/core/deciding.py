@@ -17,10 +17,10 @@ from coordinator.core.settings import MAX_OPEN_BYTES, Settings
 from coordinator.core.stats import Stats
 from coordinator.core.traces import trace_of
 from coordinator.core.transaction import Phase, Transaction
-from txcoord import limits
-from txcoord.failures import Failure, Refused, as_abort, fail, note_external, reasons
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import TransactionOptions
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, Refused, as_abort, fail, note_external, reasons
 
 # The transaction never ran, so it is no abort in the metrics.
 _DUPLICATES = (

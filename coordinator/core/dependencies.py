@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from coordinator.core.roster import Roster
-from txcoord import ids
-from txcoord.limits import MAX_IDS_PER_MESSAGE
+from txcoord.wire import ids
+from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
 
 
 def _pairs(roster: Roster) -> Iterator[tuple[str, str]]:

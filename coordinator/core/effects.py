@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from coordinator.core.access import ANONYMOUS, Principal
 from coordinator.core.records import Entry, Findings, Listing, LogWrite
-from txcoord.failures import Failure
 from txcoord.v1.coordinator_pb2 import Reply
 from txcoord.v1.participant_pb2 import ToParticipant
+from txcoord.wire.failures import Failure
 
 
 class Caller(NamedTuple):

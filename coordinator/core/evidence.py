@@ -11,7 +11,7 @@ from coordinator.core.records import Heuristic
 from coordinator.core.roster import Member, Roster
 from coordinator.core.turned_away import TurnedAway
 from coordinator.core.versions import version_of
-from txcoord.limits import MAX_IDS_PER_MESSAGE
+from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
 
 MAX_NAMED = 5
 

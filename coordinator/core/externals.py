@@ -13,9 +13,9 @@ from coordinator.core.history import History
 from coordinator.core.records import Entry
 from coordinator.core.settings import Settings
 from coordinator.core.transaction import Phase, Transaction
-from txcoord import limits
-from txcoord.failures import Refused, note_external, reasons
 from txcoord.v1.coordinator_pb2 import CallContext
+from txcoord.wire import limits
+from txcoord.wire.failures import Refused, note_external, reasons
 
 
 def entry_key(transaction_id: str) -> str:

@@ -8,8 +8,8 @@ from collections import deque
 from coordinator.core.effects import ProtocolViolation
 from coordinator.core.history import History
 from coordinator.core.transaction import Phase, Transaction
-from txcoord import limits
 from txcoord.v1.participant_pb2 import Vote
+from txcoord.wire import limits
 
 
 class Following:

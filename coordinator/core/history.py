@@ -11,9 +11,9 @@ from coordinator.core.effects import Effects
 from coordinator.core.old_epochs import OldEpochs, entry_key
 from coordinator.core.records import Findings, Recovered
 from coordinator.core.settings import GENERATION_BYTES, GENERATION_S, PRUNE_BATCH
-from txcoord import ids
-from txcoord.failures import Failure, reasons
 from txcoord.v1.participant_pb2 import LogMark
+from txcoord.wire import ids
+from txcoord.wire.failures import Failure, reasons
 
 _ENTRY_BYTES = 150
 _is_epoch_id = re.compile("[0-9a-f]{16}").fullmatch

@@ -13,7 +13,7 @@ from coordinator.core.audit import Actor, Audit
 from coordinator.core.effects import Effects
 from coordinator.core.records import Entry
 from coordinator.core.settings import MAX_PARTICIPANTS_PER_TOKEN, MAX_TOKENS
-from txcoord import limits
+from txcoord.wire import limits
 
 TOKEN_KIND = "token"
 # The prefix lets a secret scanner spot a token. The id is no secret.

@@ -13,8 +13,8 @@ from coordinator.core.recovery import Recovery
 from coordinator.core.roster import Attachment
 from coordinator.core.settings import MAX_HEURISTICS, MAX_LEFT_BEHIND_PER_PARTICIPANT
 from coordinator.core.transaction import Phase
-from txcoord.failures import not_undone
 from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire.failures import not_undone
 
 _MAX_MESSAGE_BYTES = 300
 

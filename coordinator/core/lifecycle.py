@@ -16,10 +16,10 @@ from coordinator.core.outcomes import Outcomes, in_use
 from coordinator.core.roster import Attachment, Member, Roster
 from coordinator.core.settings import MAX_WAITERS_PER_TRANSACTION, Settings
 from coordinator.core.transaction import Branch, Invocation, Phase, Rider, Transaction
-from txcoord import limits
-from txcoord.failures import Refused, fail, reasons
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1.participant_pb2 import Method, ToParticipant
+from txcoord.wire import limits
+from txcoord.wire.failures import Refused, fail, reasons
 
 
 class Lifecycle:

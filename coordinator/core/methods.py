@@ -3,10 +3,10 @@
 from coordinator.core.effects import Caller, ProtocolViolation
 from coordinator.core.roster import Attachment
 from coordinator.core.traces import MAX_TRACEPARENT_LENGTH
-from txcoord import limits
-from txcoord.failures import Failure, Refused, fail, reasons
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import CallContext, MethodCall, Reply
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 JOINING = (
     wire.TRANSACTION_OPTION_JOIN,

@@ -13,10 +13,10 @@ from coordinator.core.effects import Effects
 from coordinator.core.records import Findings
 from coordinator.core.replies import already_committed, tell_committed
 from coordinator.core.transaction import Phase, Transaction
-from txcoord import ids
-from txcoord.failures import Failure, fail, reasons
-from txcoord.limits import invalid
 from txcoord.v1.coordinator_pb2 import BeginRequest, MethodCall
+from txcoord.wire import ids
+from txcoord.wire.failures import Failure, fail, reasons
+from txcoord.wire.limits import invalid
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 _encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode

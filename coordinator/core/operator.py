@@ -18,9 +18,9 @@ from coordinator.core.roster import Member, Roster
 from coordinator.core.stats import Gauges
 from coordinator.core.transaction import Phase
 from coordinator.core.versions import is_outdated
-from txcoord import limits
-from txcoord.failures import Failure, fail, reasons
 from txcoord.v1 import operator_pb2 as wire
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, fail, reasons
 
 # Called once, with None when the change is durable.
 Done = Callable[[Failure | None], None]

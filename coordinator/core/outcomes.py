@@ -13,9 +13,9 @@ from coordinator.core.operations import Operations
 from coordinator.core.records import Decision, Findings
 from coordinator.core.replies import already_committed, tell_aborted, tell_committed
 from coordinator.core.settings import MAX_LOOKUPS
-from txcoord import limits
-from txcoord.failures import Failure, Refused, fail, is_abort, note_external, reasons
 from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, Refused, fail, is_abort, note_external, reasons
 
 # A commit, a definite abort, or a failure with OUTCOME_UNKNOWN.
 Ending = Decision | Failure

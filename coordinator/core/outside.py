@@ -9,10 +9,10 @@ from coordinator.core.deciding import Transactions, reported
 from coordinator.core.effects import Caller, Effects
 from coordinator.core.lifecycle import Lifecycle
 from coordinator.core.roster import Attachment, Member, Roster
-from txcoord import limits
-from txcoord.failures import Failure, Refused, fail, reasons
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1 import participant_pb2 as attach
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 
 @dataclass(eq=False, slots=True)

@@ -11,8 +11,8 @@ from coordinator.core.audit import UNKNOWN_ACTOR, Actor
 from coordinator.core.history import Verdict
 from coordinator.core.operator import Done, Operator
 from coordinator.core.records import Findings, Heuristic
-from txcoord import limits
 from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
+from txcoord.wire import limits
 
 
 class Reconciling:

@@ -13,8 +13,8 @@ from coordinator.core.outside import OutsideCalls
 from coordinator.core.records import Findings, Heuristic
 from coordinator.core.roster import Attachment, Member, Roster
 from coordinator.core.settings import MAX_HEURISTICS, MAX_LOOKUPS, Settings
-from txcoord import limits
 from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire import limits
 
 
 @dataclass

@@ -13,10 +13,10 @@ from coordinator.core.outside import OutsideCalls
 from coordinator.core.roster import Attachment, Roster
 from coordinator.core.settings import MAX_CALLS_PER_TRANSACTION
 from coordinator.core.transaction import Branch, Invocation, Phase, Transaction
-from txcoord import ids, limits
-from txcoord.failures import Failure, Refused, fail, reasons
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1 import participant_pb2 as attach
+from txcoord.wire import ids, limits
+from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 
 @dataclass

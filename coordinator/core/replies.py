@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from coordinator.core.effects import Caller, Effects
-from txcoord.failures import Failure, fail, reasons
 from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.wire.failures import Failure, fail, reasons
 
 
 def tell_committed(

@@ -11,9 +11,9 @@ from coordinator.core.history import History
 from coordinator.core.records import Registration
 from coordinator.core.settings import MAX_ATTACHMENTS_PER_NAME, MAX_PARTICIPANTS, Settings
 from coordinator.core.versions import version_of
-from txcoord import ids, limits
-from txcoord.failures import Refused, reasons
 from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire import ids, limits
+from txcoord.wire.failures import Refused, reasons
 
 
 @dataclass(eq=False, slots=True)

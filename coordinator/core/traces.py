@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from coordinator.core.transaction import Transaction
-from txcoord.failures import Failure, reason_name
+from txcoord.wire.failures import Failure, reason_name
 
 # Past this the oldest are dropped, as they all are where nothing exports them.
 MAX_TRACES = 10_000

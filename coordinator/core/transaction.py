@@ -8,9 +8,9 @@ from typing import Protocol
 from coordinator.core.access import Principal
 from coordinator.core.effects import BrokenInvariant, Caller
 from coordinator.core.roster import Attachment, Member
-from txcoord.failures import Failure
 from txcoord.v1.coordinator_pb2 import CallContext, MethodCall
 from txcoord.v1.participant_pb2 import StepContext
+from txcoord.wire.failures import Failure
 
 
 class Phase(IntEnum):

@@ -11,7 +11,7 @@ import aiosqlite
 import msgspec
 
 from coordinator.log.sqlite import FILE_NAME, FORMAT, SqliteLog
-from txcoord.sqlite_copy import CopyFailed, copy_live, copy_still, new_file, open_copy
+from txcoord.storage.sqlite_copy import CopyFailed, copy_live, copy_still, new_file, open_copy
 
 _SCRATCH_PREFIX = f"{FILE_NAME}-backup-"
 _SETTLE_POLLS = 40

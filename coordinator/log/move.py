@@ -15,9 +15,9 @@ import aiosqlite
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import schema, statements, to_bytes
 from coordinator.log.sqlite import FILE_NAME, FORMAT
-from txcoord.database_url import without_password
-from txcoord.postgres import Connection, Line
-from txcoord.sqlite import Unusable, open_database
+from txcoord.storage.database_url import without_password
+from txcoord.storage.postgres import Connection, Line
+from txcoord.storage.sqlite import Unusable, open_database
 
 _PAGE_ROWS = 1_000
 _SETTINGS = {

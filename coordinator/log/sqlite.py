@@ -25,8 +25,8 @@ from coordinator.core.records import (
     Registration,
 )
 from coordinator.log import LogUnusable
-from txcoord import ids
-from txcoord.sqlite import Format, Unusable, diagnose, open_database
+from txcoord.storage.sqlite import Format, Unusable, diagnose, open_database
+from txcoord.wire import ids
 
 FILE_NAME = "log.sqlite"
 FORMAT = Format(

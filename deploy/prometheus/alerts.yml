@@ -1,4 +1,4 @@
-# Each runbook annotation is a section of docs/runbook.md. Prefix it with where you keep the docs.
+# Each runbook annotation is a section of docs/operate/runbook.md. Prefix it with where you keep the docs.
 groups:
   - name: txcoord
     rules:
@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No coordinator takes work.
-          runbook: docs/runbook.md#txcoordnotserving
+          runbook: docs/operate/runbook.md#txcoordnotserving
 
       - alert: TxcoordInDoubt
         expr: txcoord_in_doubt_transactions > 0
@@ -16,14 +16,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Prepared branches hold locks, and the log has no decision for them.
-          runbook: docs/runbook.md#txcoordindoubt
+          runbook: docs/operate/runbook.md#txcoordindoubt
 
       - alert: TxcoordHeuristicOutcome
         expr: txcoord_heuristic_transactions > 0
         labels: {severity: critical}
         annotations:
           summary: A branch did not follow its decision, so data may disagree.
-          runbook: docs/runbook.md#txcoordheuristicoutcome
+          runbook: docs/operate/runbook.md#txcoordheuristicoutcome
 
       - alert: TxcoordStuckCommits
         expr: txcoord_stuck_transactions > 0
@@ -31,14 +31,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A participant has not applied transactions that committed.
-          runbook: docs/runbook.md#txcoordstuckcommits
+          runbook: docs/operate/runbook.md#txcoordstuckcommits
 
       - alert: TxcoordLogFailing
         expr: increase(txcoord_log_failures_total[10m]) > 0
         labels: {severity: critical}
         annotations:
           summary: The decision log has failed lately.
-          runbook: docs/runbook.md#txcoordlogfailing
+          runbook: docs/operate/runbook.md#txcoordlogfailing
 
       - alert: TxcoordBranchesOverdue
         expr: txcoord_participant_in_doubt_branches > 0
@@ -46,7 +46,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A participant has prepared branches that hear no decision.
-          runbook: docs/runbook.md#txcoordbranchesoverdue
+          runbook: docs/operate/runbook.md#txcoordbranchesoverdue
 
       - alert: TxcoordParticipantQuarantined
         expr: txcoord_quarantined_participants > 0
@@ -54,7 +54,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A store is refused until an operator accepts it.
-          runbook: docs/runbook.md#txcoordparticipantquarantined
+          runbook: docs/operate/runbook.md#txcoordparticipantquarantined
 
       - alert: TxcoordParticipantDetached
         expr: txcoord_detached_participants > 0
@@ -62,14 +62,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A participant has no process attached.
-          runbook: docs/runbook.md#txcoordparticipantdetached
+          runbook: docs/operate/runbook.md#txcoordparticipantdetached
 
       - alert: TxcoordCallersInDoubt
         expr: increase(txcoord_client_transactions_total{outcome="in_doubt"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: Callers could not learn whether their transactions committed.
-          runbook: docs/runbook.md#txcoordcallersindoubt
+          runbook: docs/operate/runbook.md#txcoordcallersindoubt
 
       - alert: TxcoordManyAborts
         expr: |-
@@ -79,7 +79,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Over 5% of transactions abort, and not by the application's choice.
-          runbook: docs/runbook.md#txcoordmanyaborts
+          runbook: docs/operate/runbook.md#txcoordmanyaborts
 
       - alert: TxcoordLockTimeouts
         expr: sum by (job, instance) (rate(txcoord_timeouts_total{kind=~"lock|lock_acquire"}[5m])) > 0
@@ -87,7 +87,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Transactions keep timing out on locks.
-          runbook: docs/runbook.md#txcoordlocktimeouts
+          runbook: docs/operate/runbook.md#txcoordlocktimeouts
 
       - alert: TxcoordPrepareTimeouts
         expr: sum by (job, instance) (rate(txcoord_timeouts_total{kind="prepare"}[5m])) > 0
@@ -95,7 +95,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Votes keep arriving too late.
-          runbook: docs/runbook.md#txcoordpreparetimeouts
+          runbook: docs/operate/runbook.md#txcoordpreparetimeouts
 
       - alert: TxcoordSlowLog
         expr: histogram_quantile(0.99, rate(txcoord_log_write_seconds_bucket[5m])) > 0.1
@@ -103,7 +103,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The slowest 1% of log writes take over 100 ms.
-          runbook: docs/runbook.md#txcoordslowlog
+          runbook: docs/operate/runbook.md#txcoordslowlog
 
       - alert: TxcoordSlowStorage
         expr: histogram_quantile(0.99, rate(txcoord_participant_storage_seconds_bucket[5m])) > 0.1
@@ -111,7 +111,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The slowest 1% of a participant's writes take over 100 ms.
-          runbook: docs/runbook.md#txcoordslowstorage
+          runbook: docs/operate/runbook.md#txcoordslowstorage
 
       - alert: TxcoordOverloaded
         expr: >-
@@ -121,7 +121,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: New work keeps being refused at a limit.
-          runbook: docs/runbook.md#txcoordoverloaded
+          runbook: docs/operate/runbook.md#txcoordoverloaded
 
       - alert: TxcoordSagasWaiting
         expr: txcoord_stuck_sagas + txcoord_paused_sagas > 0
@@ -129,7 +129,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Sagas are stuck or paused.
-          runbook: docs/runbook.md#txcoordsagaswaiting
+          runbook: docs/operate/runbook.md#txcoordsagaswaiting
 
       - alert: TxcoordNoStandby
         expr: |-
@@ -139,11 +139,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No daemon stands by to replace the leader.
-          runbook: docs/runbook.md#txcoordnostandby
+          runbook: docs/operate/runbook.md#txcoordnostandby
 
       - alert: TxcoordFrequentTakeovers
         expr: sum by (job) (increase(txcoord_takeovers_total[15m])) > 5
         labels: {severity: warning}
         annotations:
           summary: The leader keeps changing.
-          runbook: docs/runbook.md#txcoordfrequenttakeovers
+          runbook: docs/operate/runbook.md#txcoordfrequenttakeovers

@@ -7,7 +7,7 @@ import base64
 
 from google.protobuf.message import DecodeError
 
-from txcoord.failures import Failure, as_abort, fail, is_abort, reasons
+from txcoord.wire.failures import Failure, as_abort, fail, is_abort, reasons
 
 NAME = "txcoord-failure"
 

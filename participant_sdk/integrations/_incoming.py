@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from enum import Enum, auto
 
-from participant_sdk._context import TOP, Transaction, scope_variable
-from participant_sdk._errors import (
+from participant_sdk._base.errors import (
     AbortReason,
     InvalidRequest,
     Overloaded,
@@ -14,9 +13,10 @@ from participant_sdk._errors import (
     TransactionRequired,
     to_failure,
 )
-from participant_sdk._joining import Joining
-from participant_sdk._participant import Participant
-from txcoord.failures import Failure, fail, reasons
+from participant_sdk._context.transaction import TOP, Transaction, scope_variable
+from participant_sdk._participant.joining import Joining
+from participant_sdk._participant.participant import Participant
+from txcoord.wire.failures import Failure, fail, reasons
 
 
 class Fault(Enum):

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Sequence
 from typing import Self
 
-from participant_sdk._context import current_transaction
-from participant_sdk._errors import TransactionNotAllowed
-from participant_sdk._external import external_variable
+from participant_sdk._base.errors import TransactionNotAllowed
+from participant_sdk._context.external import external_variable
+from participant_sdk._context.transaction import current_transaction
 from participant_sdk.integrations import _failure_header
-from txcoord.failures import fail, reasons
+from txcoord.wire.failures import fail, reasons
 
 # Calls end on whatever thread their transport uses.
 _lock = threading.Lock()

@@ -11,8 +11,13 @@ from typing import Any
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from participant_sdk._branches import logger
-from participant_sdk._context import TOP, Transaction, current_transaction, scope_variable
+from participant_sdk._context.transaction import (
+    TOP,
+    Transaction,
+    current_transaction,
+    scope_variable,
+)
+from participant_sdk._participant.branches import logger
 from participant_sdk.sql._dbapi import GatedConnection
 from participant_sdk.sql._engine import BlockConnection, Link
 

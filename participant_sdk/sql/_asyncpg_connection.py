@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, cast
 import asyncpg
 from asyncpg.transaction import ISOLATION_LEVELS
 
-from participant_sdk import _loop_thread
+from participant_sdk._context import loop_thread
 from participant_sdk.sql._block import CONTINUATION, Block
 from participant_sdk.sql._savepoints import savepoints_variable
 from participant_sdk.sql._statements import Statement
@@ -208,7 +208,7 @@ class BlockingConnection:
         async def run() -> tuple[T, Any]:
             return await call(*args, **options), savepoints_variable.get()
 
-        result, savepoints = _loop_thread.run(run(), self._loop)
+        result, savepoints = loop_thread.run(run(), self._loop)
         savepoints_variable.set(savepoints)
         return result
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Self, cast
 
-from participant_sdk import _loop_thread
-from participant_sdk._context import Transaction, current_transaction
-from participant_sdk._errors import (
+from participant_sdk._base.errors import (
     AbortReason,
     TransactionAborted,
     TransactionEnded,
     TransactionError,
     TransactionNotAllowed,
 )
+from participant_sdk._context import loop_thread
+from participant_sdk._context.transaction import Transaction, current_transaction
 from participant_sdk.resource import Work
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._savepoints import Savepoint
@@ -71,7 +71,7 @@ class Block:
     @contextlib.contextmanager
     def blocking(self) -> Iterator[Self]:
         """The block, for a thread."""
-        with _loop_thread.entered(self, self.database.loop):
+        with loop_thread.entered(self, self.database.loop):
             self._become_ambient()
             yield self
 

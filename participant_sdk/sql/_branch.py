@@ -4,7 +4,7 @@ import asyncio
 import threading
 from typing import NoReturn
 
-from participant_sdk._errors import TransactionAborted, TransactionNotAllowed
+from participant_sdk._base.errors import TransactionAborted, TransactionNotAllowed
 from participant_sdk.resource import Work
 from participant_sdk.sql._savepoints import Savepoints
 from participant_sdk.sql._statements import Statement

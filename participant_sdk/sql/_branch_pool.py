@@ -1,6 +1,6 @@
 """Gives each branch a connection that is fit for use, and begins it at the right isolation."""
 
-from participant_sdk._errors import AbortReason, TransactionNotAllowed
+from participant_sdk._base.errors import AbortReason, TransactionNotAllowed
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._store import OpenStore, is_verified
 from participant_sdk.sql._turns import Turns

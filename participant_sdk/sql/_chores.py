@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from participant_sdk._branches import logger
+from participant_sdk._participant.branches import logger
 from participant_sdk.sql._explaining import Explainer
 
 # One or two failures are a lost connection.

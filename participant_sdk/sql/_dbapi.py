@@ -9,14 +9,14 @@ from typing import Any, NoReturn, Self, cast
 from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
 
-from participant_sdk._context import Transaction, current_transaction, scope_variable
-from participant_sdk._errors import (
+from participant_sdk._base.errors import (
     AbortReason,
     TransactionAborted,
     TransactionEnded,
     TransactionError,
     TransactionNotAllowed,
 )
+from participant_sdk._context.transaction import Transaction, current_transaction, scope_variable
 from participant_sdk.sql import _effects
 from participant_sdk.sql._block import CONTINUATION, Block, check_ambient
 from participant_sdk.sql._branch import Branch

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from sqlalchemy import Connection, Engine, event
 
-from participant_sdk._context import Transaction, current_transaction
-from participant_sdk._errors import TransactionNotAllowed
+from participant_sdk._base.errors import TransactionNotAllowed
+from participant_sdk._context.transaction import Transaction, current_transaction
 from participant_sdk.sql._dbapi import GatedConnection
 from participant_sdk.sql._joint import Joint
 from participant_sdk.sql._routing import Routed

@@ -1,9 +1,9 @@
 """Turns a driver's errors into aborts and messages, none of which holds the password."""
 
-from participant_sdk._errors import AbortReason, TransactionAborted, TransactionNotAllowed
+from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql.dialect import Dialect, Unfit
-from txcoord.database_url import UnusableOption, describe_error, without_password
+from txcoord.storage.database_url import UnusableOption, describe_error, without_password
 
 
 class Explainer:

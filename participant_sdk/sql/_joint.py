@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 from sqlalchemy import Dialect
 from sqlalchemy.util import await_only
 
-from participant_sdk import _loop_thread
-from participant_sdk._context import Transaction
-from participant_sdk._errors import AbortReason, TransactionAborted, TransactionError, to_abort
+from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionError, to_abort
+from participant_sdk._context import loop_thread
+from participant_sdk._context.transaction import Transaction
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._effects import POSTGRESQL_WRITE_COUNT, Effect, Functions
 from participant_sdk.sql._open_database import OpenDatabase
@@ -44,7 +44,7 @@ class Joint:
     def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if self.is_async:
             return await_only(coroutine)
-        return _loop_thread.run(coroutine, self.database.loop)
+        return loop_thread.run(coroutine, self.database.loop)
 
     def only_reads(self, effect: Effect, functions: frozenset[str]) -> bool:
         """For what has run outside a branch, where writes are not counted."""

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy.orm import InstanceState, Mapper, Session, make_transient
 from sqlalchemy.orm.attributes import instance_state
 
-from participant_sdk._branches import logger
+from participant_sdk._participant.branches import logger
 from participant_sdk.sql._engine import link_of
 
 

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from participant_sdk._errors import (
+from participant_sdk._base.errors import (
     AbortReason,
     TransactionAborted,
     TransactionError,
@@ -28,8 +28,8 @@ from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.ledger import Ledger
 from participant_sdk.sql.lines import PATIENCE_S, Line, Pool, Reserved
-from txcoord.database_url import without_password
-from txcoord.failures import not_undone
+from txcoord.storage.database_url import without_password
+from txcoord.wire.failures import not_undone
 
 _RELAXED_S = 3600.0
 # How long an aborted branch's code gets to leave its block, and its ROLLBACK to answer.

@@ -10,7 +10,7 @@ from participant_sdk.sql._block import Block
 from participant_sdk.sql._resource import SqlResource
 from participant_sdk.sql.asyncpg_lines import AsyncpgPool, Driver
 from participant_sdk.sql.postgresql import Postgresql
-from txcoord.database_url import connect_asyncpg, without_password
+from txcoord.storage.database_url import connect_asyncpg, without_password
 
 _SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
 

@@ -4,7 +4,7 @@ import abc
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from participant_sdk._errors import (
+from participant_sdk._base.errors import (
     AbortReason,
     ResourceUnusable,
     TransactionAborted,
@@ -15,9 +15,9 @@ from participant_sdk.sql._block import Block
 from participant_sdk.sql._open_database import OpenDatabase, Settings
 from participant_sdk.sql.dialect import ISOLATION_LEVELS, Dialect
 from participant_sdk.sql.lines import Pool
-from txcoord import limits
-from txcoord.database_url import without_password
-from txcoord.limits import MAX_TIMEOUT_S
+from txcoord.storage.database_url import without_password
+from txcoord.wire import limits
+from txcoord.wire.limits import MAX_TIMEOUT_S
 
 
 class DatabaseError(Exception):

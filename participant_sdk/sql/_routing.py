@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import PoolProxiedConnection
 
-from participant_sdk._context import Transaction, current_transaction, scope_variable
+from participant_sdk._context.transaction import Transaction, current_transaction, scope_variable
 from participant_sdk.sql import _effects
 from participant_sdk.sql._block import check_ambient
 from participant_sdk.sql._dbapi import GatedConnection, ended

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from participant_sdk._errors import AbortReason, TransactionAborted
+from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk.sql._statements import Statement
 
 

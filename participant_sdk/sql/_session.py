@@ -9,7 +9,7 @@ from sqlalchemy import Connection, event, inspect
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 from sqlalchemy.orm.attributes import instance_state
 
-from participant_sdk._context import Transaction, current_transaction
+from participant_sdk._context.transaction import Transaction, current_transaction
 from participant_sdk.sql._after_commit import AfterCommit
 from participant_sdk.sql._engine import BlockConnection, JoiningConnection, Link, link_of
 from participant_sdk.sql._objects import Objects

@@ -9,7 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from participant_sdk._errors import AbortReason, TransactionAborted
+from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk.resource import Host
 from participant_sdk.sql._block import Block
 from participant_sdk.sql._dbapi import GatedConnection

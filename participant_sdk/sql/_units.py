@@ -11,7 +11,7 @@ unit's queries, before another unit runs or anything is undone.
 import threading
 from collections.abc import Callable
 
-from participant_sdk._errors import AbortReason, TransactionAborted
+from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk.sql._effects import Effect
 from participant_sdk.sql._savepoints import Savepoint, Savepoints
 from participant_sdk.sql._statements import Statement

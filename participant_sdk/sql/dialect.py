@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import ClassVar
 
-from participant_sdk._errors import AbortReason
+from participant_sdk._base.errors import AbortReason
 from participant_sdk.resource import Wait
 from participant_sdk.sql._branch import Branch
 from participant_sdk.sql._statements import Statement

@@ -7,7 +7,7 @@ participant name on one database. Whatever does not parse here is not ours.
 import re
 from typing import NamedTuple, Self
 
-from txcoord import ids
+from txcoord.wire import ids
 
 _PREFIX = "txcoord:1:"
 _GID = re.compile(rf"{_PREFIX}([0-9a-f]{{16}}):(.*)", re.DOTALL)

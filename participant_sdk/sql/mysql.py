@@ -6,8 +6,8 @@ import re
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from participant_sdk._branches import logger
-from participant_sdk._errors import AbortReason
+from participant_sdk._base.errors import AbortReason
+from participant_sdk._participant.branches import logger
 from participant_sdk.resource import Wait
 from participant_sdk.sql import mysql_session, tables
 from participant_sdk.sql._branch import Branch

@@ -4,7 +4,7 @@ import random
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from participant_sdk._errors import AbortReason
+from participant_sdk._base.errors import AbortReason
 from participant_sdk.resource import Wait
 from participant_sdk.sql import tables
 from participant_sdk.sql._branch import Branch

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from txcoord.limits import MAX_LEADERS
+from txcoord.wire.limits import MAX_LEADERS
 
 # The turn of a branch that nobody may pass.
 SEALED = math.inf

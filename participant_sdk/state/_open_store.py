@@ -7,11 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from participant_sdk._errors import (
-    AbortReason,
-    InvalidRequest,
-    TransactionAborted,
-)
+from participant_sdk._base.errors import AbortReason, InvalidRequest, TransactionAborted
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.state._cache import Cache
 from participant_sdk.state._chains import SEALED

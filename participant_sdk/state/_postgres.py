@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 
 import asyncpg
 
-from participant_sdk._errors import ResourceUnusable
+from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk.resource import LogMark
 from participant_sdk.state.storage import Changes, Stored
-from txcoord.database_url import without_password
-from txcoord.postgres import Line, TurnedAway, Unreachable, create_once
+from txcoord.storage.database_url import without_password
+from txcoord.storage.postgres import Line, TurnedAway, Unreachable, create_once
 
 VERSION = 1
 # Bytes, so that neither the database's encoding nor its collation touches keys and values.

@@ -14,11 +14,11 @@ from typing import Any
 import aiosqlite
 import msgspec
 
-from participant_sdk._errors import ResourceUnusable
+from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk.resource import LogMark
 from participant_sdk.state.storage import Changes, Stored
-from txcoord.sqlite import Format, Unusable, diagnose, open_database
-from txcoord.sqlite_copy import CopyFailed, copy_live, new_file
+from txcoord.storage.sqlite import Format, Unusable, diagnose, open_database
+from txcoord.storage.sqlite_copy import CopyFailed, copy_live, new_file
 
 FILE_NAME = "state.sqlite"
 FORMAT = Format(

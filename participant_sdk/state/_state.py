@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import msgspec
 
-from participant_sdk import _annotations, _fidelity, _json
-from participant_sdk._context import scope_variable
-from participant_sdk._decoder import Decoder
-from participant_sdk._errors import InvalidRequest, StateMismatch
+from participant_sdk._base.errors import InvalidRequest, StateMismatch
+from participant_sdk._base.values import annotations, codec, round_trip
+from participant_sdk._base.values.decoder import Decoder
+from participant_sdk._context.transaction import scope_variable
 from participant_sdk.resource import Work
 from participant_sdk.state._listings import PAST_ALL_KEYS
 
@@ -30,7 +30,7 @@ class State(Generic[T]):
     """One named state. `state[key]` is the entry for a key."""
 
     def __init__(self, store: "StateStore", name: str, kind: type[T]) -> None:
-        _json.check_name(name, "state name")
+        codec.check_name(name, "state name")
         if "/" in name:
             raise ValueError(f'The state name "{name}" must not contain "/".')
         _check_kind(kind)
@@ -64,7 +64,7 @@ class State(Generic[T]):
         async with use or self._ambient_work() or contextlib.nullcontext() as work:
             for text, what in ((prefix, "prefix"), (after, "key")):
                 if text != "":
-                    _json.check_name(text, what)
+                    codec.check_name(text, what)
             if not (isinstance(limit, int) and 0 < limit <= MAX_PAGE_SIZE):
                 raise InvalidRequest(f"limit must be from 1 to {MAX_PAGE_SIZE:,}, not {limit!r}.")
             # Keys hold no control characters, so this is the first possible key past `after`.
@@ -88,14 +88,14 @@ class State(Generic[T]):
 
     @cached_property
     def _unannotated(self) -> str | None:
-        return _annotations.unannotated_container(self._kind)
+        return annotations.unannotated_container(self._kind)
 
     @cached_property
     def _computes(self) -> bool:
         """Whether code of its classes runs when a value is read."""
         hooks = ("__post_init__", "__attrs_attrs__")
         return self._decoder.uses_pydantic or any(
-            hasattr(part, hook) for part in _annotations.parts(self._kind) for hook in hooks
+            hasattr(part, hook) for part in annotations.parts(self._kind) for hook in hooks
         )
 
     def _load(self, text: str, key: str) -> T:
@@ -106,18 +106,18 @@ class State(Generic[T]):
             raise self._mismatch(key, "stored", str(error)) from None
         return value
 
-    def _before(self, value: T, text: str, key: str) -> _fidelity.Before | None:
-        return _fidelity.Before(value, lambda: self._load(text, key)) if self._computes else None
+    def _before(self, value: T, text: str, key: str) -> round_trip.Before | None:
+        return round_trip.Before(value, lambda: self._load(text, key)) if self._computes else None
 
-    def _dump(self, value: T, key: str, before: _fidelity.Before | None) -> str:
+    def _dump(self, value: T, key: str, before: round_trip.Before | None) -> str:
         try:
-            text = _json.encode(value, "The state")
+            text = codec.encode(value, "The state")
             read = self._decoder.decode(text)
-            change = _fidelity.Comparison(before=before).change(value, read)
+            change = round_trip.Comparison(before=before).change(value, read)
             if self._computes and not change:
                 # As `_load` will, or the key could be neither read nor updated again.
                 self._decoder.decode_stored(text, whole=True)
-        except _json.WouldChange as error:
+        except codec.WouldChange as error:
             change = error.cause
         except msgspec.DecodeError as error:
             change = str(error)
@@ -167,7 +167,7 @@ class Entry(Generic[T]):
     ) -> Any:
         state = self._state
         async with use as work:
-            _json.check_name(self._key, "key")
+            codec.check_name(self._key, "key")
             key = state._prefix + self._key
             if writes:
                 work.check_writable()
@@ -211,7 +211,7 @@ def _check_kind(kind: Any) -> None:
         frozen = value.__struct_config__.frozen
     elif dataclasses.is_dataclass(value):
         frozen = kind.__dataclass_params__.frozen
-    elif _fidelity.is_model(type(value)):
+    elif round_trip.is_model(type(value)):
         frozen = kind.model_config.get("frozen", False)
     elif isinstance(value, dict | list | set):
         frozen = False

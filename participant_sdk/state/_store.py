@@ -7,16 +7,16 @@ from pathlib import Path
 from random import Random, SystemRandom
 from typing import TypeVar
 
-from participant_sdk._errors import AbortReason, TransactionAborted, TransactionRequired
+from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionRequired
 from participant_sdk.resource import Host, Inventory, LogMark
 from participant_sdk.state._open_store import OpenStore
 from participant_sdk.state._sqlite import SqliteStorage
 from participant_sdk.state._state import State
 from participant_sdk.state._waiting import LockSettings
 from participant_sdk.state.storage import StateStorage
-from txcoord import ids
-from txcoord.database_url import without_password
-from txcoord.sqlite_copy import CopyFailed
+from txcoord.storage.database_url import without_password
+from txcoord.storage.sqlite_copy import CopyFailed
+from txcoord.wire import ids
 
 T = TypeVar("T")
 

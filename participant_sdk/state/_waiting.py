@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from participant_sdk._errors import AbortReason, TransactionAborted
+from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk.resource import Host, Wait, Work
 from participant_sdk.state._chains import Chains
 from participant_sdk.state._locks import LockTable

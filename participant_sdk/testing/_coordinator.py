@@ -9,14 +9,14 @@ from typing import Self
 import structlog
 
 from coordinator.core.settings import Settings
-from coordinator.daemon import Daemon
 from coordinator.log.sqlite import SqliteLog
-from participant_sdk import _loop_thread
-from participant_sdk._errors import AbortReason, TransactionAborted, to_failure
-from participant_sdk._interactive import check_timeout
+from coordinator.server.daemon import Daemon
+from participant_sdk._base.errors import AbortReason, TransactionAborted, to_failure
+from participant_sdk._client.interactive import check_timeout
+from participant_sdk._context import loop_thread
 from participant_sdk.testing._faults import Fault, FaultyEngine
-from txcoord import forking
-from txcoord.failures import fail, reasons
+from txcoord.process import forking
+from txcoord.wire.failures import fail, reasons
 
 # Silent unless the test has set up logging of its own.
 _logger = logging.getLogger("participant_sdk.testing.coordinator")
@@ -99,7 +99,7 @@ class LocalCoordinator:
 
     def __enter__(self) -> Self:
         """Serves from the SDK's background thread, so it suits blocking and async tests alike."""
-        return _loop_thread.run(self.__aenter__(), _loop_thread.background_loop())
+        return loop_thread.run(self.__aenter__(), loop_thread.background_loop())
 
     def __exit__(self, *_: object) -> None:
-        _loop_thread.run(self.__aexit__(), _loop_thread.background_loop())
+        loop_thread.run(self.__aexit__(), loop_thread.background_loop())

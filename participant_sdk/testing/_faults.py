@@ -4,10 +4,10 @@ import contextlib
 
 from coordinator.core import methods
 from coordinator.core.access import ANONYMOUS, Principal
-from coordinator.engine import Engine
-from txcoord.failures import Failure, Refused, fail, reasons
-from txcoord.link import Link
+from coordinator.runtime.engine import Engine
 from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.wire.failures import Failure, Refused, fail, reasons
+from txcoord.wire.link import Link
 
 ClientLink = Link[wire.ExchangeResponse, wire.ExchangeRequest]
 

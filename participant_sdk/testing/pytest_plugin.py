@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 
 from participant_sdk.testing import LocalCoordinator
-from txcoord.credentials import VARIABLES
+from txcoord.wire.credentials import VARIABLES
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
-_ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 # Importing these starts no thread and no gRPC channel, so forking stays safe.
 _PRELOADED = ("tests.faults.programs",)
 
@@ -29,7 +29,7 @@ class Nursery:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("TXCOORD_")}
         self._process = subprocess.Popen(
             [*wrapper, sys.executable, "-m", __name__, *_PRELOADED, *preload],
-            cwd=_ROOT,
+            cwd=ROOT,
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -4,10 +4,11 @@ import logging
 import sys
 
 from coordinator.cli import main
-from coordinator.engine import Engine
-from participant_sdk import Participant, StateStore, TransactionOption, _connection
+from coordinator.runtime.engine import Engine
+from participant_sdk import Participant, StateStore, TransactionOption
+from participant_sdk._base import connection
 from tests.faults import traps
-from tests.workloads import install
+from tests.support.workloads import install
 
 
 def coordinator(*arguments):
@@ -48,7 +49,7 @@ def offer_leftovers(participant):
 
 def redial_quickly():
     """A hook. Restarts in quick succession would otherwise spend their time in the back-off."""
-    _connection._MAX_REDIAL_S = 0.03
+    connection._MAX_REDIAL_S = 0.03
 
 
 def _name_log_write(write):

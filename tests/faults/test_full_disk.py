@@ -6,8 +6,8 @@ import pytest
 
 from tests.faults.cluster import COORDINATOR
 from tests.support.waiting import until
-from tests.workloads import Mix, Workload
-from tests.workloads.history import Told
+from tests.support.workloads import Mix, Workload
+from tests.support.workloads.history import Told
 
 
 @pytest.mark.parametrize("name", [COORDINATOR, "b"])

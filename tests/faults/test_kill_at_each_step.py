@@ -7,8 +7,8 @@ import pytest
 
 from tests.faults.cluster import COORDINATOR
 from tests.faults.traps import coordinator_steps, participant_steps
-from tests.workloads import Mix, Workload
-from tests.workloads.history import Told
+from tests.support.workloads import Mix, Workload
+from tests.support.workloads.history import Told
 
 FORMS = pytest.mark.parametrize("form", ["block", "transact"], ids=["interactive", "one-shot"])
 

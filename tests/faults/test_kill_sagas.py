@@ -11,8 +11,8 @@ from examples.place_order.services import NAMES, OPENING_STOCK
 from participant_sdk import SagaCompensated
 from tests.faults.cluster import COORDINATOR, Cluster
 from tests.support.waiting import until
-from txcoord.grpc_link import bind, open_channel
 from txcoord.v1 import saga_pb2
+from txcoord.wire.grpc_link import bind, open_channel
 
 WRITES = ("after receive invoke", "after write prepare", "before write commit")
 

@@ -1,8 +1,8 @@
 from random import Random
 
 from tests.support.waiting import until
-from tests.workloads import Mix, Workload
-from tests.workloads.history import Told
+from tests.support.workloads import Mix, Workload
+from tests.support.workloads.history import Told
 
 
 async def test_a_silent_link_is_given_up_and_its_commit_confirmed_after_healing(cluster):

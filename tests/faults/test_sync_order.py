@@ -10,9 +10,9 @@ from random import Random
 from tests.faults.cluster import COORDINATOR, Cluster
 from tests.faults.nursery import Nursery
 from tests.support.programs import require_program
-from tests.workloads import Mix, Workload
-from tests.workloads.history import Told
-from txcoord import sqlite
+from tests.support.workloads import Mix, Workload
+from tests.support.workloads.history import Told
+from txcoord.storage import sqlite
 from txcoord.v1.coordinator_pb2 import CommitResponse, Reply, TransactResponse
 from txcoord.v1.participant_pb2 import (
     BALLOT_PREPARED,

@@ -11,7 +11,7 @@ import signal
 import threading
 from pathlib import Path
 
-from txcoord.grpc_link import GrpcLink
+from txcoord.wire.grpc_link import GrpcLink
 
 
 class Trap:

@@ -9,7 +9,7 @@ from random import Random
 
 from tests.faults.nemesis import FAULTS, Nemesis
 from tests.support.waiting import until
-from tests.workloads import Workload
+from tests.support.workloads import Workload
 
 _CALLERS = 12
 # Commits that must come between one fault's end and the next one's start.

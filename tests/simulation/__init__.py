@@ -2,7 +2,7 @@
 
 One seed picks the features, the settings, the transactions and the faults of one run. The run
 starts a cluster, works while faults fire, heals, waits until nothing is left, audits and stops.
-docs/simulation.md says how to run and replay it.
+docs/internals/simulation.md says how to run and replay it.
 
     loop  world  trace        virtual time and processes; chance, events and counters; the story
     network  log  storage     the seams, the last two on a disk

@@ -8,8 +8,8 @@ import asyncio
 from functools import partial
 
 from coordinator.core.settings import Settings
-from coordinator.engine import Engine
 from coordinator.log import LogUnusable
+from coordinator.runtime.engine import Engine
 from participant_sdk import Client, Participant, ResourceUnusable, StateStore
 from tests.simulation.disk import Disk
 from tests.simulation.log import LogData, SimulatedLog

@@ -5,8 +5,8 @@ Emits "told" (link, transaction id, whether committed) each time a coordinator s
 
 from collections import defaultdict
 
-from txcoord.failures import is_abort
 from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.wire.failures import is_abort
 
 
 class Ledger:

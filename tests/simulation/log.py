@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from coordinator.core.records import EpochRecord, Findings, Recovered
 from coordinator.log import LogUnusable
 from tests.simulation.disk import Fenced
-from txcoord import ids
+from txcoord.wire import ids
 
 
 @dataclass

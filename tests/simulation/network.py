@@ -8,7 +8,7 @@ from collections import deque
 
 from coordinator.core.access import ANONYMOUS
 from tests.simulation.loop import halt_if_killed
-from txcoord.link import LinkClosed
+from txcoord.wire.link import LinkClosed
 
 # gRPC's keepalive ends a silent stream after this long.
 KEEPALIVE_S = (4.0, 6.0)

@@ -45,7 +45,7 @@ def test_a_harmless_change_or_a_mere_crash_is_a_miss(monkeypatch, new):
     "change",
     [
         {"old": "not in the source"},
-        {"target": "txcoord.ids:gone"},
+        {"target": "txcoord.wire.ids:gone"},
         {"new": "unknown()"},
         {"new": "("},
     ],

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import pytest
 
 from participant_sdk.testing.contracts import STORAGE_CHECKS
-from tests.contracts.link import LinkContract
-from tests.contracts.log import LogContract
-from tests.contracts.shared_log import SharedLogContract
 from tests.simulation.disk import Disk
 from tests.simulation.log import LogData, SimulatedLog
 from tests.simulation.network import Network
 from tests.simulation.shared_log import Head, SimulatedSharedLog
 from tests.simulation.storage import SimulatedStorage, StoreData
 from tests.simulation.world import World
+from tests.support.contracts.link import LinkContract
+from tests.support.contracts.log import LogContract
+from tests.support.contracts.shared_log import SharedLogContract
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.simulation.run import run_seed
 from tests.simulation.runner import ENOUGH_SEEDS, run_seeds, top_up
+from tests.support.paths import ROOT
 
 REPLAYED = range(25)
 
@@ -24,7 +24,7 @@ def replay_in_new_process(seeds, hash_seed):
     return subprocess.run(
         [sys.executable, "-m", "tests.simulation", "replay", *map(str, seeds)],
         env=os.environ | {"PYTHONHASHSEED": hash_seed},
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         capture_output=True,
         text=True,
         check=True,

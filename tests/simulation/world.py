@@ -5,7 +5,7 @@ import traceback
 from collections import Counter, defaultdict
 from random import Random
 
-from participant_sdk import _standing
+from participant_sdk._client import standing
 from tests.simulation.loop import Scheduler
 from tests.simulation.trace import Trace
 
@@ -15,7 +15,7 @@ NO_CRASH = "no stray exception"
 class World:
     def __init__(self, seed):
         # Processes that an earlier run killed never took their leave.
-        _standing.forget_all()
+        standing.forget_all()
         self.seed = seed
         self.random = Random(seed)
         self.scheduler = Scheduler(self.spread(5e-6, 300e-6))

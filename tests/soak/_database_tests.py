@@ -1,13 +1,17 @@
 """Runs the tests that need a database."""
 
 import subprocess
-from pathlib import Path
 
 import click
 
-ROOT = Path(__file__).parents[2]
-RESOURCES = "tests/participant_sdk/sql"
-ALL = (RESOURCES, "tests/coordinator/cli/databases", "tests/proto/test_libpq_options.py")
+from tests.support.paths import ROOT
+
+RESOURCES = "tests/unit/participant_sdk/sql"
+ALL = (
+    RESOURCES,
+    "tests/unit/coordinator/cli/databases",
+    "tests/unit/txcoord/storage/test_libpq_options.py",
+)
 
 select_option = click.option("-k", "selection", default="", help="Only these tests, as in pytest.")
 

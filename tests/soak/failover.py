@@ -9,7 +9,7 @@ from tests.faults.failover.nemesis import FAILOVERS, FailoverNemesis, failovers
 from tests.faults.trial import run_trial
 from tests.soak._rounds import round_options, run_rounds
 from tests.support.databases import installed
-from tests.workloads import Mix
+from tests.support.workloads import Mix
 from throwaway import PostgresServer
 
 

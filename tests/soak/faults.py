@@ -8,7 +8,7 @@ from tests.faults.cluster import Cluster
 from tests.faults.nemesis import FAULTS
 from tests.faults.trial import run_trial
 from tests.soak._rounds import round_options, run_rounds
-from tests.workloads import Mix
+from tests.support.workloads import Mix
 
 
 @click.command()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from tests.deploy.image import Image
+from tests.integration.deploy.image import Image
 from tests.soak import duration_option
 
 

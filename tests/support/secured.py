@@ -5,14 +5,14 @@ import subprocess
 import grpc
 from google.protobuf import descriptor_pool
 
-from coordinator import bootstrap
-from coordinator.security import Security
+from coordinator.server import bootstrap
+from coordinator.server.security import Security
 from participant_sdk import Client, Participant, StateStore
 from tests.support.programs import require_program
 from tests.support.world import World
-from txcoord.credentials import Credentials
-from txcoord.grpc_link import bind, open_channel
 from txcoord.v1 import access_pb2
+from txcoord.wire.credentials import Credentials
+from txcoord.wire.grpc_link import bind, open_channel
 
 
 class SecuredWorld(World):

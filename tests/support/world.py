@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass
 
 from coordinator.core.settings import Settings
-from coordinator.daemon import Daemon
-from coordinator.engine import Engine
 from coordinator.log.sqlite import SqliteLog
-from coordinator.security import Security
+from coordinator.runtime.engine import Engine
+from coordinator.server.daemon import Daemon
+from coordinator.server.security import Security
 from participant_sdk import Client, Participant, StateStore, TransactionOption
 from tests.support.waiting import until
 

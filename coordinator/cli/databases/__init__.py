@@ -9,7 +9,7 @@ import msgspec
 
 from coordinator.cli.remote import address_option, ask, json_option
 from coordinator.cli.values import PostgresUrl
-from txcoord.database_url import without_password
+from txcoord.storage.database_url import without_password
 
 _NEEDS_ATTENTION = 3
 

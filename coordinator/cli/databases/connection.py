@@ -14,7 +14,12 @@ from participant_sdk.sql.ledger import Ledger
 from participant_sdk.sql.lines import Line, Pool, Reserved, Rows
 from participant_sdk.sql.mysql import Mysql
 from participant_sdk.sql.postgresql import Postgresql
-from txcoord.database_url import UnusableOption, connect_asyncpg, describe_error, without_password
+from txcoord.storage.database_url import (
+    UnusableOption,
+    connect_asyncpg,
+    describe_error,
+    without_password,
+)
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine

@@ -7,9 +7,9 @@ import asyncpg
 from coordinator.cli.databases.findings import Finding, judge
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import TURN_FSYNC_ON, PostgresLog
-from txcoord.database_url import describe_error, without_password
-from txcoord.postgres import Line, TurnedAway, Unreachable
-from txcoord.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
+from txcoord.storage.database_url import describe_error, without_password
+from txcoord.storage.postgres import Line, TurnedAway, Unreachable
+from txcoord.storage.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
 
 # A role without pg_monitor sees each standby, but not its state.
 _SURVEY = f"""

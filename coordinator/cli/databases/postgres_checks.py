@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.findings import Finding, judge, some
 from participant_sdk.sql.gids import Gid
-from txcoord.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
+from txcoord.storage.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
 
 _PREPARED = """
 select gid, extract(epoch from now() - prepared)::bigint, owner::text,

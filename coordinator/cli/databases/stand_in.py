@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from random import SystemRandom
 
 from participant_sdk import Client
-from participant_sdk._branches import Stage
-from participant_sdk._context import Scope, scope_variable
-from participant_sdk._host import ParticipantHost
+from participant_sdk._context.transaction import Scope, scope_variable
+from participant_sdk._participant.branches import Stage
+from participant_sdk._participant.host import ParticipantHost
 from participant_sdk.resource import LogMark, Resource
-from txcoord import ids
+from txcoord.wire import ids
 
 _random = SystemRandom()
 

@@ -13,10 +13,10 @@ from coordinator.core.monitor.status import counted, retire_command
 from coordinator.core.records import Decision, Findings, Heuristic
 from coordinator.core.settings import MAX_LOOKUPS
 from coordinator.core.transaction import Phase, Transaction
-from txcoord import ids, limits
-from txcoord.failures import Failure, Refused, reason_name, reasons
 from txcoord.v1 import monitor_pb2 as wire
 from txcoord.v1.participant_pb2 import BALLOT_PREPARED, BALLOT_READ_ONLY
+from txcoord.wire import ids, limits
+from txcoord.wire.failures import Failure, Refused, reason_name, reasons
 
 _MAX_ITEMS = 1_000
 _BALLOTS: dict[int, str] = {BALLOT_PREPARED: "prepared", BALLOT_READ_ONLY: "read_only"}

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 from coordinator.core.confirmations import Confirmation
 from coordinator.core.core import Core
 from coordinator.core.transaction import Phase, Transaction
-from txcoord import ids, limits
 from txcoord.v1 import monitor_pb2 as wire
+from txcoord.wire import ids, limits
 
 State: TypeAlias = wire.TransactionState.ValueType
 

@@ -27,11 +27,11 @@ from coordinator.core.settings import (
     SAGA_CHECK_WAIT_S,
     Settings,
 )
-from txcoord import ids, limits
-from txcoord.failures import Failure, Refused, reasons
 from txcoord.v1 import participant_pb2 as attach
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.v1.coordinator_pb2 import MethodCall, Reply
+from txcoord.wire import ids, limits
+from txcoord.wire.failures import Failure, Refused, reasons
 
 
 @dataclass(eq=False, slots=True)

@@ -6,9 +6,9 @@ from coordinator.core.clock import Clock
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.table import Table
 from coordinator.core.settings import MAX_SAGA_BYTES, MAX_UNDO_RESULT_BYTES
-from txcoord.failures import Refused, reasons
 from txcoord.v1.coordinator_pb2 import MethodCall, TransactionOptions
 from txcoord.v1.participant_pb2 import StepContext
+from txcoord.wire.failures import Refused, reasons
 
 
 class Attempt:

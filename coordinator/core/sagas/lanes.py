@@ -15,7 +15,7 @@ from coordinator.core.settings import (
     SAGA_LANE_POLL_S,
     Settings,
 )
-from txcoord.failures import Refused
+from txcoord.wire.failures import Refused
 
 
 @dataclass(eq=False, slots=True)

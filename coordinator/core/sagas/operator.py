@@ -10,9 +10,9 @@ from coordinator.core.roster import Roster
 from coordinator.core.sagas.runner import Runner
 from coordinator.core.sagas.saga import Error, Saga
 from coordinator.core.sagas.table import Table
-from txcoord import limits
-from txcoord.failures import Failure, Refused
 from txcoord.v1 import saga_pb2 as wire
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, Refused
 
 
 @dataclass

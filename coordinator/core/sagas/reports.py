@@ -15,10 +15,10 @@ from coordinator.core.sagas.saga import Error, Saga
 from coordinator.core.sagas.table import ALIAS_PREFIX, FINISHED_KINDS, Table, decode
 from coordinator.core.sagas.timers import Timers
 from coordinator.core.settings import MAX_LOOKUPS, MAX_SAGA_WAIT_S, MAX_SAGA_WAITERS
-from txcoord import ids, limits
-from txcoord.failures import Refused, reasons
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.v1.coordinator_pb2 import Reply
+from txcoord.wire import ids, limits
+from txcoord.wire.failures import Refused, reasons
 
 _DEFAULT_LISTED = 100
 _MAX_LISTED = 1_000

@@ -21,9 +21,9 @@ from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.timers import Timers
 from coordinator.core.settings import FIRST_SAGA_RETRY_S, Settings
 from coordinator.core.stats import Stats
-from txcoord import limits
-from txcoord.failures import Failure, Refused, fail, reasons
 from txcoord.v1.coordinator_pb2 import Reply
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 # The peer under which sagas call the transaction core. No stream has this number.
 PEER = -1

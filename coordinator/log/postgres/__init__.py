@@ -22,9 +22,9 @@ from coordinator.log import LogUnusable
 from coordinator.log.postgres import schema, statements
 from coordinator.log.shared import Deposed, Lease
 from coordinator.log.whereabouts import Elsewhere
-from txcoord import ids
-from txcoord.database_url import without_password
-from txcoord.postgres import Line
+from txcoord.storage.database_url import without_password
+from txcoord.storage.postgres import Line
+from txcoord.wire import ids
 
 T = TypeVar("T")
 

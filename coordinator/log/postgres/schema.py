@@ -4,7 +4,7 @@ import asyncpg
 
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import statements
-from txcoord.postgres import Line, create_once
+from txcoord.storage.postgres import Line, create_once
 
 VERSION = 1
 

@@ -1,6 +1,6 @@
 """The log's SQL. Each change is one autocommit statement, so a frozen daemon holds no lock."""
 
-from txcoord.replication import IS_SYNCHRONOUS
+from txcoord.storage.replication import IS_SYNCHRONOUS
 
 # A dump that is restored gets another server or another table. A promotion gets a new timeline.
 _ORIGIN = "((select system_identifier from pg_control_system()) || '/' || head.tableoid)"

@@ -4,7 +4,7 @@ from typing import Self
 
 import msgspec
 
-from participant_sdk._errors import TransactionAborted, TransactionError
+from participant_sdk._base.errors import TransactionAborted, TransactionError
 
 # Headers and body together. In base64 that stays well within the limit of a stored result.
 MAX_RESPONSE_BYTES = 512 << 10

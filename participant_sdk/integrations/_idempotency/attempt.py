@@ -3,9 +3,9 @@
 import typing
 from collections.abc import Awaitable, Callable
 
-from participant_sdk._block import Block
-from participant_sdk._context import Scope, Transaction
-from participant_sdk._errors import TransactionAborted, TransactionError, to_abort
+from participant_sdk._base.errors import TransactionAborted, TransactionError, to_abort
+from participant_sdk._client.block import Block
+from participant_sdk._context.transaction import Scope, Transaction
 from participant_sdk.integrations._http import REPEAT_ELSEWHERE
 from participant_sdk.integrations._idempotency import answers
 from participant_sdk.integrations._idempotency.answers import Response

@@ -4,11 +4,7 @@ import contextlib
 from functools import partial
 from typing import NoReturn
 
-from participant_sdk._block import Block
-from participant_sdk._branches import logger
-from participant_sdk._client import Client
-from participant_sdk._context import TOP, Scope, current_transaction
-from participant_sdk._errors import (
+from participant_sdk._base.errors import (
     AlreadyCommitted,
     CoordinatorUnavailable,
     OperationIdConflict,
@@ -18,13 +14,17 @@ from participant_sdk._errors import (
     TransactionError,
     TransactionInDoubt,
 )
-from participant_sdk._interactive import check_timeout
-from participant_sdk._operations import FullId
-from participant_sdk._options import Outcome, TransactionOption
+from participant_sdk._base.operation_ids import FullId
+from participant_sdk._base.options import Outcome, TransactionOption
+from participant_sdk._client.block import Block
+from participant_sdk._client.client import Client
+from participant_sdk._client.interactive import check_timeout
+from participant_sdk._context.transaction import TOP, Scope, current_transaction
+from participant_sdk._participant.branches import logger
 from participant_sdk.integrations._idempotency.answers import REPEAT, Rejected, Response
 from participant_sdk.integrations._idempotency.attempt import Attempt
 from participant_sdk.integrations._idempotency.request import Request, digest
-from txcoord import ids
+from txcoord.wire import ids
 
 _MAX_WARNED_ROUTES = 1000
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from participant_sdk._context import current_transaction, scope_variable
+from participant_sdk._context.transaction import current_transaction, scope_variable
 from participant_sdk.integrations.asgi._types import BODY_TYPES, App, Message, Receive, Scope, Send
 
 _Task = Callable[[], Coroutine[Any, Any, None]]

@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Awaitable, Callable
 
-from participant_sdk._client import Client
-from participant_sdk._context import TOP, scope_variable
+from participant_sdk._client.client import Client
+from participant_sdk._context.transaction import TOP, scope_variable
 from participant_sdk.integrations._idempotency import answers
 from participant_sdk.integrations._idempotency.answers import Rejected, Response
 from participant_sdk.integrations._idempotency.attempt import Attempt

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from participant_sdk._context import current_transaction
-from participant_sdk._errors import to_abort
-from participant_sdk._participant import Participant
+from participant_sdk._base.errors import to_abort
+from participant_sdk._context.transaction import current_transaction
+from participant_sdk._participant.participant import Participant
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._incoming import (
@@ -16,8 +16,8 @@ from participant_sdk.integrations._incoming import (
 )
 from participant_sdk.integrations.asgi._ending import run_to_end
 from participant_sdk.integrations.asgi._types import BODY_TYPES, App, Message, Receive, Scope, Send
-from txcoord import ids, limits
-from txcoord.failures import Failure
+from txcoord.wire import ids, limits
+from txcoord.wire.failures import Failure
 
 _HEADER = ids.HEADER_NAME.encode()
 _STATUSES = {

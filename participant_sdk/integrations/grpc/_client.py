@@ -5,10 +5,10 @@ from typing import Any
 
 import grpc
 
-from participant_sdk._context import current_transaction
+from participant_sdk._context.transaction import current_transaction
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._outgoing import OutgoingCall
-from txcoord.ids import HEADER_NAME
+from txcoord.wire.ids import HEADER_NAME
 
 
 def _metadata(details: Any, call: OutgoingCall) -> list[tuple[str, Any]]:

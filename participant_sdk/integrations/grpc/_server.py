@@ -8,13 +8,13 @@ from typing import Any
 
 import grpc
 
-from participant_sdk import _loop_thread
-from participant_sdk._errors import text_of, to_abort
-from participant_sdk._participant import Participant
+from participant_sdk._base.errors import text_of, to_abort
+from participant_sdk._context import loop_thread
+from participant_sdk._participant.participant import Participant
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._incoming import Fault, IncomingCall, NotJoined, joined
-from txcoord.failures import Failure
-from txcoord.ids import HEADER_NAME
+from txcoord.wire.failures import Failure
+from txcoord.wire.ids import HEADER_NAME
 
 _CODES = {
     Fault.NO_HEADER: grpc.StatusCode.FAILED_PRECONDITION,
@@ -140,16 +140,16 @@ class _Rpc:
         """Raises AbortError once the context holds an error status."""
         loop = self._participant._running().loop
         try:
-            with _loop_thread.entered(joined(self._participant, self._headers), loop) as call:
+            with loop_thread.entered(joined(self._participant, self._headers), loop) as call:
                 try:
                     yield
                 except Exception as error:
-                    _loop_thread.run(self._finish(call, context, error), loop)
+                    loop_thread.run(self._finish(call, context, error), loop)
                     if not isinstance(error, grpc.aio.AbortError):
                         _check_printable(error)
                         raise
                 else:
-                    _loop_thread.run(self._finish(call, context, None), loop)
+                    loop_thread.run(self._finish(call, context, None), loop)
         except NotJoined as refusal:
             context.refuse(_CODES[refusal.fault], str(refusal), refusal.failure)
         if context.has_failed:

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from participant_sdk._context import current_transaction, promised
+from participant_sdk._context.transaction import current_transaction, promised
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations.httpx._hop import BUILT_IN
 from participant_sdk.integrations.httpx._transports import (

@@ -6,12 +6,12 @@ from typing import Any
 
 import httpx
 
-from participant_sdk._context import current_transaction, scope_variable
+from participant_sdk._context.transaction import current_transaction, scope_variable
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._http import REPEAT_ELSEWHERE, SAFE_METHODS
 from participant_sdk.integrations._outgoing import OutgoingCall, check_may_leave
 from participant_sdk.integrations.httpx._hosts import Hosts
-from txcoord.ids import HEADER_NAME
+from txcoord.wire.ids import HEADER_NAME
 
 # Keys of a request's extensions, which httpx copies to its redirect.
 BUILT_IN = "txcoord_built_in"

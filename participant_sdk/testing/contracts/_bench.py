@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from random import SystemRandom
 from typing import Any, TypeVar
 
-from participant_sdk._branches import Stage
-from participant_sdk._client import Client
-from participant_sdk._context import Scope, scope_variable
-from participant_sdk._host import ParticipantHost
+from participant_sdk._client.client import Client
+from participant_sdk._context.transaction import Scope, scope_variable
+from participant_sdk._participant.branches import Stage
+from participant_sdk._participant.host import ParticipantHost
 from participant_sdk.resource import Inventory, LogMark, Resource
 from participant_sdk.testing.contracts._expect import expect
-from txcoord import ids
-from txcoord.failures import fail, reasons
+from txcoord.wire import ids
+from txcoord.wire.failures import fail, reasons
 
 T = TypeVar("T")
 

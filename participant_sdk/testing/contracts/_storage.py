@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from participant_sdk._errors import ResourceUnusable
+from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk.resource import LogMark
 from participant_sdk.state.storage import Changes, StateStorage, Stored
 from participant_sdk.testing.contracts._expect import expect, require

@@ -12,8 +12,8 @@ from tests.faults.trial import run_trial
 from tests.support.databases import installed
 from tests.support.replication import replicated
 from tests.support.waiting import until
-from tests.workloads import Mix, Workload
-from tests.workloads.history import Told
+from tests.support.workloads import Mix, Workload
+from tests.support.workloads.history import Told
 from throwaway import PostgresServer
 
 

@@ -25,8 +25,8 @@ from participant_sdk.state import _postgres
 from tests.faults import traps
 from tests.faults.programs import offer_leftovers
 from tests.support.waiting import PATIENCE_S
-from tests.workloads import install_on
-from tests.workloads.history import Row
+from tests.support.workloads import install_on
+from tests.support.workloads.history import Row
 
 TABLES = (
     "create table lists (name varchar(64) primary key, body text not null)",

@@ -5,7 +5,7 @@ from random import Random
 from tests.faults.cluster import Cluster
 from tests.faults.sql.nemesis import SqlNemesis, random_sql_faults, random_state_faults
 from tests.faults.trial import run_trial
-from tests.workloads import Mix
+from tests.support.workloads import Mix
 from throwaway import PostgresServer
 
 

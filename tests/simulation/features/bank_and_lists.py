@@ -8,8 +8,8 @@ from participant_sdk import UnreadableResult
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
-from tests.workloads import Mix, Violated, Workload, install
-from tests.workloads.history import Answer, Told
+from tests.support.workloads import Mix, Violated, Workload, install
+from tests.support.workloads.history import Answer, Told
 
 _FORMS = ("block", "run", "transact", "call")
 _ANSWERS = (
@@ -74,13 +74,13 @@ class BankAndLists(Feature):
         ),
         Mutant(
             "report a lost reply as an abort",
-            "participant_sdk._outcomes:resolve",
+            "participant_sdk._client.outcomes:resolve",
             "raise TransactionInDoubt(transaction_id, operation_id, cause)",
             "return wire.GetOutcomeResponse(outcome=wire.OUTCOME_ABORTED, failure={'reason': 13})",
         ),
         Mutant(
             "commit although the application called abort",
-            "participant_sdk._context:Transaction._close",
+            "participant_sdk._context.transaction:Transaction._close",
             "elif self._wants_abort:",
             "elif False:",
         ),

@@ -8,8 +8,8 @@ import asyncio
 from participant_sdk import TransactionError, current_transaction
 from tests.simulation.features.bank_and_lists import BankAndLists
 from tests.simulation.mutation import Mutant
-from tests.workloads.methods import Overdrawn, Planned
-from txcoord import ids
+from tests.support.workloads.methods import Overdrawn, Planned
+from txcoord.wire import ids
 
 _REPLY_WAIT_S = 0.5
 _ONLY = ("CarelessCallers",)
@@ -41,7 +41,7 @@ class CarelessCallers(BankAndLists):
         ),
         Mutant(
             "commit although a joined call raised",
-            "participant_sdk._joining:Joining.finish",
+            "participant_sdk._participant.joining:Joining.finish",
             "if transaction._failure is not None:",
             "if False:",
             needs=_ONLY,

@@ -9,9 +9,9 @@ from tests.simulation.feature import Feature
 from tests.simulation.features.operators import at_coordinator
 from tests.simulation.mutation import Mutant
 from tests.simulation.storage import StoreData
-from txcoord import ids
-from txcoord.failures import Failure, Refused
 from txcoord.v1 import saga_pb2
+from txcoord.wire import ids
+from txcoord.wire.failures import Failure, Refused
 
 _LOOKS = 80
 _OPERATOR = "coordinator.core.operator:Operator"

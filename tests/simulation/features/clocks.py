@@ -16,7 +16,7 @@ class Clocks(Feature):
     mutants = (
         Mutant(
             "keep time by the wall clock",
-            "coordinator.epoch:Epoch.step",
+            "coordinator.runtime.epoch:Epoch.step",
             "self.core.advance(self._clock())",
             "wall_s = __import__('time').time(); self.core.advance("
             "wall_s + vars(self).setdefault('skew_s', self._clock() - wall_s))",

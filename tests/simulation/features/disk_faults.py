@@ -14,7 +14,7 @@ class DiskFaults(Feature):
     mutants = (
         Mutant(
             "take a failed log write for a durable one",
-            "coordinator.epoch:Epoch._use_log",
+            "coordinator.runtime.epoch:Epoch._use_log",
             "await self._log.write(write)",
             "with contextlib.suppress(OSError): await self._log.write(write)",
         ),

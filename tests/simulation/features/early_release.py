@@ -8,8 +8,8 @@ from participant_sdk.state import _chains
 from tests.simulation.feature import Feature
 from tests.simulation.features.bank_and_lists import BankAndLists
 from tests.simulation.mutation import Mutant
-from txcoord.failures import reasons
 from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire.failures import reasons
 
 _PATHS = (
     "a writer used undecided writes",

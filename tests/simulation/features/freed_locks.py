@@ -7,7 +7,7 @@ from tests.simulation.disk import Disk
 from tests.simulation.features import bank_and_lists
 from tests.simulation.mutation import Mutant
 from tests.simulation.storage import SimulatedStorage, StoreData
-from tests.workloads import install
+from tests.support.workloads import install
 
 _NEEDS = ("FreedReadLocks",)
 
@@ -45,7 +45,7 @@ class FreedReadLocks(bank_and_lists.HotKeys):
         ),
         Mutant(
             "keep quiet about the locks that a prepare frees",
-            "participant_sdk._host:ParticipantHost._attach",
+            "participant_sdk._participant.host:ParticipantHost._attach",
             'not getattr(self.resource, "prepare_keeps_locks", True)',
             "False",
             needs=_NEEDS,

@@ -6,12 +6,12 @@ All other checks then also show that tokens stand in no rightful caller's way.
 from coordinator.core.access import Principal, Role
 from coordinator.core.audit import UNKNOWN_ACTOR
 from coordinator.core.keyring import mint
-from coordinator.epoch import EpochEnded
+from coordinator.runtime.epoch import EpochEnded
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
-from txcoord.failures import reasons
 from txcoord.v1.coordinator_pb2 import OUTCOME_COMMITTED, Reply, Request
+from txcoord.wire.failures import reasons
 
 _STRANGER = Principal("stranger", Role.CLIENT)
 _KINDS = ("commit", "abort", "get_outcome", "issue_ticket")

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 
-from participant_sdk._branches import Stage
+from participant_sdk._participant.branches import Stage
 from tests.simulation.feature import Feature
 from tests.simulation.features.operators import at_coordinator
 from tests.simulation.mutation import Mutant
-from txcoord.failures import Refused
+from txcoord.wire.failures import Refused
 
 _CHECK = "what is left behind shows"
 _NEEDS = ("WorkLeftBehind",)
@@ -19,7 +19,7 @@ class WorkLeftBehind(Feature):
     mutants = (
         Mutant(
             "report what was left behind only once",
-            "participant_sdk._left_behind:LeftBehind.report",
+            "participant_sdk._participant.left_behind:LeftBehind.report",
             "if len(self.unnoted) < _MAX_REPORTS:",
             "if False:",
             needs=_NEEDS,

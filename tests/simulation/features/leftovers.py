@@ -10,9 +10,9 @@ from participant_sdk.resource import Inventory
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
 from tests.simulation.storage import StoreData
-from txcoord import ids
+from txcoord.wire import ids
 
-_PRODUCT = ("coordinator.", "participant_sdk.", "txcoord.link")
+_PRODUCT = ("coordinator.", "participant_sdk.", "txcoord.wire.link")
 # History and Audit remember within bounds of their own, and an Inventory is a snapshot.
 _REMEMBERING = (History, Audit, Inventory)
 # The timers of an idle process, by the name of their callback. The first is a task's `sleep`.

@@ -11,8 +11,8 @@ from tests.simulation.feature import Feature
 from tests.simulation.log import LogData
 from tests.simulation.mutation import Mutant
 from tests.simulation.storage import StoreData
-from txcoord import ids
-from txcoord.failures import Refused
+from txcoord.wire import ids
+from txcoord.wire.failures import Refused
 
 
 class NoFalseAlarm(Feature):

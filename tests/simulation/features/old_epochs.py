@@ -3,7 +3,7 @@
 from coordinator.core.old_epochs import OldEpochs, entry_key
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
-from txcoord import ids
+from txcoord.wire import ids
 
 _NEEDS = ("FewEpochs",)
 
@@ -18,7 +18,7 @@ class FewEpochs(Feature):
     mutants = (
         Mutant(
             "judge a hello without recalling its epoch",
-            "coordinator.epoch:Epoch.serve_participant",
+            "coordinator.runtime.epoch:Epoch.serve_participant",
             "await self._recall(mark)",
             "pass",
             needs=_NEEDS,

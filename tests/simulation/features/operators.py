@@ -10,8 +10,8 @@ from coordinator.core.monitor.status import status
 from tests.simulation.feature import Feature
 from tests.simulation.features.lost_history import RestoredLog, _Disaster
 from tests.simulation.mutation import Mutant
-from txcoord.failures import Refused
 from txcoord.v1 import monitor_pb2 as wire
+from txcoord.wire.failures import Refused
 
 
 def at_coordinator(cluster, action):

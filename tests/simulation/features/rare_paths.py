@@ -1,8 +1,8 @@
 """Counts the paths that only a fault, a race or a limit leads to."""
 
 from tests.simulation.feature import Feature
-from txcoord.failures import reason_name
 from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.wire.failures import reason_name
 
 _REASONS = (
     "APPLICATION_ERROR",

@@ -12,8 +12,8 @@ from tests.simulation.feature import Feature
 from tests.simulation.loop import halt_if_killed
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
-from txcoord.link import LinkClosed
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, Request
+from txcoord.wire.link import LinkClosed
 
 
 class RepeatedRequests(Feature):

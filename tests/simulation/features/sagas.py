@@ -25,8 +25,8 @@ from participant_sdk import (
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
-from txcoord.failures import Refused
 from txcoord.v1 import saga_pb2 as wire
+from txcoord.wire.failures import Refused
 
 _CORE = "coordinator.core.sagas"
 

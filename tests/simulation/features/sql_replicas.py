@@ -9,11 +9,11 @@ from tests.simulation.features.process_faults import duration_s
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
 from tests.simulation.postgres import READ, WRITE, Server, SimulatedPostgres
-from tests.workloads import install
-from tests.workloads.history import Row
-from tests.workloads.methods import install_on
-from txcoord.failures import Refused
+from tests.support.workloads import install
+from tests.support.workloads.history import Row
+from tests.support.workloads.methods import install_on
 from txcoord.v1.participant_pb2 import BALLOT_PREPARED
+from txcoord.wire.failures import Refused
 
 _NEEDS = ("SqlReplicas",)
 
@@ -54,7 +54,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
     mutants = (
         Mutant(
             "never look for prepares that landed late",
-            "participant_sdk._watch:rescan",
+            "participant_sdk._participant.in_doubt:rescan",
             "host.branches.adopt(inventory.prepared)",
             "pass",
             needs=_NEEDS,

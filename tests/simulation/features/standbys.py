@@ -30,7 +30,7 @@ class Standbys(Feature):
     mutants = (
         Mutant(
             "judge a hello without checking the lead",
-            "coordinator.epoch:Epoch.serve_participant",
+            "coordinator.runtime.epoch:Epoch.serve_participant",
             "await self._check_lead()",
             "pass",
             needs=_NEEDS,
@@ -44,7 +44,7 @@ class Standbys(Feature):
         ),
         Mutant(
             "let an idle leader stop writing",
-            "coordinator.epoch:Epoch._renew_lease",
+            "coordinator.runtime.epoch:Epoch._renew_lease",
             "self.core.effects.write_is_due = True",
             "self.core.effects.write_is_due |= not self.core.history.epoch.position",
             needs=_NEEDS,

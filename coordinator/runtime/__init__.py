@@ -1,0 +1,1 @@
+"""Runs the core: one epoch after another, on any log and any links."""

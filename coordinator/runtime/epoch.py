@@ -1,0 +1,367 @@
+"""Runs one core: feeds it streams, the log and the time, and carries out its effects."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any, ParamSpec
+
+import structlog
+
+from coordinator.core.access import ANONYMOUS, Principal
+from coordinator.core.core import Core
+from coordinator.core.effects import Caller, Lookups
+from coordinator.core.records import Findings
+from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, RENEWALS_PER_LEASE, Settings
+from coordinator.core.stats import Stats
+from coordinator.log import DecisionLog
+from txcoord.v1.coordinator_pb2 import (
+    AbortRequest,
+    ExchangeRequest,
+    ExchangeResponse,
+    Reply,
+    Request,
+)
+from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, LogMark, ToParticipant
+from txcoord.wire import ids
+from txcoord.wire.failures import Refused, fail, reasons
+from txcoord.wire.link import Link, Stream
+
+P = ParamSpec("P")
+
+_UNARY_PEER = 0
+# A client's requests are taken this many at a time, and not while as many await the log. So a huge
+# batch cannot stall the loop, nor have thousands of stored results read and queued at once.
+_SLICE = 256
+
+
+class EpochEnded(Exception):
+    """The epoch ended before the request was answered, so its result is in doubt."""
+
+
+class LogFailed(Exception):
+    """A log operation failed, with a result that only the next epoch can learn."""
+
+
+class Epoch:
+    def __init__(
+        self,
+        core: Core,
+        log: DecisionLog,
+        settings: Settings,
+        stats: Stats,
+        clock: Callable[[], float],
+        logger: structlog.typing.FilteringBoundLogger,
+    ) -> None:
+        self.core = core
+        self._log = log
+        self._settings = settings
+        self._stats = stats
+        self._clock = clock
+        self._logger = logger
+        self._loop = asyncio.get_running_loop()
+        self._numbers = count(1)
+        self._clients: dict[int, Stream[Reply, ExchangeResponse, ExchangeRequest]] = {}
+        self._participants: dict[int, Stream[ToParticipant, AttachResponse, AttachRequest]] = {}
+        self._unary: dict[int, asyncio.Future[Reply]] = {}
+        self._log_work = asyncio.Event()
+        self._lookups_taken = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_s = math.inf
+        self._prune_timer: asyncio.TimerHandle | None = None
+        self._renewal_timer: asyncio.TimerHandle | None = None
+        self._prune_is_due = True
+        self._stopping = False
+        self._crash: Exception | None = None
+        self.ended = asyncio.Event()
+
+    def step(self, event: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Gives the core one event. An error in the core ends the epoch, and then the process."""
+        if self.ended.is_set():
+            return
+        try:
+            self.core.advance(self._clock())
+            event(*args, **kwargs)
+            self._carry_out()
+        except Exception as error:
+            self._crash = error
+            self._end()
+
+    def _carry_out(self) -> None:
+        core, effects = self.core, self.core.effects
+        core.flush()
+        for peer, messages in effects.messages.items():
+            if attachment := self._participants.get(peer):
+                for message in messages:
+                    attachment.put(message)
+        effects.messages.clear()
+        for peer, replies in effects.replies.items():
+            if stream := self._clients.get(peer):
+                for reply in replies:
+                    stream.put(reply)
+            elif peer == _UNARY_PEER:
+                for reply in replies:
+                    if (future := self._unary.get(reply.number)) and not future.done():
+                        future.set_result(reply)
+        effects.replies.clear()
+        while effects.hangups:
+            if attachment := self._participants.pop(effects.hangups.pop(), None):
+                attachment.finish()
+        for level, event, fields in effects.notices:
+            getattr(self._logger, level)(event, **fields)
+        effects.notices.clear()
+        if effects.write_is_due or effects.lookups.continuations:
+            self._log_work.set()
+        if core.clock.wake_s < self._timer_s:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_s = core.clock.wake_s
+            self._timer = self._loop.call_later(self._timer_s - core.clock.now_s, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer_s = math.inf
+        self.step(self.core.tick)
+
+    # Peers
+
+    async def ask(self, request: Request, who: Principal = ANONYMOUS) -> Reply:
+        """One unary request. Cancelling this does not reach the core."""
+        request.number = number = next(self._numbers)
+        future: asyncio.Future[Reply] = self._loop.create_future()
+        self._unary[number] = future
+        try:
+            self.step(self.core.on_request, _UNARY_PEER, request, who)
+            if self.ended.is_set() and not future.done():
+                raise EpochEnded
+            return await future
+        finally:
+            del self._unary[number]
+
+    def abandon(self, request: AbortRequest) -> None:
+        """Aborts for a caller whose call was let in and has not been answered."""
+        if request.transaction_id in self.core.transactions.open:
+            self.step(self.core.lifecycle.on_abort, Caller(_UNARY_PEER, 0, "abort"), request)
+
+    async def act(
+        self, action: Callable[[Core, Callable[[Any], None]], None], mark: LogMark | None = None
+    ) -> Any:
+        """Runs an operator's action until it calls back. A refusal is returned as its Failure.
+
+        `mark` is that of a store which the action judges.
+        """
+        await self._check_lead()
+        if mark is not None:
+            await self._recall(mark)
+        return await self._run_action(action)
+
+    async def _recall(self, mark: LogMark) -> None:
+        if self.core.history.must_recall(mark):
+            await self._run_action(lambda core, done: core.history.recall(mark, lambda: done(None)))
+
+    async def _check_lead(self) -> None:
+        """Returns if no newer epoch existed when it was called. Raises EpochEnded."""
+        if self.core.effects.is_shared:
+            await self._run_action(lambda core, done: core.effects.when_leading(lambda: done(None)))
+
+    async def _run_action(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
+        result: asyncio.Future[Any] = self._loop.create_future()
+
+        def begin() -> None:
+            try:
+                action(self.core, result.set_result)
+            except Refused as refusal:
+                result.set_result(refusal.failure)
+
+        self.step(begin)
+        ended = asyncio.ensure_future(self.ended.wait())
+        try:
+            await asyncio.wait([result, ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ended.cancel()
+        if not result.done():
+            raise EpochEnded
+        return result.result()
+
+    async def serve_client(
+        self, link: Link[ExchangeResponse, ExchangeRequest], who: Principal = ANONYMOUS
+    ) -> None:
+        peer = next(self._numbers)
+        stream = self._clients[peer] = Stream(link, self._wrap_replies)
+
+        def on_requests(requests: list[Request]) -> None:
+            for request in requests:
+                self.core.on_request(peer, request, who)
+
+        async def on_batch(batch: ExchangeRequest) -> None:
+            for start in range(0, len(batch.requests), _SLICE):
+                if start:
+                    await asyncio.sleep(0)
+                while len(self.core.effects.lookups.continuations) >= _SLICE:
+                    self._lookups_taken.clear()
+                    await self._lookups_taken.wait()
+                self.step(on_requests, batch.requests[start : start + _SLICE])
+
+        if self.core.transactions.draining:
+            stream.put(_stopping())
+        try:
+            await stream.run(on_batch)
+        finally:
+            del self._clients[peer]
+            self.step(self.core.on_client_gone, peer)
+
+    def _wrap_replies(self, replies: list[Reply]) -> ExchangeResponse:
+        return ExchangeResponse(
+            replies=replies,
+            id_prefix=self.core.history.id_prefix(),
+            transaction_timeout_ms=round(self._settings.transaction_timeout_s * 1000),
+            prepare_timeout_ms=round(self._settings.prepare_timeout_s * 1000),
+            max_open=self._settings.max_open,
+            max_open_per_participant=self._settings.max_open_per_participant,
+        )
+
+    async def serve_participant(
+        self, link: Link[AttachResponse, AttachRequest], who: Principal = ANONYMOUS
+    ) -> None:
+        peer = next(self._numbers)
+        stream = self._participants[peer] = Stream(link, self._wrap_messages)
+
+        def deliver(batch: AttachRequest) -> None:
+            if peer in self._participants:
+                self.step(self.core.on_participant_batch, peer, batch, who)
+
+        async def deliver_hello(batch: AttachRequest, mark: LogMark) -> None:
+            with contextlib.suppress(EpochEnded):
+                # It may be the mark of a successor, or of an epoch that the start did not read.
+                # Either would pass for lost history.
+                await self._check_lead()
+                await self._recall(mark)
+                deliver(batch)
+
+        def on_batch(batch: AttachRequest) -> Awaitable[None] | None:
+            if peer not in self.core.roster.attachments:
+                mark = next((m.hello.log for m in batch.messages if m.HasField("hello")), LogMark())
+                if self.core.effects.is_shared or self.core.history.must_recall(mark):
+                    return deliver_hello(batch, mark)
+            deliver(batch)
+            return None
+
+        try:
+            await stream.run(on_batch)
+        finally:
+            self._participants.pop(peer, None)
+            self.step(self.core.on_participant_gone, peer)
+
+    def _wrap_messages(self, messages: list[ToParticipant]) -> AttachResponse:
+        return AttachResponse(messages=messages, log_position=self.core.history.epoch.position)
+
+    # The log
+
+    async def run(self) -> None:
+        """Serves until `stop`. Raises LogFailed, or an error of the core's."""
+        self.step(self.core.tick)
+        # Past its lease it is likely deposed, and its streams would only hold their callers back.
+        patience_s = self._settings.lease_s if self.core.effects.is_shared else None
+        if patience_s is not None:
+            self._renew_lease()
+        try:
+            while not self.ended.is_set():
+                self._log_work.clear()
+                stopping = self._stopping
+                self.core.effects.write_is_due |= stopping
+                try:
+                    async with asyncio.timeout(patience_s):
+                        await self._use_log()
+                except TimeoutError:
+                    raise LogFailed from TimeoutError("The log gave no answer within the lease.")
+                if stopping:
+                    break
+                await self._log_work.wait()
+        finally:
+            self._end()
+        if self._crash is not None:
+            raise self._crash
+
+    async def _use_log(self) -> None:
+        """Group commit: all that was asked for during the last write goes in this one."""
+        core = self.core
+        core.advance(self._clock())
+        write, lookups = core.take_write(), core.take_lookups()
+        self._lookups_taken.set()
+        try:
+            if write is not None:
+                began_s = self._clock()
+                await self._log.write(write)
+                self._stats.log_write_s.observe(self._clock() - began_s)
+                self.step(core.written, write)
+            if lookups is not None:
+                epoch_ids = map(ids.epoch_of, lookups.transaction_ids)
+                lookups.entry_names += core.history.entries_to_recall(epoch_ids)
+                self.step(core.found, lookups, await look_up(self._log, lookups))
+            if self._prune_is_due:
+                if await self._log.prune(core.clock.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
+                    self._log_work.set()
+                else:
+                    self._prune_is_due = False
+                    self._prune_timer = self._loop.call_later(PRUNE_INTERVAL_S, self._prune_soon)
+        except Exception as error:
+            raise LogFailed from error
+
+    def _renew_lease(self) -> None:
+        """An idle leader writes too, and so learns if it was deposed."""
+        self.core.effects.write_is_due = True
+        self._log_work.set()
+        pause_s = self._settings.lease_s / RENEWALS_PER_LEASE
+        self._renewal_timer = self._loop.call_later(pause_s, self._renew_lease)
+
+    def _prune_soon(self) -> None:
+        self._prune_is_due = True
+        self._log_work.set()
+
+    # Stopping
+
+    async def stop(self, grace_s: float) -> None:
+        """Refuses new work, finishes what it can, saves the clock, and makes `run` return."""
+        self.step(self.core.drain)
+        for stream in self._clients.values():
+            stream.put(_stopping())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace_s):
+                while not (self.core.is_idle or self.ended.is_set()):
+                    await asyncio.sleep(0.01)
+        self._stopping = True
+        self._log_work.set()
+
+    def _end(self) -> None:
+        if self.ended.is_set():
+            return
+        self.ended.set()
+        self._log_work.set()
+        for timer in (self._timer, self._prune_timer, self._renewal_timer):
+            if timer is not None:
+                timer.cancel()
+        streams: list[Stream[Any, Any, Any]] = [
+            *self._clients.values(),
+            *self._participants.values(),
+        ]
+        for stream in streams:
+            stream.finish()
+        for future in self._unary.values():
+            if not future.done():
+                future.set_exception(EpochEnded())
+
+
+async def look_up(log: DecisionLog, lookups: Lookups) -> Findings:
+    findings = Findings({}, {}, {})
+    if lookups.transaction_ids or lookups.operation_ids:
+        findings = await log.find(lookups.transaction_ids, lookups.operation_ids)
+    if lookups.entry_names:
+        for entry in await log.find_entries(lookups.entry_names):
+            findings.entries[entry.key] = findings.entries[entry.alias or entry.key] = entry
+    for listing in lookups.listings:
+        findings.listings[listing] = await log.list_entries(listing)
+    return findings
+
+
+def _stopping() -> Reply:
+    return Reply(failure=fail(reasons.REASON_NOT_SERVING, "The coordinator is stopping."))

@@ -1,0 +1,1 @@
+"""The daemon's gRPC and HTTP servers, and who may use them."""

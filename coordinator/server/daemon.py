@@ -1,0 +1,109 @@
+"""The engine with its gRPC and HTTP servers."""
+
+import asyncio
+import socket
+from contextlib import AsyncExitStack
+from typing import Self
+
+from coordinator.log import LogUnusable
+from coordinator.runtime.engine import Engine
+from coordinator.server.gate import Gate
+from coordinator.server.rpc.server import RpcServer
+from coordinator.server.security import Security
+from coordinator.server.web.server import WebServer
+from txcoord.wire.addresses import join_address, split_address
+
+
+class CannotStart(Exception):
+    """The message is one line for the operator."""
+
+
+class Daemon:
+    """Serves inside `async with`. A port of 0 picks a free one."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        listen: str,
+        http_listen: str | None,
+        grace_s: float = 5.0,
+        security: Security | None = None,
+    ) -> None:
+        self._security = security = security or Security()
+        try:
+            auth = security.auth_at(
+                {"--listen": listen, "--http-listen": http_listen}, dev=engine.settings.dev
+            )
+        except ValueError as error:
+            raise CannotStart(str(error)) from None
+        self.gate = Gate(engine, auth, security.bootstrap_folder)
+        self.web: WebServer | None = None
+        self.engine = engine
+        self.address = listen
+        self.http_address = http_listen
+        self._grace_s = grace_s
+        self._stack = AsyncExitStack()
+        # Ends by itself only with an error.
+        self.running: asyncio.Task[None]
+
+    async def __aenter__(self) -> Self:
+        # Before the log opens, so that a mistyped port does not start an epoch.
+        _check_free(self.address, "--listen")
+        if self.http_address is not None:
+            _check_free(self.http_address, "--http-listen")
+        if self.engine.standby is not None:
+            self.engine.standby.name = _name(self.address)
+        try:
+            await self.engine.start()
+        except LogUnusable as error:
+            raise CannotStart(str(error)) from None
+        except Exception as error:
+            cause = str(error).rstrip(".")
+            raise CannotStart(f"Cannot open the decision log: {cause}.") from None
+        self.running = asyncio.create_task(self.engine.run())
+        try:
+            await self._listen()
+        except BaseException as error:
+            await self.__aexit__()
+            if isinstance(error, RuntimeError | OSError):
+                raise CannotStart(f"Cannot listen: {error}") from None
+            raise
+        return self
+
+    async def _listen(self) -> None:
+        self.gate.collect()
+        self._stack.callback(asyncio.create_task(self.gate.keep_collecting()).cancel)
+        rpc = RpcServer(self.engine, self.gate)
+        self.engine.on_readiness = lambda _: rpc.readiness_changed()
+        host, port = split_address(self.address)
+        port = await rpc.start(join_address(host, port), self._security.certificates)
+        self.address = join_address(host, port)
+        self._stack.push_async_callback(rpc.stop)
+        if self.http_address is not None:
+            self.web = web = WebServer(self.engine)
+            self._stack.push_async_callback(web.stop)
+            host, port = split_address(self.http_address)
+            port = await web.start(host, port, self.gate, self._security)
+            self.http_address = join_address(host, port)
+
+    async def __aexit__(self, *_: object) -> None:
+        async with self._stack:
+            await self.engine.stop(self._grace_s)
+            await self.running
+
+
+def _name(address: str) -> str:
+    host, port = split_address(address)
+    return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+
+
+def _check_free(address: str, option: str) -> None:
+    """gRPC reports a failed bind only by a line of its own on stderr, and without the cause."""
+    try:
+        for family, _, _, _, target in socket.getaddrinfo(
+            *split_address(address), type=socket.SOCK_STREAM
+        )[:1]:
+            socket.create_server(target, family=family).close()
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise CannotStart(f"Cannot listen on {address} ({option}): {cause}.") from None

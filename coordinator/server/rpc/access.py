@@ -1,0 +1,100 @@
+"""The `Access` service."""
+
+from datetime import UTC, datetime
+from random import SystemRandom
+
+from coordinator.core.access import Role
+from coordinator.core.core import Core
+from coordinator.core.keyring import Token, mint
+from coordinator.core.operator import Done
+from coordinator.runtime.engine import Engine
+from coordinator.server.rpc.admission import actor
+from coordinator.server.rpc.clients import Handler, serving
+from coordinator.server.rpc.operators import act
+from coordinator.server.rpc.status import Context
+from txcoord.v1 import access_pb2 as wire
+from txcoord.wire import limits
+
+_WIRE_ROLES = {
+    Role.CLIENT: wire.ROLE_CLIENT,
+    Role.PARTICIPANT: wire.ROLE_PARTICIPANT,
+    Role.MONITOR: wire.ROLE_MONITOR,
+    Role.ADMIN: wire.ROLE_ADMIN,
+}
+_ROLES = {number: role for role, number in _WIRE_ROLES.items()}
+# These keep a reply within gRPC's 4 MiB.
+_TOKENS_PER_PAGE = 100
+_MAX_LISTED_RECORDS = 1_000
+
+
+def access_handlers(engine: Engine) -> dict[str, Handler]:
+    async def create(request: wire.CreateTokenRequest, context: Context) -> object:
+        response, by = wire.CreateTokenResponse(), actor(context)
+
+        def change(core: Core, done: Done) -> None:
+            if request.role not in _ROLES:
+                raise limits.invalid("Give a role: client, participant, monitor or admin.")
+            role = _ROLES[request.role]
+            text, token = mint(SystemRandom(), request.name, role, request.participants, by.time_ms)
+            core.keyring.add(token, by)
+            response.MergeFrom(wire.CreateTokenResponse(token=text, info=_info(token)))
+            core.effects.when_durable(lambda: done(None))
+
+        await act(engine, context, change)
+        return response
+
+    async def revoke(request: wire.RevokeTokenRequest, context: Context) -> object:
+        response = wire.RevokeTokenResponse()
+
+        def change(core: Core, done: Done) -> None:
+            response.info.CopyFrom(_info(core.keyring.revoke(request.id, actor(context))))
+            core.effects.when_durable(lambda: done(None))
+
+        await act(engine, context, change)
+        return response
+
+    async def list_tokens(request: wire.ListTokensRequest, context: Context) -> object:
+        tokens = (await serving(engine, context)).core.keyring.tokens
+        left = sorted(token_id for token_id in tokens if token_id > request.page)
+        page = left[:_TOKENS_PER_PAGE]
+        return wire.ListTokensResponse(
+            tokens=[_info(tokens[token_id]) for token_id in page],
+            next_page=page[-1] if page != left else "",
+        )
+
+    async def list_records(request: wire.ListAuditRecordsRequest, context: Context) -> object:
+        audit = (await serving(engine, context)).core.audit
+        response = wire.ListAuditRecordsResponse()
+        for record in audit.newest(min(request.limit or 100, _MAX_LISTED_RECORDS), request.before):
+            response.records.add(
+                number=record.number,
+                time=_time(record.actor.time_ms),
+                identity=record.actor.identity,
+                token_id=record.actor.token_id,
+                origin=record.actor.origin,
+                action=record.action,
+                subject=record.subject,
+                detail=record.detail,
+            )
+        return response
+
+    return {
+        "CreateToken": create,
+        "ListTokens": list_tokens,
+        "RevokeToken": revoke,
+        "ListAuditRecords": list_records,
+    }
+
+
+def _info(token: Token) -> wire.TokenInfo:
+    return wire.TokenInfo(
+        id=token.id,
+        name=token.identity,
+        role=_WIRE_ROLES[token.role],
+        participants=token.participants,
+        created=_time(token.created_ms),
+    )
+
+
+def _time(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(time_ms // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"

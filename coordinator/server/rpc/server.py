@@ -1,0 +1,117 @@
+"""Builds the gRPC server."""
+
+import asyncio
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from coordinator.runtime.engine import Engine
+from coordinator.server.certificates import Certificates
+from coordinator.server.gate import Gate
+from coordinator.server.rpc.access import access_handlers
+from coordinator.server.rpc.admission import guarded
+from coordinator.server.rpc.backup import backup_handler
+from coordinator.server.rpc.clients import Handler, coordinator_handlers, participants_handlers
+from coordinator.server.rpc.monitor import monitor_handlers
+from coordinator.server.rpc.operators import operator_handlers
+from coordinator.server.rpc.sagas import saga_handlers, saga_operator_handlers
+from txcoord.v1 import (
+    access_pb2,
+    coordinator_pb2,
+    monitor_pb2,
+    operator_pb2,
+    participant_pb2,
+    saga_pb2,
+)
+from txcoord.wire.addresses import split_address
+from txcoord.wire.grpc_link import TRANSPORT_OPTIONS
+
+_OPTIONS = (
+    *TRANSPORT_OPTIONS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # By default a second daemon would share the port in silence.
+    ("grpc.so_reuseport", 0),
+)
+# By whether the requests, and the responses, are streams.
+_SHAPES: dict[tuple[bool, bool], Any] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+class RpcServer:
+    def __init__(self, engine: Engine, gate: Gate) -> None:
+        self._engine = engine
+        self._gate = gate
+        self._listening = ("", 0)
+        self._server = grpc.aio.server(options=_OPTIONS)
+        services = {
+            coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"]: coordinator_handlers,
+            participant_pb2.DESCRIPTOR.services_by_name["Participants"]: participants_handlers,
+            operator_pb2.DESCRIPTOR.services_by_name["Operator"]: _operator_handlers,
+            monitor_pb2.DESCRIPTOR.services_by_name["Monitor"]: monitor_handlers,
+            saga_pb2.DESCRIPTOR.services_by_name["Sagas"]: saga_handlers,
+            saga_pb2.DESCRIPTOR.services_by_name["SagaOperator"]: saga_operator_handlers,
+            access_pb2.DESCRIPTOR.services_by_name["Access"]: access_handlers,
+        }
+        self._names = [service.full_name for service in services]
+        self._health = health.aio.HealthServicer()
+        self._reports: set[asyncio.Task[None]] = set()
+        handlers = {service: make(engine) for service, make in services.items()}
+        names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        for module, servicer in (
+            (health_pb2, self._health),
+            (reflection_pb2, reflection.aio.ReflectionServicer(names)),
+        ):
+            [service] = module.DESCRIPTOR.services_by_name.values()
+            handlers[service] = {m.name: getattr(servicer, m.name) for m in service.methods}
+        self._server.add_generic_rpc_handlers(
+            [self._service(service, own) for service, own in handlers.items()]
+        )
+
+    def _service(
+        self, service: ServiceDescriptor, handlers: dict[str, Handler]
+    ) -> grpc.GenericRpcHandler:
+        methods = {}
+        for method in service.methods:
+            methods[method.name] = _SHAPES[method.client_streaming, method.server_streaming](
+                guarded(self._gate, lambda: self._listening, method, handlers[method.name]),
+                request_deserializer=GetMessageClass(method.input_type).FromString,
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            )
+        return grpc.method_handlers_generic_handler(service.full_name, methods)
+
+    async def start(self, address: str, certificates: Certificates | None) -> int:
+        """Returns the port. Raises RuntimeError if the address cannot be bound."""
+        if certificates is None:
+            port = self._server.add_insecure_port(address)
+        else:
+            port = self._server.add_secure_port(address, certificates.grpc_credentials())
+        self._listening = (split_address(address)[0], port)
+        await self._report_health()
+        await self._server.start()
+        return port
+
+    def readiness_changed(self) -> None:
+        task = asyncio.create_task(self._report_health())
+        self._reports.add(task)
+        task.add_done_callback(self._reports.discard)
+
+    async def _report_health(self) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", *self._names):
+            ready = self._engine.is_ready
+            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=1)
+
+
+def _operator_handlers(engine: Engine) -> dict[str, Handler]:
+    return operator_handlers(engine) | {"Backup": backup_handler(engine)}

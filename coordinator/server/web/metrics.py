@@ -1,0 +1,99 @@
+"""Exports the engine's counts to Prometheus. Every known series starts at zero."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from coordinator.runtime.engine import Engine, Role
+from txcoord.v1 import saga_pb2
+from txcoord.wire.failures import reason_name, reasons
+
+_ABORTS = [r for r in reasons.Reason.values() if 0 < r < reasons.REASON_INVALID_REQUEST]
+_REFUSALS = [r for r in reasons.Reason.values() if r >= reasons.REASON_INVALID_REQUEST]
+_TIMEOUTS = {
+    "transaction": reasons.REASON_TRANSACTION_TIMEOUT,
+    "prepare": reasons.REASON_PREPARE_TIMEOUT,
+    "lock": reasons.REASON_LOCK_TIMEOUT,
+    "lock_acquire": reasons.REASON_LOCK_ACQUIRE_TIMEOUT,
+}
+_SAGA_GAUGES = {
+    "running": (saga_pb2.SAGA_STATUS_RUNNING, "Going forward."),
+    "compensating": (saga_pb2.SAGA_STATUS_COMPENSATING, "Undoing their steps."),
+    "stuck": (saga_pb2.SAGA_STATUS_STUCK, "Keep failing at something they cannot give up."),
+    "paused": (saga_pb2.SAGA_STATUS_PAUSED, "Wait for an operator after a restore."),
+}
+
+
+class EngineCollector(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        stats, gauges = self._engine.stats, self._engine.gauges()
+        outcomes = {"committed": stats.committed, "aborted": stats.aborts.total()}
+        yield _labelled("transactions", "Transactions decided.", "outcome", outcomes)
+        aborts = {reason_name(r).lower(): stats.aborts[r] for r in _ABORTS}
+        yield _labelled("aborts", "Transactions aborted.", "reason", aborts)
+        refusals = {reason_name(r).lower(): stats.refusals[r] for r in _REFUSALS}
+        yield _labelled("refusals", "Requests refused outright.", "reason", refusals)
+        timeouts = {kind: stats.aborts[reason] for kind, reason in _TIMEOUTS.items()}
+        yield _labelled("timeouts", "Transactions aborted by a timeout.", "kind", timeouts)
+        for name, text, count in (
+            ("confirmation_retries", "Commits sent again.", stats.confirmation_retries),
+            ("log_failures", "Failures of the decision log.", stats.log_failures),
+            ("takeovers", "Epochs opened in place of another, on a shared log.", stats.takeovers),
+            ("log_promotions", "Times the log's database had moved.", stats.log_promotions),
+        ):
+            yield CounterMetricFamily(f"txcoord_{name}", text, count)
+        for name, text, value in (
+            ("ready", "1 while new work is accepted.", self._engine.is_ready),
+            ("open_transactions", "Undecided or unconfirmed.", gauges.open),
+            ("in_doubt_transactions", "Prepared, with no decision to give.", gauges.in_doubt),
+            ("stuck_transactions", "Commits that keep failing to confirm.", gauges.stuck),
+            ("heuristic_transactions", "A branch did not follow the decision.", gauges.heuristic),
+            ("oldest_transaction_age_seconds", "Of the open ones.", gauges.oldest_age_s),
+            ("attached_participants", "Names with a process attached.", gauges.attached),
+            ("detached_participants", "Names with none, and not retired.", gauges.detached),
+            ("quarantined_participants", "Names with a store refused.", gauges.quarantined),
+        ):
+            yield GaugeMetricFamily(f"txcoord_{name}", text, value)
+        for name, text, histogram in (
+            ("commit", "From the request for votes to the caller's reply.", stats.commit_s),
+            ("prepare", "From the request for votes to the last vote.", stats.prepare_s),
+            ("log_write", "One durable write of the log.", stats.log_write_s),
+            ("takeover", "From finding the lease free to serving.", stats.takeover_s),
+        ):
+            yield HistogramMetricFamily(
+                f"txcoord_{name}_seconds", text, histogram.buckets(), histogram.sum_s
+            )
+        yield from self._sagas()
+        yield from self._leadership()
+
+    def _leadership(self) -> Iterator[Metric]:
+        family = GaugeMetricFamily("txcoord_role", "1 for this daemon's role.", labels=["role"])
+        for role in Role:
+            family.add_metric([role.value], role is self._engine.role)
+        yield family
+        standby = self._engine.standby
+        for name, text, value in (
+            ("shared", "1 if the log can have standbys.", standby is not None),
+            ("synchronous", "1 if it waits for a replica.", standby and standby.log.is_synchronous),
+        ):
+            yield GaugeMetricFamily(f"txcoord_log_{name}", text, bool(value))
+
+    def _sagas(self) -> Iterator[Metric]:
+        stats, epoch = self._engine.stats, self._engine.epoch
+        outcomes = {"completed": stats.sagas_completed, "compensated": stats.sagas_compensated}
+        yield _labelled("sagas", "Sagas finished.", "outcome", outcomes)
+        counts: Mapping[int, int] = {} if epoch is None else epoch.core.sagas.reports.counts()
+        for name, (status, text) in _SAGA_GAUGES.items():
+            yield GaugeMetricFamily(f"txcoord_{name}_sagas", text, counts.get(status, 0))
+
+
+def _labelled(name: str, text: str, label: str, counts: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(f"txcoord_{name}", text, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

@@ -1,0 +1,155 @@
+"""The status page: fixed files, and the JSON that they show. Nothing here changes anything."""
+
+import asyncio
+import heapq
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from coordinator.core.core import Core
+from coordinator.core.monitor.explaining import explain
+from coordinator.core.monitor.listing import list_transactions
+from coordinator.core.monitor.status import status
+from coordinator.runtime.engine import Engine, Role
+from coordinator.runtime.epoch import EpochEnded
+from coordinator.runtime.leadership import leadership
+from coordinator.server.web import samples
+from coordinator.server.web.protection import admitted
+from txcoord.v1 import monitor_pb2, saga_pb2
+from txcoord.wire import ids
+from txcoord.wire.failures import Failure
+
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+    "/dom.js": ("dom.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+# Trusted Types make the browser refuse any string as markup, should a script ever try.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'self'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_MAX_ROWS = 10
+_MAX_PARTICIPANTS = 100
+# The overview walks every open transaction and saga, so all viewers share one for this long.
+_FRESH_S = 1.0
+
+
+class Pages:
+    def __init__(self, engine: Engine, app: web.Application) -> None:
+        self._engine = engine
+        self.samples = samples.Samples(engine.stats, time.monotonic())
+        self._overview: dict[str, Any] = {}
+        self._overview_s = -_FRESH_S
+        for route, (name, content_type) in _FILES.items():
+            body = (files(__package__) / "static" / name).read_bytes()
+            app.router.add_get(route, partial(_file, body, content_type))
+        app.router.add_get("/overview.json", self._get_overview)
+        app.router.add_get("/transaction.json", self._get_transaction)
+        app.cleanup_ctx.append(self._sampling)
+
+    async def _sampling(self, _: web.Application) -> AsyncIterator[None]:
+        async def sample() -> None:
+            while True:
+                await asyncio.sleep(samples.INTERVAL_S)
+                self.samples.take(time.monotonic())
+
+        task = asyncio.create_task(sample())
+        yield
+        task.cancel()
+
+    async def _ask(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
+        try:
+            if (epoch := self._engine.serving()) is None:
+                raise EpochEnded
+            answer = await epoch.act(action)
+        except EpochEnded:
+            is_standby = self._engine.role is Role.STANDBY
+            cause = "is a standby. Open the leader's page" if is_standby else "waits for its log"
+            raise web.HTTPServiceUnavailable(text=f"This coordinator {cause}.\n") from None
+        if isinstance(answer, Failure):
+            raise web.HTTPBadRequest(text=f"{answer.message}\n")
+        return answer
+
+    async def _get_overview(self, _: web.Request) -> web.Response:
+        view = leadership(self._engine)
+        shared = {"leadership": _plain(view)} if view else {}
+        if self._engine.role is Role.STANDBY:
+            return _json(shared)
+        if self._engine.serving() is None or time.monotonic() > self._overview_s + _FRESH_S:
+            self._overview = await self._ask(lambda core, done: done(_overview(core)))
+            self._overview_s = time.monotonic()
+        return _json(self._overview | shared | {"samples": list(self.samples.kept)})
+
+    async def _get_transaction(self, request: web.Request) -> web.Response:
+        name = request.query.get("id", "")
+        if ids.is_transaction_id(name.strip().lower()):
+            query = monitor_pb2.GetTransactionRequest(transaction_id=name.strip().lower())
+        else:
+            identity = request.query.get("identity", "")
+            query = monitor_pb2.GetTransactionRequest(operation_id=name, identity=identity)
+        who = admitted.get()
+        return _json(_plain(await self._ask(lambda core, done: explain(core, query, who, done))))
+
+
+def _overview(core: Core) -> dict[str, Any]:
+    """The same for every viewer, so it holds only what a monitor may see."""
+    participants = sorted(
+        core.operator.participants().participants, key=lambda p: (p.retired, bool(p.attachments))
+    )[:_MAX_PARTICIPANTS]
+    for participant in participants:
+        del participant.in_doubt[:], participant.heuristic[:]
+    listing = list_transactions(core, monitor_pb2.ListTransactionsRequest(limit=_MAX_ROWS))
+    return {
+        "status": _plain(status(core)),
+        "participants": [_plain(participant) for participant in participants],
+        "participant_count": len(core.roster.members),
+        "listing": _plain(listing),
+        "sagas": _sagas(core),
+    }
+
+
+def _sagas(core: Core) -> list[dict[str, Any]]:
+    """Those in trouble, and then the oldest."""
+    table = core.sagas.reports.table
+    first = heapq.nsmallest(
+        _MAX_ROWS,
+        (saga for saga in table.unfinished.values() if not saga.is_finished),
+        key=lambda saga: (not (saga.stuck or table.is_paused(saga)), saga.id),
+    )
+    return [
+        {
+            "saga_id": saga.id,
+            "operation_id": saga.operation_id,
+            "status": saga_pb2.SagaStatus.Name(table.status(saga)),
+            "age_s": max(0, core.clock.elapsed_ms - saga.started_ms) / 1000,
+            "next": f"{saga.step.participant}.{saga.method}",
+        }
+        for saga in first
+    ]
+
+
+async def _file(body: bytes, content_type: str, _: web.Request) -> web.Response:
+    headers = {"Content-Security-Policy": _POLICY}
+    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=headers)
+
+
+def _plain(message: Message) -> dict[str, Any]:
+    return MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+
+
+def _json(value: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")

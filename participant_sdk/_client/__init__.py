@@ -1,0 +1,1 @@
+"""The caller's side: begins transactions, makes calls, commits and retries."""

@@ -1,0 +1,174 @@
+"""The `async with` form of a transaction."""
+
+import contextlib
+import typing
+from contextvars import Token
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from participant_sdk._base import tracing
+from participant_sdk._base.connection import Connection
+from participant_sdk._base.errors import (
+    InvalidRequest,
+    TransactionAborted,
+    TransactionError,
+    text_of,
+)
+from participant_sdk._base.options import LEAVING, TransactionOption
+from participant_sdk._base.values import codec
+from participant_sdk._client import interactive
+from participant_sdk._client.interactive import Options
+from participant_sdk._client.outcomes import may_have_run_external
+from participant_sdk._context.transaction import GRACE_S, Detour, Scope, Transaction, scope_variable
+from txcoord.wire.failures import Failure, fail, reasons
+
+if TYPE_CHECKING:
+    from participant_sdk._client.spans import BlockSpan
+
+
+class Block:
+    """What `Client.transaction` returns. Entering gives the transaction, or None if it has none."""
+
+    # Set only while tracing: the span, and what makes it current for the block's code.
+    _span: "BlockSpan | None" = None
+    _in_span: contextlib.AbstractContextManager[object] | None = None
+
+    def __init__(self, connection: Connection, option: TransactionOption, options: Options) -> None:
+        self._connection = connection
+        self._option = option
+        self._options = options
+        self._made_in = None if option in LEAVING else scope_variable.get().transaction
+        self._token: Token[Scope] | None = None
+        self._root: Transaction | None = None
+        self._joined: Transaction | None = None
+        self._detour: Detour | None = None
+        self._result_json = ""
+        self.was_entered = False
+        self._may_rerun: bool | None = None
+        self._ran_external = False
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why the transaction that this block began did not commit."""
+        root = self._root
+        return None if root is None or root._wants_abort else root._failure
+
+    def store_result(self, result: object, returns: Any = None) -> None:
+        """Commits `result` with the operation id. Without `returns`, duplicates get plain JSON."""
+        if self._root is not None and self._root._wants_abort:
+            return
+        if returns is None:
+            self._result_json = codec.encode(result, "The result")
+        else:
+            self._result_json = codec.encode_for_replay(result, returns)
+
+    async def __aenter__(self) -> Transaction:
+        scope = await self.enter(scope_variable.get())
+        self._token = scope_variable.set(scope)
+        if self._span is not None:
+            self._in_span = self._span.current()
+            self._in_span.__enter__()
+        # None only for options that the caller chose in order to have no transaction.
+        return typing.cast(Transaction, scope.transaction)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # An async generator may be closed from another task. Its block must still end.
+        with contextlib.suppress(ValueError):
+            if self._token is not None:
+                scope_variable.reset(self._token)
+            if self._in_span is not None:
+                self._in_span.__exit__(None, None, None)
+        await self.exit(error)
+
+    async def enter(self, outer: Scope) -> Scope:
+        """Begins or joins, and returns the scope for the block's code."""
+        if self.was_entered:
+            raise InvalidRequest("Call transaction() again for each block.")
+        if self._made_in is not None:
+            self._made_in._check_ambient(outer)
+        try:
+            scope = interactive.scope_without_begin(self._option, self._options, outer)
+        except Exception as error:
+            if outer.transaction is not None:
+                outer.transaction._doom_by(error)
+            raise
+        if scope is None:
+            beginning = interactive.begin(self._connection, self._options, outer)
+            if tracing.spans is None:
+                self._root = await beginning
+            else:
+                self._span = tracing.spans.block()
+                self._root = await self._span.begin(beginning)
+            scope = self._options.scope(outer, self._root)
+        elif scope.transaction is not None:
+            self._joined = scope.transaction
+            self._joined._pending += 1
+        elif self._option is TransactionOption.SUPPRESS and not scope.is_detached:
+            self._detour = Detour()
+            scope = scope._replace(detour=self._detour)
+        self.was_entered = True
+        return scope
+
+    async def exit(self, error: BaseException | None) -> None:
+        try:
+            await self.end(error)
+        except TransactionAborted as abort:
+            await self._correct_advice(abort)
+            raise
+        if isinstance(error, TransactionAborted):
+            await self._correct_advice(error)
+
+    async def may_rerun(self) -> bool:
+        """After an abort: whether the coordinator vouches that no external method was called."""
+        if self._may_rerun is None and self._root is not None:
+            timeout_s = max(self._options.timeout_s or self._connection.timeout_s, GRACE_S)
+            self._may_rerun = False
+            with contextlib.suppress(TransactionError):
+                ran = await may_have_run_external(self._connection, self._root.id, timeout_s)
+                self._may_rerun, self._ran_external = not ran, ran
+        return bool(self._may_rerun)
+
+    async def _correct_advice(self, abort: TransactionAborted) -> None:
+        """Whoever catches it decides by `retryable` whether to run this whole block again."""
+        root = self._root
+        if abort.retryable and root is not None and root._has_called_out:
+            abort.retryable = await self.may_rerun()
+            abort.external = self._ran_external
+
+    async def end(self, error: BaseException | None) -> None:
+        if self._detour is not None:
+            self._detour.is_over = True
+        elif self._joined is not None:
+            self._joined._pending -= 1
+            if error is not None:
+                self._joined._doom_by(error)
+            else:
+                # If the root ended first it aborted, and nothing else would say so here.
+                self._joined._check_open()
+        elif self._root is not None and error is None:
+            committing = interactive.commit(self._root, self._options, self._result_json)
+            try:
+                await (committing if self._span is None else self._span.end_with(committing))
+            except TransactionAborted:
+                await self._root._announce(committed=False)
+                raise
+            if self._root._on_outcome or self._root._on_abort:
+                await self._root._announce(committed=self._root._failure is None)
+        elif self._root is not None and error is not None:
+            # The block's own error is no reason to retry, even if it is another's retryable abort.
+            name = type(error).__name__
+            self._root._doom(
+                fail(reasons.REASON_APPLICATION_ERROR, text_of(error), error_type=name)
+            )
+            interactive.abandon(self._root)
+            if self._span is not None:
+                self._span.end_by(error)
+            if isinstance(error, Exception):
+                await self._root._announce(committed=False)
+            else:
+                self._root._note_abort()

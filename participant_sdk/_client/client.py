@@ -1,0 +1,333 @@
+"""The asynchronous client."""
+
+import copy
+import typing
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import partial
+from random import Random, SystemRandom
+from typing import Any, Self, TypeVar
+
+from participant_sdk._base.connection import Connection
+from participant_sdk._base.errors import (
+    NEVER_STARTED,
+    InvalidRequest,
+    TransactionAborted,
+    TransactionInDoubt,
+    TransactionNotAllowed,
+    to_error,
+)
+from participant_sdk._base.operation_ids import NO_REQUEST, Namespace, name_of
+from participant_sdk._base.options import LEAVING, Call, Outcome, TransactionOption
+from participant_sdk._base.saga_values import Command, Query
+from participant_sdk._base.values import codec
+from participant_sdk._client import interactive, one_shot, sagas
+from participant_sdk._client.block import Block
+from participant_sdk._client.interactive import Options, Replayed
+from participant_sdk._client.outcomes import ask_outcome
+from participant_sdk._client.retry import Retries, RetryBudget, check_attempts
+from participant_sdk._client.sagas import Saga
+from participant_sdk._context.transaction import Scope, promised, scope_variable
+from txcoord.v1.coordinator_pb2 import GetOutcomeRequest
+from txcoord.wire import ids
+from txcoord.wire.credentials import Tls
+from txcoord.wire.failures import Failure, reasons
+from txcoord.wire.grpc_link import GrpcDialer
+from txcoord.wire.link import Dialer
+from txcoord.wire.pem import File
+
+T = TypeVar("T")
+
+_MAX_SHAPES = 1000
+
+
+class Client:
+    """Runs transactions. Share one among all the tasks of an event loop.
+
+    `address`, `token` and `tls` default to TXCOORD_* variables. A token may be given as the Path
+    of its file. It connects on first use. `namespace` keeps its operation ids apart from those of
+    other applications.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: File | None = None,
+        tls: Tls | bool | None = None,
+        namespace: str | None = None,
+        dialer: Dialer | None = None,
+        random: Random | None = None,
+    ) -> None:
+        self._connection = Connection(
+            dialer or GrpcDialer(address, token, tls),
+            random or SystemRandom(),
+            Namespace(namespace),
+        )
+        self._budget = RetryBudget()
+        # Set by the participant whose `client` this is.
+        self._participant_name = ""
+        # Lists of calls that were seen to make nested calls, and so need a prepare round.
+        self._nesting: set[tuple[tuple[str, str], ...]] = set()
+
+    async def __aenter__(self) -> Self:
+        self._connection.is_closed = False
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Ends the stream. Transactions that have not asked to commit are aborted."""
+        await self._connection.close()
+
+    def transaction(
+        self,
+        option: TransactionOption = TransactionOption.CREATE_OR_JOIN,
+        *,
+        timeout: float | None = None,
+        read_only: bool = False,
+        exclusive: bool = False,
+        operation_id: str | None = None,
+        request: object = NO_REQUEST,
+        wait: bool = True,
+    ) -> Block:
+        """A block that commits when it ends, and aborts if it raises. It is not retried.
+
+        With `wait=False`, a duplicate of a running operation id raises OperationInProgress.
+        """
+        options = Options(timeout, read_only, exclusive, operation_id, request, wait)
+        return Block(self._connection, option, options)
+
+    def run(
+        self,
+        function: Callable[[], Awaitable[T]],
+        *,
+        option: TransactionOption = TransactionOption.CREATE_OR_JOIN,
+        timeout: float | None = None,
+        read_only: bool = False,
+        exclusive: bool = False,
+        operation_id: str | None = None,
+        request: object = NO_REQUEST,
+        wait: bool = True,
+        attempts: int | None = None,
+        returns: Any = None,
+        function_name: str | None = None,
+    ) -> Coroutine[Any, Any, T]:
+        """Runs `function` in a transaction, and again after a retryable abort.
+
+        With an operation id its result is stored, and a repeat gets it back as `returns`, which
+        defaults to the function's return annotation. The id is bound to `request`, and to
+        `function_name`, which defaults to the function's module and name.
+        """
+
+        async def start() -> T:
+            check_attempts(attempts)
+            options = Options(timeout, read_only, exclusive, operation_id, request, wait)
+            kind = None
+            if operation_id is not None:
+                options.function_name = function_name or name_of(function)
+                kind = returns or return_type(function)
+                codec.decoder(kind)
+            return await self._run(function, option, options, attempts, kind)
+
+        return start() if option in LEAVING else promised(start)
+
+    async def _run(
+        self,
+        function: Callable[[], Awaitable[T]],
+        option: TransactionOption,
+        options: Options,
+        attempts: int | None,
+        returns: Any,
+    ) -> T:
+        retries = self._retries(attempts, options, self._connection.now_s())
+        while True:
+            block = Block(self._connection, option, options)
+            try:
+                async with block:
+                    result = await function()
+                    if options.operation_id is not None:
+                        block.store_result(result, returns)
+            except Exception as error:
+                if isinstance(error, Replayed) and not block.was_entered:
+                    return typing.cast(T, codec.decode_replay(error.result_json, returns))
+                failure = None if isinstance(error, TransactionInDoubt) else block.failure
+                if failure is None or not await retries.pause(failure):
+                    raise
+                if not await block.may_rerun():
+                    if isinstance(error, TransactionAborted):
+                        error.retryable = False
+                    raise
+                options.age = retries.age
+            else:
+                self._budget.earn()
+                return result
+
+    def call(self, participant: str, method: str, /, **arguments: Any) -> Coroutine[Any, Any, Any]:
+        """Calls a method. Its option says whether it joins, gets a transaction, or has none."""
+        return self.send(Call(participant, method, arguments))
+
+    def send(self, call: Call, *, timeout: float | None = None) -> Coroutine[Any, Any, Any]:
+        """`call`, with a typed result and a timeout of its own."""
+        return promised(partial(self._send, call, timeout))
+
+    async def _send(self, call: Call, timeout_s: float | None) -> Any:
+        scope = scope_variable.get()
+        transaction = scope.transaction
+        if transaction is None:
+            return await self._send_outside(call, timeout_s, scope)
+        transaction._check_usable()
+        transaction._check_may_call()
+        # A call that was made outside the transaction is not counted yet.
+        transaction._pending += 1
+        try:
+            try:
+                interactive.check_timeout(timeout_s)
+                request = one_shot.call_request(call)
+                result = await interactive.call_inside(self._connection, scope, request, timeout_s)
+                if result is not None:
+                    return codec.decode_result(result, call.returns)
+            except BaseException as error:
+                transaction._doom_by(error)
+                raise
+            return await self._send_outside(call, timeout_s, scope)
+        finally:
+            transaction._pending -= 1
+
+    async def _send_outside(self, call: Call, timeout_s: float | None, scope: Scope) -> Any:
+        options = Options(timeout_s)
+        retries = self._retries(1, options, self._connection.now_s())
+        while True:
+            request = one_shot.call_request(call)
+            ending = await one_shot.attempt(self._connection, request, options, scope)
+            if not isinstance(ending, Failure):
+                return codec.decode_result(ending[0], call.returns)
+            if ending.reason == reasons.REASON_INTERRUPTED:
+                # The coordinator keeps no record of a call that runs without a transaction.
+                ending.retryable = False
+                ending.message += " If the method runs without one, it may have had effects."
+            if not (ending.reason in NEVER_STARTED and await retries.pause(ending)):
+                raise to_error(ending)
+
+    def transact(
+        self,
+        calls: Iterable[Call],
+        *,
+        operation_id: str | None = None,
+        timeout: float | None = None,
+        read_only: bool = False,
+        exclusive: bool = False,
+        wait: bool = True,
+        attempts: int | None = None,
+    ) -> Coroutine[Any, Any, list[Any]]:
+        """Runs the calls as one transaction, in one request, and returns their results."""
+        return promised(
+            lambda: self._transact(
+                calls, operation_id, timeout, read_only, exclusive, wait, attempts
+            )
+        )
+
+    async def _transact(
+        self,
+        calls: Iterable[Call],
+        operation_id: str | None,
+        timeout: float | None,
+        read_only: bool,
+        exclusive: bool,
+        wait: bool,
+        attempts: int | None,
+    ) -> list[Any]:
+        scope = scope_variable.get()
+        if scope.transaction is not None:
+            scope.transaction._check_open()
+            error = TransactionNotAllowed("transact() cannot join a transaction. Use call().")
+            scope.transaction._doom_by(error)
+            raise error
+        check_attempts(attempts)
+        calls = list(calls)
+        options = Options(timeout, read_only, exclusive, operation_id, None, wait)
+        full_id = operation_id and self._connection.namespace.full(operation_id)
+        request = one_shot.transact_request(calls, full_id)
+        if self._nesting and _shape(calls) in self._nesting:
+            request.transact.separate_prepare = True
+        began_s, retries = self._connection.now_s(), None
+        while True:
+            ending = await one_shot.attempt(self._connection, request, options, scope)
+            if not isinstance(ending, Failure):
+                self._budget.earn()
+                return [
+                    codec.decode_result(result, call.returns)
+                    for result, call in zip(ending, calls, strict=True)
+                ]
+            if ending.reason == reasons.REASON_OVERLOADED:
+                # At once, as refusals come when CPU is scarcest.
+                raise to_error(ending)
+            # The last request may still be queued, and must keep its id.
+            request = copy.deepcopy(request)
+            if ending.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:
+                request.transact.separate_prepare = True
+                if len(self._nesting) < _MAX_SHAPES:
+                    self._nesting.add(_shape(calls))
+                if not ending.external:
+                    continue
+            retries = retries or self._retries(attempts, options, began_s)
+            if not await retries.pause(ending):
+                raise to_error(ending)
+            options.age = retries.age
+
+    async def outcome(
+        self,
+        transaction_id: str | None = None,
+        *,
+        operation_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Outcome:
+        """How a transaction or an operation ended. ABORTED and COMMITTED are final."""
+        interactive.check_timeout(timeout)
+        if (transaction_id is None) == (operation_id is None):
+            raise InvalidRequest("Give either transaction_id or operation_id.")
+        if operation_id is not None:
+            operation_id = self._connection.namespace.full(operation_id)
+        elif not (isinstance(transaction_id, str) and ids.is_transaction_id(transaction_id)):
+            raise InvalidRequest(f"{transaction_id!r:.64} is not a transaction id.")
+        query = GetOutcomeRequest(
+            transaction_id=transaction_id or "", operation_id=operation_id or ""
+        )
+        deadline_s = self._connection.now_s() + (timeout or self._connection.timeout_s)
+        return Outcome((await ask_outcome(self._connection, query, deadline_s)).outcome)
+
+    def start_saga(
+        self,
+        steps: Iterable[Query | Command],
+        *,
+        operation_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Coroutine[Any, Any, Saga]:
+        """Hands the steps to the coordinator, and returns once the saga is durable.
+
+        One operation id gives one saga. After `timeout` (24 hours by default) it compensates.
+        """
+        return promised(lambda: sagas.start(self._connection, list(steps), operation_id, timeout))
+
+    async def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> Saga:
+        """Finds a saga again. Raises UnknownSaga."""
+        return await sagas.find(self._connection, saga_id, operation_id)
+
+    def _retries(self, attempts: int | None, options: Options, began_s: float) -> Retries:
+        timeout_s = options.timeout_s or self._connection.timeout_s
+        return Retries(self._budget, self._connection.random, attempts, began_s, timeout_s)
+
+
+def _shape(calls: list[Call]) -> tuple[tuple[str, str], ...]:
+    return tuple(dict.fromkeys((call.participant, call.method) for call in calls))
+
+
+def return_type(function: Callable[..., object]) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    try:
+        return typing.get_type_hints(function, include_extras=True).get("return", Any)
+    except (NameError, TypeError) as error:
+        raise InvalidRequest(
+            f"Cannot read the return annotation ({error}). Pass returns=."
+        ) from None

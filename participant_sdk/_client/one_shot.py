@@ -1,0 +1,161 @@
+"""Transactions that are one request: `transact`, and a call from outside any transaction."""
+
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any
+
+from participant_sdk._base import metrics, tracing
+from participant_sdk._base.connection import Connection
+from participant_sdk._base.errors import (
+    CoordinatorUnavailable,
+    InvalidRequest,
+    PermissionDenied,
+    TransactionInDoubt,
+    UnreadableResult,
+    to_abort,
+)
+from participant_sdk._base.options import Call
+from participant_sdk._base.values import codec
+from participant_sdk._client import standing
+from participant_sdk._client.interactive import Options, is_admitted
+from participant_sdk._client.outcomes import ask_outcome, resolve
+from participant_sdk._context.transaction import GRACE_S, Scope
+from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.v1.saga_pb2 import SagaStep
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, fail, is_abort, reasons
+
+
+def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Request:
+    if not 0 < len(calls) <= limits.MAX_CALLS:
+        raise InvalidRequest(f"List from 1 to {limits.MAX_CALLS:,} calls, not {len(calls):,}.")
+    request = wire.Request()
+    transact = request.transact
+    size_bytes = 0
+    for call in calls:
+        size_bytes += fill(transact.calls.add(), call, is_bound=operation_id is not None)
+        if size_bytes > limits.MAX_VALUE_BYTES:
+            raise InvalidRequest("The calls are over the limit of 1 MiB in all.")
+    if operation_id is not None:
+        transact.operation_id = operation_id
+    return request
+
+
+def call_request(call: Call) -> wire.Request:
+    request = wire.Request()
+    fill(request.call, call, is_bound=False)
+    return request
+
+
+def fill(
+    message: wire.MethodCall | wire.CallRequest | SagaStep, call: Call, *, is_bound: bool = True
+) -> int:
+    """Returns about how many bytes it added. An oversized request would end the whole stream."""
+    if not isinstance(call, Call):
+        raise InvalidRequest(f"Expected a Call, not {type(call).__name__}.")
+    participant, method, arguments = call.participant, call.method, call.arguments
+    if (participant, method) not in _checked_names:
+        codec.check_name(participant, "participant name")
+        codec.check_name(method, "method name")
+        if len(_checked_names) < 1000:
+            _checked_names.add((participant, method))
+    if call.returns is not Any:
+        codec.decoder(call.returns)
+    if type(arguments) is not dict:
+        if not isinstance(arguments, Mapping):
+            raise InvalidRequest(
+                f"Arguments go by name, in a dict, not {type(arguments).__name__}."
+            )
+        arguments = dict(arguments)
+    text = (codec.encode_bound if is_bound else codec.encode)(arguments, "The arguments")
+    message.participant = participant
+    message.method = method
+    message.arguments_json = text
+    return len(text) if text.isascii() else len(text.encode())
+
+
+_checked_names: set[tuple[str, str]] = set()
+
+
+def attempt(
+    connection: Connection, request: wire.Request, options: Options, outer: Scope
+) -> Awaitable[Sequence[str] | Failure]:
+    sending = _attempt(connection, request, options, outer)
+    return sending if tracing.spans is None else tracing.spans.one_shot(request, sending)
+
+
+async def _attempt(
+    connection: Connection, request: wire.Request, options: Options, outer: Scope
+) -> Sequence[str] | Failure:
+    """Sends the request under a new id. Returns the results of a commit, or why there was none."""
+    is_call = request.HasField("call")
+    route = tuple([c.participant for c in ((request.call,) if is_call else request.transact.calls)])
+    now_s = began_s = connection.now_s()
+    if standing.unaccepted:
+        await standing.check(connection, route, options.timeout_s)
+        now_s = connection.now_s()
+    session = connection.ready(now_s)
+    if session is None:
+        deadline_s = began_s + (options.timeout_s or connection.timeout_s)
+        session = await connection.wait(deadline_s, admitted=is_admitted(outer))
+        now_s = connection.now_s()
+    admission = session.admission
+    if (refusal := admission.enter(route, session.latest, now_s)) is not None:
+        metrics.refusals.inc()
+        return refusal
+    timeout_s = options.timeout_s or connection.timeout_s
+    left_s = began_s + timeout_s - now_s if options.timeout_s else timeout_s
+    try:
+        transaction_id = connection.new_id(session)
+        if is_call:
+            request.call.new_transaction_id = transaction_id
+            options.fill(request.call.options, outer, left_s)
+        else:
+            request.transact.transaction_id = transaction_id
+            options.fill(request.transact.options, outer, left_s)
+        reply = await session.ask(request, now_s + left_s + GRACE_S)
+    finally:
+        admission.leave(route)
+    if reply is None or reply.HasField("failure"):
+        if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
+            ending = await _recover(connection, transaction_id, options.operation_id, timeout_s)
+        else:
+            ending = reply.failure
+            if ending.reason == reasons.REASON_OVERLOADED and not ending.nested:
+                admission.note_refusal(route, ending, connection.now_s())
+        if isinstance(ending, Failure):
+            if is_abort(ending):
+                metrics.count_abort(to_abort(ending).reason)
+            return ending
+        results = ending
+    else:
+        results = [reply.call.result_json] if is_call else reply.transact.results_json
+    metrics.committed.inc()
+    return results
+
+
+async def _recover(
+    connection: Connection, transaction_id: str, operation_id: str | None, timeout_s: float
+) -> Sequence[str] | Failure:
+    response = await resolve(connection, transaction_id, operation_id, timeout_s)
+    if response.outcome == wire.OUTCOME_COMMITTED:
+        if not response.results_json:
+            raise UnreadableResult(
+                f"Transaction {transaction_id} has committed, so do not repeat it. Its results "
+                "were lost with the coordinator's log, and an operator decided it."
+            )
+        return response.results_json
+    failure = response.failure
+    if operation_id is None:
+        return failure
+    # This attempt changed nothing, but it may have been the duplicate of one that did.
+    query = wire.GetOutcomeRequest(operation_id=connection.namespace.full(operation_id))
+    try:
+        operation = await ask_outcome(connection, query, connection.now_s() + timeout_s)
+    except (CoordinatorUnavailable, PermissionDenied) as error:
+        raise TransactionInDoubt(transaction_id, operation_id, str(error)) from None
+    if operation.outcome == wire.OUTCOME_UNKNOWN:
+        return failure
+    # Sent again, it would run if the attempt that now holds the id aborted.
+    if failure.external and operation.outcome != wire.OUTCOME_COMMITTED:
+        return failure
+    return fail(reasons.REASON_NOT_SERVING, "The reply was lost.")

@@ -1,0 +1,81 @@
+"""Finds out what happened when a reply was lost."""
+
+import asyncio
+
+from participant_sdk._base import metrics
+from participant_sdk._base.connection import Connection
+from participant_sdk._base.errors import (
+    CoordinatorUnavailable,
+    PermissionDenied,
+    TransactionInDoubt,
+    to_error,
+)
+from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.wire.failures import reasons
+
+_MAX_POLL_S = 0.25
+
+
+async def ask_outcome(
+    connection: Connection, query: wire.GetOutcomeRequest, deadline_s: float
+) -> wire.GetOutcomeResponse:
+    """Asks until there is an answer, as asking twice is harmless."""
+    while True:
+        session = await connection.wait(deadline_s, admitted=True)
+        reply = await session.ask(wire.Request(get_outcome=query), deadline_s)
+        if reply is not None and reply.HasField("get_outcome"):
+            return reply.get_outcome
+        if reply is not None and reply.failure.reason != reasons.REASON_OVERLOADED:
+            raise to_error(reply.failure)
+        if connection.now_s() >= deadline_s or connection.is_closed:
+            raise CoordinatorUnavailable(f"The coordinator at {connection.dialer} did not answer.")
+        await asyncio.sleep(0.01)
+
+
+async def may_have_run_external(
+    connection: Connection, transaction_id: str, timeout_s: float
+) -> bool:
+    """For a transaction that has failed. Only the coordinator sees its nested calls."""
+    deadline_s = connection.now_s() + timeout_s
+    query = wire.GetOutcomeRequest(transaction_id=transaction_id)
+    while connection.now_s() < deadline_s:
+        session = await connection.wait(deadline_s, admitted=True)
+        # The coordinator may not have noticed yet that the stream which began it is gone.
+        session.tell(wire.Request(abort=wire.AbortRequest(transaction_id=transaction_id)))
+        response = await ask_outcome(connection, query, deadline_s)
+        if response.outcome != wire.OUTCOME_PENDING:
+            return response.outcome != wire.OUTCOME_ABORTED or response.failure.external
+    return True
+
+
+async def resolve(
+    connection: Connection, transaction_id: str, operation_id: str | None, timeout_s: float
+) -> wire.GetOutcomeResponse:
+    """Returns COMMITTED or ABORTED, or raises TransactionInDoubt."""
+    query = wire.GetOutcomeRequest(transaction_id=transaction_id)
+    began_s = connection.now_s()
+    deadline_s = began_s + timeout_s
+    poll_s = 0.005
+    cause = "The client was closed."
+    try:
+        while not connection.is_closed:
+            response = await ask_outcome(connection, query, deadline_s)
+            if response.outcome in (wire.OUTCOME_COMMITTED, wire.OUTCOME_ABORTED):
+                return response
+            now_s = connection.now_s()
+            if response.outcome != wire.OUTCOME_PENDING:
+                cause = response.failure.message
+                break
+            if now_s > began_s + timeout_s + connection.prepare_timeout_s:
+                cause = "The coordinator has still not decided."
+                break
+            # A coordinator that answers is worth waiting for: its own timeouts will decide.
+            deadline_s = now_s + _MAX_POLL_S + timeout_s
+            await asyncio.sleep(poll_s)
+            poll_s = min(poll_s * 2, _MAX_POLL_S)
+    except CoordinatorUnavailable:
+        cause = f"The reply was lost, and the coordinator at {connection.dialer} is not answering."
+    except PermissionDenied as error:
+        cause = f"The reply was lost, and the coordinator now refuses this caller. {error}"
+    metrics.in_doubt.inc()
+    raise TransactionInDoubt(transaction_id, operation_id, cause)

@@ -1,0 +1,207 @@
+"""Lets blocking code use the SDK, whose work all happens on event loops.
+
+`run` and `entered` work on any loop in another thread. Both carry the ambient transaction along,
+and cancel their work if the waiting thread is interrupted, as by Ctrl-C.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import uvloop
+
+from participant_sdk._context.transaction import Scope, current_transaction, scope_variable
+from txcoord.process import forking
+
+T = TypeVar("T")
+
+# How long an interrupted thread waits for its cancelled work to clean up.
+_CLEAN_UP_S = 2.0
+_LOOP_CHECK_S = 0.5
+
+_lock = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The process's one loop for blocking callers. Its thread starts on first use."""
+    global _loop
+    forking.check()
+    with _lock:
+        if _loop is None:
+            loop = uvloop.new_event_loop()
+            loop.set_exception_handler(_report)
+            threading.Thread(target=_serve, args=[loop], name="txcoord", daemon=True).start()
+            _loop = loop
+        return _loop
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            # One task's exit must not strand every thread that waits on the loop.
+            logging.getLogger("participant_sdk").exception("A task tried to end the process.")
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # All loops take turns to deliver gRPC's events. The last one of a closed channel may be for
+    # a loop that has since closed too, and nobody waits for it.
+    is_stray = str(context.get("exception")) == "Event loop is closed"
+    if not (is_stray and "PollerCompletionQueue" in context["message"]):
+        loop.default_exception_handler(context)
+
+
+def _forget_loop() -> None:
+    """A forked child has none of its parent's threads."""
+    global _lock, _loop
+    _lock, _loop = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_forget_loop)
+
+
+def run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    """Blocks until `coroutine` has run on `loop`."""
+    with Errand[T](loop) as errand:
+        errand.start(coroutine)
+        return errand.result()
+
+
+@contextlib.contextmanager
+def entered(
+    manager: AbstractAsyncContextManager[T], loop: asyncio.AbstractEventLoop
+) -> Iterator[T]:
+    """`async with manager` on `loop`, around a blocking body that gets the scope it sets up."""
+
+    async def hold() -> None:
+        value = await manager.__aenter__()
+        try:
+            error = await errand.hand_over(value)
+        except asyncio.CancelledError as cancelled:
+            error = cancelled
+        # Not raised here: a KeyboardInterrupt would stop the loop.
+        await manager.__aexit__(None if error is None else type(error), error, None)
+
+    with Errand[None](loop) as errand:
+        errand.start(hold())
+        turn = errand.next_turn()
+        if turn is None:
+            raise RuntimeError("The block ended before it began.")
+        try:
+            with turn.ambient():
+                yield turn.value
+        except BaseException as error:
+            errand.hand_back(turn, error)
+            errand.result()
+            raise
+        errand.hand_back(turn, None)
+        errand.result()
+
+
+class Turn(NamedTuple):
+    """A moment at which a coroutine waits for its thread."""
+
+    value: Any
+    scope: Scope
+    answer: asyncio.Future[Any]
+
+    @contextlib.contextmanager
+    def ambient(self) -> Iterator[None]:
+        token = scope_variable.set(self.scope)
+        try:
+            yield
+        finally:
+            # A generator may be closed from another thread.
+            with contextlib.suppress(ValueError):
+                scope_variable.reset(token)
+
+
+class Errand(Generic[T]):
+    """A coroutine that takes turns with a blocked thread. Leaving the `with` cancels it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._turns: queue.SimpleQueue[Turn | None] = queue.SimpleQueue()
+        self._task: asyncio.Task[T] | None = None
+        self._is_running = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_running and self._can_be_served():
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+            with contextlib.suppress(queue.Empty):
+                while self._turns.get(timeout=_CLEAN_UP_S) is not None:
+                    pass
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        def begin() -> None:
+            self._task = self._loop.create_task(coroutine)
+            self._task.add_done_callback(lambda _: self._turns.put(None))
+
+        try:
+            forking.check()
+            self._check_thread()
+        except RuntimeError:
+            coroutine.close()
+            raise
+        self._is_running = True
+        self._loop.call_soon_threadsafe(begin)
+
+    def _can_be_served(self) -> bool:
+        return not (self._loop.is_closed() or forking.is_tainted() or sys.is_finalizing())
+
+    def _check_thread(self) -> None:
+        transaction = current_transaction()
+        here = asyncio._get_running_loop()
+        if here is self._loop or (transaction is not None and here is transaction._loop):
+            raise RuntimeError(
+                "This call would block the event loop that has to serve it. In an `async def`, "
+                "use the async form, or move the call to asyncio.to_thread()."
+            )
+
+    async def hand_over(self, value: object = None) -> Any:
+        """For the coroutine: gives the thread a turn, and returns what it hands back."""
+        turn = Turn(value, scope_variable.get(), self._loop.create_future())
+        self._turns.put(turn)
+        return await turn.answer
+
+    def hand_back(self, turn: Turn, answer: object) -> None:
+        def resume() -> None:
+            if not turn.answer.done():
+                turn.answer.set_result(answer)
+
+        forking.check()
+        self._loop.call_soon_threadsafe(resume)
+
+    def next_turn(self) -> Turn | None:
+        """Blocks until the thread's turn. Once the coroutine has ended: None, or its error."""
+        while self._is_running:
+            try:
+                if turn := self._turns.get(timeout=_LOOP_CHECK_S):
+                    return turn
+                self._is_running = False
+            except queue.Empty:
+                if not self._can_be_served():
+                    raise RuntimeError("The event loop ended during the call.") from None
+        self._ended().result()
+        return None
+
+    def result(self) -> T:
+        self.next_turn()
+        return self._ended().result()
+
+    def _ended(self) -> asyncio.Task[T]:
+        if self._task is None or not self._task.done():
+            raise RuntimeError("The coroutine is still waiting for its thread.")
+        return self._task

@@ -1,0 +1,1 @@
+"""The participant's side: attaches, runs methods, votes and applies decisions."""

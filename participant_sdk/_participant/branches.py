@@ -1,0 +1,278 @@
+"""A participant's branches, from the first call to the acknowledgement (rules 7, 10, 13, 14)."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any
+
+from participant_sdk._base.errors import TransactionAborted, text_of, to_abort, to_failure
+from participant_sdk._base.metrics import ParticipantMetrics
+from participant_sdk.resource import Resource
+from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire.failures import Failure, fail, reasons
+from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
+
+logger = logging.getLogger("participant_sdk")
+
+Send = Callable[[wire.FromParticipant], None]
+
+
+class Stage(Enum):
+    ACTIVE = auto()
+    PREPARING = auto()
+    # From here only the coordinator can end it.
+    PREPARED = auto()
+    READ_ONLY = auto()
+    # Kept until the coordinator's abort arrives, so that late work is refused.
+    FAILED = auto()
+
+
+_NEXT = {
+    Stage.ACTIVE: (Stage.PREPARING, Stage.FAILED),
+    Stage.PREPARING: (Stage.PREPARED, Stage.READ_ONLY, Stage.FAILED),
+    Stage.PREPARED: (Stage.FAILED,),
+    Stage.READ_ONLY: (Stage.FAILED,),
+    Stage.FAILED: (),
+}
+
+
+class Branch:
+    __slots__ = (
+        "calls",
+        "commits",
+        "failure",
+        "id",
+        "leaders",
+        "may_follow",
+        "running",
+        "send",
+        "stage",
+        "tasks",
+        "turn",
+    )
+
+    def __init__(self, transaction_id: str, send: Send | None, stage: Stage = Stage.ACTIVE) -> None:
+        self.id = transaction_id
+        # Bound to the attachment that opened it. None if a scan found it.
+        self.send = send
+        self.stage = stage
+        # Calls and joins that finished, and work that has not.
+        self.calls = 0
+        self.running = 0
+        self.tasks: list[asyncio.Task[None]] = []
+        self.failure: Failure | None = None
+        self.commits = False
+        self.turn = 0
+        # It is a one-shot that may pass the locks of those with a lower turn (rule 18).
+        self.may_follow = False
+        # Until it votes: the branches that it passed, and whether it used their writes.
+        self.leaders: dict[Branch, bool] | None = None
+
+    def rests_on_undecided(self) -> bool:
+        return any(uses and not b.commits for b, uses in list((self.leaders or {}).items()))
+
+    def name_leaders(self, vote: wire.Vote) -> None:
+        for leader, uses in (self.leaders or {}).items():
+            if not leader.commits:
+                (vote.uses if uses else vote.follows).append(leader.id)
+
+    def enter(self, stage: Stage) -> None:
+        if stage not in _NEXT[self.stage]:
+            raise RuntimeError(f"Branch {self.id} cannot go from {self.stage} to {stage}.")
+        self.stage = stage
+
+
+class Branches:
+    def __init__(self, name: str, resource: Resource, metrics: ParticipantMetrics) -> None:
+        self.name = name
+        self._resource = resource
+        self._doom: Callable[[str], None] | None = getattr(resource, "doom", None)
+        self._metrics = metrics
+        self.table: dict[str, Branch] = {}
+        # The SDK's own calls into the resource, which are never cancelled while it is open.
+        self.chores: dict[asyncio.Task[None], None] = {}
+        self._committing: set[str] = set()
+
+    def spawn(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self.chores[task] = None
+        task.add_done_callback(self.chores.pop)
+
+    def open(self, transaction_id: str, send: Send) -> Branch:
+        branch = self.table.get(transaction_id)
+        if branch is None:
+            branch = self.table[transaction_id] = Branch(transaction_id, send)
+        return branch
+
+    def adopt(self, prepared: Sequence[str]) -> None:
+        """Takes on what a scan found, and drops what an earlier scan found that has since gone."""
+        listed = set(prepared)
+        for branch in list(self.table.values()):
+            if branch.send is None and branch.id not in listed:
+                del self.table[branch.id]
+        for transaction_id in prepared:
+            if transaction_id not in self.table:
+                self.table[transaction_id] = Branch(transaction_id, None, Stage.PREPARED)
+
+    def follow(self, branch: Branch, passed: Mapping[str, bool]) -> None:
+        leaders = branch.leaders = branch.leaders or {}
+        for leader_id, uses in passed.items():
+            # One that has left the table is being undone, or was read-only and has committed.
+            leader = self.table.get(leader_id) or Branch(leader_id, None, Stage.FAILED)
+            leaders[leader] = uses or leaders.get(leader, False)
+
+    # Aborting
+
+    def fail(self, branch: Branch, failure: Failure) -> None:
+        """Aborts a branch that has not begun to prepare, and tells the coordinator."""
+        if branch.stage is Stage.ACTIVE:
+            self._vote_no(branch, failure)
+            self._undo(branch, failure, here=True)
+
+    def _vote_no(self, branch: Branch, failure: Failure) -> None:
+        if branch.send is not None:
+            vote = wire.Vote(transaction_id=branch.id, ballot=wire.BALLOT_NO, failure=failure)
+            branch.name_leaders(vote)
+            branch.send(wire.FromParticipant(vote=vote))
+
+    def _undo(self, branch: Branch, failure: Failure, *, here: bool) -> None:
+        if branch.stage is Stage.FAILED:
+            return
+        was_preparing = branch.stage is Stage.PREPARING
+        branch.enter(Stage.FAILED)
+        branch.failure = Failure()
+        branch.failure.CopyFrom(failure)
+        branch.failure.transaction_id = branch.id
+        self._metrics.count_abort(to_abort(failure).reason, here=here)
+        if branch.may_follow and self._doom is not None:
+            self._doom(branch.id)
+        # A prepare that is under way rolls back when it returns, so that it cannot land later.
+        if not was_preparing:
+            for task in branch.tasks:
+                task.cancel()
+            self.spawn(self._rollback(branch.id))
+
+    async def _rollback(self, transaction_id: str) -> None:
+        try:
+            await self._resource.rollback(transaction_id)
+        except Exception as error:
+            # If it is still prepared, a rescan will find it.
+            logger.debug('"%s" could not roll back %s: %r', self.name, transaction_id, error)
+
+    def on_abort(self, transaction_ids: Sequence[str], cause: Failure) -> None:
+        if not cause.reason:
+            cause = fail(reasons.REASON_INTERRUPTED, "The coordinator aborted the transaction.")
+        for transaction_id in transaction_ids:
+            if branch := self.table.pop(transaction_id, None):
+                self._undo(branch, cause, here=False)
+            elif self._resource.shared:
+                self.spawn(self._rollback(transaction_id))
+
+    def on_detach(self) -> None:
+        """The coordinator aborts all that is undecided before it sends new work (rule 11)."""
+        message = f'The stream of participant "{self.name}" ended before the decision.'
+        failure = fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, message)
+        for branch in list(self.table.values()):
+            branch.send = None
+            if branch.stage is not Stage.PREPARED:
+                del self.table[branch.id]
+                self._undo(branch, failure, here=True)
+
+    # Voting
+
+    def on_prepare(self, transaction_id: str, send: Send, bound: asyncio.Event) -> None:
+        branch = self.table.get(transaction_id)
+        if branch is None:
+            failure = fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, "The branch is unknown.")
+            self._vote_no(Branch(transaction_id, send), failure)
+        elif self.start_prepare(branch):
+            self.spawn(self.prepare(branch, bound, ()))
+
+    def start_prepare(self, branch: Branch) -> bool:
+        if branch.running:
+            message = f'Commit was requested while a call to "{self.name}" was still running.'
+            self.fail(branch, fail(reasons.REASON_ORPHAN_CALL, message))
+        if branch.stage is not Stage.ACTIVE:
+            return False
+        branch.enter(Stage.PREPARING)
+        return True
+
+    async def prepare(self, branch: Branch, bound: asyncio.Event, results: Sequence[str]) -> None:
+        wrote = False
+        try:
+            if not bound.is_set():
+                await bound.wait()
+            if branch.failure is None:
+                wrote = await self._resource.prepare(branch.id)
+        except Exception as error:
+            if branch.failure is None:
+                failure = _resource_failure(self.name, error)
+                self._vote_no(branch, failure)
+                self._undo(branch, failure, here=True)
+        if branch.failure is not None or branch.send is None:
+            await self._rollback(branch.id)
+            return
+        branch.enter(Stage.PREPARED if wrote else Stage.READ_ONLY)
+        message = wire.FromParticipant()
+        vote = message.vote
+        vote.transaction_id = branch.id
+        vote.ballot = wire.BALLOT_PREPARED if wrote else wire.BALLOT_READ_ONLY
+        vote.calls = branch.calls
+        vote.results_json.extend(results)
+        if branch.leaders:
+            branch.name_leaders(vote)
+            branch.leaders = None
+        branch.send(message)
+
+    # Committing
+
+    def on_commit(self, transaction_ids: Sequence[str], send: Send) -> None:
+        writers = []
+        for transaction_id in transaction_ids:
+            branch = self.table.get(transaction_id)
+            if branch is not None:
+                branch.commits = True
+            if branch is not None and branch.stage is Stage.READ_ONLY:
+                del self.table[transaction_id]
+                self.spawn(self._rollback(transaction_id))
+            elif transaction_id not in self._committing:
+                self._committing.add(transaction_id)
+                writers.append(transaction_id)
+        if writers:
+            self.spawn(self._commit(writers, send))
+
+    async def _commit(self, transaction_ids: list[str], send: Send) -> None:
+        try:
+            applied = await self._resource.commit(transaction_ids)
+        except Exception as error:
+            # The branches stay prepared, and both sides will ask again.
+            logger.debug('"%s" could not commit: %r', self.name, error)
+            return
+        finally:
+            self._committing.difference_update(transaction_ids)
+        for transaction_id in applied:
+            self.table.pop(transaction_id, None)
+        acknowledge(send, [t for t, found in applied.items() if found])
+        acknowledge(send, [t for t, found in applied.items() if not found], vanished=True)
+
+    async def forget(self, transaction_ids: Sequence[str]) -> None:
+        try:
+            await self._resource.forget(transaction_ids)
+        except Exception as error:
+            # A rescan will find the evidence and ask again.
+            logger.debug('"%s" could not forget: %r', self.name, error)
+
+
+def acknowledge(send: Send, transaction_ids: Sequence[str], *, vanished: bool = False) -> None:
+    for start in range(0, len(transaction_ids), MAX_IDS_PER_MESSAGE):
+        chunk = transaction_ids[start : start + MAX_IDS_PER_MESSAGE]
+        message = wire.Acknowledge(transaction_ids=chunk, vanished=vanished)
+        send(wire.FromParticipant(acknowledge=message))
+
+
+def _resource_failure(name: str, error: Exception) -> Failure:
+    if isinstance(error, TransactionAborted):
+        return to_failure(error)
+    message = f'"{name}" could not prepare: {text_of(error)}'
+    return fail(reasons.REASON_RESOURCE_ERROR, message, error_type=type(error).__name__)

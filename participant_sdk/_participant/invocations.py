@@ -1,0 +1,169 @@
+"""Runs the calls that the coordinator relays."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Awaitable, Mapping
+
+from participant_sdk._base import tracing
+from participant_sdk._base.connection import Connection
+from participant_sdk._base.errors import Declined, UnknownMethod, to_failure
+from participant_sdk._context.external import external_variable
+from participant_sdk._context.steps import step_variable
+from participant_sdk._context.transaction import Detour, Scope, Transaction, scope_variable
+from participant_sdk._participant.branches import Branch, Branches, Send, Stage, logger
+from participant_sdk._participant.methods import Method, Misfit
+from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, fail, reasons
+
+MAX_RUNNING = 20_000
+
+
+class Invocations:
+    def __init__(
+        self, methods: Mapping[str, Method], branches: Branches, connection: Connection
+    ) -> None:
+        self._methods = methods
+        self._branches = branches
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+        self.tasks: dict[asyncio.Task[None], None] = {}
+
+    def start(self, invoke: wire.Invoke, send: Send, bound: asyncio.Event) -> None:
+        """Tasks start in the order of arrival, so one-shots ask for their locks in that order."""
+        if transaction_id := invoke.transaction_id:
+            branch = self._branches.open(transaction_id, send)
+            if branch.stage is not Stage.ACTIVE:
+                return
+            branch.running += 1
+            branch.turn, branch.may_follow = invoke.turn, invoke.may_follow
+            task = self._loop.create_task(self._run_inside(invoke, branch, send, bound))
+            branch.tasks.append(task)
+        elif len(self.tasks) >= MAX_RUNNING:
+            # The coordinator stops counting such a call at its timeout, but nothing cancels it.
+            failure = fail(reasons.REASON_OVERLOADED, f"{MAX_RUNNING:,} methods are still running.")
+            send(wire.FromParticipant(result=wire.Result(number=invoke.number, failure=failure)))
+            return
+        else:
+            task = self._loop.create_task(self._run_outside(invoke, send))
+        self.tasks[task] = None
+        task.add_done_callback(self.tasks.pop)
+
+    def check(self, check: wire.Check, send: Send) -> None:
+        checked = wire.Checked(number=check.number)
+        try:
+            for call in check.calls:
+                for name in call.methods:
+                    self._methods[name].read_arguments(call.arguments_json)
+        except Exception as error:
+            checked.failure.CopyFrom(to_failure(error))
+        send(wire.FromParticipant(checked=checked))
+
+    def handle(self, branch: Branch) -> Transaction:
+        """The handle for one call or join of the branch."""
+        transaction = Transaction(branch.id, self._connection, self._loop)
+        transaction._branches[self._branches] = branch
+        return transaction
+
+    async def _run_inside(
+        self, invoke: wire.Invoke, branch: Branch, send: Send, bound: asyncio.Event
+    ) -> None:
+        transaction = self.handle(branch)
+        results: list[str] = []
+        if is_step := invoke.HasField("step"):
+            step_variable.set(invoke.step)
+        try:
+            await self._run(invoke, transaction, results)
+            transaction._close()
+            if transaction._tickets:
+                await transaction._settle()
+        except BaseException as error:
+            transaction._closed = True
+            transaction._failure = root_cause(transaction, error)
+            # Only the step itself can tell: whatever called a method may have had effects.
+            transaction._failure.declined = is_step and isinstance(error, Declined | Misfit)
+            _log(error)
+            if not isinstance(error, Exception | asyncio.CancelledError):
+                raise
+        finally:
+            branch.running -= 1
+            branch.tasks.remove(asyncio.current_task())  # type: ignore[arg-type]
+            if transaction._failure is not None:
+                self._branches.fail(branch, transaction._failure)
+        if branch.stage is not Stage.ACTIVE:
+            return
+        branch.calls += len(results)
+        if not invoke.prepare:
+            message = wire.FromParticipant()
+            result = message.result
+            result.number = invoke.number
+            result.transaction_id = branch.id
+            result.results_json.extend(results)
+            send(message)
+        elif self._branches.start_prepare(branch):
+            await self._branches.prepare(branch, bound, results)
+
+    async def _run_outside(self, invoke: wire.Invoke, send: Send) -> None:
+        result = wire.Result(number=invoke.number)
+        results: list[str] = []
+        try:
+            await self._run(invoke, None, results)
+            result.results_json.extend(results)
+        except (Exception, asyncio.CancelledError) as error:
+            _log(error)
+            result.failure.CopyFrom(to_failure(error))
+            # There is no transaction to run again, and the method may have had effects.
+            result.failure.retryable = False
+        send(wire.FromParticipant(result=result))
+
+    async def _run(
+        self, invoke: wire.Invoke, transaction: Transaction | None, results: list[str]
+    ) -> None:
+        read_only = exclusive = False
+        depth, parent_id, detour = 1, "", None
+        if invoke.HasField("context"):
+            context = invoke.context
+            read_only, exclusive = context.read_only, context.exclusive
+            depth, parent_id = context.depth + 1, context.parent_id
+            detour = Detour(is_over=True) if context.detached else None
+        size_bytes = 0
+        for call in invoke.calls:
+            method = self._methods.get(call.method)
+            if method is None:
+                raise UnknownMethod(f'There is no method "{call.method}".')
+            if transaction is not None:
+                transaction._check_usable()
+            external_variable.set(method.wire.external)
+            scope_variable.set(
+                Scope(
+                    transaction,
+                    read_only or method.read_only,
+                    exclusive or method.exclusive,
+                    depth,
+                    parent_id,
+                    detour,
+                )
+            )
+            running: Awaitable[str] = method.run(call.arguments_json)
+            if tracing.spans is not None:
+                running = tracing.spans.method(self._branches.name, call.method, invoke, running)
+            result = await running
+            results.append(result)
+            size_bytes += len(result) if result.isascii() else len(result.encode())
+            limits.check_size(size_bytes, "The results")
+
+
+def root_cause(transaction: Transaction, error: BaseException) -> Failure:
+    """The application's last word on its own error, but never in place of a retryable cause."""
+    first = transaction._failure
+    if first is not None and first.reason != reasons.REASON_APPLICATION_ERROR:
+        return first
+    return to_failure(error)
+
+
+def _log(error: BaseException) -> None:
+    # Without the message, which may quote arguments.
+    if isinstance(error, Exception) and logger.isEnabledFor(logging.DEBUG):
+        stack = "".join(traceback.format_tb(error.__traceback__))
+        logger.debug("A method raised %s:\n%s", type(error).__name__, stack)

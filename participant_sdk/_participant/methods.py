@@ -1,0 +1,134 @@
+"""A participant's methods: their arguments and results, checked against the annotations."""
+
+import asyncio
+import contextvars
+import inspect
+import typing
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from participant_sdk._base.errors import InvalidRequest
+from participant_sdk._base.options import TransactionOption
+from participant_sdk._base.values import annotations, codec
+from participant_sdk._base.values.decoder import Decoder, check_fields, check_floats
+from txcoord.v1 import participant_pb2 as wire
+
+# For each plain `def` method. They start as they are needed.
+_MAX_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    function: Callable[..., Any]
+    option: TransactionOption | None
+    read_only: bool
+    exclusive: bool
+    external: bool
+
+
+class Misfit(InvalidRequest):
+    """The arguments do not fit, so the function was not called."""
+
+
+class Method:
+    """Built when the participant starts, by which time postponed annotations can be resolved."""
+
+    def __init__(self, participant: str, declaration: Declaration) -> None:
+        self.read_only = declaration.read_only
+        self.exclusive = declaration.exclusive
+        option = declaration.option or TransactionOption.CREATE_OR_JOIN
+        self.wire = wire.Method(
+            name=declaration.name,
+            option=wire.TransactionOption.ValueType(option.value),
+            only_reads_alone=declaration.option is None,
+            read_only=declaration.read_only,
+            exclusive=declaration.exclusive,
+            external=declaration.external,
+        )
+        self._title = f"{participant}.{declaration.name}"
+        self._function = function = declaration.function
+        self._is_async = inspect.iscoroutinefunction(function)
+        # The loop's few threads could all wait for a lock whose holder needs one for its next call.
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{declaration.name}")
+        try:
+            hints = typing.get_type_hints(inspect.unwrap(function), include_extras=True)
+            parameters = inspect.signature(function).parameters
+            decoders = {name: Decoder(hints[name]) for name in parameters if name in hints}
+            # These are cut out of the arguments as JSON, and read one by one.
+            self._validated = {name: d for name, d in decoders.items() if d.uses_pydantic}
+            hints |= dict.fromkeys(self._validated, msgspec.Raw)
+            fields = [_field(parameter, hints) for parameter in parameters.values()]
+            arguments = msgspec.defstruct(
+                "Arguments", fields, kw_only=True, forbid_unknown_fields=True
+            )
+            self._decode = msgspec.json.Decoder(arguments).decode
+            returns = hints.get("return", Any)
+            self._check = None if returns is Any else Decoder(returns).decode_whole
+        except (TypeError, NameError) as error:
+            raise TypeError(f"{self._title} cannot be a method: {error}") from None
+        self._has_floats = any(decoder.has_floats for decoder in decoders.values())
+        self._has_defaults = any(len(field) == 3 for field in fields)
+
+    def read_arguments(self, arguments_json: str) -> dict[str, Any]:
+        try:
+            arguments = self._decode(arguments_json or "{}")
+            # The decoder refuses unknown fields only at the top.
+            if arguments_json.count("{") > 1:
+                check_fields(arguments_json, arguments)
+            if self._has_floats:
+                check_floats(arguments_json or "{}", arguments)
+            by_name = msgspec.structs.asdict(arguments)
+        except msgspec.DecodeError as error:
+            raise Misfit(f"The arguments do not fit {self._title}: {error}.") from None
+        for name, decoder in self._validated.items():
+            if by_name[name] is not msgspec.UNSET:
+                try:
+                    by_name[name] = decoder.decode_whole(bytes(by_name[name]).decode())
+                except msgspec.DecodeError as error:
+                    raise Misfit(f"`{name}` does not fit {self._title}: {error}.") from None
+        return by_name
+
+    async def run(self, arguments_json: str) -> str:
+        arguments = self.read_arguments(arguments_json)
+        if self._has_defaults:
+            arguments = {k: v for k, v in arguments.items() if v is not msgspec.UNSET}
+        if self._is_async:
+            result = await self._function(**arguments)
+        else:
+            call = partial(contextvars.copy_context().run, _call_plain, self._function, arguments)
+            result = await asyncio.get_running_loop().run_in_executor(self._threads, call)
+            # A plain wrapper around an async function.
+            if inspect.isawaitable(result):
+                result = await result
+        result_json = codec.encode(result, "The result")
+        if self._check is not None:
+            try:
+                self._check(result_json)
+            except msgspec.DecodeError as error:
+                raise TypeError(
+                    f"The result of {self._title} does not fit its annotation: {error}."
+                ) from None
+        return result_json
+
+
+def _call_plain(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    try:
+        return function(**arguments)
+    except StopIteration as error:
+        # A future cannot carry it, and would never be done.
+        raise RuntimeError("The method raised StopIteration.") from error
+
+
+def _field(parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise TypeError(f"arguments are passed by name, which `{parameter}` does not allow")
+    if annotations.is_constraint(parameter.default) and hasattr(parameter.default, "metadata"):
+        raise TypeError(f"the Field of `{parameter.name}` belongs in Annotated[…], not its default")
+    field = (parameter.name, hints.get(parameter.name, Any))
+    return field if parameter.default is parameter.empty else (*field, msgspec.UNSET)

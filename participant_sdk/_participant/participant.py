@@ -1,0 +1,189 @@
+"""A named set of methods on one resource."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from random import Random
+from typing import Any, Self, TypeVar, overload
+
+import prometheus_client
+import uvloop
+
+from participant_sdk._base.errors import PermissionDenied, ResourceUnusable
+from participant_sdk._base.options import TransactionOption
+from participant_sdk._base.values import codec
+from participant_sdk._client.client import Client
+from participant_sdk._context import loop_thread
+from participant_sdk._participant.host import ParticipantHost
+from participant_sdk._participant.joining import Joining
+from participant_sdk._participant.methods import Declaration, Method
+from participant_sdk.resource import Resource
+from txcoord.process import forking, systemd
+from txcoord.wire.credentials import Tls
+from txcoord.wire.grpc_link import GrpcDialer
+from txcoord.wire.link import Dialer
+from txcoord.wire.pem import File
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Participant:
+    """Offers methods to transactions. It dials the coordinator, and needs no port of its own.
+
+    `address`, `token`, `tls` and `namespace` are as for Client.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        resource: Resource,
+        *,
+        address: str | None = None,
+        token: File | None = None,
+        tls: Tls | bool | None = None,
+        namespace: str | None = None,
+        dialer: Dialer | None = None,
+        random: Random | None = None,
+    ) -> None:
+        codec.check_name(name, "participant name")
+        self.name = name
+        self.resource = resource
+        dialer = dialer or GrpcDialer(address, token, tls, name)
+        #: Makes calls from inside a method.
+        self.client = Client(namespace=namespace, dialer=dialer, random=random)
+        self.client._participant_name = name
+        self._declarations: dict[str, Declaration] = {}
+        self._host: ParticipantHost | None = None
+
+    @overload
+    def method(self, option: F, /) -> F: ...
+
+    @overload
+    def method(
+        self,
+        option: TransactionOption | None = ...,
+        *,
+        name: str | None = ...,
+        read_only: bool = ...,
+        exclusive: bool = ...,
+        external: bool = ...,
+    ) -> Callable[[F], F]: ...
+
+    def method(
+        self,
+        option: Any = None,
+        *,
+        name: str | None = None,
+        read_only: bool = False,
+        exclusive: bool = False,
+        external: bool = False,
+    ) -> Any:
+        """Declares a method, and leaves the function as it is. A plain `def` runs in a thread.
+
+        With no option it joins its caller's transaction, and when called alone it may only read.
+        `external` says that it has effects which no abort undoes, so only a saga may repeat it.
+        """
+        if callable(option):
+            return self.method()(option)
+        if not isinstance(option, TransactionOption | None):
+            raise TypeError(f"Expected a TransactionOption, not {option!r}.")
+
+        def declare(function: F) -> F:
+            title = name or function.__name__
+            codec.check_name(title, "method name")
+            if self._host is not None:
+                raise RuntimeError(f'Declare "{title}" before participant "{self.name}" starts.')
+            if title in self._declarations:
+                raise ValueError(f'Participant "{self.name}" already has a method "{title}".')
+            self._declarations[title] = Declaration(
+                title, function, option, read_only, exclusive, external
+            )
+            return function
+
+        return declare
+
+    def join(self, header: str) -> Joining:
+        """A `with` or `async with` block that joins the transaction in a txcoord-context header.
+
+        End the block before answering the request. Raises InvalidRequest for a header that is
+        malformed or forged, and TransactionAborted for one that is replayed or too late.
+        """
+        return Joining(self._running(), header)
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the coordinator has accepted it, and it takes work."""
+        return self._host is not None and self._host.attachment is not None
+
+    def _running(self) -> ParticipantHost:
+        forking.check()
+        if self._host is None:
+            raise RuntimeError(f'Participant "{self.name}" is not running. Use `async with` on it.')
+        return self._host
+
+    async def __aenter__(self) -> Self:
+        """Returns once it has recovered and attached, or after a short wait. It keeps trying."""
+        forking.check()
+        if self._host is not None:
+            raise RuntimeError(f'Participant "{self.name}" is already running.')
+        methods = {name: Method(self.name, d) for name, d in self._declarations.items()}
+        await self.client.__aenter__()
+        self._host = ParticipantHost(self.name, self.resource, methods, self.client._connection)
+        try:
+            await self._host.start()
+        except BaseException:
+            self._host = None
+            await self.client.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if forking.is_tainted():
+            # It runs in the parent, which will stop it.
+            return
+        host = self._running()
+        try:
+            await host.stop()
+        finally:
+            self._host = None
+            await self.client.close()
+        if not host.serving.cancelled():
+            host.serving.result()
+
+    def __enter__(self) -> Self:
+        """For blocking code: runs the participant on the SDK's background event loop."""
+        loop = loop_thread.background_loop()
+        return loop_thread.run(self.__aenter__(), loop)
+
+    def __exit__(self, *_: object) -> None:
+        if not forking.is_tainted():
+            loop_thread.run(self.__aexit__(), self._running().loop)
+
+    async def wait(self) -> None:
+        """Waits while it runs. Raises ResourceUnusable if its store is lost for good."""
+        await asyncio.shield(self._running().serving)
+
+    def run(self, *, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
+        """Serves on an event loop of its own, until SIGTERM or Ctrl-C."""
+        try:
+            if metrics_port is not None:
+                prometheus_client.start_http_server(metrics_port, metrics_host)
+        except OSError as error:
+            raise SystemExit(
+                f"Cannot serve metrics on {metrics_host}:{metrics_port}: {error.strerror}."
+            ) from None
+        try:
+            uvloop.run(self._run_until_signalled())
+        except (ResourceUnusable, PermissionDenied) as error:
+            raise SystemExit(str(error)) from None
+
+    async def _run_until_signalled(self) -> None:
+        loop = asyncio.get_running_loop()
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        async with systemd.watchdog(), self:
+            self._running().serving.add_done_callback(lambda _: stop.set())
+            systemd.notify("READY=1")
+            await stop.wait()
+            systemd.notify("STOPPING=1")

@@ -1,0 +1,1 @@
+"""What the daemon and the SDK both need from their process."""

@@ -1,0 +1,1 @@
+"""What decision logs and state stores share: their files, connections and formats."""

@@ -1,0 +1,151 @@
+"""Opens the SQLite file of a decision log or a state store: durable, versioned, with one owner."""
+
+import errno
+import logging
+import os
+import sqlite3
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiosqlite
+
+from txcoord.storage.privacy import make_private
+
+# Only FULL syncs every commit in WAL mode. One exclusive connection avoids the lost commits that
+# SQLite before 3.51.3 risks when two connections checkpoint.
+_PRAGMAS = """
+pragma journal_mode = wal;
+pragma synchronous = full;
+pragma fullfsync = on;
+pragma journal_size_limit = 16777216;
+pragma cache_size = -8192;
+pragma temp_store = memory;
+"""
+
+
+class Unusable(Exception):
+    """The file cannot be used, and trying again will not help."""
+
+
+@dataclass(frozen=True)
+class Format:
+    title: str
+    application_id: int
+    version: int
+    schema: str
+
+
+class _Unlogged(sqlite3.Connection):
+    """aiosqlite logs each statement's parameters at debug level, and ours are users' data."""
+
+
+def _is_about_another_database(record: logging.LogRecord) -> bool:
+    call = record.args[0] if isinstance(record.args, tuple) and record.args else None
+    owner = getattr(getattr(call, "func", None), "__self__", None)
+    return not isinstance(getattr(owner, "_connection", owner), _Unlogged)
+
+
+logging.getLogger("aiosqlite").addFilter(_is_about_another_database)
+
+
+async def open_database(path: Path, format: Format) -> aiosqlite.Connection:
+    """Raises Unusable, or sqlite3.Error for a fault that may pass."""
+    try:
+        _create_privately(path)
+        _check_access(path)
+    except OSError as error:
+        raise Unusable(f"Cannot write the {format.title} {path}: {error.strerror}.") from None
+    try:
+        # Closing an ordinary connection would checkpoint a file that is not ours to change.
+        async with aiosqlite.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True) as peek:
+            await peek.execute("pragma writable_schema = on")  # tolerates a half-done checkpoint
+            await _is_new(peek, path, format)
+        _make_private(path, format)
+        database = await aiosqlite.connect(
+            path, isolation_level=None, timeout=0.5, factory=_Unlogged
+        )
+        try:
+            await database.execute("pragma locking_mode = exclusive")
+            await _prepare(database, path, format)
+        except BaseException:
+            await database.close()
+            raise
+    except sqlite3.Error as error:
+        raise diagnose(error, path, format) from None
+    return database
+
+
+def diagnose(error: sqlite3.Error, path: Path, format: Format) -> Exception:
+    """Unusable if the error is permanent, else the error itself."""
+    match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+        case sqlite3.SQLITE_BUSY:
+            return Unusable(
+                f"The {format.title} {path} is already in use. "
+                "Stop its other owner, or choose another folder."
+            )
+        case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
+            return Unusable(
+                f"The {format.title} {path} is corrupt ({error}). Restore it from a backup."
+            )
+        case sqlite3.SQLITE_READONLY:
+            return Unusable(f"Cannot write the {format.title} {path}: {error}.")
+    return error
+
+
+def _create_privately(path: Path) -> None:
+    if path.exists():
+        return
+    created = [folder for folder in path.absolute().parents if not folder.exists()]
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    # SQLite syncs the file's own folder, but not the entries that lead to it.
+    for folder in created:
+        descriptor = os.open(folder.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _check_access(path: Path) -> None:
+    """SQLite names no cause. Closing a trial descriptor would drop this process's file locks."""
+    if not path.is_file():
+        raise OSError(errno.EISDIR, "Not a file")
+    if not (os.access(path, os.R_OK | os.W_OK) and os.access(path.parent, os.W_OK)):
+        raise OSError(errno.EACCES, "This user may not write to it, or to its folder")
+
+
+def _make_private(path: Path, format: Format) -> None:
+    try:
+        make_private(path)
+    except OSError as error:
+        raise Unusable(
+            f"Cannot make the {format.title} {path} private: {error.strerror}. "
+            "It must belong to the user that runs this process."
+        ) from None
+
+
+async def _prepare(database: aiosqlite.Connection, path: Path, format: Format) -> None:
+    is_new = await _is_new(database, path, format)
+    await database.executescript(_PRAGMAS)
+    if is_new:
+        await database.executescript(
+            f"begin; {format.schema} pragma application_id = {format.application_id};"
+            f"pragma user_version = {format.version}; commit; pragma wal_checkpoint;"
+        )
+
+
+async def _is_new(database: aiosqlite.Connection, path: Path, format: Format) -> bool:
+    [(application_id,)] = await database.execute_fetchall("pragma application_id")
+    [(version,)] = await database.execute_fetchall("pragma user_version")
+    [(schema_changes,)] = await database.execute_fetchall("pragma schema_version")
+    if not (application_id or version or schema_changes):
+        return True
+    if application_id != format.application_id:
+        raise Unusable(f"{path} is not a txcoord {format.title}.")
+    if version != format.version:
+        raise Unusable(
+            f"The {format.title} {path} has format {version}, and this release reads format "
+            f"{format.version}. Use the newer txcoord that wrote it."
+        )
+    return False

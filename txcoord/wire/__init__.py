@@ -1,0 +1,1 @@
+"""What both ends of the wire need in order to speak it: ids, limits, failures and links."""

@@ -1,0 +1,210 @@
+"""Links over gRPC, and the channel settings that both ends rely on."""
+
+import asyncio
+import os
+import re
+from typing import Any, Generic, cast
+from urllib.parse import quote
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
+
+from txcoord.process import forking
+from txcoord.process.racing import first_success
+from txcoord.v1 import coordinator_pb2, participant_pb2
+from txcoord.wire import pem
+from txcoord.wire.addresses import DEFAULT_ADDRESS, split_addresses
+from txcoord.wire.credentials import Credentials, Tls
+from txcoord.wire.failures import fail, reasons
+from txcoord.wire.link import In, Link, LinkClosed, LinkRefused, Out
+
+CONNECT_TIMEOUT_S = 3.0
+# Between two questions to a standby.
+_FIRST_PAUSE_S = 0.02
+_MAX_PAUSE_S = 0.1
+# In the initial metadata of a stream whose caller has passed the gate.
+ADMITTED = "txcoord-admitted"
+# What a participant calls itself, percent-encoded. Shown, and never trusted.
+CLAIMED_NAME = "txcoord-participant"
+
+TRANSPORT_OPTIONS = (
+    # Batches grow only while a write waits. Left to size its own window, gRPC lets megabytes of
+    # tiny ones queue for a busy reader, who then pays for each and falls further behind.
+    ("grpc.http2.bdp_probe", 0),
+    # Without these a frozen idle peer is never noticed.
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 4000),
+    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_CHANNEL_OPTIONS = (
+    *TRANSPORT_OPTIONS,
+    # gRPC must never repeat a request by itself, nor be told to by DNS.
+    ("grpc.enable_retries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+    # An http_proxy variable is meant for other traffic.
+    ("grpc.enable_http_proxy", 0),
+    # A shared connection would bring along another channel's reconnect back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+_EXCHANGE = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name["Exchange"]
+_ATTACH = participant_pb2.DESCRIPTOR.services_by_name["Participants"].methods_by_name["Attach"]
+
+
+def open_channel(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
+    """Each call must still be given `credentials.metadata()`. Raises ValueError."""
+    forking.note_dial()
+    return (credentials or Credentials()).channel(address, _CHANNEL_OPTIONS)
+
+
+def bind(channel: grpc.aio.Channel, method: MethodDescriptor) -> Any:
+    """The callable for one RPC."""
+    unary = channel.unary_stream if method.server_streaming else channel.unary_unary
+    make: Any = channel.stream_stream if method.client_streaming else unary
+    return make(
+        f"/{method.containing_service.full_name}/{method.name}",
+        request_serializer=GetMessageClass(method.input_type).SerializeToString,
+        response_deserializer=GetMessageClass(method.output_type).FromString,
+    )
+
+
+class GrpcLink(Generic[Out, In]):
+    """Either end of a streaming call: a client's call object, or a server's context."""
+
+    def __init__(self, call: Any, channel: grpc.aio.Channel | None = None) -> None:
+        self._call = call
+        self._channel = channel
+
+    async def send(self, batch: Out) -> None:
+        try:
+            await self._call.write(batch)
+        except _STREAM_ERRORS as error:
+            raise _closed(error) from None
+
+    async def receive(self) -> In:
+        try:
+            batch = await self._call.read()
+        except _STREAM_ERRORS as error:
+            raise _closed(error) from None
+        if batch is grpc.aio.EOF:
+            raise LinkClosed("the stream ended")
+        return cast(In, batch)
+
+    async def close(self) -> None:
+        # A server's stream ends when its handler returns.
+        if self._channel is not None:
+            await self._channel.close()
+
+
+_STREAM_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+def _closed(error: Exception) -> LinkClosed:
+    details = error.details() if isinstance(error, grpc.aio.AioRpcError) else None
+    return LinkClosed(details or "the stream broke")
+
+
+class GrpcDialer:
+    """Dials every address at once, on new channels, and keeps the first that admits it."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: pem.File | None = None,
+        tls: Tls | bool | None = None,
+        participant: str = "",
+    ) -> None:
+        self._claim = (CLAIMED_NAME, quote(participant, errors="replace"))
+        address = address or os.environ.get("TXCOORD_ADDRESS", "").strip() or DEFAULT_ADDRESS
+        self._addresses = split_addresses(address)
+        self._credentials = Credentials(token, tls)
+
+    def __str__(self) -> str:
+        return ",".join(self._addresses)
+
+    async def dial_client(
+        self,
+    ) -> Link[coordinator_pb2.ExchangeRequest, coordinator_pb2.ExchangeResponse]:
+        return await self._dial(_EXCHANGE)
+
+    async def dial_participant(
+        self,
+    ) -> Link[participant_pb2.AttachRequest, participant_pb2.AttachResponse]:
+        return await self._dial(_ATTACH, self._claim)
+
+    async def _dial(self, method: MethodDescriptor, *extra: tuple[str, str]) -> GrpcLink[Any, Any]:
+        attempts = (self._dial_one(address, method, *extra) for address in self._addresses)
+        try:
+            return await first_success(attempts, GrpcLink.close, _is_final)
+        except ExceptionGroup as group:
+            raise LinkClosed("; ".join(map(str, group.exceptions))) from None
+
+    async def _dial_one(
+        self, address: str, method: MethodDescriptor, *extra: tuple[str, str]
+    ) -> GrpcLink[Any, Any]:
+        try:
+            metadata = (*self._credentials.metadata(), *extra)
+            channel = open_channel(address, self._credentials)
+        except ValueError as error:
+            # Its file may be in the middle of a rotation.
+            raise LinkClosed(str(error)) from None
+        cause, pause_s = "no answer", _FIRST_PAUSE_S
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                while True:
+                    call = bind(channel, method)(metadata=metadata)
+                    if ADMITTED in await call.initial_metadata():
+                        return GrpcLink(call, channel)
+                    cause = await self._why_turned_away(call, address)
+                    # A single address may be a load balancer, which needs a new connection.
+                    if len(self._addresses) == 1:
+                        raise LinkClosed(cause)
+                    await asyncio.sleep(pause_s)
+                    pause_s = min(pause_s * 2, _MAX_PAUSE_S)
+        except BaseException as error:
+            await channel.close()
+            if isinstance(error, TimeoutError):
+                raise LinkClosed(cause) from None
+            raise
+
+    async def _why_turned_away(self, call: Any, address: str) -> str:
+        """Raises LinkClosed, unless a daemon answered that may soon lead."""
+        code, details = await call.code(), await call.details() or ""
+        if reason := _REFUSALS.get(code):
+            raise LinkRefused(fail(reason, details))
+        if not is_definite(await call.trailing_metadata()):
+            raise LinkClosed(connection_fault(details, self._credentials.uses_tls(address)))
+        return details.partition(".")[0].lower()
+
+
+def _is_final(error: BaseException) -> bool:
+    return isinstance(error, LinkRefused) or not isinstance(error, LinkClosed)
+
+
+def is_definite(trailing_metadata: Any) -> bool:
+    """Whether a status is a coordinator's own, and not that of gRPC or a proxy."""
+    return any(key == "grpc-status-details-bin" for key, _ in trailing_metadata or ())
+
+
+_REFUSALS = {
+    grpc.StatusCode.UNAUTHENTICATED: reasons.REASON_UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED: reasons.REASON_PERMISSION_DENIED,
+}
+
+
+def connection_fault(details: str, uses_tls: bool) -> str:
+    """gRPC's account of a failed connection, in terms of what to change."""
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return "its certificate is not trusted, or has expired; see TXCOORD_CA_FILE"
+    if re.search("hostname verification|not in peer certificate", details, re.IGNORECASE):
+        return "its certificate is for another name; see TXCOORD_SERVER_NAME"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "it does not speak TLS; TXCOORD_TLS=off asks for plaintext"
+    if re.search(
+        "Socket closed|reset by peer|Broken pipe|End of TCP|alert", details, re.IGNORECASE
+    ):
+        if uses_tls:
+            return "it hung up, and may need another client certificate; see TXCOORD_CERT_FILE"
+        return "it hung up, and may need TLS; see TXCOORD_CA_FILE"
+    return "cannot connect"

@@ -1,0 +1,79 @@
+"""The limits of the wire, and the checks that both ends make."""
+
+import re
+from itertools import accumulate
+
+import msgspec
+
+from txcoord.wire import ids
+from txcoord.wire.failures import Refused, reasons
+
+MAX_VALUE_BYTES = 1 << 20
+MAX_NAME_BYTES = 256
+MAX_CALLS = 1_000
+MAX_CALL_DEPTH = 16
+MAX_JSON_DEPTH = 64
+MAX_METHODS = 1_000
+MAX_IDS_PER_MESSAGE = 10_000
+# Of one branch, under early release.
+MAX_LEADERS = 1_000
+MAX_TIMEOUT_S = 24 * 3600.0
+MAX_STEPS = 100
+DEFAULT_SAGA_TIMEOUT_S = 24 * 3600.0
+MAX_SAGA_TIMEOUT_S = 30 * 24 * 3600.0
+
+# A batch is closed once it passes BATCH_BYTES, which keeps it under gRPC's default of 4 MiB.
+BATCH_BYTES = 1 << 20
+MAX_BACKLOG_BYTES = 512 << 20
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_BRACKET = re.compile(r"[\[\]{}]")
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def invalid(message: str) -> Refused:
+    return Refused(reasons.REASON_INVALID_REQUEST, message)
+
+
+def check_name(name: str, what: str) -> None:
+    if not isinstance(name, str):
+        raise invalid(f"The {what} must be a string, not {type(name).__name__}.")
+    if not name:
+        raise invalid(f"The {what} is empty.")
+    if _CONTROL.search(name):
+        raise invalid(f"The {what} {name[:64]!r} contains a control character.")
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise invalid(f"The {what} {name[:32]!r}... is over the limit of {MAX_NAME_BYTES} bytes.")
+
+
+def check_transaction_id(transaction_id: str) -> None:
+    if not ids.is_transaction_id(transaction_id):
+        raise invalid(f"{transaction_id[:64]!r} is not a transaction id.")
+
+
+def check_saga_id(saga_id: str) -> None:
+    if not ids.is_saga_id(saga_id):
+        raise invalid(f"{saga_id[:64]!r} is not a saga id.")
+
+
+def check_size(size_bytes: int, what: str) -> None:
+    if size_bytes > MAX_VALUE_BYTES:
+        raise invalid(f"{what}: {size_bytes:,} bytes is over the limit of 1 MiB.")
+
+
+def check_depth(text: str, what: str) -> None:
+    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
+        return
+    brackets = _BRACKET.findall(_STRING.sub("", text))
+    if max(accumulate(1 if b in "[{" else -1 for b in brackets), default=0) > MAX_JSON_DEPTH:
+        raise invalid(f"{what}: nested deeper than the limit of {MAX_JSON_DEPTH} levels.")
+
+
+def check_json(text: str, what: str) -> None:
+    if len(text) > MAX_JSON_DEPTH:
+        check_depth(text, what)
+    try:
+        _skim(text)
+    except msgspec.DecodeError as error:
+        raise invalid(f"{what}: not valid JSON ({error}).") from None
