@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import aiosqlite
-import msgspec
 
 from coordinator.log.sqlite import FILE_NAME, FORMAT, SqliteLog
+from txcoord.storage.formats import Unusable
+from txcoord.storage.sqlite import to_json
 from txcoord.storage.sqlite_copy import CopyFailed, copy_live, copy_still, new_file, open_copy
 
 _SCRATCH_PREFIX = f"{FILE_NAME}-backup-"
@@ -51,7 +52,7 @@ async def _confirmed_since(database: aiosqlite.Connection, copy: Path) -> list[s
     a heuristic outcome.
     """
     unconfirmed = await asyncio.to_thread(_unconfirmed, copy)
-    listed = msgspec.json.encode(unconfirmed).decode()
+    listed = to_json(unconfirmed)
     for _ in range(_SETTLE_POLLS):
         confirmed = list(await database.execute_fetchall(_CONFIRMED, [listed]))
         if len(confirmed) == len(unconfirmed):
@@ -85,15 +86,19 @@ def restore(backup_folder: Path, data_folder: Path) -> None:
 
 
 def check(path: Path, origin: str) -> None:
+    """An older format passes. It is migrated when it is served."""
     try:
         with open_copy(path) as copy:
             application_id, version, verdict = (
                 copy.execute(f"pragma {name}").fetchone()[0]
                 for name in ("application_id", "user_version", "quick_check(1)")
             )
+        if application_id != FORMAT.application_id:
+            raise CopyFailed(f"{origin} is not a txcoord {FORMAT.title}.")
+        FORMAT.pending(version, origin)
     except sqlite3.Error as error:
         raise CopyFailed(f"{origin} is damaged: {error}.") from None
-    if (application_id, version) != (FORMAT.application_id, FORMAT.version):
-        raise CopyFailed(f"{origin} is not a txcoord {FORMAT.title} of format {FORMAT.version}.")
+    except Unusable as error:
+        raise CopyFailed(str(error)) from None
     if verdict != "ok":
         raise CopyFailed(f"{origin} is damaged: {' '.join(verdict.split())}.")

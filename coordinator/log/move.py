@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import aiosqlite
 
 from coordinator.log import LogUnusable
-from coordinator.log.postgres import schema, statements, to_bytes
+from coordinator.log.postgres import schema, statements
 from coordinator.log.sqlite import FILE_NAME, FORMAT
 from txcoord.storage.database_url import without_password
+from txcoord.storage.formats import Unusable
 from txcoord.storage.postgres import Connection, Line
-from txcoord.storage.sqlite import Unusable, open_database
+from txcoord.storage.sqlite import open_database
 
 _PAGE_ROWS = 1_000
 _SETTINGS = {
@@ -44,8 +45,7 @@ _TABLES = (
     _Table(
         "decisions",
         ("transaction_id", "operation_id", "record"),
-        "select transaction_id, operation_id, record from decisions",
-        lambda row: (row[0], to_bytes(row[1]), row[2].encode()),
+        "select transaction_id, cast(operation_id as blob), cast(record as blob) from decisions",
     ),
     _Table(
         "unconfirmed",
@@ -100,7 +100,7 @@ async def move_log(folder: Path, url: str) -> str:
                 f"The decision log {path} has never served. There is nothing to move."
             )
         [(log_id, elapsed_ms, move_id, moved_to)] = rows
-        line = stack.enter_context(contextlib.closing(Line(url, _SETTINGS)))
+        line = stack.enter_context(contextlib.closing(Line(url, _SETTINGS, schema.FORMAT.version)))
         await schema.prepare(line, title)
         if not move_id:
             move_id, moved_to = secrets.token_hex(8), title

@@ -1,14 +1,7 @@
-"""The decision log in one SQLite file.
+"""The decision log in one SQLite file."""
 
-Each operation is one statement, with its rows passed as JSON. That costs one thread hop and one
-release of the GIL, where `executemany` would compete for the GIL at every row.
-"""
-
-import contextlib
-import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import aiosqlite
 import msgspec
@@ -25,15 +18,11 @@ from coordinator.core.records import (
     Registration,
 )
 from coordinator.log import LogUnusable
-from txcoord.storage.sqlite import Format, Unusable, diagnose, open_database
+from txcoord.storage.sqlite import SqliteFile, SqliteFormat, to_json
 from txcoord.wire import ids
 
 FILE_NAME = "log.sqlite"
-FORMAT = Format(
-    "decision log",
-    application_id=0x7478636C,
-    version=1,
-    schema="""
+_VERSION_1 = """
     -- The last two are set once the log has moved to PostgreSQL, and must never serve from here.
     create table meta (
         log_id text not null, elapsed_ms integer not null, move_id text, moved_to text
@@ -66,8 +55,8 @@ FORMAT = Format(
     create unique index entries_by_alias on entries (alias) where alias is not null;
     create index entries_by_kind on entries (kind, key);
     create index entries_by_expiry on entries (expires_ms);
-    """,
-)
+"""
+FORMAT = SqliteFormat((_VERSION_1,), "decision log", application_id=0x7478636C)
 
 # A trigger runs many statements as one. These are temporary, and so no part of the format.
 _PROCEDURES = """
@@ -170,22 +159,13 @@ _decisions = msgspec.json.Decoder(list[Decision]).decode
 _entries = msgspec.json.Decoder(list[Entry]).decode
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-class SqliteLog:
+class SqliteLog(SqliteFile):
     def __init__(self, folder: Path) -> None:
-        self._path = folder / FILE_NAME
-        self._database: aiosqlite.Connection | None = None
+        super().__init__(folder / FILE_NAME, FORMAT, LogUnusable)
         self._epoch_id = ""
 
     def __str__(self) -> str:
-        return str(self._path)
-
-    @property
-    def path(self) -> Path:
-        return self._path
+        return str(self.path)
 
     @property
     def connection(self) -> aiosqlite.Connection | None:
@@ -193,11 +173,7 @@ class SqliteLog:
         return self._database
 
     async def open(self, epoch_id: str, new_log_id: str, *, restored: bool = False) -> Recovered:
-        try:
-            self._database = await open_database(self._path, FORMAT)
-            await self._database.executescript(_PROCEDURES)
-        except Unusable as error:
-            raise LogUnusable(str(error)) from None
+        await self._connect(_PROCEDURES)
         for (moved_to,) in await self._run("select moved_to from meta where move_id is not null"):
             raise LogUnusable(
                 f"The decision log {self} has moved to {moved_to}. Serve from there, with --log."
@@ -224,20 +200,20 @@ class SqliteLog:
             self._epoch_id,
             write.position,
             write.elapsed_ms,
-            _json(write.decisions),
-            _json(dict(write.confirmed)),
-            _json(write.registrations),
-            _json(write.heuristics),
-            _json(write.cleared_heuristics),
-            _json(write.incomplete_epochs),
-            _json(write.pruned_epochs),
-            _json(list(write.entries.values())),
+            to_json(write.decisions),
+            to_json(dict(write.confirmed)),
+            to_json(write.registrations),
+            to_json(write.heuristics),
+            to_json(write.cleared_heuristics),
+            to_json(write.incomplete_epochs),
+            to_json(write.pruned_epochs),
+            to_json(list(write.entries.values())),
         )
 
     async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
         epoch_ids = {ids.epoch_of(transaction_id) for transaction_id in transaction_ids}
         [(by_transaction, by_operation, watermarks)] = await self._run(
-            _FIND, _json(transaction_ids), _json(operation_ids), _json(epoch_ids)
+            _FIND, to_json(transaction_ids), to_json(operation_ids), to_json(epoch_ids)
         )
         return Findings(
             {d.transaction_id: d for d in _decisions(by_transaction)},
@@ -246,7 +222,7 @@ class SqliteLog:
         )
 
     async def find_entries(self, names: Sequence[str]) -> list[Entry]:
-        [(found,)] = await self._run(_FIND_ENTRIES, _json(names))
+        [(found,)] = await self._run(_FIND_ENTRIES, to_json(names))
         return _entries(found)
 
     async def list_entries(self, listing: Listing) -> list[Entry]:
@@ -261,23 +237,7 @@ class SqliteLog:
             await self._run(
                 "insert into do_prune values (?, ?, ?)",
                 expired_json,
-                _json(watermarks),
-                _json(keys),
+                to_json(watermarks),
+                to_json(keys),
             )
         return len(expired) + len(keys)
-
-    async def close(self) -> None:
-        database, self._database = self._database, None
-        if database is not None:
-            with contextlib.suppress(sqlite3.Error):
-                await database.close()
-
-    async def _run(self, statement: str, *parameters: object) -> Any:
-        if self._database is None:
-            raise RuntimeError("The log is not open.")
-        try:
-            return await self._database.execute_fetchall(statement, parameters)
-        except sqlite3.Error as error:
-            if isinstance(diagnosis := diagnose(error, self._path, FORMAT), Unusable):
-                raise LogUnusable(str(diagnosis)) from None
-            raise

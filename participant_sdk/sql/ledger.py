@@ -11,6 +11,7 @@ from participant_sdk.sql import tables
 from participant_sdk.sql.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.lines import Line
+from txcoord.storage.formats import Unusable
 
 # MariaDB lists a branch as free a moment before its closing connection has let go of it. A commit
 # in that moment is answered with OK, and does nothing.
@@ -36,39 +37,57 @@ class Ledger:
     # Stores
 
     async def enrol(self, line: Line, name: str) -> Store:
-        """Creates the tables and the name's row, unless they exist. Replicas may race to do so."""
-        dialect = self._dialect
+        """Creates or migrates the tables, and adds the name's row. Replicas may race to do so."""
+        dialect, version = self._dialect, tables.FORMAT.version
         await dialect.survey(line)
         await dialect.check(line)
-        if not dialect.has_tables:
-            await self._create_tables(line)
+        await self._migrate(line)
         if store := await self.store(line, name):
             return store
         try:
             await dialect.write(
                 line,
                 f"INSERT INTO {dialect.stores} (name, version, seed) "
-                f"VALUES ({dialect.literal(name)}, {tables.VERSION}, '{secrets.token_hex(16)}')",
+                f"VALUES ({dialect.literal(name)}, {version}, '{secrets.token_hex(16)}')",
             )
         except Exception:
             if not await self.store(line, name):
                 raise
         return await self.enrol(line, name)
 
-    async def _create_tables(self, line: Line) -> None:
+    async def _migrate(self, line: Line) -> None:
         dialect = self._dialect
+        if not (statements := await self._pending(line)):
+            return
         try:
-            await dialect.write(line, *tables.create_statements(dialect.name))
+            await dialect.write(line, *statements)
         except Exception as error:
             await dialect.survey(line)
-            if not dialect.has_tables:
+            if await self._pending(line):
                 advice = f"{dialect.advice(error)} ".lstrip()
                 cause = str(error).partition("\n")[0]
+                problem, script = "missing, and could not be created", tables.ddl(dialect.name)
+                if dialect.has_tables:
+                    problem, script = "old, and could not be migrated", ";\n".join(statements) + ";"
                 raise Unfit(
-                    f"its tables are missing, and could not be created ({cause}). {advice}"
-                    f"Have an administrator run:\n\n{tables.ddl(dialect.name)}"
+                    f"its tables are {problem} ({cause}). {advice}"
+                    f"Have an administrator run:\n\n{script}"
                 ) from None
         await dialect.survey(line)
+
+    async def _pending(self, line: Line) -> list[str]:
+        """The tables are shared, so the newest row of any name gives their version."""
+        dialect = self._dialect
+        if not dialect.has_tables:
+            return tables.migration(dialect.name)
+        rows = await dialect.read(line, f"SELECT version, name FROM {dialect.stores}")
+        return self._migration(max(row[0] for row in rows)) if rows else []
+
+    def _migration(self, found: int) -> list[str]:
+        try:
+            return tables.migration(self._dialect.name, found)
+        except Unusable as error:
+            raise Unfit(str(error)) from None
 
     async def is_same_database(self, line: Line) -> bool:
         """For a new connection. Raises Unfit if the server's settings no longer do."""
@@ -101,11 +120,7 @@ class Ledger:
             f"FROM {dialect.stores} {where}",
         ):
             version, name, seed, position, log_id, epoch_id, log_position = row
-            if version != tables.VERSION:
-                raise Unfit(
-                    f"{tables.STORES} has format version {version}, and this txcoord reads version "
-                    f"{tables.VERSION}. Use the txcoord that wrote it."
-                )
+            self._migration(version)  # refuses a newer format
             # A copy of the database beside the original must not pass for a replica of it.
             digest = hashlib.sha256(f"{_text(seed)}/{dialect.location}".encode()).hexdigest()
             log = LogMark(_text(log_id), _text(epoch_id), log_position)

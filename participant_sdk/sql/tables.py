@@ -1,6 +1,6 @@
 """The two tables that txcoord keeps in a participant's database."""
 
-VERSION = 1
+from txcoord.storage.formats import Format
 
 # One row for each participant name: who the store is, and which log it belongs to (rule 15).
 STORES = "txcoord_stores"
@@ -8,7 +8,7 @@ STORES = "txcoord_stores"
 # the branch, so it is there exactly if the branch committed.
 APPLIED = "txcoord_applied"
 
-_STORES = f"""\
+_VERSION_1 = f"""\
 CREATE TABLE IF NOT EXISTS {STORES} (
     name {{text}} PRIMARY KEY,
     version integer NOT NULL,
@@ -18,25 +18,32 @@ CREATE TABLE IF NOT EXISTS {STORES} (
     log_id {{text}} NOT NULL DEFAULT '',
     epoch_id {{text}} NOT NULL DEFAULT '',
     log_position bigint NOT NULL DEFAULT 0
-){{options}}"""
-_APPLIED = f"""\
+){{options}};
 CREATE TABLE IF NOT EXISTS {APPLIED} (
     store_id {{id}} NOT NULL,
     transaction_id {{id}} NOT NULL,
     PRIMARY KEY (store_id, transaction_id)
-){{options}}"""
+){{options}};
+"""
+# MariaDB commits each DDL statement by itself, so each must be safe to repeat, and the version in
+# the stores' rows is set last. None may alter APPLIED, on which prepared branches hold locks.
+FORMAT = Format((_VERSION_1,))
 _TYPES = {
     "postgresql": {"text": "text", "id": 'text COLLATE "C"', "options": ""},
     "mysql": {"text": "varbinary(256)", "id": "varbinary(50)", "options": " ENGINE=InnoDB"},
 }
 
 
-def create_statements(dialect: str) -> list[str]:
+def migration(dialect: str, found: int | None = None) -> list[str]:
+    """The statements that bring the tables up to date. Raises Unusable for a newer format."""
     name = dialect.strip().lower()
     types = _TYPES.get({"postgres": "postgresql", "mariadb": "mysql"}.get(name, name))
     if types is None:
         raise ValueError(f"The dialect must be postgresql, mariadb or mysql, not {dialect!r}.")
-    return [table.format(**types) for table in (_STORES, _APPLIED)]
+    statements = FORMAT.pending(found, STORES).format(**types).split(";\n")[:-1]
+    if found and statements:
+        statements.append(f"UPDATE {STORES} SET version = greatest(version, {FORMAT.version})")
+    return statements
 
 
 def ddl(dialect: str, role: str = "your_role") -> str:
@@ -47,4 +54,4 @@ def ddl(dialect: str, role: str = "your_role") -> str:
     grants = [
         f"GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO {role}" for table in (STORES, APPLIED)
     ]
-    return "".join(f"{statement};\n" for statement in (*create_statements(dialect), *grants))
+    return "".join(f"{statement};\n" for statement in (*migration(dialect), *grants))

@@ -14,13 +14,12 @@ from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk.resource import LogMark
 from participant_sdk.state.storage import Changes, Stored
 from txcoord.storage.database_url import without_password
-from txcoord.storage.postgres import Line, TurnedAway, Unreachable, create_once
+from txcoord.storage.formats import Unusable
+from txcoord.storage.postgres import Line, TurnedAway, Unreachable, to_bytes
+from txcoord.storage.postgres_format import PostgresFormat
 
-VERSION = 1
 # Bytes, so that neither the database's encoding nor its collation touches keys and values.
-DDL = f"""\
-create table txcoord_state_format (version integer not null);
-insert into txcoord_state_format values ({VERSION});
+_VERSION_1 = """\
 create table txcoord_state_stores (
     number integer generated always as identity primary key,
     name bytea not null unique,
@@ -38,6 +37,8 @@ create table txcoord_state_branches (
     store integer, transaction_id text, record bytea, primary key (store, transaction_id)
 );
 """
+_DEPOSE_ALL = "update txcoord_state_stores set owner = '';"
+FORMAT = PostgresFormat((_VERSION_1,), "txcoord_state_format", "txcoord_state_stores", _DEPOSE_ALL)
 _ADD = "insert into txcoord_state_stores (name, store_id) values ($1, $2) on conflict do nothing"
 _FIND = "select number, owner from txcoord_state_stores where name = $1"
 # Its commit also makes durable any earlier write whose result was never heard.
@@ -90,7 +91,7 @@ class PostgresStorage:
     def __init__(self, url: str, name: str) -> None:
         self._name = name
         self._title = f'State store "{name}" in {without_password(url)}'
-        self._writer, self._reader = Line(url, _SETTINGS), Line(url, _SETTINGS)
+        self._writer, self._reader = Line(url, _SETTINGS, FORMAT.version), Line(url, _SETTINGS)
         # Starts each `owner` that this object writes.
         self._holder = secrets.token_hex(8)
         # The arguments of _OWNED, while it is open.
@@ -111,17 +112,18 @@ class PostgresStorage:
                     raise
                 if loop.time() > deadline_s:
                     raise ResourceUnusable(f"{self._title} cannot start. {error}") from None
-            except TurnedAway as error:
+            except (TurnedAway, Unusable) as error:
                 raise ResourceUnusable(str(error)) from None
             except asyncpg.InsufficientPrivilegeError as error:
                 raise ResourceUnusable(
                     f"{self._title} cannot start: {error}. Grant the role select, insert, update "
-                    f"and delete on these tables, and create them if they are missing:\n{DDL}"
+                    f"and delete on these tables, and create them if they are missing:\n"
+                    f"{FORMAT.ddl}"
                 ) from None
             await asyncio.sleep(_RETRY_S)
 
     async def _open(self, new_store_id: str) -> Stored:
-        await self._check_format()
+        await FORMAT.migrate(self._writer, self._title)
         name, owner = self._name.encode(), f"{self._holder}/{secrets.token_hex(8)}"
         await self._writer.fetch(_ADD, name, new_store_id)
         taken: Sequence[asyncpg.Record] = ()
@@ -140,17 +142,6 @@ class PostgresStorage:
         self._was_cut_off = False
         return Stored(store_id, position, LogMark(*log), branches)
 
-    async def _check_format(self) -> None:
-        [(exists,)] = await self._writer.fetch("select to_regclass('txcoord_state_format')::text")
-        if not exists:
-            await self._writer.fetch(create_once(DDL))
-        versions = [v for (v,) in await self._writer.fetch("table txcoord_state_format")]
-        if versions != [VERSION]:
-            raise ResourceUnusable(
-                f"{self._title} has format version {', '.join(map(str, versions)) or 'none'}, and "
-                f"this txcoord reads version {VERSION}. Use the txcoord that wrote it."
-            )
-
     async def write(self, changes: Changes) -> None:
         # One statement cannot both set and delete a row.
         ended = set(changes.ended)
@@ -162,7 +153,7 @@ class PostgresStorage:
             changes.position,
             *changes.log,
             list(branches),
-            [None if record is None else record.encode() for record in branches.values()],
+            [to_bytes(record) for record in branches.values()],
             changes.ended,
             [key.encode() for key in values],
             [value.encode() for value in values.values()],

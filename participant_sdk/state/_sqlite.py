@@ -1,31 +1,20 @@
-"""State storage in one SQLite file.
-
-Each operation is one statement, with its rows passed as JSON. That costs one thread hop and one
-release of the GIL, where `executemany` would compete for the GIL at every row.
-"""
+"""State storage in one SQLite file."""
 
 import asyncio
 import contextlib
-import sqlite3
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import aiosqlite
 import msgspec
 
 from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk.resource import LogMark
 from participant_sdk.state.storage import Changes, Stored
-from txcoord.storage.sqlite import Format, Unusable, diagnose, open_database
+from txcoord.storage.sqlite import SqliteFile, SqliteFormat, to_json
 from txcoord.storage.sqlite_copy import CopyFailed, copy_live, new_file
 
 FILE_NAME = "state.sqlite"
-FORMAT = Format(
-    "state store",
-    application_id=0x74786373,
-    version=1,
-    schema="""
+_VERSION_1 = """
     create table meta (
         store_id text not null,
         position integer not null default 0,
@@ -38,8 +27,8 @@ FORMAT = Format(
     create table entries (key text primary key, value text not null) without rowid;
     -- A null record is the evidence that the branch was applied.
     create table branches (transaction_id text primary key, record text) without rowid;
-    """,
-)
+"""
+FORMAT = SqliteFormat((_VERSION_1,), "state store", application_id=0x74786373)
 
 # A trigger runs many statements as one. It is temporary, and so no part of the format.
 _PROCEDURES = """
@@ -60,21 +49,12 @@ select json_group_object(key, value) from entries where key in (select value fro
 """
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-class SqliteStorage:
+class SqliteStorage(SqliteFile):
     def __init__(self, folder: Path) -> None:
-        self._path = folder / FILE_NAME
-        self._database: aiosqlite.Connection | None = None
+        super().__init__(folder / FILE_NAME, FORMAT, ResourceUnusable)
 
     async def open(self, new_store_id: str) -> Stored:
-        try:
-            self._database = await open_database(self._path, FORMAT)
-            await self._database.executescript(_PROCEDURES)
-        except Unusable as error:
-            raise ResourceUnusable(str(error)) from None
+        await self._connect(_PROCEDURES)
         await self._run(
             "insert into meta (store_id) select ? where not exists (select 1 from meta)",
             new_store_id,
@@ -92,14 +72,14 @@ class SqliteStorage:
             "insert into do_write values (?, ?, ?, ?, ?, ?, ?, ?)",
             changes.position,
             *changes.log,
-            _json(changes.branches),
-            _json(changes.ended),
-            _json(changes.values),
-            _json([key for key, value in changes.values.items() if value is None]),
+            to_json(changes.branches),
+            to_json(changes.ended),
+            to_json(changes.values),
+            to_json([key for key, value in changes.values.items() if value is None]),
         )
 
     async def read(self, keys: Sequence[str]) -> Mapping[str, str]:
-        [(values,)] = await self._run(_READ, _json(keys))
+        [(values,)] = await self._run(_READ, to_json(keys))
         return msgspec.json.decode(values, type=dict[str, str])
 
     async def keys(self, start: str, limit: int) -> Sequence[str]:
@@ -111,22 +91,6 @@ class SqliteStorage:
             raise CopyFailed("The state store is not open. Try again.")
         with contextlib.ExitStack() as stack:
             part = stack.enter_context(new_file(folder / FILE_NAME))
-            await copy_live(self._database, self._path, part)
+            await copy_live(self._database, self.path, part)
             # This syncs the copy, which takes a while.
             await asyncio.to_thread(stack.pop_all().close)
-
-    async def close(self) -> None:
-        database, self._database = self._database, None
-        if database is not None:
-            with contextlib.suppress(sqlite3.Error):
-                await database.close()
-
-    async def _run(self, statement: str, *parameters: object) -> Any:
-        if self._database is None:
-            raise RuntimeError("The state store is not open.")
-        try:
-            return await self._database.execute_fetchall(statement, parameters)
-        except sqlite3.Error as error:
-            if isinstance(diagnosis := diagnose(error, self._path, FORMAT), Unusable):
-                raise ResourceUnusable(str(diagnosis)) from None
-            raise

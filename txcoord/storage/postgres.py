@@ -41,10 +41,12 @@ _SETTINGS = {
 }
 # Older servers lack these, and would turn away a connection that asked for them as it starts.
 _NEWER_SETTINGS = {"idle_session_timeout": "0", "transaction_timeout": "0"}
+# The version of the stored format that a session writes.
+FORMAT_SETTING = "txcoord.format"
 # It repeats the others too, since a proxy may drop what a connection asks for as it starts.
-_APPLY = """
+_APPLY = f"""
 select set_config(name, value, false) from unnest($1::text[], $2::text[]) wanted (name, value)
-where current_setting(name, true) is not null
+where current_setting(name, true) is not null or name = '{FORMAT_SETTING}'
 """
 _READ_ONLY = (
     asyncpg.ReadOnlySQLTransactionError,
@@ -71,22 +73,13 @@ class TurnedAway(Exception):
     """The URL is malformed, or the server does not accept it."""
 
 
-def create_once(ddl: str) -> str:
-    """Of processes that start together, the later ones wait for the first and then do nothing."""
-    return f"""
-    do $$ begin
-        {ddl}
-    exception when duplicate_table or duplicate_object or unique_violation then null;
-    end $$
-    """
-
-
 class Line:
     """One connection, which is dialled again when it is lost. No error shows the password."""
 
-    def __init__(self, url: str, settings: Mapping[str, str]) -> None:
+    def __init__(self, url: str, settings: Mapping[str, str], format_version: int = 0) -> None:
         self._url = url.strip()
         self._settings = {**_SETTINGS, **settings}
+        self._format = {FORMAT_SETTING: str(format_version)}
         self._turn = asyncio.Lock()
         self._connection: Connection | None = None
         self._is_unreplicated = False
@@ -107,7 +100,7 @@ class Line:
                 if self._connection is None or self._connection.is_closed():
                     self._connection = await self._connect()
                     self._connection.add_log_listener(self._on_warning)
-                    wanted = _NEWER_SETTINGS | self._settings
+                    wanted = _NEWER_SETTINGS | self._settings | self._format
                     await self._connection.execute(
                         _APPLY, list(wanted), list(wanted.values()), timeout=_CONNECT_TIMEOUT_S
                     )
@@ -168,6 +161,10 @@ class Line:
         self._hang_up()
         # The next use may be on another event loop.
         self._turn = asyncio.Lock()
+
+
+def to_bytes(text: str | None) -> bytes | None:
+    return None if text is None else text.encode()
 
 
 def _one_per_host(url: str) -> list[str]:

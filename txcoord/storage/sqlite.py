@@ -1,15 +1,20 @@
-"""Opens the SQLite file of a decision log or a state store: durable, versioned, with one owner."""
+"""The SQLite file of a decision log or a state store: durable, versioned, with one owner."""
 
+import contextlib
 import errno
 import logging
 import os
 import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiosqlite
+import msgspec
 
+from txcoord.storage.formats import Format, Unusable
 from txcoord.storage.privacy import make_private
+from txcoord.storage.sqlite_copy import sync
 
 # Only FULL syncs every commit in WAL mode. One exclusive connection avoids the lost commits that
 # SQLite before 3.51.3 risks when two connections checkpoint.
@@ -23,16 +28,10 @@ pragma temp_store = memory;
 """
 
 
-class Unusable(Exception):
-    """The file cannot be used, and trying again will not help."""
-
-
 @dataclass(frozen=True)
-class Format:
+class SqliteFormat(Format):
     title: str
     application_id: int
-    version: int
-    schema: str
 
 
 class _Unlogged(sqlite3.Connection):
@@ -48,8 +47,49 @@ def _is_about_another_database(record: logging.LogRecord) -> bool:
 logging.getLogger("aiosqlite").addFilter(_is_about_another_database)
 
 
-async def open_database(path: Path, format: Format) -> aiosqlite.Connection:
-    """Raises Unusable, or sqlite3.Error for a fault that may pass."""
+def to_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+class SqliteFile:
+    """A base for what keeps one file open. A permanent fault is raised as `unusable`.
+
+    Each operation should be one statement, with its rows passed as JSON. That costs one thread hop
+    and one release of the GIL, where `executemany` would compete for the GIL at every row.
+    """
+
+    def __init__(self, path: Path, format: SqliteFormat, unusable: type[Exception]) -> None:
+        self.path = path
+        self._format = format
+        self._unusable = unusable
+        self._database: aiosqlite.Connection | None = None
+
+    async def _connect(self, procedures: str) -> None:
+        try:
+            self._database = await open_database(self.path, self._format)
+        except Unusable as error:
+            raise self._unusable(str(error)) from None
+        await self._database.executescript(procedures)
+
+    async def _run(self, statement: str, *parameters: object) -> Any:
+        if self._database is None:
+            raise RuntimeError(f"The {self._format.title} is not open.")
+        try:
+            return await self._database.execute_fetchall(statement, parameters)
+        except sqlite3.Error as error:
+            if isinstance(diagnosis := _diagnose(error, self.path, self._format), Unusable):
+                raise self._unusable(str(diagnosis)) from None
+            raise
+
+    async def close(self) -> None:
+        database, self._database = self._database, None
+        if database is not None:
+            with contextlib.suppress(sqlite3.Error):
+                await database.close()
+
+
+async def open_database(path: Path, format: SqliteFormat) -> aiosqlite.Connection:
+    """Creates or migrates the file. Raises Unusable, or sqlite3.Error for a fault that may pass."""
     try:
         _create_privately(path)
         _check_access(path)
@@ -59,23 +99,23 @@ async def open_database(path: Path, format: Format) -> aiosqlite.Connection:
         # Closing an ordinary connection would checkpoint a file that is not ours to change.
         async with aiosqlite.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True) as peek:
             await peek.execute("pragma writable_schema = on")  # tolerates a half-done checkpoint
-            await _is_new(peek, path, format)
+            await _pending(peek, path, format)
         _make_private(path, format)
         database = await aiosqlite.connect(
             path, isolation_level=None, timeout=0.5, factory=_Unlogged
         )
         try:
             await database.execute("pragma locking_mode = exclusive")
-            await _prepare(database, path, format)
+            await _migrate(database, path, format)
         except BaseException:
             await database.close()
             raise
     except sqlite3.Error as error:
-        raise diagnose(error, path, format) from None
+        raise _diagnose(error, path, format) from None
     return database
 
 
-def diagnose(error: sqlite3.Error, path: Path, format: Format) -> Exception:
+def _diagnose(error: sqlite3.Error, path: Path, format: SqliteFormat) -> Exception:
     """Unusable if the error is permanent, else the error itself."""
     match getattr(error, "sqlite_errorcode", 0) & 0xFF:
         case sqlite3.SQLITE_BUSY:
@@ -100,11 +140,7 @@ def _create_privately(path: Path) -> None:
     path.touch(mode=0o600)
     # SQLite syncs the file's own folder, but not the entries that lead to it.
     for folder in created:
-        descriptor = os.open(folder.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(folder.parent)
 
 
 def _check_access(path: Path) -> None:
@@ -115,7 +151,7 @@ def _check_access(path: Path) -> None:
         raise OSError(errno.EACCES, "This user may not write to it, or to its folder")
 
 
-def _make_private(path: Path, format: Format) -> None:
+def _make_private(path: Path, format: SqliteFormat) -> None:
     try:
         make_private(path)
     except OSError as error:
@@ -125,27 +161,22 @@ def _make_private(path: Path, format: Format) -> None:
         ) from None
 
 
-async def _prepare(database: aiosqlite.Connection, path: Path, format: Format) -> None:
-    is_new = await _is_new(database, path, format)
+async def _migrate(database: aiosqlite.Connection, path: Path, format: SqliteFormat) -> None:
+    """One transaction. The connection keeps the lock of its first read, so nobody comes between."""
+    pending = await _pending(database, path, format)
     await database.executescript(_PRAGMAS)
-    if is_new:
+    if pending:
         await database.executescript(
-            f"begin; {format.schema} pragma application_id = {format.application_id};"
+            f"begin; {pending} pragma application_id = {format.application_id};"
             f"pragma user_version = {format.version}; commit; pragma wal_checkpoint;"
         )
 
 
-async def _is_new(database: aiosqlite.Connection, path: Path, format: Format) -> bool:
+async def _pending(database: aiosqlite.Connection, path: Path, format: SqliteFormat) -> str:
     [(application_id,)] = await database.execute_fetchall("pragma application_id")
     [(version,)] = await database.execute_fetchall("pragma user_version")
     [(schema_changes,)] = await database.execute_fetchall("pragma schema_version")
-    if not (application_id or version or schema_changes):
-        return True
-    if application_id != format.application_id:
+    is_new = not (application_id or version or schema_changes)
+    if not is_new and application_id != format.application_id:
         raise Unusable(f"{path} is not a txcoord {format.title}.")
-    if version != format.version:
-        raise Unusable(
-            f"The {format.title} {path} has format {version}, and this release reads format "
-            f"{format.version}. Use the newer txcoord that wrote it."
-        )
-    return False
+    return format.pending(None if is_new else version, f"The {format.title} {path}")

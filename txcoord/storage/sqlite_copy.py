@@ -90,20 +90,20 @@ def new_file(path: Path) -> Iterator[Path]:
         try:
             make_private(part)
             yield part
-            _sync(part)
+            sync(part)
             if os.path.lexists(path):
                 raise CopyFailed(f"{path} appeared meanwhile, and is never replaced.")
             part.rename(path)
         finally:
             part.unlink(missing_ok=True)
-        _sync(path.parent)
+        sync(path.parent)
         with contextlib.suppress(PermissionError):
-            _sync(path.absolute().parent.parent)
+            sync(path.absolute().parent.parent)
     except OSError as error:
         raise CopyFailed(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

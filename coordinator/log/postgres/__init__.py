@@ -23,13 +23,13 @@ from coordinator.log.postgres import schema, statements
 from coordinator.log.shared import Deposed, Lease
 from coordinator.log.whereabouts import Elsewhere
 from txcoord.storage.database_url import without_password
-from txcoord.storage.postgres import Line
+from txcoord.storage.postgres import Line, to_bytes
 from txcoord.wire import ids
 
 T = TypeVar("T")
 
 _SETTINGS = {
-    "application_name": "txcoord log",
+    "application_name": statements.APPLICATION_NAME,
     # A takeover that was given up must not queue for good behind a write that awaits a standby.
     "lock_timeout": "5s",
     # Planning the write costs more than running it.
@@ -53,7 +53,7 @@ class PostgresLog:
         self._expected = expected
         self._needs_fsync = needs_fsync
         self._title = without_password(url)
-        self._line = Line(url, _SETTINGS)
+        self._line = Line(url, _SETTINGS, schema.FORMAT.version)
         self.log_id = ""
         self._epoch_id = ""
         self._digest: str | None = None
@@ -261,10 +261,6 @@ def _as_values(write: LogWrite) -> tuple[object, ...]:
         [to_bytes(entry.alias) for entry in entries],
         write.pruned_epochs,
     )
-
-
-def to_bytes(text: str | None) -> bytes | None:
-    return None if text is None else text.encode()
 
 
 def _decode(records: list[bytes], kind: type[T]) -> list[T]:

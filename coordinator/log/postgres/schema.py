@@ -4,17 +4,15 @@ import asyncpg
 
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import statements
-from txcoord.storage.postgres import Line, create_once
-
-VERSION = 1
+from txcoord.storage.formats import Unusable
+from txcoord.storage.postgres import Line
+from txcoord.storage.postgres_format import PostgresFormat
 
 # By default vacuum waits for a share of the table, so a takeover would wade through dead rows in
 # proportion to the history.
 _VACUUM = "with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 100000)"
 # Whatever users name is bytes, so that neither the encoding nor the collation touches it.
-DDL = f"""\
-create table txcoord_log_format (version integer not null);
-insert into txcoord_log_format values ({VERSION});
+_VERSION_1 = f"""\
 -- One row: the newest epoch. It is the fence and the lease.
 create table txcoord_log_head (
     one boolean primary key default true check (one),
@@ -63,6 +61,12 @@ create unique index on txcoord_log_entries (alias) where alias is not null;
 create index on txcoord_log_entries (kind, key);
 create index on txcoord_log_entries (expires_ms);
 """
+_REFUSE_IF_LED = f"""
+if (select {statements.IS_HELD} from txcoord_log_head) then
+    raise 'an older txcoord leads it. Stop the older daemons, and then start this one';
+end if;
+"""
+FORMAT = PostgresFormat((_VERSION_1,), "txcoord_log_format", "txcoord_log_head", _REFUSE_IF_LED)
 _LOCATE = """
 select quote_ident(current_schema()), (
     select relnamespace::regnamespace::text from pg_class
@@ -79,7 +83,7 @@ def lacks_rights(title: str, error: asyncpg.InsufficientPrivilegeError) -> LogUn
 
 
 async def prepare(line: Line, title: str) -> None:
-    """Checks the server, and creates the tables if they are missing. Raises LogUnusable."""
+    """Checks the server, and creates or migrates the tables. Raises LogUnusable."""
     try:
         await line.fetch(statements.TRY_PLACE)
     except asyncpg.PostgresError as error:
@@ -91,15 +95,17 @@ async def prepare(line: Line, title: str) -> None:
         ) from None
     try:
         [(current, found)] = await line.fetch(_LOCATE)
-        if not found:
-            await line.fetch(create_once(DDL))
-        elif found != current:
+        if found and found != current:
             raise LogUnusable(
                 f"The search_path of {title} starts with {current}, but reaches a decision log in "
                 f"{found}, which may be another deployment's. End the URL with "
                 f"?search_path={current} for a new log, or with ?search_path={found} for that one."
             )
-        versions = [version for (version,) in await line.fetch("table txcoord_log_format")]
+        await FORMAT.migrate(line, f"The decision log {title}")
+    except Unusable as error:
+        raise LogUnusable(str(error)) from None
+    except asyncpg.RaiseError as error:
+        raise LogUnusable(f"Cannot migrate the decision log {title}: {error.args[0]}.") from None
     except asyncpg.InsufficientPrivilegeError as error:
         raise lacks_rights(title, error) from None
     except asyncpg.InvalidSchemaNameError:
@@ -107,8 +113,3 @@ async def prepare(line: Line, title: str) -> None:
             f"Cannot use the decision log {title}: its search_path names no schema that the role "
             "may use. Create the schema, and make the role its owner."
         ) from None
-    if versions != [VERSION]:
-        raise LogUnusable(
-            f"The decision log {title} has format {', '.join(map(str, versions)) or 'none'}, and "
-            f"this release reads format {VERSION}. Use the newer txcoord that wrote it."
-        )

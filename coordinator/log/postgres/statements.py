@@ -10,16 +10,17 @@ NOTE_PLACE = f"origin = {_ORIGIN}, timeline = {_TIMELINE}, synchronous = {IS_SYN
 # The same calls. Some managed servers refuse them.
 TRY_PLACE = f"select {_ORIGIN}, {_TIMELINE}, {IS_SYNCHRONOUS} from (select 0 as tableoid) head"
 _ENTRY = "key, kind, body, expires_ms, alias"
+APPLICATION_NAME = "txcoord log"
+IS_HELD = f"""exists (
+    -- Process ids come round again after a restart or a restore.
+    select from pg_stat_activity where pid = holder_pid and pid <> pg_backend_pid()
+        and datname = current_database() and application_name = '{APPLICATION_NAME}'
+)"""
 
 WATCH = f"""
 select log_id, move_id, epoch_id, position, holder, lease_ms, false_starts, synchronous,
     current_setting('fsync')::boolean as has_fsync,
-    exists (
-        -- Process ids come round again after a restart or a restore.
-        select from pg_stat_activity where pid = holder_pid and pid <> pg_backend_pid()
-            and datname = current_database()
-            and application_name = current_setting('application_name')
-    ) as is_held,
+    {IS_HELD} as is_held,
     origin <> '' and (origin, timeline) <> ({_ORIGIN}, {_TIMELINE}) as has_moved,
     (select md5(string_agg(xmin::text, ' ' order by key)) from txcoord_log_entries where kind = $1)
         as digest

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from coordinator.cli import txcoord
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import PostgresLog
-from coordinator.log.postgres.schema import DDL
+from coordinator.log.postgres.schema import FORMAT
 
 ANY_PORTS = ("--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
 
@@ -77,7 +77,7 @@ def test_a_missing_schema_and_a_role_without_rights(refusal, postgres_server):
 def test_doctor_refuses_in_the_words_of_serve(refusal, postgres, change, cause):
     role = f"role_{postgres.name}"
     postgres.query(
-        DDL,
+        FORMAT.ddl,
         f"create role {role} login password 'hunter2'",
         f"grant all on all tables in schema public to {role}",
     )

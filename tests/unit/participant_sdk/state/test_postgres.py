@@ -6,7 +6,7 @@ import pytest
 
 from participant_sdk import Call, ResourceUnusable, StateStore, TransactionAborted
 from participant_sdk.state import _postgres
-from participant_sdk.state._postgres import DDL, PostgresStorage
+from participant_sdk.state._postgres import FORMAT, PostgresStorage
 from participant_sdk.state.storage import Changes
 from participant_sdk.testing.contracts import RESOURCE_CHECKS, STORAGE_CHECKS
 from tests.support.waiting import until
@@ -137,7 +137,7 @@ async def test_the_databases_encoding_and_collation_do_not_matter(postgres, stor
 
 
 async def test_another_format_version_is_refused(postgres, storage_at):
-    postgres.query(DDL, "update txcoord_state_format set version = 99")
+    postgres.query(FORMAT.ddl, "update txcoord_state_format set version = 99")
     with pytest.raises(ResourceUnusable, match="format version 99"):
         await storage_at(postgres.url).open("id")
 
