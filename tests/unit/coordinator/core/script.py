@@ -140,6 +140,15 @@ class Script:
         invoked = (f"{p.label} <- invoke {t} add + prepare" for p in participants)
         self.client.transact(t, *(f"{p.name}.add" for p in participants)).expect(*invoked)
 
+    def saga(self, *steps, **fields):
+        """Starts the saga s1, and goes on until its first step is running as x1."""
+        participant, method = steps[0].rstrip("!").split(".")
+        self.client.start_saga(*steps, **fields).expect("log <- s1 at step 0")
+        self.log.land().expect(
+            "client <- start saga: started s1",
+            f"{participant} <- invoke x1 {method} for s1 step 0 + prepare",
+        )
+
     # Names
 
     def id(self, name):

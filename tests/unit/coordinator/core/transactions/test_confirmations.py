@@ -19,6 +19,8 @@ def test_confirmation_never_gives_up(s):
         s.wait(pause_s).expect("b <- commit t1")
     s.log.prune()
     s.other.outcome("t1").expect("other <- outcome t1: committed")
+    s.b.acknowledge("t1")
+    s.wait(0.1).expect("log <- confirmed t1")
 
 
 def test_next_epoch_confirms_what_the_last_one_left(s):
