@@ -108,7 +108,7 @@ class Work(Protocol):
     def may_follow(self) -> bool:
         """Only for early release. It may pass finished branches of this kind with a lower turn."""
 
-    def follow(self, leaders: Mapping[str, bool]) -> None:
+    def follow(self, predecessors: Mapping[str, bool]) -> None:
         """Only for early release. It has passed these, and where True it uses their writes."""
 
     def check(self) -> None:

@@ -13,8 +13,9 @@ from participant_sdk._base.saga_values import Command, Query, SagaReport, SagaSt
 from participant_sdk._client import client, sagas
 from participant_sdk._client.block import Block
 from participant_sdk._context import loop_thread
-from participant_sdk._context.loop_thread import Errand, background_loop
-from participant_sdk._context.transaction import Transaction, current_transaction
+from participant_sdk._context.loop_thread import BlockingCall, background_loop
+from participant_sdk._context.scope import ambient_transaction
+from participant_sdk._context.transaction import Transaction
 from txcoord.process import forking
 
 __all__ = ["Client", "Saga", "wait"]
@@ -25,8 +26,8 @@ T = TypeVar("T")
 
 def wait(coroutine: Coroutine[Any, Any, T]) -> T:
     """Blocks on a coroutine, such as `accounts[key].update(...)`, in the ambient transaction."""
-    transaction = current_transaction()
-    loop = background_loop() if transaction is None else transaction._loop
+    transaction = ambient_transaction()
+    loop = background_loop() if transaction is None else transaction.loop
     return loop_thread.run(coroutine, loop)
 
 
@@ -68,7 +69,7 @@ class Client:
         self._client = client.Client(address, **options)
 
     def __enter__(self) -> Self:
-        self._client._connection.is_closed = False
+        client.connection_of(self._client).is_closed = False
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -107,7 +108,7 @@ class Client:
             options["function_name"] = options.get("function_name") or name_of(function)
 
         async def attempt() -> T:
-            outcome: _Raised | T = await errand.hand_over()
+            outcome: _Raised | T = await call.hand_over()
             if isinstance(outcome, _Raised):
                 raise outcome.error
             return outcome
@@ -115,12 +116,12 @@ class Client:
         async def attempts() -> T:
             return await self._client.run(attempt, **options)
 
-        with Errand[T](background_loop()) as errand:
-            errand.start(attempts())
-            while turn := errand.next_turn():
+        with BlockingCall[T](background_loop()) as call:
+            call.start(attempts())
+            while turn := call.next_turn():
                 with turn.ambient():
-                    errand.hand_back(turn, _attempt(function))
-            return errand.result()
+                    call.hand_back(turn, _attempt(function))
+            return call.result()
 
 
 class Saga:

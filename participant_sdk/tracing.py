@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from participant_sdk._base import tracing
+from participant_sdk._context import tracing
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -12,7 +12,7 @@ __all__ = ["disable", "enable"]
 
 def enable(tracer_provider: "TracerProvider | None" = None) -> None:
     """Traces every client and participant of this process, by default with the global provider."""
-    from participant_sdk._client.spans import Spans
+    from participant_sdk._context.spans import Spans
 
     tracing.spans = Spans(tracer_provider)
 

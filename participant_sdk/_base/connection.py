@@ -8,6 +8,7 @@ from participant_sdk._base.admission import Admission
 from participant_sdk._base.errors import CoordinatorUnavailable, to_error
 from participant_sdk._base.operation_ids import Namespace
 from txcoord.process import forking
+from txcoord.process.backoff import Backoff
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
 from txcoord.wire import ids
 from txcoord.wire.failures import Failure, reasons
@@ -17,11 +18,7 @@ from txcoord.wire.link import Dialer, Link, LinkClosed, LinkRefused, Stream
 _FRESH_S = 1.0
 _REFRESH_TIMEOUT_S = 3.0
 _SWEEP_S = 0.1
-_MAX_REDIAL_S = 0.4
-
-
-def redial_delay_s(failures: int, random: Random) -> float:
-    return min(0.01 * 2.0 ** min(failures, 10), _MAX_REDIAL_S) * random.uniform(0.5, 1)
+_REDIAL = Backoff(0.01, 0.4)
 
 
 class Session:
@@ -108,6 +105,8 @@ class Connection:
         self.dialer = dialer
         self.namespace = namespace
         self.random = random
+        # Set if it is the connection of a participant's own client.
+        self.participant_name = ""
         # The coordinator's settings, once it has been heard.
         self.timeout_s = 10.0
         self.prepare_timeout_s = 20.0
@@ -136,6 +135,9 @@ class Connection:
 
     def new_id(self, session: Session) -> str:
         return ids.new_transaction_id(session.id_prefix, self.random)
+
+    def redial_delay_s(self, failures: int) -> float:
+        return _REDIAL.delay_s(failures, self.random)
 
     def ready(self, now_s: float, *, admitted: bool = False) -> Session | None:
         """The session, if it is fit for new work, or else for work that is already admitted."""
@@ -170,7 +172,7 @@ class Connection:
                     await self._refresh(session)
                     return
             if self._failures:
-                await asyncio.sleep(redial_delay_s(self._failures, self.random))
+                await asyncio.sleep(self.redial_delay_s(self._failures))
             self._failures += 1
             await self._dial()
         except LinkRefused as error:

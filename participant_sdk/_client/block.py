@@ -6,7 +6,6 @@ from contextvars import Token
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from participant_sdk._base import tracing
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
     InvalidRequest,
@@ -19,11 +18,14 @@ from participant_sdk._base.values import codec
 from participant_sdk._client import interactive
 from participant_sdk._client.interactive import Options
 from participant_sdk._client.outcomes import may_have_run_external
-from participant_sdk._context.transaction import GRACE_S, Detour, Scope, Transaction, scope_variable
+from participant_sdk._context import tracing
+from participant_sdk._context.accounting import GRACE_S, LocalTransaction
+from participant_sdk._context.scope import Scope, SuppressedScope, scope_variable
+from participant_sdk._context.transaction import Transaction, handle_of
 from txcoord.wire.failures import Failure, fail, reasons
 
 if TYPE_CHECKING:
-    from participant_sdk._client.spans import BlockSpan
+    from participant_sdk._context.spans import BlockSpan
 
 
 class Block:
@@ -39,9 +41,9 @@ class Block:
         self._options = options
         self._made_in = None if option in LEAVING else scope_variable.get().transaction
         self._token: Token[Scope] | None = None
-        self._root: Transaction | None = None
-        self._joined: Transaction | None = None
-        self._detour: Detour | None = None
+        self._root: LocalTransaction | None = None
+        self._joined: LocalTransaction | None = None
+        self._suppressed: SuppressedScope | None = None
         self._result_json = ""
         self.was_entered = False
         self._may_rerun: bool | None = None
@@ -51,11 +53,11 @@ class Block:
     def failure(self) -> Failure | None:
         """Why the transaction that this block began did not commit."""
         root = self._root
-        return None if root is None or root._wants_abort else root._failure
+        return None if root is None or root.wants_abort else root.failure
 
     def store_result(self, result: object, returns: Any = None) -> None:
         """Commits `result` with the operation id. Without `returns`, duplicates get plain JSON."""
-        if self._root is not None and self._root._wants_abort:
+        if self._root is not None and self._root.wants_abort:
             return
         if returns is None:
             self._result_json = codec.encode(result, "The result")
@@ -69,7 +71,7 @@ class Block:
             self._in_span = self._span.current()
             self._in_span.__enter__()
         # None only for options that the caller chose in order to have no transaction.
-        return typing.cast(Transaction, scope.transaction)
+        return typing.cast(Transaction, scope.transaction and handle_of(scope.transaction))
 
     async def __aexit__(
         self,
@@ -90,12 +92,12 @@ class Block:
         if self.was_entered:
             raise InvalidRequest("Call transaction() again for each block.")
         if self._made_in is not None:
-            self._made_in._check_ambient(outer)
+            outer.check_inside(self._made_in)
         try:
             scope = interactive.scope_without_begin(self._option, self._options, outer)
         except Exception as error:
             if outer.transaction is not None:
-                outer.transaction._doom_by(error)
+                outer.transaction.doom_by(error)
             raise
         if scope is None:
             beginning = interactive.begin(self._connection, self._options, outer)
@@ -107,10 +109,10 @@ class Block:
             scope = self._options.scope(outer, self._root)
         elif scope.transaction is not None:
             self._joined = scope.transaction
-            self._joined._pending += 1
+            self._joined.start_work()
         elif self._option is TransactionOption.SUPPRESS and not scope.is_detached:
-            self._detour = Detour()
-            scope = scope._replace(detour=self._detour)
+            self._suppressed = SuppressedScope()
+            scope = scope._replace(suppressed=self._suppressed)
         self.was_entered = True
         return scope
 
@@ -136,39 +138,35 @@ class Block:
     async def _correct_advice(self, abort: TransactionAborted) -> None:
         """Whoever catches it decides by `retryable` whether to run this whole block again."""
         root = self._root
-        if abort.retryable and root is not None and root._has_called_out:
+        if abort.retryable and root is not None and root.has_called_out:
             abort.retryable = await self.may_rerun()
             abort.external = self._ran_external
 
     async def end(self, error: BaseException | None) -> None:
-        if self._detour is not None:
-            self._detour.is_over = True
+        if self._suppressed is not None:
+            self._suppressed.is_over = True
         elif self._joined is not None:
-            self._joined._pending -= 1
-            if error is not None:
-                self._joined._doom_by(error)
-            else:
+            self._joined.end_work(error)
+            if error is None:
                 # If the root ended first it aborted, and nothing else would say so here.
-                self._joined._check_open()
+                self._joined.check_open()
         elif self._root is not None and error is None:
             committing = interactive.commit(self._root, self._options, self._result_json)
             try:
                 await (committing if self._span is None else self._span.end_with(committing))
             except TransactionAborted:
-                await self._root._announce(committed=False)
+                await self._root.announce(committed=False)
                 raise
-            if self._root._on_outcome or self._root._on_abort:
-                await self._root._announce(committed=self._root._failure is None)
+            if self._root.on_outcome or self._root.on_abort:
+                await self._root.announce(committed=self._root.failure is None)
         elif self._root is not None and error is not None:
             # The block's own error is no reason to retry, even if it is another's retryable abort.
             name = type(error).__name__
-            self._root._doom(
-                fail(reasons.REASON_APPLICATION_ERROR, text_of(error), error_type=name)
-            )
+            self._root.doom(fail(reasons.REASON_APPLICATION_ERROR, text_of(error), error_type=name))
             interactive.abandon(self._root)
             if self._span is not None:
                 self._span.end_by(error)
             if isinstance(error, Exception):
-                await self._root._announce(committed=False)
+                await self._root.announce(committed=False)
             else:
-                self._root._note_abort()
+                self._root.note_abort()

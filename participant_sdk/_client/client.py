@@ -26,7 +26,7 @@ from participant_sdk._client.interactive import Options, Replayed
 from participant_sdk._client.outcomes import ask_outcome
 from participant_sdk._client.retry import Retries, RetryBudget, check_attempts
 from participant_sdk._client.sagas import Saga
-from participant_sdk._context.transaction import Scope, promised, scope_variable
+from participant_sdk._context.scope import Scope, promised, scope_variable
 from txcoord.v1.coordinator_pb2 import GetOutcomeRequest
 from txcoord.wire import ids
 from txcoord.wire.credentials import Tls
@@ -64,8 +64,6 @@ class Client:
             Namespace(namespace),
         )
         self._budget = RetryBudget()
-        # Set by the participant whose `client` this is.
-        self._participant_name = ""
         # Lists of calls that were seen to make nested calls, and so need a prepare round.
         self._nesting: set[tuple[tuple[str, str], ...]] = set()
 
@@ -176,10 +174,10 @@ class Client:
         transaction = scope.transaction
         if transaction is None:
             return await self._send_outside(call, timeout_s, scope)
-        transaction._check_usable()
-        transaction._check_may_call()
+        transaction.check_usable()
+        transaction.check_may_call()
         # A call that was made outside the transaction is not counted yet.
-        transaction._pending += 1
+        transaction.start_work()
         try:
             try:
                 interactive.check_timeout(timeout_s)
@@ -188,11 +186,11 @@ class Client:
                 if result is not None:
                     return codec.decode_result(result, call.returns)
             except BaseException as error:
-                transaction._doom_by(error)
+                transaction.doom_by(error)
                 raise
             return await self._send_outside(call, timeout_s, scope)
         finally:
-            transaction._pending -= 1
+            transaction.end_work()
 
     async def _send_outside(self, call: Call, timeout_s: float | None, scope: Scope) -> Any:
         options = Options(timeout_s)
@@ -239,9 +237,9 @@ class Client:
     ) -> list[Any]:
         scope = scope_variable.get()
         if scope.transaction is not None:
-            scope.transaction._check_open()
+            scope.transaction.check_open()
             error = TransactionNotAllowed("transact() cannot join a transaction. Use call().")
-            scope.transaction._doom_by(error)
+            scope.transaction.doom_by(error)
             raise error
         check_attempts(attempts)
         calls = list(calls)
@@ -316,6 +314,10 @@ class Client:
     def _retries(self, attempts: int | None, options: Options, began_s: float) -> Retries:
         timeout_s = options.timeout_s or self._connection.timeout_s
         return Retries(self._budget, self._connection.random, attempts, began_s, timeout_s)
+
+
+def connection_of(client: Client) -> Connection:
+    return client._connection
 
 
 def _shape(calls: list[Call]) -> tuple[tuple[str, str], ...]:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from participant_sdk._base import metrics, tracing
+from participant_sdk._base import metrics
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
     NEVER_STARTED,
@@ -22,7 +22,9 @@ from participant_sdk._base.options import TransactionOption
 from participant_sdk._base.values import codec
 from participant_sdk._client import standing
 from participant_sdk._client.outcomes import resolve
-from participant_sdk._context.transaction import GRACE_S, TOP, Scope, Transaction, lost
+from participant_sdk._context import tracing
+from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
+from participant_sdk._context.scope import TOP, Scope
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire import ids, limits
 from txcoord.wire.failures import is_abort, reasons
@@ -47,7 +49,7 @@ class Options:
             codec.check_name(self.operation_id, "operation id")
             check_request(self.operation_id, self.request)
 
-    def scope(self, outer: Scope, transaction: Transaction | None) -> Scope:
+    def scope(self, outer: Scope, transaction: LocalTransaction | None) -> Scope:
         outside = outer.outside()
         # Code that has no transaction passes its own restrictions on to each one that it begins.
         inherits = outer.transaction is None
@@ -57,7 +59,7 @@ class Options:
             self.exclusive or (inherits and outer.exclusive),
             outside.depth,
             outside.parent_id,
-            outside.detour,
+            outside.suppressed,
         )
 
     def fill(self, options: wire.TransactionOptions, outer: Scope, left_s: float) -> None:
@@ -102,7 +104,7 @@ def scope_without_begin(option: TransactionOption, options: Options, outer: Scop
     if option is TransactionOption.SUPPRESS:
         outer = outer.outside()
     elif ambient is not None:
-        ambient._check_open()
+        ambient.check_open()
         if option is TransactionOption.NOT_ALLOWED:
             raise TransactionNotAllowed("This block is NOT_ALLOWED, but is inside a transaction.")
     elif option is TransactionOption.JOIN:
@@ -125,7 +127,7 @@ class Replayed(AlreadyCommitted):
         )
 
 
-async def begin(connection: Connection, options: Options, outer: Scope) -> Transaction:
+async def begin(connection: Connection, options: Options, outer: Scope) -> LocalTransaction:
     """Begin is sent but not awaited, unless an operation id must be claimed first."""
     if standing.unaccepted:
         await standing.check(connection, (), options.timeout_s)
@@ -137,25 +139,23 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Trans
             began_s + (options.timeout_s or connection.timeout_s), admitted=admitted
         )
         now_s = connection.now_s()
-        transaction = Transaction(
-            connection.new_id(session), connection, asyncio.get_running_loop()
-        )
-        transaction._session = session
-        transaction._deadline_s = (
+        loop = asyncio.get_running_loop()
+        transaction = LocalTransaction(connection.new_id(session), connection, loop, {}, session)
+        transaction.deadline_s = (
             began_s + options.timeout_s if options.timeout_s else now_s + connection.timeout_s
         )
         request = wire.Request()
         request.begin.transaction_id = transaction.id
-        options.fill(request.begin.options, outer, transaction._deadline_s - now_s)
+        options.fill(request.begin.options, outer, transaction.deadline_s - now_s)
         if operation_id is None:
-            transaction._begun = session.ask(request, transaction._deadline_s + GRACE_S)
+            transaction.begun = session.ask(request, transaction.deadline_s + GRACE_S)
             return transaction
         request.begin.operation_id = connection.namespace.full(operation_id)
         request.begin.function = options.function_name or ids.NAMELESS_FUNCTION
         if options.request is not None:
             request.begin.request_json = codec.encode_request(options.request, "The request")
         try:
-            reply = await session.ask(request, transaction._deadline_s + GRACE_S)
+            reply = await session.ask(request, transaction.deadline_s + GRACE_S)
         except asyncio.CancelledError:
             session.tell(wire.Request(abort=wire.AbortRequest(transaction_id=transaction.id)))
             raise
@@ -170,39 +170,39 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Trans
         await asyncio.sleep(0.01)
 
 
-def abandon(transaction: Transaction) -> None:
+def abandon(transaction: LocalTransaction) -> None:
     """Ends a doomed root. No answer is needed: without a Commit, it cannot commit."""
-    transaction._closed = True
-    failure = transaction._failure or lost()
+    transaction.is_closed = True
+    failure = transaction.failure or lost()
     metrics.count_abort(to_abort(failure).reason)
-    if transaction._session is not None:
+    if transaction.session is not None:
         abort = wire.AbortRequest(transaction_id=transaction.id, cause=failure)
-        transaction._session.tell(wire.Request(abort=abort))
+        transaction.session.tell(wire.Request(abort=abort))
 
 
-async def commit(transaction: Transaction, options: Options, result_json: str = "") -> None:
+async def commit(transaction: LocalTransaction, options: Options, result_json: str = "") -> None:
     """Returns after a commit, or after an abort that `Transaction.abort` asked for."""
-    transaction._close()
-    session, connection = transaction._session, transaction._connection
+    transaction.close()
+    session, connection = transaction.session, transaction.connection
     try:
-        if transaction._tickets:
-            await transaction._settle()
+        if transaction.tickets:
+            await transaction.settle()
     except BaseException as error:
-        transaction._doom_by(error)
+        transaction.doom_by(error)
         abandon(transaction)
         raise
     if session is None or session.ended:
-        transaction._doom(lost())
-    if session is None or transaction._failure is not None:
+        transaction.doom(lost())
+    if session is None or transaction.failure is not None:
         abandon(transaction)
-        if transaction._wants_abort:
+        if transaction.wants_abort:
             return
-        raise to_abort(transaction._failure or lost())
+        raise to_abort(transaction.failure or lost())
     request = wire.Request()
     request.commit.transaction_id = transaction.id
     if result_json:
         request.commit.result_json = result_json
-    reply = await session.ask(request, max(transaction._deadline_s, connection.now_s()) + GRACE_S)
+    reply = await session.ask(request, max(transaction.deadline_s, connection.now_s()) + GRACE_S)
     if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
         timeout_s = options.timeout_s or connection.timeout_s
         outcome = await resolve(connection, transaction.id, options.operation_id, timeout_s)
@@ -212,10 +212,10 @@ async def commit(transaction: Transaction, options: Options, result_json: str = 
     if failure is None:
         metrics.committed.inc()
         return
-    transaction._doom(failure)
-    aborted = to_abort(transaction._failure or failure)
+    transaction.doom(failure)
+    aborted = to_abort(transaction.failure or failure)
     metrics.count_abort(aborted.reason)
-    raise aborted if is_abort(transaction._failure or failure) else transaction._error()
+    raise aborted if is_abort(transaction.failure or failure) else transaction.error()
 
 
 async def call_inside(
@@ -234,12 +234,12 @@ async def call_inside(
     if tracing.spans is not None:
         tracing.spans.stamp(call.call.options.context)
     deadline_s = math.inf if timeout_s is None else connection.now_s() + timeout_s
-    reply = await transaction._ask(connection, call, deadline_s)
+    reply = await transaction.ask(connection, call, deadline_s)
     if reply.HasField("call"):
         return reply.call.result_json
     if reply.failure.reason == reasons.REASON_DOES_NOT_JOIN:
         return None
     # The coordinator may have forgotten a transaction that never asked to commit.
     unknown = reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN
-    transaction._doom(lost() if unknown else reply.failure)
-    raise transaction._error()
+    transaction.doom(lost() if unknown else reply.failure)
+    raise transaction.error()

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
-from participant_sdk._base import metrics, tracing
+from participant_sdk._base import metrics
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
     CoordinatorUnavailable,
@@ -18,7 +18,9 @@ from participant_sdk._base.values import codec
 from participant_sdk._client import standing
 from participant_sdk._client.interactive import Options, is_admitted
 from participant_sdk._client.outcomes import ask_outcome, resolve
-from participant_sdk._context.transaction import GRACE_S, Scope
+from participant_sdk._context import tracing
+from participant_sdk._context.accounting import GRACE_S
+from participant_sdk._context.scope import Scope
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1.saga_pb2 import SagaStep
 from txcoord.wire import limits

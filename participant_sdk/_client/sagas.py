@@ -20,7 +20,8 @@ from participant_sdk._base.saga_values import Command, Query, SagaReport, SagaSt
 from participant_sdk._base.values import codec
 from participant_sdk._client import one_shot, standing
 from participant_sdk._client.interactive import check_timeout
-from participant_sdk._context.transaction import GRACE_S, scope_variable
+from participant_sdk._context.accounting import GRACE_S
+from participant_sdk._context.scope import scope_variable
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.v1.coordinator_pb2 import Request
 from txcoord.wire import limits
@@ -95,12 +96,12 @@ async def start(
     timeout_s: float | None,
 ) -> Saga:
     if transaction := scope_variable.get().transaction:
-        transaction._check_open()
+        transaction.check_open()
         error = TransactionNotAllowed(
             "A saga cannot be part of a transaction: an abort would not stop it. "
             "Start it after the transaction, or under TransactionOption.SUPPRESS."
         )
-        transaction._doom_by(error)
+        transaction.doom_by(error)
         raise error
     if operation_id is None:
         # So that the request can be repeated.

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import uvloop
 
-from participant_sdk._context.transaction import Scope, current_transaction, scope_variable
+from participant_sdk._context.scope import Scope, ambient_transaction, scope_variable
 from txcoord.process import forking
 
 T = TypeVar("T")
@@ -71,9 +71,9 @@ os.register_at_fork(after_in_child=_forget_loop)
 
 def run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
     """Blocks until `coroutine` has run on `loop`."""
-    with Errand[T](loop) as errand:
-        errand.start(coroutine)
-        return errand.result()
+    with BlockingCall[T](loop) as call:
+        call.start(coroutine)
+        return call.result()
 
 
 @contextlib.contextmanager
@@ -85,26 +85,26 @@ def entered(
     async def hold() -> None:
         value = await manager.__aenter__()
         try:
-            error = await errand.hand_over(value)
+            error = await call.hand_over(value)
         except asyncio.CancelledError as cancelled:
             error = cancelled
         # Not raised here: a KeyboardInterrupt would stop the loop.
         await manager.__aexit__(None if error is None else type(error), error, None)
 
-    with Errand[None](loop) as errand:
-        errand.start(hold())
-        turn = errand.next_turn()
+    with BlockingCall[None](loop) as call:
+        call.start(hold())
+        turn = call.next_turn()
         if turn is None:
             raise RuntimeError("The block ended before it began.")
         try:
             with turn.ambient():
                 yield turn.value
         except BaseException as error:
-            errand.hand_back(turn, error)
-            errand.result()
+            call.hand_back(turn, error)
+            call.result()
             raise
-        errand.hand_back(turn, None)
-        errand.result()
+        call.hand_back(turn, None)
+        call.result()
 
 
 class Turn(NamedTuple):
@@ -125,7 +125,7 @@ class Turn(NamedTuple):
                 scope_variable.reset(token)
 
 
-class Errand(Generic[T]):
+class BlockingCall(Generic[T]):
     """A coroutine that takes turns with a blocked thread. Leaving the `with` cancels it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -162,9 +162,9 @@ class Errand(Generic[T]):
         return not (self._loop.is_closed() or forking.is_tainted() or sys.is_finalizing())
 
     def _check_thread(self) -> None:
-        transaction = current_transaction()
+        transaction = ambient_transaction()
         here = asyncio._get_running_loop()
-        if here is self._loop or (transaction is not None and here is transaction._loop):
+        if here is self._loop or (transaction is not None and here is transaction.loop):
             raise RuntimeError(
                 "This call would block the event loop that has to serve it. In an `async def`, "
                 "use the async form, or move the call to asyncio.to_thread()."

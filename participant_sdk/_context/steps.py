@@ -1,4 +1,4 @@
-"""What a method knows of the saga that runs it."""
+"""What a method knows of how it was called, and of the saga that runs it."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from participant_sdk._base.values import codec
 from txcoord.v1.participant_pb2 import StepContext
 
 step_variable: ContextVar[StepContext | None] = ContextVar("txcoord_step", default=None)
+# Whether the running code is an external method's, and so may have effects that nothing undoes.
+external_variable: ContextVar[bool] = ContextVar("txcoord_external", default=False)
 
 
 @dataclass(frozen=True)

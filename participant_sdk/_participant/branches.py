@@ -1,86 +1,17 @@
 """A participant's branches, from the first call to the acknowledgement (rules 7, 10, 13, 14)."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from enum import Enum, auto
 from typing import Any
 
 from participant_sdk._base.errors import TransactionAborted, text_of, to_abort, to_failure
+from participant_sdk._base.logs import logger
 from participant_sdk._base.metrics import ParticipantMetrics
+from participant_sdk._participant.branch import Branch, Send, Stage
 from participant_sdk.resource import Resource
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import Failure, fail, reasons
 from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
-
-logger = logging.getLogger("participant_sdk")
-
-Send = Callable[[wire.FromParticipant], None]
-
-
-class Stage(Enum):
-    ACTIVE = auto()
-    PREPARING = auto()
-    # From here only the coordinator can end it.
-    PREPARED = auto()
-    READ_ONLY = auto()
-    # Kept until the coordinator's abort arrives, so that late work is refused.
-    FAILED = auto()
-
-
-_NEXT = {
-    Stage.ACTIVE: (Stage.PREPARING, Stage.FAILED),
-    Stage.PREPARING: (Stage.PREPARED, Stage.READ_ONLY, Stage.FAILED),
-    Stage.PREPARED: (Stage.FAILED,),
-    Stage.READ_ONLY: (Stage.FAILED,),
-    Stage.FAILED: (),
-}
-
-
-class Branch:
-    __slots__ = (
-        "calls",
-        "commits",
-        "failure",
-        "id",
-        "leaders",
-        "may_follow",
-        "running",
-        "send",
-        "stage",
-        "tasks",
-        "turn",
-    )
-
-    def __init__(self, transaction_id: str, send: Send | None, stage: Stage = Stage.ACTIVE) -> None:
-        self.id = transaction_id
-        # Bound to the attachment that opened it. None if a scan found it.
-        self.send = send
-        self.stage = stage
-        # Calls and joins that finished, and work that has not.
-        self.calls = 0
-        self.running = 0
-        self.tasks: list[asyncio.Task[None]] = []
-        self.failure: Failure | None = None
-        self.commits = False
-        self.turn = 0
-        # It is a one-shot that may pass the locks of those with a lower turn (rule 18).
-        self.may_follow = False
-        # Until it votes: the branches that it passed, and whether it used their writes.
-        self.leaders: dict[Branch, bool] | None = None
-
-    def rests_on_undecided(self) -> bool:
-        return any(uses and not b.commits for b, uses in list((self.leaders or {}).items()))
-
-    def name_leaders(self, vote: wire.Vote) -> None:
-        for leader, uses in (self.leaders or {}).items():
-            if not leader.commits:
-                (vote.uses if uses else vote.follows).append(leader.id)
-
-    def enter(self, stage: Stage) -> None:
-        if stage not in _NEXT[self.stage]:
-            raise RuntimeError(f"Branch {self.id} cannot go from {self.stage} to {stage}.")
-        self.stage = stage
 
 
 class Branches:
@@ -116,11 +47,13 @@ class Branches:
                 self.table[transaction_id] = Branch(transaction_id, None, Stage.PREPARED)
 
     def follow(self, branch: Branch, passed: Mapping[str, bool]) -> None:
-        leaders = branch.leaders = branch.leaders or {}
-        for leader_id, uses in passed.items():
+        predecessors = branch.predecessors = branch.predecessors or {}
+        for predecessor_id, uses in passed.items():
             # One that has left the table is being undone, or was read-only and has committed.
-            leader = self.table.get(leader_id) or Branch(leader_id, None, Stage.FAILED)
-            leaders[leader] = uses or leaders.get(leader, False)
+            predecessor = self.table.get(predecessor_id) or Branch(
+                predecessor_id, None, Stage.FAILED
+            )
+            predecessors[predecessor] = uses or predecessors.get(predecessor, False)
 
     # Aborting
 
@@ -133,7 +66,7 @@ class Branches:
     def _vote_no(self, branch: Branch, failure: Failure) -> None:
         if branch.send is not None:
             vote = wire.Vote(transaction_id=branch.id, ballot=wire.BALLOT_NO, failure=failure)
-            branch.name_leaders(vote)
+            branch.name_predecessors(vote)
             branch.send(wire.FromParticipant(vote=vote))
 
     def _undo(self, branch: Branch, failure: Failure, *, here: bool) -> None:
@@ -220,9 +153,9 @@ class Branches:
         vote.ballot = wire.BALLOT_PREPARED if wrote else wire.BALLOT_READ_ONLY
         vote.calls = branch.calls
         vote.results_json.extend(results)
-        if branch.leaders:
-            branch.name_leaders(vote)
-            branch.leaders = None
+        if branch.predecessors:
+            branch.name_predecessors(vote)
+            branch.predecessors = None
         branch.send(message)
 
     # Committing

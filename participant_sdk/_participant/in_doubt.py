@@ -1,17 +1,17 @@
 """Looks after prepared branches: rescans, inquiries and the in-doubt report (rules 10 and 12)."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from participant_sdk._base.errors import ResourceUnusable
-from participant_sdk._participant.branches import Stage, acknowledge, logger
-from participant_sdk.resource import Inventory
+from participant_sdk._base.logs import logger
+from participant_sdk._participant.branch import Stage
+from participant_sdk._participant.branches import acknowledge
+from participant_sdk._participant.host import ParticipantHost
+from participant_sdk.resource import Inventory, LogMark
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
-
-if TYPE_CHECKING:
-    from participant_sdk._participant.host import ParticipantHost
 
 # A branch that is prepared at two ticks in a row is overdue, so it is asked about within 1 s.
 _TICK_S = 0.45
@@ -20,7 +20,7 @@ _LOG_AFTER_S = 3.0
 _LOG_EVERY_S = 60.0
 
 
-async def inquire(host: "ParticipantHost") -> None:
+async def inquire(host: ParticipantHost) -> None:
     loop = asyncio.get_running_loop()
     since_s: dict[str, float] = {}
     asked: set[str] = set()
@@ -32,12 +32,12 @@ async def inquire(host: "ParticipantHost") -> None:
         overdue = [t for t in prepared if t in since_s]
         since_s = {t: since_s.get(t, now_s) for t in prepared}
         host.metrics.in_doubt.set(len(overdue))
-        if host.attachment is not None and (set(overdue) != asked or (asked and now_s >= ask_s)):
+        if host.presence.send and (set(overdue) != asked or (asked and now_s >= ask_s)):
             pause_s = pause_s * 2 if asked.issuperset(overdue) else 1.0
-            pause_s = min(pause_s, host.attachment.ping_interval_s)
+            pause_s = min(pause_s, host.presence.ping_interval_s)
             asked, ask_s = set(overdue), now_s + pause_s - _TICK_S
             message = wire.Inquire(transaction_ids=overdue[: MAX_IDS_PER_MESSAGE * 4])
-            host.attachment.send(wire.FromParticipant(inquire=message))
+            host.presence.send(wire.FromParticipant(inquire=message))
         if overdue and now_s >= log_s and now_s - since_s[overdue[0]] >= _LOG_AFTER_S:
             log_s = now_s + _LOG_EVERY_S
             logger.warning(
@@ -49,13 +49,13 @@ async def inquire(host: "ParticipantHost") -> None:
             )
 
 
-async def rescan(host: "ParticipantHost") -> None:
+async def rescan(host: ParticipantHost, on_scan: Callable[[LogMark], None]) -> None:
     """A prepare can land late, a replica can die, and a Forget can be lost."""
     seen: set[str] = set()
     while True:
         await asyncio.sleep(_RESCAN_S)
-        if host.attachment is not None:
-            host.left_behind.resend(host.attachment.send)
+        if host.presence.send:
+            host.left_behind.resend(host.presence.send)
         try:
             inventory = await _scan(host)
         except ResourceUnusable as error:
@@ -64,13 +64,13 @@ async def rescan(host: "ParticipantHost") -> None:
             logger.debug('"%s" could not scan: %r', host.name, error)
         else:
             host.branches.adopt(inventory.prepared)
-            host.on_scan(inventory.log)
-            if host.attachment is not None:
-                acknowledge(host.attachment.send, [t for t in inventory.applied if t in seen])
+            on_scan(inventory.log)
+            if host.presence.send:
+                acknowledge(host.presence.send, [t for t in inventory.applied if t in seen])
             seen = set(inventory.applied)
 
 
-async def _scan(host: "ParticipantHost") -> Inventory:
+async def _scan(host: ParticipantHost) -> Inventory:
     """Leaves out what a replica has only just prepared, which is not in doubt."""
     inventory = await host.resource.scan()
     first, table = set(inventory.prepared), host.branches.table

@@ -5,25 +5,29 @@ import logging
 import traceback
 from collections.abc import Awaitable, Mapping
 
-from participant_sdk._base import tracing
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import Declined, UnknownMethod, to_failure
-from participant_sdk._context.external import external_variable
-from participant_sdk._context.steps import step_variable
-from participant_sdk._context.transaction import Detour, Scope, Transaction, scope_variable
-from participant_sdk._participant.branches import Branch, Branches, Send, Stage, logger
+from participant_sdk._base.logs import logger
+from participant_sdk._context import tracing
+from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk._context.scope import Scope, SuppressedScope, scope_variable
+from participant_sdk._context.steps import external_variable, step_variable
+from participant_sdk._participant.branch import Branch, Send, Stage
+from participant_sdk._participant.branches import Branches
 from participant_sdk._participant.methods import Method, Misfit
+from participant_sdk.resource import Host
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
-from txcoord.wire.failures import Failure, fail, reasons
+from txcoord.wire.failures import fail, reasons
 
 MAX_RUNNING = 20_000
 
 
 class Invocations:
     def __init__(
-        self, methods: Mapping[str, Method], branches: Branches, connection: Connection
+        self, host: Host, methods: Mapping[str, Method], branches: Branches, connection: Connection
     ) -> None:
+        self._host = host
         self._methods = methods
         self._branches = branches
         self._connection = connection
@@ -60,37 +64,35 @@ class Invocations:
             checked.failure.CopyFrom(to_failure(error))
         send(wire.FromParticipant(checked=checked))
 
-    def handle(self, branch: Branch) -> Transaction:
-        """The handle for one call or join of the branch."""
-        transaction = Transaction(branch.id, self._connection, self._loop)
-        transaction._branches[self._branches] = branch
-        return transaction
+    def enter(self, branch: Branch) -> LocalTransaction:
+        """The transaction, as one call or join of the branch sees it."""
+        return LocalTransaction(branch.id, self._connection, self._loop, {self._host: branch})
 
     async def _run_inside(
         self, invoke: wire.Invoke, branch: Branch, send: Send, bound: asyncio.Event
     ) -> None:
-        transaction = self.handle(branch)
+        transaction = self.enter(branch)
         results: list[str] = []
         if is_step := invoke.HasField("step"):
             step_variable.set(invoke.step)
         try:
             await self._run(invoke, transaction, results)
-            transaction._close()
-            if transaction._tickets:
-                await transaction._settle()
+            transaction.close()
+            if transaction.tickets:
+                await transaction.settle()
         except BaseException as error:
-            transaction._closed = True
-            transaction._failure = root_cause(transaction, error)
+            transaction.is_closed = True
+            failure = transaction.fail_with(error)
             # Only the step itself can tell: whatever called a method may have had effects.
-            transaction._failure.declined = is_step and isinstance(error, Declined | Misfit)
+            failure.declined = is_step and isinstance(error, Declined | Misfit)
             _log(error)
             if not isinstance(error, Exception | asyncio.CancelledError):
                 raise
         finally:
             branch.running -= 1
             branch.tasks.remove(asyncio.current_task())  # type: ignore[arg-type]
-            if transaction._failure is not None:
-                self._branches.fail(branch, transaction._failure)
+            if transaction.failure is not None:
+                self._branches.fail(branch, transaction.failure)
         if branch.stage is not Stage.ACTIVE:
             return
         branch.calls += len(results)
@@ -118,22 +120,22 @@ class Invocations:
         send(wire.FromParticipant(result=result))
 
     async def _run(
-        self, invoke: wire.Invoke, transaction: Transaction | None, results: list[str]
+        self, invoke: wire.Invoke, transaction: LocalTransaction | None, results: list[str]
     ) -> None:
         read_only = exclusive = False
-        depth, parent_id, detour = 1, "", None
+        depth, parent_id, suppressed = 1, "", None
         if invoke.HasField("context"):
             context = invoke.context
             read_only, exclusive = context.read_only, context.exclusive
             depth, parent_id = context.depth + 1, context.parent_id
-            detour = Detour(is_over=True) if context.detached else None
+            suppressed = SuppressedScope(is_over=True) if context.detached else None
         size_bytes = 0
         for call in invoke.calls:
             method = self._methods.get(call.method)
             if method is None:
                 raise UnknownMethod(f'There is no method "{call.method}".')
             if transaction is not None:
-                transaction._check_usable()
+                transaction.check_usable()
             external_variable.set(method.wire.external)
             scope_variable.set(
                 Scope(
@@ -142,7 +144,7 @@ class Invocations:
                     exclusive or method.exclusive,
                     depth,
                     parent_id,
-                    detour,
+                    suppressed,
                 )
             )
             running: Awaitable[str] = method.run(call.arguments_json)
@@ -152,14 +154,6 @@ class Invocations:
             results.append(result)
             size_bytes += len(result) if result.isascii() else len(result.encode())
             limits.check_size(size_bytes, "The results")
-
-
-def root_cause(transaction: Transaction, error: BaseException) -> Failure:
-    """The application's last word on its own error, but never in place of a retryable cause."""
-    first = transaction._failure
-    if first is not None and first.reason != reasons.REASON_APPLICATION_ERROR:
-        return first
-    return to_failure(error)
 
 
 def _log(error: BaseException) -> None:

@@ -1,6 +1,7 @@
 """Reports of work that a resource cannot undo, kept until the coordinator has them in its log."""
 
-from participant_sdk._participant.branches import Send, logger
+from participant_sdk._base.logs import logger
+from participant_sdk._participant.branch import Send
 from txcoord.v1 import participant_pb2 as wire
 
 _MAX_REPORTS = 1_000

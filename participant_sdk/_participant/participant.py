@@ -12,11 +12,12 @@ import uvloop
 from participant_sdk._base.errors import PermissionDenied, ResourceUnusable
 from participant_sdk._base.options import TransactionOption
 from participant_sdk._base.values import codec
-from participant_sdk._client.client import Client
+from participant_sdk._client.client import Client, connection_of
 from participant_sdk._context import loop_thread
 from participant_sdk._participant.host import ParticipantHost
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.methods import Declaration, Method
+from participant_sdk._participant.runner import Runner
 from participant_sdk.resource import Resource
 from txcoord.process import forking, systemd
 from txcoord.wire.credentials import Tls
@@ -51,9 +52,10 @@ class Participant:
         dialer = dialer or GrpcDialer(address, token, tls, name)
         #: Makes calls from inside a method.
         self.client = Client(namespace=namespace, dialer=dialer, random=random)
-        self.client._participant_name = name
+        connection_of(self.client).participant_name = name
         self._declarations: dict[str, Declaration] = {}
         self._host: ParticipantHost | None = None
+        self._runner: Runner
 
     @overload
     def method(self, option: F, /) -> F: ...
@@ -108,18 +110,16 @@ class Participant:
         End the block before answering the request. Raises InvalidRequest for a header that is
         malformed or forged, and TransactionAborted for one that is replayed or too late.
         """
-        return Joining(self._running(), header)
+        return Joining(host_of(self), header)
 
     @property
     def is_attached(self) -> bool:
         """Whether the coordinator has accepted it, and it takes work."""
-        return self._host is not None and self._host.attachment is not None
+        return self._host is not None and self._host.presence.is_attached
 
-    def _running(self) -> ParticipantHost:
-        forking.check()
-        if self._host is None:
-            raise RuntimeError(f'Participant "{self.name}" is not running. Use `async with` on it.')
-        return self._host
+    def _running(self) -> Runner:
+        host_of(self)
+        return self._runner
 
     async def __aenter__(self) -> Self:
         """Returns once it has recovered and attached, or after a short wait. It keeps trying."""
@@ -128,9 +128,10 @@ class Participant:
             raise RuntimeError(f'Participant "{self.name}" is already running.')
         methods = {name: Method(self.name, d) for name, d in self._declarations.items()}
         await self.client.__aenter__()
-        self._host = ParticipantHost(self.name, self.resource, methods, self.client._connection)
+        self._host = ParticipantHost(self.name, self.resource, methods, connection_of(self.client))
+        self._runner = Runner(self._host)
         try:
-            await self._host.start()
+            await self._runner.start()
         except BaseException:
             self._host = None
             await self.client.close()
@@ -141,14 +142,14 @@ class Participant:
         if forking.is_tainted():
             # It runs in the parent, which will stop it.
             return
-        host = self._running()
+        runner = self._running()
         try:
-            await host.stop()
+            await runner.stop()
         finally:
             self._host = None
             await self.client.close()
-        if not host.serving.cancelled():
-            host.serving.result()
+        if not runner.serving.cancelled():
+            runner.serving.result()
 
     def __enter__(self) -> Self:
         """For blocking code: runs the participant on the SDK's background event loop."""
@@ -157,7 +158,7 @@ class Participant:
 
     def __exit__(self, *_: object) -> None:
         if not forking.is_tainted():
-            loop_thread.run(self.__aexit__(), self._running().loop)
+            loop_thread.run(self.__aexit__(), host_of(self).loop)
 
     async def wait(self) -> None:
         """Waits while it runs. Raises ResourceUnusable if its store is lost for good."""
@@ -187,3 +188,12 @@ class Participant:
             systemd.notify("READY=1")
             await stop.wait()
             systemd.notify("STOPPING=1")
+
+
+def host_of(participant: Participant) -> ParticipantHost:
+    """Raises unless it is running."""
+    forking.check()
+    if participant._host is None:
+        name = participant.name
+        raise RuntimeError(f'Participant "{name}" is not running. Use `async with` on it.')
+    return participant._host

@@ -13,7 +13,7 @@ from participant_sdk._base.errors import (
     TransactionRequired,
     to_failure,
 )
-from participant_sdk._context.transaction import TOP, Transaction, scope_variable
+from participant_sdk._context.scope import TOP, scope_variable
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.participant import Participant
 from txcoord.wire.failures import Failure, fail, reasons
@@ -46,9 +46,9 @@ class NotJoined(Exception):
 
 
 class IncomingCall:
-    def __init__(self, joining: Joining, transaction: Transaction) -> None:
+    def __init__(self, joining: Joining) -> None:
         self._joining = joining
-        self.transaction = transaction
+        self.transaction = joining.transaction
 
     async def finish(self, error: BaseException | None = None) -> Failure | None:
         """Ends the call, if it is still open. Returns why the transaction is doomed, if it is."""
@@ -58,7 +58,7 @@ class IncomingCall:
 
     async def fail(self, message: str) -> Failure | None:
         """Ends the call for an error status. An earlier failure stays the cause."""
-        self.transaction._doom(fail(reasons.REASON_APPLICATION_ERROR, message))
+        self.transaction.doom(fail(reasons.REASON_APPLICATION_ERROR, message))
         return await self.finish()
 
 
@@ -66,7 +66,7 @@ class IncomingCall:
 def fresh_scope() -> Iterator[None]:
     """A server may hand one request's context on to the next on that connection."""
     scope = scope_variable.get()
-    token = scope_variable.set(TOP if scope.transaction and scope.transaction._closed else scope)
+    token = scope_variable.set(TOP if scope.transaction and scope.transaction.is_closed else scope)
     try:
         yield
     finally:
@@ -87,10 +87,10 @@ async def joined(participant: Participant, headers: Sequence[str]) -> AsyncItera
             if len(headers) > 1:
                 raise InvalidRequest("Send one txcoord-context header, not several.")
             joining = participant.join(headers[0])
-            call = IncomingCall(joining, await stack.enter_async_context(joining))
+            await stack.enter_async_context(joining)
         except TransactionError as error:
             raise NotJoined(error) from None
-        yield call
+        yield (call := IncomingCall(joining))
         await call.finish(
             TransactionAborted(AbortReason.ORPHAN_CALL, "A handler ended before its reply did.")
         )

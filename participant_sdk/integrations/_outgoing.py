@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Self
 
 from participant_sdk._base.errors import TransactionNotAllowed
-from participant_sdk._context.external import external_variable
-from participant_sdk._context.transaction import current_transaction
+from participant_sdk._context.scope import ambient_transaction
+from participant_sdk._context.steps import external_variable
+from participant_sdk._context.transaction import handle_of
 from participant_sdk.integrations import _failure_header
 from txcoord.wire.failures import fail, reasons
 
@@ -16,17 +17,17 @@ _lock = threading.Lock()
 
 def check_may_leave(method: str, origin: str, hosts: Sequence[str]) -> None:
     """For a request that may write, to a host that will not be sent the header (rule 21)."""
-    transaction = current_transaction()
+    transaction = ambient_transaction()
     if transaction is None or external_variable.get():
         return
-    transaction._check_open()
+    transaction.check_open()
     error = TransactionNotAllowed(
         f"{method} to {origin} was not sent, since an abort would not undo it. Only these hosts "
         f"join the transaction: {', '.join(hosts)}. If this one joins too, name it as it is "
         "written here. If not, send the request under TransactionOption.SUPPRESS, or from a "
         "method that is declared external."
     )
-    transaction._doom_by(error)
+    transaction.doom_by(error)
     raise error
 
 
@@ -38,13 +39,13 @@ class OutgoingCall:
     """
 
     def __init__(self) -> None:
-        self._transaction = transaction = current_transaction()
+        self._transaction = transaction = ambient_transaction()
         self.headers: dict[str, str] = {}
         if transaction is not None:
             with _lock:
-                transaction._check_usable()
-                self.headers = transaction.headers()
-                transaction._pending += 1
+                transaction.check_usable()
+                self.headers = handle_of(transaction).headers()
+                transaction.start_work()
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +57,7 @@ class OutgoingCall:
         """Dooms the transaction for an error status. Pass the reply's txcoord-failure, if any."""
         if (transaction := self._transaction) is not None:
             cause = _failure_header.decode(failure_header or "")
-            transaction._doom(cause or fail(reasons.REASON_APPLICATION_ERROR, message))
+            transaction.doom(cause or fail(reasons.REASON_APPLICATION_ERROR, message))
         self.end()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -64,6 +65,4 @@ class OutgoingCall:
         with _lock:
             transaction, self._transaction = self._transaction, None
             if transaction is not None:
-                if error is not None:
-                    transaction._doom_by(error)
-                transaction._pending -= 1
+                transaction.end_work(error)

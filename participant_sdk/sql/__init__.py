@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from participant_sdk.sql.tables import ddl
 
 if TYPE_CHECKING:
-    from participant_sdk.sql._postgres import Postgres
-    from participant_sdk.sql._sqlalchemy import SQLAlchemy
+    from participant_sdk.sql._postgres.resource import Postgres
+    from participant_sdk.sql._sqlalchemy.resource import SQLAlchemy
 
 __all__ = ["Postgres", "SQLAlchemy", "ddl"]
 
@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
     if name not in _EXTRAS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f"{__name__}._{_EXTRAS[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}._{_EXTRAS[name]}.resource"), name)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"participant_sdk.sql.{name} needs the package {error.name}. "

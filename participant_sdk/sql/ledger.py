@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from participant_sdk.resource import LogMark
 from participant_sdk.sql import tables
-from participant_sdk.sql.dialect import Dialect, Unfit
+from participant_sdk.sql._base.connection import SqlConnection as Line
+from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from participant_sdk.sql.gids import Gid
-from participant_sdk.sql.lines import Line
 from txcoord.storage.formats import Unusable
 
 # MariaDB lists a branch as free a moment before its closing connection has let go of it. A commit

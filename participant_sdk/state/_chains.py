@@ -11,13 +11,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from txcoord.wire.limits import MAX_LEADERS
+from txcoord.wire.limits import MAX_PREDECESSORS
 
 # The turn of a branch that nobody may pass.
 SEALED = math.inf
 MAX_WRITERS = 1024
 # A cascade halves the number of writers that a key's chain takes, and each commit adds this much.
-# So however often leaders abort, cascades undo less work than is committed.
+# So however often predecessors abort, cascades undo less work than is committed.
 _GROWTH_PER_COMMIT = 0.25
 _MAX_NARROWED_KEYS = 1024
 _MAX_BLOCKERS = 32
@@ -45,8 +45,8 @@ class Chains:
     def __init__(self) -> None:
         self.by_key: dict[str, _Chain] = {}
         self.released: dict[str, _Released] = {}
-        # By follower: those that it passed, and whether it used their writes.
-        self.leaders: dict[str, dict[str, bool]] = {}
+        # By dependent: those that it passed, and whether it used their writes.
+        self.predecessors: dict[str, dict[str, bool]] = {}
         self._windows: dict[str, float] = {}
 
     def add(
@@ -60,7 +60,7 @@ class Chains:
             chain.members[owner] = exclusive
             if exclusive:
                 chain.writers[owner] = writes.get(key)
-                # Its followers would take it for a writer, and could not tell how it ended.
+                # Its dependents would take it for a writer, and could not tell how it ended.
                 if key not in writes:
                     turn = SEALED
         self.released[owner] = _Released(turn, keys)
@@ -78,20 +78,20 @@ class Chains:
         if not turn or len(chain.writers) + 1 > self._windows.get(key, MAX_WRITERS):
             return None
         found: dict[str, bool] = {}
-        known = self.leaders.get(owner, {})
-        room = MAX_LEADERS - len(known)
-        for leader in reversed(chain.members if exclusive else chain.writers):
-            room -= leader not in known
-            if self.released[leader].turn >= turn or room < 0:
+        known = self.predecessors.get(owner, {})
+        room = MAX_PREDECESSORS - len(known)
+        for predecessor in reversed(chain.members if exclusive else chain.writers):
+            room -= predecessor not in known
+            if self.released[predecessor].turn >= turn or room < 0:
                 return None
-            uses = chain.members[leader]
-            if leader not in known or (uses and not known[leader]):
-                found[leader] = uses
+            uses = chain.members[predecessor]
+            if predecessor not in known or (uses and not known[predecessor]):
+                found[predecessor] = uses
             if uses:
-                self.released[leader].users[owner] = None
+                self.released[predecessor].users[owner] = None
                 break
         known.update(found)
-        self.leaders[owner] = known
+        self.predecessors[owner] = known
         return found
 
     def value(self, key: str) -> str | None:
@@ -150,9 +150,9 @@ class Chains:
 
     def remove(self, owner: str, committed: bool) -> Iterable[str]:
         """Returns the keys whose chains it has left."""
-        for leader in self.leaders.pop(owner, ()):
-            if leader in self.released:
-                self.released[leader].users.pop(owner, None)
+        for predecessor in self.predecessors.pop(owner, ()):
+            if predecessor in self.released:
+                self.released[predecessor].users.pop(owner, None)
         released = self.released.pop(owner, None)
         if released is None:
             return ()

@@ -13,7 +13,7 @@ import msgspec
 from participant_sdk._base.errors import InvalidRequest, StateMismatch
 from participant_sdk._base.values import annotations, codec, round_trip
 from participant_sdk._base.values.decoder import Decoder
-from participant_sdk._context.transaction import scope_variable
+from participant_sdk._context.scope import scope_variable
 from participant_sdk.resource import Work
 from participant_sdk.state._listings import PAST_ALL_KEYS
 

@@ -55,10 +55,10 @@ class Locks:
             return False
         if key not in self.chains.by_key:
             return True
-        leaders = self.chains.try_pass(owner, self._unprepared[owner][1], key, exclusive)
-        if leaders:
-            work.follow(leaders)
-        return leaders is not None
+        predecessors = self.chains.try_pass(owner, self._unprepared[owner][1], key, exclusive)
+        if predecessors:
+            work.follow(predecessors)
+        return predecessors is not None
 
     async def wait(self, work: Work, key: str, exclusive: bool) -> None:
         """After `try_acquire` has failed."""
@@ -81,7 +81,7 @@ class Locks:
         if not turn:
             return
         self._finished[owner] = turn, writes
-        if owner in self.chains.leaders or (
+        if owner in self.chains.predecessors or (
             self.waits and any(self.table.locks[key].queue for key in self.table.keys[owner])
         ):
             self._release_early(owner)
@@ -114,7 +114,7 @@ class Locks:
                 event.set()
         if granted := self.table.release(owner):
             self._wake(granted)
-        if not (self.chains.released or self.chains.leaders):
+        if not (self.chains.released or self.chains.predecessors):
             return ()
         if not committed:
             self.doom(owner)

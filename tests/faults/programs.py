@@ -49,7 +49,7 @@ def offer_leftovers(participant):
 
 def redial_quickly():
     """A hook. Restarts in quick succession would otherwise spend their time in the back-off."""
-    connection._MAX_REDIAL_S = 0.03
+    connection._REDIAL = connection._REDIAL._replace(max_s=0.03)
 
 
 def _name_log_write(write):

@@ -181,7 +181,7 @@ class Cluster:
                 install(participant, resource)
             async with participant:
                 process.participant = participant
-                participant._host.serving.add_done_callback(lambda _: process.terminated.set())
+                participant._runner.serving.add_done_callback(lambda _: process.terminated.set())
                 await process.terminated.wait()
                 process.participant = None
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import click
 
-from participant_sdk.sql.dialect import Dialect
+from participant_sdk.sql._base.connection import Pool, Reserved, Rows, SqlConnection
+from participant_sdk.sql._dialects.dialect import Dialect
+from participant_sdk.sql._dialects.mysql import Mysql
+from participant_sdk.sql._dialects.postgresql import Postgresql
 from participant_sdk.sql.ledger import Ledger
-from participant_sdk.sql.lines import Line, Pool, Reserved, Rows
-from participant_sdk.sql.mysql import Mysql
-from participant_sdk.sql.postgresql import Postgresql
 from txcoord.storage.database_url import (
     UnusableOption,
     connect_asyncpg,
@@ -85,10 +85,10 @@ class Database:
             self._runner.run(reserved.close())
 
     def rows(self, sql: str) -> Rows:
-        return self.do(lambda line: line.rows(sql))
+        return self.do(lambda connection: connection.rows(sql))
 
     def run(self, sql: str) -> None:
-        self.do(lambda line: line.run(sql))
+        self.do(lambda connection: connection.run(sql))
 
     def role(self) -> str:
         """Quoted for a GRANT."""
@@ -98,13 +98,16 @@ class Database:
         return "@".join(f"`{part.replace('`', '``')}`" for part in account.rsplit("@", 1))
 
     def do(
-        self, action: Callable[Concatenate[Line, P], Awaitable[T]], *args: P.args, **kw: P.kwargs
+        self,
+        action: Callable[Concatenate[SqlConnection, P], Awaitable[T]],
+        *args: P.args,
+        **kw: P.kwargs,
     ) -> T:
         """Runs a method of the ledger or the dialect. Raises DatabaseFailed."""
 
         async def run() -> T:
-            async with self.line() as line:
-                return await action(line, *args, **kw)
+            async with self.connection() as connection:
+                return await action(connection, *args, **kw)
 
         return self.wait(run())
 
@@ -116,11 +119,11 @@ class Database:
             raise self._failure(error) from None
 
     @contextlib.asynccontextmanager
-    async def line(self) -> AsyncIterator[Line]:
+    async def connection(self) -> AsyncIterator[SqlConnection]:
         self._reserved = self._reserved or Reserved(self._new_pool(), self.dialect.set_up)
-        async with self._reserved.line() as line:
+        async with self._reserved.connection() as connection:
             self._has_connected = True
-            yield line
+            yield connection
 
     def new_resource(self) -> "Postgres | SQLAlchemy":
         """What an application makes of this URL."""
@@ -137,10 +140,10 @@ class Database:
 
     def _new_pool(self) -> Pool:
         if not self._driver:
-            from participant_sdk.sql.asyncpg_lines import AsyncpgPool
+            from participant_sdk.sql._drivers.asyncpg import AsyncpgPool
 
             return AsyncpgPool(partial(connect_asyncpg, self._url, **_ASYNCPG), 1)
-        from participant_sdk.sql.engine_lines import EnginePool
+        from participant_sdk.sql._drivers.engine import EnginePool
 
         return EnginePool(self._new_engine())
 

@@ -1,15 +1,20 @@
 """Starts a real resource under a name of its own, and runs branches to each of their ends."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Iterator
+from random import SystemRandom
 from typing import TYPE_CHECKING
 
 from coordinator.cli.databases import trial_stores
 from coordinator.cli.databases.connection import Database, DatabaseFailed
 from coordinator.cli.databases.findings import Finding
-from coordinator.cli.databases.stand_in import StandIn
+from participant_sdk._context.scope import scope_variable
+from participant_sdk._participant.stand_in import StandIn
+from participant_sdk.resource import LogMark
 from participant_sdk.sql import tables
+from txcoord.wire import ids
 
 if TYPE_CHECKING:
     from participant_sdk.sql import Postgres, SQLAlchemy
@@ -80,9 +85,11 @@ class Trial:
     async def start(self) -> None:
         self.resource = self._database.new_resource()
         self._stand_in = StandIn(self._name, self.resource)
-        await self.resource.open(self._stand_in.host)
+        random = SystemRandom()
+        self._stand_in.log = log = LogMark(ids.new_identity(random), ids.new_identity(random), 1)
+        await self.resource.open(self._stand_in)
         self._store_id = (await self.resource.scan()).store_id
-        await self.resource.bind(self._stand_in.host.log)
+        await self.resource.bind(log)
 
     async def close(self) -> None:
         if hasattr(self, "resource"):
@@ -100,7 +107,7 @@ class Trial:
 
     async def read(self) -> None:
         for read_only in (True, False):
-            with self._stand_in.transaction(read_only=read_only) as transaction_id:
+            with self._transaction(read_only=read_only) as transaction_id:
                 await self._execute(f"SELECT 1 FROM {tables.APPLIED} WHERE store_id = 'none'")
             _expect(not await self.resource.prepare(transaction_id), "A read passed for a write.")
             await self.resource.rollback(transaction_id)
@@ -108,7 +115,7 @@ class Trial:
     async def recover(self) -> None:
         transaction_id, row = await self._prepare()
         await self.resource.close()
-        await self.resource.open(self._stand_in.host)
+        await self.resource.open(self._stand_in)
         prepared = (await self.resource.scan()).prepared
         _expect(transaction_id in prepared, "A prepared branch did not outlast its connection.")
         await self._commit(transaction_id, row)
@@ -116,18 +123,29 @@ class Trial:
     async def forget(self) -> None:
         first, *rest = (await self.resource.scan()).applied
         # The resource only logs why it failed, so send its statement once from here.
-        async with self._database.line() as line:
-            await self._database.dialect.survey(line)
-            await self._database.ledger.forget(line, self._store_id, [first])
+        async with self._database.connection() as connection:
+            await self._database.dialect.survey(connection)
+            await self._database.ledger.forget(connection, self._store_id, [first])
         await self.resource.forget(rest)
         while (await self.resource.scan()).applied:
             await asyncio.sleep(_POLL_S)
+
+    @contextlib.contextmanager
+    def _transaction(self, *, read_only: bool = False) -> Iterator[str]:
+        """A new one is ambient inside. The caller then has the resource end its branch."""
+        transaction_id = self._stand_in.begin()
+        token = scope_variable.set(self._stand_in.scope(transaction_id, read_only))
+        try:
+            yield transaction_id
+        finally:
+            scope_variable.reset(token)
+        self._stand_in.end_work(transaction_id)
 
     async def _write(self) -> tuple[str, str]:
         """Returns the ids of the transaction, and of the row that it wrote."""
         row = self._stand_in.new_transaction_id()
         insert = f"INSERT INTO {tables.APPLIED} VALUES ('{self._store_id}', '{row}')"
-        with self._stand_in.transaction() as transaction_id:
+        with self._transaction() as transaction_id:
             await self._execute(insert)
         return transaction_id, row
 

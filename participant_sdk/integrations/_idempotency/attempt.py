@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from participant_sdk._base.errors import TransactionAborted, TransactionError, to_abort
 from participant_sdk._client.block import Block
-from participant_sdk._context.transaction import Scope, Transaction
+from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk._context.scope import Scope
 from participant_sdk.integrations._http import REPEAT_ELSEWHERE
 from participant_sdk.integrations._idempotency import answers
 from participant_sdk.integrations._idempotency.answers import Response
@@ -28,8 +29,8 @@ class Attempt:
         self.joined_nothing = False
         self._block = block
         self._save_redirect = save_redirect
-        self._transaction = typing.cast(Transaction, scope.transaction)
-        self._transaction._serves_request = True
+        self._transaction = typing.cast(LocalTransaction, scope.transaction)
+        self._transaction.serves_request = True
         self._response = Response(0, [])
         self._body = bytearray()
         self._room_bytes = answers.MAX_RESPONSE_BYTES
@@ -59,8 +60,8 @@ class Attempt:
         self._block.store_result(response.to_saved())
         self.is_open = False
         # Only this shows changes that a session has kept to itself.
-        transaction._close()
-        self.joined_nothing = _is_unused(transaction)
+        transaction.close()
+        self.joined_nothing = transaction.is_unused
         try:
             await self._block.exit(None)
         except TransactionError as error:
@@ -68,7 +69,7 @@ class Attempt:
             # the work to be done again.
             if not self.joined_nothing:
                 raise answers.not_committed(error) from None
-        self.has_committed = not transaction._wants_abort
+        self.has_committed = not transaction.wants_abort
         return response
 
     async def abort(self, cause: BaseException) -> None:
@@ -84,14 +85,3 @@ class Attempt:
         if self._room_bytes < 0:
             await self.abort(rejection := answers.response_too_large())
             raise rejection
-
-
-def _is_unused(transaction: Transaction) -> bool:
-    return not (
-        transaction._branches
-        or transaction._has_called_out
-        or transaction._tickets
-        or transaction._pending
-        or transaction._wants_abort
-        or transaction._failure is not None
-    )

@@ -14,13 +14,13 @@ from participant_sdk._base.errors import (
     TransactionError,
     TransactionInDoubt,
 )
+from participant_sdk._base.logs import logger
 from participant_sdk._base.operation_ids import FullId
 from participant_sdk._base.options import Outcome, TransactionOption
 from participant_sdk._client.block import Block
-from participant_sdk._client.client import Client
+from participant_sdk._client.client import Client, connection_of
 from participant_sdk._client.interactive import check_timeout
-from participant_sdk._context.transaction import TOP, Scope, current_transaction
-from participant_sdk._participant.branches import logger
+from participant_sdk._context.scope import TOP, Scope, ambient_transaction
 from participant_sdk.integrations._idempotency.answers import REPEAT, Rejected, Response
 from participant_sdk.integrations._idempotency.attempt import Attempt
 from participant_sdk.integrations._idempotency.request import Request, digest
@@ -33,7 +33,7 @@ class Keys:
     def __init__(self, client: Client, service: str, wait: bool, timeout_s: float | None) -> None:
         check_timeout(timeout_s)
         self._client = client
-        self._service = service or client._participant_name
+        self._service = service or connection_of(client).participant_name
         if not (self._service and isinstance(self._service, str)):
             raise ValueError(
                 'Name the application, as in service="orders", or pass a participant\'s client. '
@@ -46,7 +46,7 @@ class Keys:
     def check(self, request: Request, caller: object) -> str:
         """Returns the caller's name. Raises Rejected."""
         request.key()
-        if current_transaction() or request.values(ids.HEADER_NAME.encode()):
+        if ambient_transaction() or request.values(ids.HEADER_NAME.encode()):
             # The saved response would outlast an abort of the writes that it reports.
             raise Rejected(
                 400,
@@ -67,7 +67,7 @@ class Keys:
         try:
             # Version 0.1 let an application with a plain client go without a name.
             if (
-                not self._client._participant_name
+                not connection_of(self._client).participant_name
                 and await self._is_used(nameless_id)
                 and not await self._is_used(operation_id)
             ):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from participant_sdk._context.transaction import current_transaction, scope_variable
+from participant_sdk._context.scope import ambient_transaction, scope_variable
 from participant_sdk.integrations.asgi._types import BODY_TYPES, App, Message, Receive, Scope, Send
 
 _Task = Callable[[], Coroutine[Any, Any, None]]
@@ -73,7 +73,7 @@ class _Ending:
         self._last: Message | None = None
         self._body_bytes = 0
         self._caller_has_left = False
-        self._transaction = current_transaction()
+        self._transaction = ambient_transaction()
         self.scope_after = scope_variable.get()
 
     async def receive(self) -> Message:
@@ -123,7 +123,7 @@ class _Ending:
             await self.release()
         if self.is_sent:
             # A server may hand this request's context on to the next, whose scope is its own.
-            if current_transaction() is self._transaction:
+            if ambient_transaction() is self._transaction:
                 scope_variable.set(self.scope_after)
             await task()
         else:

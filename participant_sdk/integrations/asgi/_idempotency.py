@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 
 from participant_sdk._client.client import Client
-from participant_sdk._context.transaction import TOP, scope_variable
+from participant_sdk._context.scope import TOP, scope_variable
 from participant_sdk.integrations._idempotency import answers
 from participant_sdk.integrations._idempotency.answers import Rejected, Response
 from participant_sdk.integrations._idempotency.attempt import Attempt

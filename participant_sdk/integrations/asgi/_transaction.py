@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from participant_sdk._base.errors import to_abort
-from participant_sdk._context.transaction import current_transaction
+from participant_sdk._context.scope import ambient_transaction
 from participant_sdk._participant.participant import Participant
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._http import SAFE_METHODS
@@ -53,7 +53,7 @@ class TransactionMiddleware:
 
     def _needs_header(self, scope: Scope) -> bool:
         required = self._require_header
-        if not required or scope["type"] != "http" or current_transaction():
+        if not required or scope["type"] != "http" or ambient_transaction():
             return False
         return required(scope) if callable(required) else scope["method"] not in SAFE_METHODS
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import grpc
 
-from participant_sdk._context.transaction import current_transaction
+from participant_sdk._context.scope import ambient_transaction
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._outgoing import OutgoingCall
 from txcoord.wire.ids import HEADER_NAME
@@ -31,7 +31,7 @@ def client_interceptors() -> list[grpc.aio.ClientInterceptor]:
 
 
 async def _intercept(_: object, continuation: Any, details: Any, request: Any) -> Any:
-    if current_transaction() is None:
+    if ambient_transaction() is None:
         return await continuation(details, request)
     call = OutgoingCall()
 
@@ -89,7 +89,7 @@ class SyncClientInterceptor(
     """For `grpc.intercept_channel`."""
 
     def _intercept(self, continuation: Any, details: Any, request: Any) -> Any:
-        if current_transaction() is None:
+        if ambient_transaction() is None:
             return continuation(details, request)
         call = OutgoingCall()
         try:

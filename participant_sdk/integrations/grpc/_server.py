@@ -10,7 +10,7 @@ import grpc
 
 from participant_sdk._base.errors import text_of, to_abort
 from participant_sdk._context import loop_thread
-from participant_sdk._participant.participant import Participant
+from participant_sdk._participant.participant import Participant, host_of
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._incoming import Fault, IncomingCall, NotJoined, joined
 from txcoord.wire.failures import Failure
@@ -138,7 +138,7 @@ class _Rpc:
     @contextlib.contextmanager
     def _joined_blocking(self, context: "_Context") -> Iterator[None]:
         """Raises AbortError once the context holds an error status."""
-        loop = self._participant._running().loop
+        loop = host_of(self._participant).loop
         try:
             with loop_thread.entered(joined(self._participant, self._headers), loop) as call:
                 try:

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from participant_sdk._context.transaction import current_transaction, promised
+from participant_sdk._context.scope import ambient_transaction, promised
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations.httpx._hop import BUILT_IN
 from participant_sdk.integrations.httpx._transports import (
@@ -69,7 +69,7 @@ def _bind_requests(client: Any) -> None:
 
     def build_request(*arguments: Any, **keywords: Any) -> Any:
         request = type(client).build_request(client, *arguments, **keywords)
-        if request.method not in SAFE_METHODS and (transaction := current_transaction()):
+        if request.method not in SAFE_METHODS and (transaction := ambient_transaction()):
             request.extensions[BUILT_IN] = transaction
         return request
 

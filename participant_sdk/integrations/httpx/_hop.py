@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from participant_sdk._context.transaction import current_transaction, scope_variable
+from participant_sdk._context.scope import ambient_transaction, scope_variable
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._http import REPEAT_ELSEWHERE, SAFE_METHODS
 from participant_sdk.integrations._outgoing import OutgoingCall, check_may_leave
@@ -32,7 +32,7 @@ class Hop:
         request = self._request
         self._check_sender()
         is_named = request.url in self._hosts
-        if is_named and current_transaction():
+        if is_named and ambient_transaction():
             self._call = OutgoingCall()
         elif not is_named and (request.method not in SAFE_METHODS or "upgrade" in request.headers):
             check_may_leave(request.method, _origin(request.url), self._hosts.names)
@@ -53,8 +53,8 @@ class Hop:
     def _check_sender(self) -> None:
         """A built request is only a value, which may be sent later or under SUPPRESS."""
         built_in, scope = self._request.extensions.get(BUILT_IN), scope_variable.get()
-        if built_in is not None and not built_in._closed and scope.parent_id != built_in.id:
-            built_in._check_ambient(scope)
+        if built_in is not None and not built_in.is_closed and scope.parent_id != built_in.id:
+            scope.check_inside(built_in)
 
     def __enter__(self) -> "Hop":
         return self

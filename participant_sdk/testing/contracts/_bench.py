@@ -5,16 +5,13 @@ import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from random import SystemRandom
 from typing import Any, TypeVar
 
-from participant_sdk._client.client import Client
-from participant_sdk._context.transaction import Scope, scope_variable
-from participant_sdk._participant.branches import Stage
-from participant_sdk._participant.host import ParticipantHost
+from participant_sdk._context.scope import scope_variable
+from participant_sdk._participant.branch import Stage
+from participant_sdk._participant.stand_in import StandIn
 from participant_sdk.resource import Inventory, LogMark, Resource
 from participant_sdk.testing.contracts._expect import expect
-from txcoord.wire import ids
 from txcoord.wire.failures import fail, reasons
 
 T = TypeVar("T")
@@ -41,11 +38,10 @@ class Bench:
         self._subject = subject
         self._tasks: list[asyncio.Task[Any]] = []
         self.resource = subject.make()
-        self._host: ParticipantHost
+        self._host: StandIn
 
     async def open(self) -> None:
-        # The host is never started, so its client never dials.
-        self._host = ParticipantHost("contract", self.resource, {}, Client()._connection)
+        self._host = StandIn("contract", self.resource)
         await self.resource.open(self._host)
         self.first_scan = await self.resource.scan()
         self._host.log = LOG
@@ -72,9 +68,7 @@ class Bench:
         await self.close()
 
     def begin(self) -> str:
-        transaction_id = ids.new_transaction_id(ids.id_prefix(LOG.epoch_id, 1), SystemRandom())
-        self._host.branches.open(transaction_id, lambda _: None)
-        return transaction_id
+        return self._host.begin()
 
     def write(
         self, transaction_id: str, key: str, value: int, *, read_only: bool = False
@@ -92,9 +86,8 @@ class Bench:
         async def work() -> T:
             return await action()
 
-        handle = self._host.invocations.handle(self._host.branches.table[transaction_id])
         context = contextvars.copy_context()
-        context.run(scope_variable.set, Scope(handle, read_only))
+        context.run(scope_variable.set, self._host.scope(transaction_id, read_only))
         self._tasks.append(task := asyncio.create_task(work(), context=context))
         return task
 
@@ -102,7 +95,7 @@ class Bench:
         return await self.resource.scan()
 
     async def prepare(self, transaction_id: str) -> bool:
-        self._host.branches.table[transaction_id].enter(Stage.PREPARING)
+        self._host.end_work(transaction_id)
         return await self.resource.prepare(transaction_id)
 
     async def prepared(self, **values: int) -> str:

@@ -81,4 +81,4 @@ async def test_nothing_that_a_replaced_participant_read_reaches_a_caller(site, a
         await ask(near, method)
     assert e.value.retryable
     site._participants.remove(stale)
-    await stale._host.stop()
+    await stale._runner.stop()

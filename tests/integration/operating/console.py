@@ -33,6 +33,6 @@ async def die_prepared(world, client, name="b", commits=1):
             await client.call("a", "set", value=7)
             await client.call(name, "set", value=7, key=f"k{number or ''}")
         transaction_ids.append(transaction.id)
-    counter._host._is_busy = lambda: False
+    counter._runner._is_busy = lambda: False
     await world.stop(counter)
     return transaction_ids

@@ -173,7 +173,7 @@ async def test_retirement_survives_a_restart_while_another_branch_is_unconfirmed
     counters = await world.start(world.counter("a"), world.counter("b"))
     for counter in counters:
         counter.resource.commit = lambda _: asyncio.sleep(0, {})
-        counter._host._is_busy = lambda: False
+        counter._runner._is_busy = lambda: False
     await client.transact([Call(name, "set", {"value": 7}) for name in "ab"])
     for counter in counters:
         await world.stop(counter)

@@ -72,7 +72,7 @@ async def test_a_long_absent_participant_s_aborted_branch_ends_by_itself(
     else:
         _, b = await world.start(world.counter("a"), world.counter("b"))
     b._host.branches.on_abort = lambda *_: None
-    b._host._is_busy = lambda: False
+    b._runner._is_busy = lambda: False
     core, caller = world.core, await world.client()
     core._on_message["vote"] = lambda _, vote: core.operator.abort(vote.transaction_id, bool)
     with pytest.raises(TransactionAborted) as caught:

@@ -45,12 +45,12 @@ class Run:
             (random.choice(KEYS), random.choice(("read", "read", "write", "write", "lock")))
             for _ in range(random.randint(1, 2))
         ]
-        self.seen, self.leaders = [], {}
+        self.seen, self.predecessors = [], {}
         self.has_voted = False
 
-    def follow(self, leaders):
-        for leader, uses in leaders.items():
-            self.leaders[leader] = uses or self.leaders.get(leader, False)
+    def follow(self, predecessors):
+        for predecessor, uses in predecessors.items():
+            self.predecessors[predecessor] = uses or self.predecessors.get(predecessor, False)
 
     def check(self):
         pass
@@ -99,8 +99,8 @@ class Script:
             run
             for run in self.undecided.values()
             if run.has_voted
-            and all(t in self.outcomes for t in run.leaders)
-            and all(self.outcomes[t] for t, uses in run.leaders.items() if uses)
+            and all(t in self.outcomes for t in run.predecessors)
+            and all(self.outcomes[t] for t, uses in run.predecessors.items() if uses)
         ]
         if not ready:
             return
@@ -109,7 +109,9 @@ class Script:
             assert seen == self.twin.get(key, "")
             if kind == "write":
                 self.twin[key] = f"{seen} {run.transaction_id}"
-        self.counts.update("used" if uses else "passed a reader" for uses in run.leaders.values())
+        self.counts.update(
+            "used" if uses else "passed a reader" for uses in run.predecessors.values()
+        )
         self._decide(run, True)
 
     def abort(self):
@@ -169,17 +171,19 @@ async def test_whatever_commits_saw_what_plain_locking_would_show():
         await script.play()
         assert script.storage.values == script.twin
         locks = script.store.locks
-        assert not (locks.table.locks or locks.waits or locks.chains.by_key or locks.chains.leaders)
+        assert not (
+            locks.table.locks or locks.waits or locks.chains.by_key or locks.chains.predecessors
+        )
     assert min(counts[path] for path in ("used", "passed a reader", "held back")) > 20, counts
 
 
 def extend(chains, first, most):
     """Adds writers of one key until one has to wait, and returns how many got in."""
     for turn in range(first, first + most):
-        leaders = chains.try_pass(f"t{turn}", turn, "x", True)
-        if leaders is None:
+        predecessors = chains.try_pass(f"t{turn}", turn, "x", True)
+        if predecessors is None:
             return turn - first
-        assert len(leaders) <= 1
+        assert len(predecessors) <= 1
         chains.add(f"t{turn}", turn, {"x": True}, {"x": str(turn)})
     return most
 
@@ -200,7 +204,7 @@ def test_a_cascade_halves_the_chain_and_commits_let_it_grow_again():
     assert extend(chains, 200, 99) == 10
 
 
-def test_nobody_passes_a_branch_whose_leader_has_aborted():
+def test_nobody_passes_a_branch_whose_predecessor_has_aborted():
     chains = Chains()
     extend(chains, 1, 1)
     chains.try_pass("t2", 2, "x", False)
@@ -209,7 +213,7 @@ def test_nobody_passes_a_branch_whose_leader_has_aborted():
     assert chains.try_pass("t3", 3, "y", False) is None
 
 
-def test_a_leader_is_named_once_however_often_its_key_is_used():
+def test_a_predecessor_is_named_once_however_often_its_key_is_used():
     chains = Chains()
     chains.add("t1", 1, {"x": False, "y": True}, {"y": "1"})
     asked = [chains.try_pass("t2", 2, key, True) for key in "xxyyx"]

@@ -14,7 +14,7 @@ from participant_sdk import (
     TransactionOption,
     current_transaction,
 )
-from participant_sdk._participant import host
+from participant_sdk._participant import runner
 from tests.support.waiting import until
 
 
@@ -30,7 +30,7 @@ async def test_a_second_participant_on_one_store_is_refused_and_the_first_goes_o
 async def test_stopping_closes_the_store_although_a_method_is_slow_to_end(
     world, client, monkeypatch
 ):
-    monkeypatch.setattr(host, "_STOP_GRACE_S", 0)
+    monkeypatch.setattr(runner, "_STOP_GRACE_S", 0)
     participant = world.counter("a")
     running, may_end = asyncio.Event(), asyncio.Event()
 

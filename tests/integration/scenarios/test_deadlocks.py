@@ -113,7 +113,7 @@ async def test_a_long_wait_without_a_cycle_aborts_nobody(world, client, pair):
 async def test_a_cycle_through_a_stopping_participant_is_broken_at_once(
     world, client, pair, parked, monkeypatch
 ):
-    monkeypatch.setattr("participant_sdk._participant.host._STOP_GRACE_S", 3600)
+    monkeypatch.setattr("participant_sdk._participant.runner._STOP_GRACE_S", 3600)
     both_hold, is_leaving = asyncio.Barrier(3), asyncio.Event()
 
     async def holds_a():

@@ -162,7 +162,7 @@ async def test_an_error_that_rests_on_undecided_data_waits_for_it(scene, commits
 async def test_a_writer_that_waited_behind_many_readers_sees_the_undecided_write(
     scene, monkeypatch
 ):
-    monkeypatch.setattr(_chains, "MAX_LEADERS", 4)
+    monkeypatch.setattr(_chains, "MAX_PREDECESSORS", 4)
     await scene.lead()
     readers = [scene.send(Call("a", "get_slowly")) for _ in range(3)]
     writer = scene.send(ADD)

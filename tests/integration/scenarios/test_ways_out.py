@@ -209,7 +209,7 @@ async def test_the_client_of_a_quarantined_copy_refuses_work(world, client, work
 
 async def test_any_client_beside_a_quarantined_copy_refuses_calls_to_its_name(world, bank):
     # The rightful holder stands for one in another process.
-    bank._host._standing.stop()
+    bank._host.presence.standing.stop()
     async with (
         Participant("a", StateStore(world.folder / "copy"), address=world.address),
         Client(world.address) as client,
@@ -232,7 +232,7 @@ async def test_a_copy_that_has_had_no_answer_yet_does_not_reach_the_first(world,
 
     dialer.dial_participant = dial_late
     starting = asyncio.create_task(world.start(copy, attached=False))
-    await until(lambda: copy._host is not None and hasattr(copy._host, "serving"))
+    await until(lambda: copy._host is not None and hasattr(copy._runner, "serving"))
     with pytest.raises(TransactionAborted, match="has not attached"):
         await copy.client.send(Call("a", "set", {"value": 1}), timeout=0.1)
     may_dial.set()

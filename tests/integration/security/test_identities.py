@@ -104,7 +104,7 @@ async def test_late_work_of_a_participant_does_not_read_a_strangers_error(secure
         request = requests_about(transaction_id)["Call"]
         await secured.ask(secured.tokens["stranger"], "Coordinator.Call", request)
     with pytest.raises(TransactionAborted) as join:
-        await stranger._host.join(transaction_id, "")
+        await stranger._host.joins.join(transaction_id, "")
     assert call.value.code() == grpc.StatusCode.ABORTED
     assert "a refuses" not in f"{call.value} {join.value}"
 
@@ -208,7 +208,7 @@ async def test_participant_cannot_join_a_strangers_transaction_by_its_id_alone(s
     async with ida.transaction() as tx:
         await until(lambda: tx.id in secured.core.transactions.open)
         with pytest.raises(PermissionDenied):
-            await a._host.join(tx.id, "")
+            await a._host.joins.join(tx.id, "")
         await ida.send(add(1))
     assert await ida.call("a", "get") == 1
 

@@ -80,8 +80,8 @@ class BankAndLists(Feature):
         ),
         Mutant(
             "commit although the application called abort",
-            "participant_sdk._context.transaction:Transaction._close",
-            "elif self._wants_abort:",
+            "participant_sdk._context.accounting:LocalTransaction.close",
+            "elif self.wants_abort:",
             "elif False:",
         ),
     )

@@ -42,7 +42,7 @@ class CarelessCallers(BankAndLists):
         Mutant(
             "commit although a joined call raised",
             "participant_sdk._participant.joining:Joining.finish",
-            "if transaction._failure is not None:",
+            "if transaction.failure is not None:",
             "if False:",
             needs=_ONLY,
         ),

@@ -121,7 +121,7 @@ class HotOneShots(BankAndLists):
         self._kills_left = self.world.random.choice((0, 0, 1, 2))
         self.world.on("log written", self._kill_mid_chain)
         # No run is long enough to reach the real bounds of a chain.
-        for name in ("MAX_LEADERS", "MAX_WRITERS"):
+        for name in ("MAX_PREDECESSORS", "MAX_WRITERS"):
             bound = self.world.random.choice((2, 3, *[getattr(_chains, name)] * 3))
             self.world.patches.enter_context(mock.patch.object(_chains, name, bound))
 

@@ -45,8 +45,8 @@ class FreedReadLocks(bank_and_lists.HotKeys):
         ),
         Mutant(
             "keep quiet about the locks that a prepare frees",
-            "participant_sdk._participant.host:ParticipantHost._attach",
-            'not getattr(self.resource, "prepare_keeps_locks", True)',
+            "participant_sdk._participant.attacher:Attacher._hello",
+            'not getattr(host.resource, "prepare_keeps_locks", True)',
             "False",
             needs=_NEEDS,
         ),

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from participant_sdk._participant.branches import Stage
+from participant_sdk._participant.branch import Stage
 from tests.simulation.feature import Feature
 from tests.simulation.features.operators import at_coordinator
 from tests.simulation.mutation import Mutant
@@ -60,9 +60,9 @@ class WorkLeftBehind(Feature):
         self._reports[active[0], host.name] = process
         self.world.note("FAULT", "work left behind: {} at {}", active[0], process)
         self.world.count("fault: work left behind")
-        if host.attachment is not None and self.world.chance(0.3):
+        if process.participant.is_attached and self.world.chance(0.3):
             self.world.count("fault: work left behind, and the stream lost")
-            host.attachment.end("lost")
+            process.participant._runner.attacher.attachment.end("lost")
         host.report_heuristic(active[0], "A table has no transactions.")
 
     def _on_log_written(self, disk, write):

@@ -61,14 +61,14 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         ),
         Mutant(
             "acknowledge a SQL commit whose connection was lost",
-            "participant_sdk.sql._open_database:OpenDatabase._finish",
+            "participant_sdk.sql._resource.open_database:OpenDatabase._finish",
             "return is_finished",
             "return True",
             needs=_NEEDS,
         ),
         Mutant(
             "acknowledge a commit that stopped waiting for its standby",
-            "participant_sdk.sql.postgresql:Postgresql.conclude",
+            "participant_sdk.sql._dialects.postgresql:Postgresql.conclude",
             "if commit and (",
             "if False and (",
             needs=_NEEDS,
@@ -82,8 +82,8 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         ),
         Mutant(
             "take a finished SQL branch for a vanished one",
-            "participant_sdk.sql.postgresql:Postgresql.is_applied",
-            "bool(await self.read(line, self.select_marker(gid)))",
+            "participant_sdk.sql._dialects.postgresql:Postgresql.is_applied",
+            "bool(await self.read(connection, self.select_marker(gid)))",
             "False",
             needs=_NEEDS,
         ),

@@ -195,7 +195,7 @@ async def test_a_retryable_abort_at_the_service_is_retried(shop, client):
 
 
 async def test_a_bad_header_runs_nothing(shop, client, monkeypatch):
-    monkeypatch.setattr("participant_sdk._participant.host._TICKET_WAIT_S", 0)
+    monkeypatch.setattr("participant_sdk._participant.joins._TICKET_WAIT_S", 0)
 
     async def code_for(kind, header):
         with pytest.raises(grpc.RpcError) as raised:
@@ -205,7 +205,7 @@ async def test_a_bad_header_runs_nothing(shop, client, monkeypatch):
     with pytest.raises(TransactionAborted, match="used twice"):
         async with client.transaction() as tx:
             real = tx.headers()[HEADER]
-            await tx._settle()
+            await tx._local.settle()
             for kind in KINDS:
                 for header in ("nonsense", f"1.{tx.id}.{'0' * 32}"):
                     assert await code_for(kind, header) is Code.INVALID_ARGUMENT

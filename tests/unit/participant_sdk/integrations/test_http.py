@@ -251,10 +251,10 @@ async def test_a_retryable_abort_at_the_service_is_retried(shop, client):
 async def test_a_malformed_or_forged_header_runs_nothing_and_disturbs_nobody(
     shop, client, monkeypatch
 ):
-    monkeypatch.setattr("participant_sdk._participant.host._TICKET_WAIT_S", 0)
+    monkeypatch.setattr("participant_sdk._participant.joins._TICKET_WAIT_S", 0)
     async with client.transaction() as tx:
         real = tx.headers()[HEADER]
-        await tx._settle()
+        await tx._local.settle()
         for values in ([""], ["nonsense"], [b"\xff"], [real, real], [f"1.{tx.id}.{'0' * 32}"]):
             response = await shop.bare.post("/add", headers=[(HEADER, value) for value in values])
             assert response.status_code == 400

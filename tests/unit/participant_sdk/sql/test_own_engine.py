@@ -26,7 +26,7 @@ from participant_sdk import (
 )
 from participant_sdk.integrations.asgi import TransactionMiddleware
 from participant_sdk.sql import SQLAlchemy
-from participant_sdk.sql.engine_lines import EngineLine
+from participant_sdk.sql._drivers.engine import EngineConnection
 from tests.support.sql import CANCELLING_ASYNCPG, Site, add, make_resource
 from tests.support.waiting import until
 from tests.unit.participant_sdk.sql.session_scripts import bump, commit_bump
@@ -426,7 +426,7 @@ async def test_a_requests_clean_up_decides_about_what_it_left_uncommitted(site, 
         late.append(asyncio.create_task(after_the_response(session, clean_up)))
 
     async def after_the_response(session, clean_up):
-        await until(lambda: not db._joint._lingering)
+        await until(lambda: not db._open_engine._lingering)
         with contextlib.suppress(TransactionEnded):
             await blocking(db, clean_up, session)
         await blocking(db, session.close)
@@ -511,7 +511,7 @@ async def test_a_session_cancelled_at_any_await_commits_everywhere_or_nowhere(
 
 @sync_engine
 async def test_a_block_adds_no_round_trip_between_begin_and_prepare(site, client, db, monkeypatch):
-    sent, execute = [], EngineLine.execute
+    sent, execute = [], EngineConnection.execute
 
     def record(line, sql):
         sent.append((line, sql))
@@ -520,7 +520,7 @@ async def test_a_block_adds_no_round_trip_between_begin_and_prepare(site, client
     def change(session):
         session.get(Number, "a").n += 1
 
-    monkeypatch.setattr(EngineLine, "execute", record)
+    monkeypatch.setattr(EngineConnection, "execute", record)
     async with client.transaction() as transaction:
         await in_session(db, change)
     [begin, prepare, *_] = [(i, line) for i, (line, s) in enumerate(sent) if transaction.id in s]

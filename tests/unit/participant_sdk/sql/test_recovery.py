@@ -36,10 +36,10 @@ async def decided_but_not_told(site, client):
 
 
 async def crash(world, participant):
-    host = participant._host
-    for task in (host.serving, *host.branches.chores):
+    host, serving = participant._host, participant._runner.serving
+    for task in (serving, *host.branches.chores):
         task.cancel()
-    await asyncio.wait([host.serving])
+    await asyncio.wait([serving])
     await world.stop(participant)
 
 
@@ -141,7 +141,7 @@ async def test_a_siblings_passing_branch_is_not_taken_to_be_in_doubt(site, world
 async def test_phase_two_waits_while_the_connection_that_prepared_lives(
     site, world, client, monkeypatch
 ):
-    monkeypatch.setattr("participant_sdk.sql._open_database._HOLD_S", 600)
+    monkeypatch.setattr("participant_sdk.sql._resource.open_database._HOLD_S", 600)
     await site.start()
     frozen = site.last
     gid, _ = await decided_but_not_told(site, client)
@@ -149,7 +149,7 @@ async def test_phase_two_waits_while_the_connection_that_prepared_lives(
     assert await sibling.commit([gid.transaction_id]) == {}
     assert gid.transaction_id in world.core.confirmations.pending
     # The replica lives on, and lets go of a branch that it cannot get a decision on.
-    monkeypatch.setattr("participant_sdk.sql._open_database._HOLD_S", 0)
+    monkeypatch.setattr("participant_sdk.sql._resource.open_database._HOLD_S", 0)
     await site.audit(a=1)
     await until(lambda: not world.core.confirmations.pending)
     assert heuristics(world) == []
@@ -245,7 +245,7 @@ async def test_a_replica_frees_the_locks_of_one_that_vanished_without_closing(si
         async with client.transaction():
             await execute(db, add(1))
             await site.start()
-            vanishing._host.attachment.end("its host is gone")
+            vanishing._runner.attacher.attachment.end("its host is gone")
             await site.audit(a=0)
     await crash(world, vanishing)
 

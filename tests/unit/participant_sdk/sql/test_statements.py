@@ -1,6 +1,6 @@
 import pytest
 
-from participant_sdk.sql._statements import Syntax, read
+from participant_sdk.sql._base.statements import Syntax, read
 
 POSTGRES = Syntax(is_mysql=False, backslash_escapes=False)
 MYSQL = Syntax(is_mysql=True, backslash_escapes=True)

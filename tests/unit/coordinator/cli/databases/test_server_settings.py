@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from coordinator.cli import txcoord
 from participant_sdk import ResourceUnusable
-from participant_sdk.sql import mysql_session
+from participant_sdk.sql._dialects import mysql_session
 from tests.support.databases import PooledDatabase, installed, pooling
 from tests.support.sql import ON_MARIADB, ON_POSTGRES, Site, add, execute, hold_back
 from tests.support.waiting import until
@@ -215,7 +215,7 @@ def quick_and_quiet(monkeypatch):
     monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0)
     monkeypatch.setattr("coordinator.core.confirmations.LAZY_WRITE_S", 0.02)
     monkeypatch.setattr("coordinator.core.confirmations.FIRST_CONFIRMATION_RETRY_S", 0.2)
-    monkeypatch.setattr("participant_sdk.sql._store._FORGET_EVERY_S", 0.02)
+    monkeypatch.setattr("participant_sdk.sql._resource.store._FORGET_EVERY_S", 0.02)
     # The daemon would log into the commands' output.
     with structlog.testing.capture_logs():
         yield

@@ -1,0 +1,5 @@
+"""The SDK's one logger."""
+
+import logging
+
+logger = logging.getLogger("participant_sdk")

@@ -1,0 +1,81 @@
+"""A branch's savepoints, and whose work a rollback to each would undo."""
+
+from contextvars import ContextVar
+
+from participant_sdk._base.errors import AbortReason, TransactionAborted
+from participant_sdk.sql._base.statements import Statement
+
+
+class Savepoint:
+    __slots__ = ("covers_others", "is_open", "maker", "name", "serial")
+
+    def __init__(self, name: str, maker: object, serial: int) -> None:
+        self.name = name
+        # The block and the statement that made it. Those with no block are guarded by `Units`.
+        self.maker = maker
+        self.serial = serial
+        # Code outside it has run a statement since, which a rollback would silently undo.
+        self.covers_others = False
+        self.is_open = True
+
+
+# The savepoints that the running code is inside. The tasks that it starts are inside them too.
+savepoints_variable: ContextVar[tuple[Savepoint, ...]] = ContextVar("txcoord_sql", default=())
+
+
+class Savepoints:
+    def __init__(self) -> None:
+        self.stack: list[Savepoint] = []
+
+    def admit(self, statement: Statement) -> TransactionAborted | None:
+        """Why the statement may not run, if it may not."""
+        if not self.stack:
+            return None
+        inside = savepoints_variable.get()
+        for verb, name in statement.savepoints:
+            target = self.get(name) if verb == "ROLLBACK" else None
+            if target is not None and target.maker is not None and target.covers_others:
+                message = (
+                    "Rolling back this savepoint would also undo the statements of a parallel "
+                    "task, or what another session flushed. Give each task its own connection() "
+                    "or session() block, and flush an outer session before the savepoint."
+                )
+                return TransactionAborted(AbortReason.ORPHAN_CALL, message, retryable=False)
+        if not statement.savepoints or statement.writes:
+            for savepoint in self.stack:
+                savepoint.covers_others = savepoint.covers_others or savepoint not in inside
+        return None
+
+    def note_flush(self, block: object, first_serial: int) -> None:
+        """A session that is older than a savepoint may flush changes that were made before it."""
+        for savepoint in self.stack:
+            if savepoint.maker is not block and savepoint.serial >= first_serial:
+                savepoint.covers_others = True
+
+    def note_success(self, statement: Statement, block: object, serial: int) -> None:
+        for verb, name in statement.savepoints:
+            if verb == "SAVEPOINT":
+                inside = [s for s in savepoints_variable.get() if s.is_open]
+                savepoints_variable.set((*inside, self.push(name, serial, block)))
+            elif (index := self._find(name)) is not None:
+                self.drop(index + (verb == "ROLLBACK"))
+
+    def push(self, name: str, serial: int, block: object = None) -> Savepoint:
+        self.stack.append(Savepoint(name, block, serial))
+        return self.stack[-1]
+
+    def get(self, name: str) -> Savepoint | None:
+        index = self._find(name)
+        return None if index is None else self.stack[index]
+
+    def release(self, savepoint: Savepoint) -> None:
+        if savepoint.is_open:
+            self.drop(self.stack.index(savepoint))
+
+    def drop(self, start: int = 0) -> None:
+        while len(self.stack) > start:
+            self.stack.pop().is_open = False
+
+    def _find(self, name: str) -> int | None:
+        found = [i for i, savepoint in enumerate(self.stack) if savepoint.name == name]
+        return found[-1] if found else None

@@ -1,0 +1,1 @@
+"""The SQL that txcoord sends, to PostgreSQL and to MariaDB or MySQL."""

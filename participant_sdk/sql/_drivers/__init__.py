@@ -1,0 +1,1 @@
+"""Pools of connections, one kind for each library that reaches a database."""

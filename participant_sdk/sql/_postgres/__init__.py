@@ -1,0 +1,1 @@
+"""`Postgres`, and the connection that it gives to the application."""

@@ -1,0 +1,1 @@
+"""Two-phase commit on a database, whichever its dialect and its driver."""

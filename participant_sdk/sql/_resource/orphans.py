@@ -1,0 +1,74 @@
+"""Carries out decisions on branches whose connection is gone, or is another replica's."""
+
+from collections.abc import Sequence
+
+from participant_sdk.sql._base.connection import Reserved
+from participant_sdk.sql._dialects.dialect import Dialect
+from participant_sdk.sql._resource.chores import Chore
+from participant_sdk.sql._resource.explaining import Explainer
+from participant_sdk.sql._resource.store import OpenStore, is_verified
+from participant_sdk.sql.gids import Gid
+from participant_sdk.sql.ledger import Ledger
+
+# Past this, a rescan finds whatever is prepared.
+_MAX_OWED_ROLLBACKS = 10_000
+
+
+class Orphans:
+    def __init__(
+        self, dialect: Dialect, reserved: Reserved, store: OpenStore, explainer: Explainer
+    ) -> None:
+        self._committing = Chore("commit prepared branches", explainer)
+        self._dialect = dialect
+        self._ledger = Ledger(dialect)
+        self._reserved = reserved
+        self._store = store
+        # What could not be done yet. Each rollback has its connection's notes, if known.
+        self._owed_commits: set[str] = set()
+        self._owed_rollbacks: dict[str, dict[object, str]] = {}
+
+    async def connect(self) -> None:
+        await self._settle([])
+
+    async def commit(self, transaction_ids: Sequence[str]) -> dict[str, bool]:
+        """Answers as `Resource.commit` does. After an error, the answer is empty."""
+        self._owed_commits.update(transaction_ids)
+        try:
+            answers = await self._settle(transaction_ids)
+        except Exception as error:
+            self._committing.failed(error)
+            return {}
+        self._committing.worked()
+        return answers
+
+    async def rollback(self, transaction_id: str, notes: dict[object, str]) -> None:
+        if len(self._owed_rollbacks) < _MAX_OWED_ROLLBACKS:
+            self._owed_rollbacks[transaction_id] = notes
+        await self._settle([])
+
+    async def retry(self) -> None:
+        """Frees locks as soon as the database is back, without the coordinator's back-off."""
+        if self._owed_commits or self._owed_rollbacks:
+            await self.commit(sorted(self._owed_commits))
+
+    async def _settle(self, commits: Sequence[str]) -> dict[str, bool]:
+        try:
+            return await self._settle_once(commits)
+        except Exception:
+            # The reserved connection may have died with the branch's own.
+            return await self._settle_once(commits)
+
+    async def _settle_once(self, commits: Sequence[str]) -> dict[str, bool]:
+        store_id, answers = self._store.id, {}
+        async with self._reserved.connection() as connection:
+            if not is_verified(connection):
+                await self._store.verify(connection)
+            if rollbacks := dict(self._owed_rollbacks):
+                for transaction_id, notes in rollbacks.items():
+                    await self._dialect.interrupt(connection, Gid(store_id, transaction_id), notes)
+                    del self._owed_rollbacks[transaction_id]
+                await self._ledger.rollback(connection, store_id, rollbacks)
+            if commits:
+                answers = await self._ledger.commit(connection, store_id, commits)
+                self._owed_commits.difference_update(answers)
+        return answers

@@ -1,0 +1,71 @@
+"""Tells the coordinator what this participant's branches wait for (rule 17)."""
+
+import asyncio
+from collections.abc import Mapping
+
+from participant_sdk.resource import Host, Wait
+from participant_sdk.sql._base.branch import Branch
+from participant_sdk.sql._base.connection import Reserved
+from participant_sdk.sql._dialects.dialect import Dialect
+from participant_sdk.sql._resource.chores import Chore
+from participant_sdk.sql._resource.turns import Turns
+from txcoord.process.backoff import Backoff
+
+# A statement that runs at two ticks in a row may be waiting, so the database is asked.
+_TICK = Backoff(0.02, 0.16)
+# Any one holder could free a connection. Once none has for this long, all count as in the way.
+_POOL_STALL_S = 0.5
+
+
+class Waits:
+    def __init__(
+        self, branches: Mapping[str, Branch], dialect: Dialect, upkeep: Reserved, chore: Chore
+    ) -> None:
+        self._branches = branches
+        self._dialect = dialect
+        self._upkeep = upkeep
+        self._chore = chore
+        self.has_work = asyncio.Event()
+
+    async def keep_reporting(self, host: Host, turns: Turns) -> None:
+        branches = self._branches
+        running: dict[str, int] = {}
+        reported: list[Wait] = []
+        holders: list[str] = []
+        moved_s, needless_asks = host.loop.time(), 0
+        while True:
+            if not (branches or reported):
+                self.has_work.clear()
+                await self.has_work.wait()
+            await asyncio.sleep(_TICK.delay_s(needless_asks))
+            before = running
+            running = {t: b.serial for t, b in branches.items() if b.running.locked()}
+            slow = {t for t, serial in running.items() if before.get(t) == serial}
+            began_s = host.loop.time()
+            waits = await self._lock_waits(slow) if slow and self._dialect.shows_waits else []
+            # On a busy server all statements are slow, and asking would only add to that.
+            needless_asks = needless_asks + 1 if slow and not waits else 0
+
+            held_before, holders = holders, [t for t, b in branches.items() if b.connection]
+            if holders != held_before:
+                moved_s = began_s
+            elif holders and began_s - moved_s >= _POOL_STALL_S:
+                key = "a connection from the full pool"
+                waits += [Wait(t, holders, key) for t, b in branches.items() if b.is_connecting]
+            if holder := turns.holder:
+                key = "its turn among exclusive transactions"
+                waits += [Wait(t, [holder], key) for t in turns.waiters]
+            if waits != reported:
+                host.report_waits(reported := waits)
+
+    async def _lock_waits(self, transaction_ids: set[str]) -> list[Wait]:
+        if rest_s := self._dialect.rest_before_waits_s():
+            await asyncio.sleep(rest_s)
+        try:
+            async with self._upkeep.connection() as connection:
+                waits = await self._dialect.waits(connection, transaction_ids, self._branches)
+        except Exception as error:
+            self._chore.failed(error)
+            return []
+        self._chore.worked()
+        return waits

@@ -1,0 +1,1 @@
+"""`SQLAlchemy`, and how the sessions and connections of its engine join transactions."""

@@ -1,0 +1,156 @@
+"""An open database as SQLAlchemy's sessions share it: their units, and what awaits the outcome."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar, cast
+
+from sqlalchemy import Dialect
+from sqlalchemy.util import await_only
+
+from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionError, to_abort
+from participant_sdk._context import loop_thread
+from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk.sql._base.branch import Branch
+from participant_sdk.sql._base.connection import PATIENCE_S
+from participant_sdk.sql._drivers.engine import EngineConnection
+from participant_sdk.sql._resource.open_database import OpenDatabase
+from participant_sdk.sql._sqlalchemy.effects import POSTGRESQL_WRITE_COUNT, Effect, Functions
+from participant_sdk.sql._sqlalchemy.units import Units, left_open
+
+T = TypeVar("T")
+
+# How long a vote waits for a request's clean-up to close a session that has uncommitted changes.
+_CLEAN_UP_S = 1.0
+_POLL_S = 0.002
+
+
+class OpenEngine:
+    def __init__(self, database: OpenDatabase, dialect: Dialect, isolation: str) -> None:
+        self.database = database
+        self.is_postgres = dialect.name == "postgresql"
+        self.driver = dialect.driver
+        self.is_async = dialect.is_async
+        self.isolation = isolation or dialect.default_isolation_level
+        self._functions = Functions(database)
+        # All by transaction id.
+        self._units: dict[str, Units] = {}
+        self._lingering: dict[str, list[tuple[LocalTransaction, Callable[[], bool]]]] = {}
+        self._on_outcome: dict[str, list[Callable[[bool], Awaitable[None]]]] = {}
+        self._announcing: set[asyncio.Task[None]] = set()
+
+    # For the application's thread or greenlet
+
+    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if self.is_async:
+            return await_only(coroutine)
+        return loop_thread.run(coroutine, self.database.loop)
+
+    def only_reads(self, effect: Effect, functions: frozenset[str]) -> bool:
+        """For what has run outside a branch, where writes are not counted."""
+        if effect > Effect.QUERIES:
+            return False
+        may_write = self._functions.recall(functions)
+        if may_write is None:
+            may_write = self.wait(self._functions.ask(functions))
+        return not may_write
+
+    def units(self, branch: Branch) -> Units:
+        transaction_id = branch.gid.transaction_id
+        if (units := self._units.get(transaction_id)) is None:
+            count_writes = functools.partial(self._count_writes, branch)
+            new = Units(branch.savepoints, count_writes, is_postgres=self.is_postgres)
+            units = self._units.setdefault(transaction_id, new)
+            # A thread may get here after the abort.
+            if self.database.branches.get(transaction_id) is not branch:
+                self._units.pop(transaction_id, None)
+        return units
+
+    def _count_writes(self, branch: Branch) -> int | None:
+        """None if the server cannot say. The caller has claimed the branch's connection."""
+        if self.is_postgres and branch.failure is not None:
+            return None
+        dialect = self.database.dialect
+        query = POSTGRESQL_WRITE_COUNT if self.is_postgres else dialect.wrote(branch)[0]
+        return sum(
+            int(row[-1]) for row in cast(EngineConnection, branch.connection).execute(query)[1]
+        )
+
+    def run(self, connection: EngineConnection, statements: list[str]) -> None:
+        """In one round trip, where the server allows that."""
+        for sql in [";".join(statements)] if self.is_postgres else statements:
+            if self.is_async:
+                await_only(connection.run(sql))
+            else:
+                connection.execute(sql)
+
+    def undo_dropped(self, branch: Branch, units: Units) -> None:
+        """The caller has claimed the branch's connection."""
+        if branch.failure is None or units.has_dropped(branch.failure):
+            units.undo_dropped(
+                functools.partial(self.run, cast(EngineConnection, branch.connection))
+            )
+            branch.failure = None
+
+    def on_outcome(self, transaction_id: str, callback: Callable[[bool], Awaitable[None]]) -> None:
+        self._on_outcome.setdefault(transaction_id, []).append(callback)
+        if transaction_id not in self.database.branches:
+            self._on_outcome.pop(transaction_id, None)
+
+    # On the event loop
+
+    def has_joined(self, transaction: LocalTransaction) -> bool:
+        return self.database.host in transaction.branches
+
+    def note_uncommitted(
+        self, transaction: LocalTransaction, is_open: Callable[[], bool], *, will_commit: bool
+    ) -> None:
+        """The transaction's code has ended, and has left a session with uncommitted changes."""
+        if transaction.failure is not None or not (will_commit or transaction.serves_request):
+            return
+        if will_commit or transaction.is_root or not self.has_joined(transaction):
+            transaction.doom_by(left_open())
+        else:
+            # Only the request's clean-up shows whether they were meant to be kept.
+            self._lingering.setdefault(transaction.id, []).append((transaction, is_open))
+
+    async def before_prepare(self, transaction_id: str) -> None:
+        """Undoes what sessions have not committed."""
+        deadline_s = self.database.loop.time() + _CLEAN_UP_S
+        for transaction, is_open in self._lingering.pop(transaction_id, ()):
+            while is_open() and self.database.loop.time() < deadline_s:
+                await asyncio.sleep(_POLL_S)
+            if is_open():
+                raise left_open()
+            if transaction.failure is not None:
+                raise to_abort(transaction.failure)
+        units, branch = self._units.get(transaction_id), self.database.branches.get(transaction_id)
+        if units is None or branch is None or not units.drop_all() or branch.doom or branch.blocks:
+            return
+        branch.claim()
+        try:
+            undo = functools.partial(self.undo_dropped, branch, units)
+            async with asyncio.timeout(PATIENCE_S):
+                await cast(EngineConnection, branch.connection).call(undo)
+        except Exception as error:
+            branch.is_broken = branch.is_broken or isinstance(error, TimeoutError)
+            branch.doom = error if isinstance(error, TransactionError) else self._lost(error)
+        finally:
+            branch.running.release()
+
+    def _lost(self, error: Exception) -> TransactionAborted:
+        message = self.database.explainer.describe(error)
+        return TransactionAborted(AbortReason.RESOURCE_ERROR, message)
+
+    def end(self, transaction_id: str, *, committed: bool) -> None:
+        self._units.pop(transaction_id, None)
+        self._lingering.pop(transaction_id, None)
+        if callbacks := self._on_outcome.pop(transaction_id, None):
+            task = asyncio.create_task(_announce(callbacks, committed))
+            self._announcing.add(task)
+            task.add_done_callback(self._announcing.discard)
+
+
+async def _announce(callbacks: list[Callable[[bool], Awaitable[None]]], committed: bool) -> None:
+    for callback in callbacks:
+        await callback(committed)
