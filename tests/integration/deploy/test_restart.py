@@ -34,7 +34,7 @@ async def test_sigterm_under_load_loses_nothing_and_callers_see_no_error(tmp_pat
                     await client.send(call)
 
             if index & 2:
-                await client.run(send_each, **options)
+                await client.run(send_each, request=None, **options)
             else:
                 await client.transact(transfer.calls(), **options)
             transfers.append(transfer)
