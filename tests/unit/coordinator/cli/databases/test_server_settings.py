@@ -18,7 +18,7 @@ from tests.support.databases import PooledDatabase, installed, pooling
 from tests.support.sql import ON_MARIADB, ON_POSTGRES, Site, add, execute, hold_back
 from tests.support.waiting import until
 from tests.unit.coordinator.cli.databases.test_recover import recover
-from tests.unit.participant_sdk.sql.test_recovery import crash
+from tests.unit.participant_sdk.sql._resource.test_orphans import crash
 from throwaway import Database, MariadbServer, PostgresServer
 
 POSTGRES_WORKS = [

@@ -13,7 +13,7 @@ from participant_sdk import (
 )
 from tests.support.sql import Site, add, both_servers, execute, in_block, select, three_drivers
 from tests.support.waiting import until
-from tests.unit.participant_sdk.sql.test_locks import cross
+from tests.unit.participant_sdk.sql._resource.test_waits import cross
 
 
 @three_drivers

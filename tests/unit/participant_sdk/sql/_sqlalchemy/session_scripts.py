@@ -8,7 +8,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, StatementError
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from tests.support.sql import add
-from tests.unit.participant_sdk.sql.test_sqlalchemy import Number
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import Number
 
 SCRIPTS = []
 DUPLICATE = sa.text("insert into numbers values ('a', 0)")

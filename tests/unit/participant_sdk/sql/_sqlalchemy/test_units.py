@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.sql import add
 from tests.support.waiting import until
-from tests.unit.participant_sdk.sql.session_scripts import SCRIPTS
-from tests.unit.participant_sdk.sql.test_own_engine import on_engine
+from tests.unit.participant_sdk.sql._sqlalchemy.session_scripts import SCRIPTS
+from tests.unit.participant_sdk.sql._sqlalchemy.test_engine import on_engine
 
 ROWS = "select k, n from numbers order by k"
 

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from participant_sdk import TransactionAborted
-from tests.unit.participant_sdk.sql.test_own_engine import on_engine
-from tests.unit.participant_sdk.sql.test_sqlalchemy import engines
+from tests.unit.participant_sdk.sql._sqlalchemy.test_engine import on_engine
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import engines
 
 ROUNDS = 150
 STEPS = [

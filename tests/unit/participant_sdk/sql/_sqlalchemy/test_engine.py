@@ -29,9 +29,9 @@ from participant_sdk.sql import SQLAlchemy
 from participant_sdk.sql._drivers.engine import EngineConnection
 from tests.support.sql import CANCELLING_ASYNCPG, Site, add, make_resource
 from tests.support.waiting import until
-from tests.unit.participant_sdk.sql.session_scripts import bump, commit_bump
-from tests.unit.participant_sdk.sql.test_accidents import CancelledAt
-from tests.unit.participant_sdk.sql.test_sqlalchemy import Number, engines, in_session
+from tests.unit.participant_sdk.sql._resource.test_block import CancelledAt
+from tests.unit.participant_sdk.sql._sqlalchemy.session_scripts import bump, commit_bump
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import Number, engines, in_session
 
 sync_engine = pytest.mark.parametrize("driver", ["psycopg"])
 async_engine = pytest.mark.parametrize("driver", ["asyncpg"])
@@ -513,9 +513,9 @@ async def test_a_session_cancelled_at_any_await_commits_everywhere_or_nowhere(
 async def test_a_block_adds_no_round_trip_between_begin_and_prepare(site, client, db, monkeypatch):
     sent, execute = [], EngineConnection.execute
 
-    def record(line, sql):
-        sent.append((line, sql))
-        return execute(line, sql)
+    def record(connection, sql):
+        sent.append((connection, sql))
+        return execute(connection, sql)
 
     def change(session):
         session.get(Number, "a").n += 1
@@ -523,9 +523,9 @@ async def test_a_block_adds_no_round_trip_between_begin_and_prepare(site, client
     monkeypatch.setattr(EngineConnection, "execute", record)
     async with client.transaction() as transaction:
         await in_session(db, change)
-    [begin, prepare, *_] = [(i, line) for i, (line, s) in enumerate(sent) if transaction.id in s]
+    [begin, prepare, *_] = [(i, c) for i, (c, s) in enumerate(sent) if transaction.id in s]
     assert "PREPARE TRANSACTION" in sent[prepare[0]][1]
-    assert [sql for line, sql in sent[begin[0] + 1 : prepare[0]] if line is begin[1]] == []
+    assert [sql for c, sql in sent[begin[0] + 1 : prepare[0]] if c is begin[1]] == []
     await site.audit(a=1)
 
 

@@ -6,9 +6,9 @@ from sqlalchemy.orm import Session
 
 from participant_sdk import AbortReason, TransactionAborted, TransactionOption
 from tests.support.sql import add
-from tests.unit.participant_sdk.sql.session_scripts import bump, commit_bump
-from tests.unit.participant_sdk.sql.test_own_engine import blocking, engine_of, on_engine
-from tests.unit.participant_sdk.sql.test_sqlalchemy import engines, in_session
+from tests.unit.participant_sdk.sql._sqlalchemy.session_scripts import bump, commit_bump
+from tests.unit.participant_sdk.sql._sqlalchemy.test_engine import blocking, engine_of, on_engine
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import engines, in_session
 
 pytestmark = engines
 

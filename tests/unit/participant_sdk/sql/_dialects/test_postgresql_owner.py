@@ -10,8 +10,8 @@ from participant_sdk import AbortReason, TransactionAborted
 from participant_sdk.sql.gids import Gid
 from tests.support.sql import add, execute
 from tests.support.waiting import until
-from tests.unit.participant_sdk.sql.test_recovery import crash, decided_but_not_told
-from tests.unit.participant_sdk.sql.test_session_state import sessions_of_other_clients
+from tests.unit.participant_sdk.sql._dialects.test_session_state import sessions_of_other_clients
+from tests.unit.participant_sdk.sql._resource.test_orphans import crash, decided_but_not_told
 from throwaway import PgBouncer
 
 pytestmark = pytest.mark.parametrize("driver", ["Postgres"])

@@ -14,8 +14,8 @@ from participant_sdk import (
 )
 from tests.support.sql import execute
 from tests.support.waiting import until
-from tests.unit.participant_sdk.sql.test_own_engine import blocking, engine_of, on_engine
-from tests.unit.participant_sdk.sql.test_sqlalchemy import Number, engines, in_session
+from tests.unit.participant_sdk.sql._sqlalchemy.test_engine import blocking, engine_of, on_engine
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import Number, engines, in_session
 
 
 def listen(site, target):

@@ -6,8 +6,8 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
-from tests.unit.participant_sdk.sql.test_own_engine import blocking, engine_of, on_engine
-from tests.unit.participant_sdk.sql.test_sqlalchemy import Number, engines, in_session
+from tests.unit.participant_sdk.sql._sqlalchemy.test_engine import blocking, engine_of, on_engine
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import Number, engines, in_session
 
 pytestmark = engines
 

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from participant_sdk import TransactionAborted, TransactionNotAllowed
 from tests.support.sql import add, execute
-from tests.unit.participant_sdk.sql.test_sqlalchemy import Number, in_session
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import Number, in_session
 
 DUPLICATE = "insert into numbers values ('b', 0)"
 
