@@ -4,7 +4,7 @@ PROTOC := .venv-generate/bin/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=.venv-generate/bin/protoc-gen-mypy
 PROTOS := $(wildcard proto/txcoord/v1/*.proto)
 
-.PHONY: demo shop test soak mutants lint bench targets generate pin clean
+.PHONY: demo shop test soak mutants lint docs bench targets generate pin clean
 
 demo: .venv/ready
 	$(BIN)/txcoord demo
@@ -35,6 +35,11 @@ lint: .venv/ready .venv-generate/ready
 	diff -r -x '*.proto' -x '__*' -x py.typed $$fresh/txcoord/v1 proto/txcoord/v1 || \
 	{ echo "The generated code is stale. Run: make generate"; exit 1; }
 
+# A broken link or anchor is a warning, and any warning fails the build.
+docs: .venv/ready
+	$(BIN)/python -m sphinx -q -W -E -c docs . site
+	@echo "Open site/index.html"
+
 bench: .venv/ready
 	$(BIN)/python -m bench $(ARGS)
 
@@ -54,7 +59,7 @@ pin: .venv/ready
 		--group dev pyproject.toml -o requirements/dev.txt $(ARGS)
 
 clean:
-	rm -rf .venv .venv-generate
+	rm -rf .venv .venv-generate site
 
 .venv/ready: requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -19,17 +19,3 @@ async def test_the_readmes_program_runs_and_prints_what_it_says(world, tmp_path)
         await until(lambda: process.poll() is not None)
         assert process.stdout.read().splitlines() == re.findall(r"print\(.*# (.*)", program)
     assert process.returncode == 0
-
-
-def test_every_link_between_pages_leads_somewhere_and_every_page_is_listed():
-    pages = sorted((ROOT / "docs").rglob("*.md"))
-    broken = [
-        (page.name, target)
-        for page in (ROOT / "README.md", *pages)
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-        if not (page.parent / target).exists()
-    ]
-    assert broken == []
-    assert [
-        p.name for p in pages if str(p.relative_to(ROOT)) not in (ROOT / "README.md").read_text()
-    ] == []

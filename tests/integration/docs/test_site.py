@@ -1,0 +1,57 @@
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import participant_sdk
+from tests.support.paths import ROOT
+
+
+def build(source, site):
+    command = [sys.executable, "-m", "sphinx", "-q", "-W", "-c", ROOT / "docs", source, site]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    done = build(ROOT, folder)
+    assert done.returncode == 0, done.stderr
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_the_site_builds_whole_with_every_public_name_and_no_outside_asset(site):
+    reference = (site / "docs/use/api.html").read_text()
+    names = [f"participant_sdk.{name}" for name in participant_sdk.__all__]
+    assert [name for name in names if f'id="{name}"' not in reference] == []
+    outside = re.compile(r'<(?:script|link|img)\b[^>]*(?:src|href)="(?:https?:)?//')
+    assert [page for page in site.rglob("*.html") if outside.search(page.read_text())] == []
+
+
+def test_a_broken_link_or_anchor_and_an_unlisted_page_each_fail_the_build(tmp_path):
+    docs = tmp_path / "source/docs"
+    docs.mkdir(parents=True)
+    links = "[a](gone.md) [b](listed.md#there) [c](#here) [d](../gone.py)"
+    (docs / "index.md").write_text(f"# Index\n\n{links}\n\n## Pages\n\n| [Listed](listed.md) |\n")
+    (docs / "listed.md").write_text("# Listed\n")
+    (docs / "unlisted.md").write_text("# Unlisted\n")
+    done = build(docs.parent, tmp_path / "site")
+    assert done.returncode != 0
+    for fault in ("gone'", "'there'", "'here'", "gone.py", "unlisted.md"):
+        assert fault in done.stderr
+
+
+def test_every_page_that_the_code_or_a_deployment_file_names_exists():
+    folders = ("coordinator", "participant_sdk", "txcoord", "proto", "deploy")
+    files = [ROOT / "Dockerfile", *(file for name in folders for file in (ROOT / name).rglob("*"))]
+    named = {
+        page
+        for file in files
+        if file.is_file() and file.suffix != ".pyc"
+        for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text(errors="ignore"))
+    }
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
