@@ -20,6 +20,7 @@ html_show_copyright = False
 default_role = "literal"
 autodoc_default_options = {"members": True, "undoc-members": True, "show-inheritance": True}
 autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 add_module_names = False
 python_use_unqualified_type_names = True
