@@ -40,7 +40,7 @@ def test_a_broken_link_or_anchor_and_an_unlisted_page_each_fail_the_build(tmp_pa
     (docs / "unlisted.md").write_text("# Unlisted\n")
     done = build(docs.parent, tmp_path / "site")
     assert done.returncode != 0
-    for fault in ("docs/gone", "'there'", "'here'", "gone.py", "unlisted.md"):
+    for fault in ("gone.md", "'there'", "'here'", "gone.py", "unlisted.md"):
         assert fault in done.stderr
 
 
