@@ -1,0 +1,1 @@
+"""Stored formats: what the first release wrote, and how a format changes."""
