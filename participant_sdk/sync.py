@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import name_of
@@ -145,9 +145,8 @@ class Saga:
         return _in_background(self._saga.report)
 
 
-class _Raised:
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+class _Raised(NamedTuple):
+    error: Exception
 
 
 def _attempt(function: Callable[[], T]) -> T | _Raised:

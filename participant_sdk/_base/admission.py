@@ -1,4 +1,4 @@
-"""Refuses, without a round trip, what the coordinator has no room for.
+"""Holds back the requests and the retries that the coordinator has no room for.
 
 Its limits count only what it has read. Without a count on this side, excess load would queue in
 the stream until every request timed out, and refusing would take the CPU that commits need.
@@ -15,6 +15,9 @@ Route = tuple[str, ...]
 
 # How long a refusal by the coordinator is taken to mean that it is still full.
 _FULL_S = 0.5
+_BURST = 100.0
+_REFILL_PER_S = 10.0
+_REFILL_PER_COMMIT = 0.2
 
 
 @dataclass(slots=True)
@@ -60,6 +63,25 @@ class Admission:
         """For a while, a new request on this route needs an earlier one to have ended."""
         if load := self._loads.get(route):
             load.refusal, load.room, load.full_until_s = refusal, load.open, now_s + _FULL_S
+
+
+class RetryBudget:
+    """Paces one client's retries, so that an outage does not multiply its load."""
+
+    def __init__(self) -> None:
+        self._tokens = _BURST
+        self._refilled_s = 0.0
+
+    def earn(self) -> None:
+        self._tokens += _REFILL_PER_COMMIT
+
+    def spend(self, now_s: float) -> bool:
+        self._tokens = min(_BURST, self._tokens + abs(now_s - self._refilled_s) * _REFILL_PER_S)
+        self._refilled_s = now_s
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
 
 
 @lru_cache(maxsize=256)

@@ -1,10 +1,11 @@
 """A client's stream to the coordinator, opened on demand and again after any loss."""
 
 import asyncio
+import copy
 import math
 from random import Random
 
-from participant_sdk._base.admission import Admission
+from participant_sdk._base.admission import Admission, RetryBudget
 from participant_sdk._base.errors import CoordinatorUnavailable, to_error
 from participant_sdk._base.operation_ids import Namespace
 from txcoord.process import forking
@@ -18,6 +19,7 @@ from txcoord.wire.link import Dialer, Link, LinkClosed, LinkRefused, Stream
 _FRESH_S = 1.0
 _REFRESH_TIMEOUT_S = 3.0
 _SWEEP_S = 0.1
+ASK_AGAIN_S = 0.01
 _REDIAL = Backoff(0.01, 0.4)
 
 
@@ -105,6 +107,7 @@ class Connection:
         self.dialer = dialer
         self.namespace = namespace
         self.random = random
+        self.budget = RetryBudget()
         # Set if it is the connection of a participant's own client.
         self.participant_name = ""
         # The coordinator's settings, once it has been heard.
@@ -161,6 +164,20 @@ class Connection:
             if done and self._refusal is not None:
                 raise to_error(self._refusal)
         return session
+
+    async def query(self, request: Request, deadline_s: float, overload_s: float) -> Reply:
+        """For what is harmless to ask twice: asks until there is an answer. Raises a refusal."""
+        while True:
+            session = await self.wait(deadline_s, admitted=True)
+            # A copy, as the last one may still be queued, and must keep its number.
+            reply = await session.ask(copy.deepcopy(request), deadline_s)
+            if reply is not None and not reply.HasField("failure"):
+                return reply
+            if reply is not None and reply.failure.reason != reasons.REASON_OVERLOADED:
+                raise to_error(reply.failure)
+            if self.now_s() >= deadline_s or self.is_closed:
+                raise CoordinatorUnavailable(f"The coordinator at {self.dialer} did not answer.")
+            await asyncio.sleep(ASK_AGAIN_S if reply is None else overload_s)
 
     async def _connect(self) -> None:
         refusal = None

@@ -1,23 +1,26 @@
-"""The `async with` form of a transaction."""
+"""A transaction around the caller's code: the `async with` block, and `run`, which repeats one."""
 
 import contextlib
 import typing
+from collections.abc import Awaitable, Callable
 from contextvars import Token
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
     InvalidRequest,
     TransactionAborted,
     TransactionError,
+    TransactionInDoubt,
     text_of,
 )
 from participant_sdk._base.options import LEAVING, TransactionOption
 from participant_sdk._base.values import codec
 from participant_sdk._client import interactive
-from participant_sdk._client.interactive import Options
+from participant_sdk._client.interactive import Options, Replayed
 from participant_sdk._client.outcomes import may_have_run_external
+from participant_sdk._client.retry import Retries
 from participant_sdk._context import tracing
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction
 from participant_sdk._context.scope import Scope, SuppressedScope, scope_variable
@@ -26,6 +29,8 @@ from txcoord.wire.failures import Failure, fail, reasons
 
 if TYPE_CHECKING:
     from participant_sdk._context.spans import BlockSpan
+
+T = TypeVar("T")
 
 
 class Block:
@@ -170,3 +175,36 @@ class Block:
                 await self._root.announce(committed=False)
             else:
                 self._root.note_abort()
+
+
+async def run(
+    connection: Connection,
+    function: Callable[[], Awaitable[T]],
+    option: TransactionOption,
+    options: Options,
+    attempts: int | None,
+    returns: Any,
+) -> T:
+    """Runs `function` in a block, and again after a retryable abort."""
+    retries = Retries(connection, attempts, options.timeout_s, connection.now_s())
+    while True:
+        block = Block(connection, option, options)
+        try:
+            async with block:
+                result = await function()
+                if options.operation_id is not None:
+                    block.store_result(result, returns)
+        except Exception as error:
+            if isinstance(error, Replayed) and not block.was_entered:
+                return typing.cast(T, codec.decode_replay(error.result_json, returns))
+            failure = None if isinstance(error, TransactionInDoubt) else block.failure
+            if failure is None or not await retries.pause(failure):
+                raise
+            if not await block.may_rerun():
+                if isinstance(error, TransactionAborted):
+                    error.retryable = False
+                raise
+            options.age = retries.age
+        else:
+            connection.budget.earn()
+            return result

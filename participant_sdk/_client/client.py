@@ -1,6 +1,5 @@
 """The asynchronous client."""
 
-import copy
 import typing
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
@@ -8,36 +7,26 @@ from random import Random, SystemRandom
 from typing import Any, Self, TypeVar
 
 from participant_sdk._base.connection import Connection
-from participant_sdk._base.errors import (
-    NEVER_STARTED,
-    InvalidRequest,
-    TransactionAborted,
-    TransactionInDoubt,
-    TransactionNotAllowed,
-    to_error,
-)
+from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import NO_REQUEST, Namespace, name_of
 from participant_sdk._base.options import LEAVING, Call, Outcome, TransactionOption
 from participant_sdk._base.saga_values import Command, Query
 from participant_sdk._base.values import codec
-from participant_sdk._client import interactive, one_shot, sagas
+from participant_sdk._client import block, interactive, one_shot, sagas
 from participant_sdk._client.block import Block
-from participant_sdk._client.interactive import Options, Replayed
+from participant_sdk._client.interactive import Options
 from participant_sdk._client.outcomes import ask_outcome
-from participant_sdk._client.retry import Retries, RetryBudget, check_attempts
+from participant_sdk._client.retry import check_attempts
 from participant_sdk._client.sagas import Saga
-from participant_sdk._context.scope import Scope, promised, scope_variable
+from participant_sdk._context.scope import promised, refuse_inside, scope_variable
 from txcoord.v1.coordinator_pb2 import GetOutcomeRequest
 from txcoord.wire import ids
 from txcoord.wire.credentials import Tls
-from txcoord.wire.failures import Failure, reasons
 from txcoord.wire.grpc_link import GrpcDialer
 from txcoord.wire.link import Dialer
 from txcoord.wire.pem import File
 
 T = TypeVar("T")
-
-_MAX_SHAPES = 1000
 
 
 class Client:
@@ -63,9 +52,7 @@ class Client:
             random or SystemRandom(),
             Namespace(namespace),
         )
-        self._budget = RetryBudget()
-        # Lists of calls that were seen to make nested calls, and so need a prepare round.
-        self._nesting: set[tuple[tuple[str, str], ...]] = set()
+        self._nesting: one_shot.Nesting = set()
 
     async def __aenter__(self) -> Self:
         self._connection.is_closed = False
@@ -126,40 +113,9 @@ class Client:
                 options.function_name = function_name or name_of(function)
                 kind = returns or return_type(function)
                 codec.decoder(kind)
-            return await self._run(function, option, options, attempts, kind)
+            return await block.run(self._connection, function, option, options, attempts, kind)
 
         return start() if option in LEAVING else promised(start)
-
-    async def _run(
-        self,
-        function: Callable[[], Awaitable[T]],
-        option: TransactionOption,
-        options: Options,
-        attempts: int | None,
-        returns: Any,
-    ) -> T:
-        retries = self._retries(attempts, options, self._connection.now_s())
-        while True:
-            block = Block(self._connection, option, options)
-            try:
-                async with block:
-                    result = await function()
-                    if options.operation_id is not None:
-                        block.store_result(result, returns)
-            except Exception as error:
-                if isinstance(error, Replayed) and not block.was_entered:
-                    return typing.cast(T, codec.decode_replay(error.result_json, returns))
-                failure = None if isinstance(error, TransactionInDoubt) else block.failure
-                if failure is None or not await retries.pause(failure):
-                    raise
-                if not await block.may_rerun():
-                    if isinstance(error, TransactionAborted):
-                        error.retryable = False
-                    raise
-                options.age = retries.age
-            else:
-                self._budget.earn()
-                return result
 
     def call(self, participant: str, method: str, /, **arguments: Any) -> Coroutine[Any, Any, Any]:
         """Calls a method. Its option says whether it joins, gets a transaction, or has none."""
@@ -173,7 +129,7 @@ class Client:
         scope = scope_variable.get()
         transaction = scope.transaction
         if transaction is None:
-            return await self._send_outside(call, timeout_s, scope)
+            return await one_shot.call_outside(self._connection, call, timeout_s, scope)
         transaction.check_usable()
         transaction.check_may_call()
         # A call that was made outside the transaction is not counted yet.
@@ -188,24 +144,9 @@ class Client:
             except BaseException as error:
                 transaction.doom_by(error)
                 raise
-            return await self._send_outside(call, timeout_s, scope)
+            return await one_shot.call_outside(self._connection, call, timeout_s, scope)
         finally:
             transaction.end_work()
-
-    async def _send_outside(self, call: Call, timeout_s: float | None, scope: Scope) -> Any:
-        options = Options(timeout_s)
-        retries = self._retries(1, options, self._connection.now_s())
-        while True:
-            request = one_shot.call_request(call)
-            ending = await one_shot.attempt(self._connection, request, options, scope)
-            if not isinstance(ending, Failure):
-                return codec.decode_result(ending[0], call.returns)
-            if ending.reason == reasons.REASON_INTERRUPTED:
-                # The coordinator keeps no record of a call that runs without a transaction.
-                ending.retryable = False
-                ending.message += " If the method runs without one, it may have had effects."
-            if not (ending.reason in NEVER_STARTED and await retries.pause(ending)):
-                raise to_error(ending)
 
     def transact(
         self,
@@ -219,59 +160,17 @@ class Client:
         attempts: int | None = None,
     ) -> Coroutine[Any, Any, list[Any]]:
         """Runs the calls as one transaction, in one request, and returns their results."""
-        return promised(
-            lambda: self._transact(
-                calls, operation_id, timeout, read_only, exclusive, wait, attempts
-            )
-        )
 
-    async def _transact(
-        self,
-        calls: Iterable[Call],
-        operation_id: str | None,
-        timeout: float | None,
-        read_only: bool,
-        exclusive: bool,
-        wait: bool,
-        attempts: int | None,
-    ) -> list[Any]:
-        scope = scope_variable.get()
-        if scope.transaction is not None:
-            scope.transaction.check_open()
-            error = TransactionNotAllowed("transact() cannot join a transaction. Use call().")
-            scope.transaction.doom_by(error)
-            raise error
-        check_attempts(attempts)
-        calls = list(calls)
-        options = Options(timeout, read_only, exclusive, operation_id, None, wait)
-        full_id = operation_id and self._connection.namespace.full(operation_id)
-        request = one_shot.transact_request(calls, full_id)
-        if self._nesting and _shape(calls) in self._nesting:
-            request.transact.separate_prepare = True
-        began_s, retries = self._connection.now_s(), None
-        while True:
-            ending = await one_shot.attempt(self._connection, request, options, scope)
-            if not isinstance(ending, Failure):
-                self._budget.earn()
-                return [
-                    codec.decode_result(result, call.returns)
-                    for result, call in zip(ending, calls, strict=True)
-                ]
-            if ending.reason == reasons.REASON_OVERLOADED:
-                # At once, as refusals come when CPU is scarcest.
-                raise to_error(ending)
-            # The last request may still be queued, and must keep its id.
-            request = copy.deepcopy(request)
-            if ending.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:
-                request.transact.separate_prepare = True
-                if len(self._nesting) < _MAX_SHAPES:
-                    self._nesting.add(_shape(calls))
-                if not ending.external:
-                    continue
-            retries = retries or self._retries(attempts, options, began_s)
-            if not await retries.pause(ending):
-                raise to_error(ending)
-            options.age = retries.age
+        async def start() -> list[Any]:
+            refuse_inside("transact() cannot join a transaction. Use call().")
+            check_attempts(attempts)
+            listed = list(calls)
+            options = Options(timeout, read_only, exclusive, operation_id, None, wait)
+            return await one_shot.transact(
+                self._connection, listed, options, attempts, self._nesting
+            )
+
+        return promised(start)
 
     async def outcome(
         self,
@@ -311,17 +210,9 @@ class Client:
         """Finds a saga again. Raises UnknownSaga."""
         return await sagas.find(self._connection, saga_id, operation_id)
 
-    def _retries(self, attempts: int | None, options: Options, began_s: float) -> Retries:
-        timeout_s = options.timeout_s or self._connection.timeout_s
-        return Retries(self._budget, self._connection.random, attempts, began_s, timeout_s)
-
 
 def connection_of(client: Client) -> Connection:
     return client._connection
-
-
-def _shape(calls: list[Call]) -> tuple[tuple[str, str], ...]:
-    return tuple(dict.fromkeys((call.participant, call.method) for call in calls))
 
 
 def return_type(function: Callable[..., object]) -> Any:

@@ -3,10 +3,10 @@
 import asyncio
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from participant_sdk._base import metrics
-from participant_sdk._base.connection import Connection
+from participant_sdk._base.connection import ASK_AGAIN_S, Connection
 from participant_sdk._base.errors import (
     NEVER_STARTED,
     AlreadyCommitted,
@@ -76,11 +76,13 @@ class Options:
             options.no_wait = True
 
 
-def check_timeout(timeout_s: float | None) -> None:
+def check_timeout(timeout_s: float | None, *, is_saga: bool = False) -> None:
+    max_s = limits.MAX_SAGA_TIMEOUT_S if is_saga else limits.MAX_TIMEOUT_S
     if timeout_s is not None and not (
-        isinstance(timeout_s, int | float) and 0 < timeout_s <= limits.MAX_TIMEOUT_S
+        isinstance(timeout_s, int | float) and 0 < timeout_s <= max_s
     ):
-        raise InvalidRequest(f"timeout is in seconds, above 0 and up to a day, not {timeout_s!r}.")
+        most = "30 days" if is_saga else "a day"
+        raise InvalidRequest(f"timeout is in seconds, above 0 and up to {most}, not {timeout_s!r}.")
 
 
 def is_admitted(outer: Scope) -> bool:
@@ -167,7 +169,7 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Local
             raise to_error(reply.failure)
         if connection.now_s() > began_s + (options.timeout_s or connection.timeout_s):
             raise OperationInProgress(f'The coordinator did not answer about "{operation_id}".')
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(ASK_AGAIN_S)
 
 
 def abandon(transaction: LocalTransaction) -> None:
@@ -222,9 +224,7 @@ async def call_inside(
     connection: Connection, scope: Scope, call: wire.Request, timeout_s: float | None
 ) -> str | None:
     """The result of a call that joins, or None if the method does not join."""
-    transaction = scope.transaction
-    if transaction is None:
-        return None
+    transaction = cast(LocalTransaction, scope.transaction)
     if standing.unaccepted:
         await standing.check(connection, (call.call.participant,), timeout_s)
     call.call.transaction_id = transaction.id

@@ -1,30 +1,98 @@
 """Transactions that are one request: `transact`, and a call from outside any transaction."""
 
+import copy
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
 from participant_sdk._base import metrics
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
+    NEVER_STARTED,
     CoordinatorUnavailable,
     InvalidRequest,
     PermissionDenied,
     TransactionInDoubt,
     UnreadableResult,
     to_abort,
+    to_error,
 )
 from participant_sdk._base.options import Call
 from participant_sdk._base.values import codec
 from participant_sdk._client import standing
 from participant_sdk._client.interactive import Options, is_admitted
 from participant_sdk._client.outcomes import ask_outcome, resolve
+from participant_sdk._client.retry import Retries
 from participant_sdk._context import tracing
 from participant_sdk._context.accounting import GRACE_S
-from participant_sdk._context.scope import Scope
+from participant_sdk._context.scope import Scope, scope_variable
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1.saga_pb2 import SagaStep
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, fail, is_abort, reasons
+
+# Lists of calls that were seen to make nested calls, and so need a prepare round of their own.
+Nesting = set[tuple[tuple[str, str], ...]]
+_MAX_SHAPES = 1000
+
+
+async def transact(
+    connection: Connection,
+    calls: list[Call],
+    options: Options,
+    attempts: int | None,
+    nesting: Nesting,
+) -> list[Any]:
+    scope, operation_id = scope_variable.get(), options.operation_id
+    full_id = operation_id and connection.namespace.full(operation_id)
+    request = transact_request(calls, full_id)
+    if nesting and _shape(calls) in nesting:
+        request.transact.separate_prepare = True
+    began_s, retries = connection.now_s(), None
+    while True:
+        ending = await attempt(connection, request, options, scope)
+        if not isinstance(ending, Failure):
+            connection.budget.earn()
+            return [
+                codec.decode_result(result, call.returns)
+                for result, call in zip(ending, calls, strict=True)
+            ]
+        if ending.reason == reasons.REASON_OVERLOADED:
+            # At once, as refusals come when CPU is scarcest.
+            raise to_error(ending)
+        # The last request may still be queued, and must keep its id.
+        request = copy.deepcopy(request)
+        if ending.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:
+            request.transact.separate_prepare = True
+            if len(nesting) < _MAX_SHAPES:
+                nesting.add(_shape(calls))
+            if not ending.external:
+                continue
+        retries = retries or Retries(connection, attempts, options.timeout_s, began_s)
+        if not await retries.pause(ending):
+            raise to_error(ending)
+        options.age = retries.age
+
+
+def _shape(calls: list[Call]) -> tuple[tuple[str, str], ...]:
+    return tuple(dict.fromkeys((call.participant, call.method) for call in calls))
+
+
+async def call_outside(
+    connection: Connection, call: Call, timeout_s: float | None, scope: Scope
+) -> Any:
+    options = Options(timeout_s)
+    retries = Retries(connection, 1, options.timeout_s, connection.now_s())
+    while True:
+        request = call_request(call)
+        ending = await attempt(connection, request, options, scope)
+        if not isinstance(ending, Failure):
+            return codec.decode_result(ending[0], call.returns)
+        if ending.reason == reasons.REASON_INTERRUPTED:
+            # The coordinator keeps no record of a call that runs without a transaction.
+            ending.retryable = False
+            ending.message += " If the method runs without one, it may have had effects."
+        if not (ending.reason in NEVER_STARTED and await retries.pause(ending)):
+            raise to_error(ending)
 
 
 def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Request:

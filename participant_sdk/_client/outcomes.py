@@ -3,33 +3,23 @@
 import asyncio
 
 from participant_sdk._base import metrics
-from participant_sdk._base.connection import Connection
+from participant_sdk._base.connection import ASK_AGAIN_S, Connection
 from participant_sdk._base.errors import (
     CoordinatorUnavailable,
     PermissionDenied,
     TransactionInDoubt,
-    to_error,
 )
+from txcoord.process.backoff import Backoff
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.wire.failures import reasons
 
-_MAX_POLL_S = 0.25
+_POLL = Backoff(0.005, 0.25)
 
 
 async def ask_outcome(
     connection: Connection, query: wire.GetOutcomeRequest, deadline_s: float
 ) -> wire.GetOutcomeResponse:
-    """Asks until there is an answer, as asking twice is harmless."""
-    while True:
-        session = await connection.wait(deadline_s, admitted=True)
-        reply = await session.ask(wire.Request(get_outcome=query), deadline_s)
-        if reply is not None and reply.HasField("get_outcome"):
-            return reply.get_outcome
-        if reply is not None and reply.failure.reason != reasons.REASON_OVERLOADED:
-            raise to_error(reply.failure)
-        if connection.now_s() >= deadline_s or connection.is_closed:
-            raise CoordinatorUnavailable(f"The coordinator at {connection.dialer} did not answer.")
-        await asyncio.sleep(0.01)
+    request = wire.Request(get_outcome=query)
+    return (await connection.query(request, deadline_s, ASK_AGAIN_S)).get_outcome
 
 
 async def may_have_run_external(
@@ -55,8 +45,7 @@ async def resolve(
     query = wire.GetOutcomeRequest(transaction_id=transaction_id)
     began_s = connection.now_s()
     deadline_s = began_s + timeout_s
-    poll_s = 0.005
-    cause = "The client was closed."
+    polls, cause = 0, "The client was closed."
     try:
         while not connection.is_closed:
             response = await ask_outcome(connection, query, deadline_s)
@@ -70,9 +59,9 @@ async def resolve(
                 cause = "The coordinator has still not decided."
                 break
             # A coordinator that answers is worth waiting for: its own timeouts will decide.
-            deadline_s = now_s + _MAX_POLL_S + timeout_s
-            await asyncio.sleep(poll_s)
-            poll_s = min(poll_s * 2, _MAX_POLL_S)
+            deadline_s = now_s + _POLL.max_s + timeout_s
+            await asyncio.sleep(_POLL.delay_s(polls))
+            polls += 1
     except CoordinatorUnavailable:
         cause = f"The reply was lost, and the coordinator at {connection.dialer} is not answering."
     except PermissionDenied as error:

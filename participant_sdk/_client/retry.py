@@ -1,42 +1,20 @@
 """When a transaction is run again, and how soon."""
 
 import asyncio
-from random import Random
 
 from participant_sdk._base import metrics
+from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import NEVER_STARTED, InvalidRequest
+from txcoord.process.backoff import Backoff
 from txcoord.wire.failures import Failure, reasons
 
 DEFAULT_ATTEMPTS = 5
 # All attempts of one transaction start within this many transaction timeouts.
 _PATIENCE = 6
-_FIRST_DELAY_S = 0.01
-_MAX_DELAY_S = 1.0
+_PAUSE = Backoff(0.01, 1.0, least=0.25)
+_FINAL = (reasons.REASON_OVERLOADED, reasons.REASON_OPERATION_IN_PROGRESS)
 # Aborts for the sake of, or by the fault of, another transaction.
 _VICTIMS = (reasons.REASON_DEADLOCK, reasons.REASON_LOCK_UPGRADE, reasons.REASON_CASCADE)
-
-_BURST = 100.0
-_REFILL_PER_S = 10.0
-_REFILL_PER_COMMIT = 0.2
-
-
-class RetryBudget:
-    """Paces one client's retries, so that an outage does not multiply its load."""
-
-    def __init__(self) -> None:
-        self._tokens = _BURST
-        self._refilled_s = 0.0
-
-    def earn(self) -> None:
-        self._tokens += _REFILL_PER_COMMIT
-
-    def spend(self, now_s: float) -> bool:
-        self._tokens = min(_BURST, self._tokens + abs(now_s - self._refilled_s) * _REFILL_PER_S)
-        self._refilled_s = now_s
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        return True
 
 
 def check_attempts(attempts: int | None) -> None:
@@ -48,17 +26,11 @@ class Retries:
     """The retries of one transaction."""
 
     def __init__(
-        self,
-        budget: RetryBudget,
-        random: Random,
-        attempts: int | None,
-        began_s: float,
-        timeout_s: float,
+        self, connection: Connection, attempts: int | None, timeout_s: float | None, began_s: float
     ) -> None:
-        self._budget = budget
-        self._random = random
+        self._connection = connection
         self._attempts = attempts
-        self._deadline_s = began_s + timeout_s * _PATIENCE
+        self._deadline_s = began_s + (timeout_s or connection.timeout_s) * _PATIENCE
         self._counted = 1
         self._pauses = 0
         self.age = 0
@@ -77,13 +49,9 @@ class Retries:
             self._counted += 1
         loop = asyncio.get_running_loop()
         while loop.time() < self._deadline_s:
-            delay_s = min(_FIRST_DELAY_S * 2 ** min(self._pauses, 10), _MAX_DELAY_S)
+            await asyncio.sleep(_PAUSE.delay_s(self._pauses, self._connection.random))
             self._pauses += 1
-            await asyncio.sleep(delay_s * self._random.uniform(0.25, 1))
-            if free or self._budget.spend(loop.time()):
+            if free or self._connection.budget.spend(loop.time()):
                 metrics.retries.inc()
                 return True
         return False
-
-
-_FINAL = (reasons.REASON_OVERLOADED, reasons.REASON_OPERATION_IN_PROGRESS)

@@ -12,7 +12,6 @@ from participant_sdk._base.errors import (
     PermissionDenied,
     SagaCompensated,
     TransactionInDoubt,
-    TransactionNotAllowed,
     to_error,
 )
 from participant_sdk._base.options import Call
@@ -21,7 +20,7 @@ from participant_sdk._base.values import codec
 from participant_sdk._client import one_shot, standing
 from participant_sdk._client.interactive import check_timeout
 from participant_sdk._context.accounting import GRACE_S
-from participant_sdk._context.scope import scope_variable
+from participant_sdk._context.scope import refuse_inside
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.v1.coordinator_pb2 import Request
 from txcoord.wire import limits
@@ -29,6 +28,7 @@ from txcoord.wire.failures import reasons
 
 _LONG_POLL_S = 30.0
 _PAUSE_S = 0.05
+_BUSY_S = 1.0
 # Refusals that say nothing of whether an earlier request started the saga.
 _SILENT_ON_EARLIER = (reasons.REASON_OVERLOADED, reasons.REASON_PERMISSION_DENIED)
 
@@ -56,7 +56,7 @@ class Saga:
 
         Raises SagaCompensated, or TimeoutError, which leaves the saga running.
         """
-        _check_timeout(timeout)
+        check_timeout(timeout, is_saga=True)
         connection = self._connection
         deadline_s = connection.now_s() + (timeout or math.inf)
         while (left_s := deadline_s - connection.now_s()) > 0:
@@ -95,14 +95,10 @@ async def start(
     operation_id: str | None,
     timeout_s: float | None,
 ) -> Saga:
-    if transaction := scope_variable.get().transaction:
-        transaction.check_open()
-        error = TransactionNotAllowed(
-            "A saga cannot be part of a transaction: an abort would not stop it. "
-            "Start it after the transaction, or under TransactionOption.SUPPRESS."
-        )
-        transaction.doom_by(error)
-        raise error
+    refuse_inside(
+        "A saga cannot be part of a transaction: an abort would not stop it. "
+        "Start it after the transaction, or under TransactionOption.SUPPRESS."
+    )
     if operation_id is None:
         # So that the request can be repeated.
         operation_id = connection.random.randbytes(16).hex()
@@ -146,7 +142,7 @@ class SagaInDoubt(TransactionInDoubt):
 def _start_request(
     steps: Sequence[Query | Command], operation_id: str, timeout_s: float | None
 ) -> wire.StartSagaRequest:
-    _check_timeout(timeout_s)
+    check_timeout(timeout_s, is_saga=True)
     if not 0 < len(steps) <= limits.MAX_STEPS:
         raise InvalidRequest(f"A saga has from 1 to {limits.MAX_STEPS} steps, not {len(steps):,}.")
     request = wire.StartSagaRequest(
@@ -188,22 +184,4 @@ async def _get(
     connection: Connection, query: wire.GetSagaRequest, timeout_s: float | None = None
 ) -> wire.Saga:
     deadline_s = connection.now_s() + (timeout_s or connection.timeout_s)
-    while True:
-        session = await connection.wait(deadline_s, admitted=True)
-        reply = await session.ask(Request(get_saga=query), deadline_s)
-        if reply is not None and reply.HasField("get_saga"):
-            return reply.get_saga.saga
-        if reply is not None and reply.failure.reason != reasons.REASON_OVERLOADED:
-            raise to_error(reply.failure)
-        if connection.now_s() >= deadline_s:
-            raise CoordinatorUnavailable(f"The coordinator at {connection.dialer} did not answer.")
-        await asyncio.sleep(_PAUSE_S if reply is None else 1.0)
-
-
-def _check_timeout(timeout_s: float | None) -> None:
-    if timeout_s is not None and not (
-        isinstance(timeout_s, int | float) and 0 < timeout_s <= limits.MAX_SAGA_TIMEOUT_S
-    ):
-        raise InvalidRequest(
-            f"timeout is in seconds, above 0 and up to 30 days, not {timeout_s!r}."
-        )
+    return (await connection.query(Request(get_saga=query), deadline_s, _BUSY_S)).get_saga.saga

@@ -83,11 +83,9 @@ class LocalTransaction:
             raise self.error()
 
     def check_may_call(self) -> None:
-        """Undecided data must not leave the method. Run in two rounds, it gets none (rule 18)."""
         for branch in list(self.branches.values()):
-            if branch.predecessors and branch.rests_on_undecided():
-                message = "A listed method made a nested call after it had used undecided data."
-                self.doom(fail(reasons.REASON_NEEDS_SEPARATE_PREPARE, message))
+            if branch.predecessors and (failure := branch.call_refusal()):
+                self.doom(failure)
                 raise self.error()
 
     async def started(self) -> None:

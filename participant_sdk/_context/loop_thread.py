@@ -6,17 +6,17 @@ and cancel their work if the waiting thread is interrupted, as by Ctrl-C.
 
 import asyncio
 import contextlib
-import logging
 import os
 import queue
 import sys
 import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import uvloop
 
+from participant_sdk._base.logs import logger
 from participant_sdk._context.scope import Scope, ambient_transaction, scope_variable
 from txcoord.process import forking
 
@@ -49,7 +49,7 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
         except (SystemExit, KeyboardInterrupt):
             # One task's exit must not strand every thread that waits on the loop.
-            logging.getLogger("participant_sdk").exception("A task tried to end the process.")
+            logger.exception("A task tried to end the process.")
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -74,6 +74,15 @@ def run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T
     with BlockingCall[T](loop) as call:
         call.start(coroutine)
         return call.result()
+
+
+def at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs one that never waits for an event loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return cast(T, stop.value)
+    raise RuntimeError(f"{coroutine!r} waited for the event loop.")
 
 
 @contextlib.contextmanager

@@ -11,6 +11,11 @@ from txcoord.v1.coordinator_pb2 import CallContext
 
 T = TypeVar("T")
 
+_RUN_OUTSIDE = (
+    "This work was asked for in transaction {}, but is run by a task outside it. Await it in the "
+    "transaction's own code, or ask for it under TransactionOption.SUPPRESS."
+)
+
 
 @dataclass(slots=True)
 class SuppressedScope:
@@ -42,15 +47,10 @@ class Scope(NamedTuple):
         self.transaction.has_called_out = True
         return Scope(depth=self.depth, parent_id=self.transaction.id)
 
-    def check_inside(self, transaction: LocalTransaction) -> None:
+    def check_inside(self, transaction: LocalTransaction, complaint: str = _RUN_OUTSIDE) -> None:
         """For work that was asked for in `transaction`, and is about to run in this scope."""
         if self.transaction is None or self.transaction.id != transaction.id:
-            message = (
-                f"This work was asked for in transaction {transaction.id}, but is run by a task "
-                "outside it. Await it in the transaction's own code, or ask for it under "
-                "TransactionOption.SUPPRESS."
-            )
-            transaction.refuse(TransactionNotAllowed(message))
+            transaction.refuse(TransactionNotAllowed(complaint.format(transaction.id)))
 
     def to_wire(self) -> CallContext:
         return CallContext(
@@ -68,6 +68,13 @@ scope_variable: ContextVar[Scope] = ContextVar("txcoord_scope", default=TOP)
 
 def ambient_transaction() -> LocalTransaction | None:
     return scope_variable.get().transaction
+
+
+def refuse_inside(message: str) -> None:
+    """For what can never be part of a transaction."""
+    if transaction := scope_variable.get().transaction:
+        transaction.check_open()
+        transaction.refuse(TransactionNotAllowed(message))
 
 
 def promised(start: Callable[[], Coroutine[Any, Any, T]]) -> Coroutine[Any, Any, T]:

@@ -1,19 +1,15 @@
-"""Keeps a participant attached: dials, says what its store holds, and dials again (rule 12)."""
+"""Keeps a participant attached: scans its store, dials, and does both again (rule 12)."""
 
 import asyncio
 
 from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._participant.attachment import Attachment
 from participant_sdk._participant.host import ParticipantHost
-from participant_sdk.resource import Inventory, LogMark
-from txcoord.v1 import participant_pb2 as wire
+from participant_sdk.resource import LogMark
 from txcoord.wire.link import LinkClosed, LinkRefused
 
 # Starting waits this long for a coordinator that is down.
 _START_WAIT_S = 1.0
-_WELCOME_TIMEOUT_S = 10.0
-# Ids in all, so that Hello fits a message.
-_MAX_DEPENDENCIES = 30_000
 
 
 class Attacher:
@@ -55,48 +51,13 @@ class Attacher:
         inventory = await host.resource.scan()
         host.branches.adopt(inventory.prepared)
         host.log = inventory.log
-        hello = self._hello(inventory)
-        attachment = Attachment(await host.connection.dialer.dial_participant(), host, inventory)
-
-        def give_up() -> None:
-            if not (attachment.welcomed or host.presence.quarantine):
-                attachment.end("no answer")
-
-        timer = host.loop.call_later(_WELCOME_TIMEOUT_S, give_up)
-        self.attachment = attachment
+        link = await host.connection.dialer.dial_participant()
+        self.attachment = attachment = Attachment(link, host, inventory)
         try:
-            return await attachment.run(hello)
+            return await attachment.run(self._known_position)
         finally:
-            timer.cancel()
             self.attachment, self._known_position = None, attachment.known_position
 
-    def _hello(self, inventory: Inventory) -> wire.Hello:
-        host = self._host
-        hello = wire.Hello(
-            name=host.name,
-            store_id=inventory.store_id,
-            methods=[method.wire for method in host.methods.values()],
-            prepared=inventory.prepared,
-            log=wire.LogMark(**inventory.log._asdict()),
-            shared=host.resource.shared,
-            prepare_frees_locks=not getattr(host.resource, "prepare_keeps_locks", True),
-            applied_count=len(inventory.applied),
-            checks=True,
-            rereads=True,
-            known_position=self._known_position,
-        )
-        room = _MAX_DEPENDENCIES
-        for transaction_id, uses in inventory.uses.items():
-            if (room := room - 1 - len(uses)) >= 0:
-                hello.dependencies.add(transaction_id=transaction_id, uses=uses)
-        return hello
-
     def on_scan(self, log: LogMark) -> None:
-        """A sibling may have been accepted, and have bound the store anew, just after our Hello."""
-        attachment = self.attachment
-        if (
-            self._host.presence.quarantine
-            and attachment
-            and attachment.inventory.log[:2] != log[:2]
-        ):
-            attachment.end("its store's log mark has changed")
+        if self.attachment is not None:
+            self.attachment.on_scan(log)

@@ -1,4 +1,4 @@
-"""One stream from a participant to the coordinator."""
+"""One stream from a participant to the coordinator, on which each names itself (rule 15)."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,25 +11,24 @@ from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import fail, reasons
 from txcoord.wire.link import Link, LinkRefused, Stream
 
+_Link = Link[wire.AttachRequest, wire.AttachResponse]
+
+_WELCOME_TIMEOUT_S = 10.0
+# Ids in all, so that Hello fits a message.
+_MAX_DEPENDENCIES = 30_000
+
 
 class Attachment:
-    def __init__(
-        self,
-        link: Link[wire.AttachRequest, wire.AttachResponse],
-        host: ParticipantHost,
-        inventory: Inventory,
-    ) -> None:
+    def __init__(self, link: _Link, host: ParticipantHost, inventory: Inventory) -> None:
         self._host = host
-        self._resource = host.resource
         self._branches = host.branches
-        self._invocations = host.invocations
         # What its Hello was made from.
-        self.inventory = inventory
+        self._inventory = inventory
         self._stream = Stream(link, self._wrap)
         self.send: Callable[[wire.FromParticipant], None] = self._stream.put
         self.end = self._stream.end
         self.finish = self._stream.finish
-        self.welcomed = False
+        self._welcomed = False
         self._denied = False
         # For the next Hello, if the coordinator asks for the position to be read again.
         self.known_position = 0
@@ -37,28 +36,60 @@ class Attachment:
         self._bound = asyncio.Event()
 
     def _wrap(self, messages: list[wire.FromParticipant]) -> wire.AttachRequest:
-        return wire.AttachRequest(messages=messages, position=self._resource.position)
+        return wire.AttachRequest(messages=messages, position=self._host.resource.position)
 
-    async def run(self, hello: wire.Hello) -> str:
+    async def run(self, known_position: int) -> str:
         """Returns why the stream ended."""
-        self.send(wire.FromParticipant(hello=hello))
+        self.send(wire.FromParticipant(hello=self._hello(known_position)))
+        timer = self._host.loop.call_later(_WELCOME_TIMEOUT_S, self._give_up)
         try:
             cause = await self._stream.run(self._on_batch)
             if self._denied:
                 raise LinkRefused(fail(reasons.REASON_PERMISSION_DENIED, cause))
             return cause
         finally:
+            timer.cancel()
             self._branches.on_detach()
             self._bound.set()
             self._host.joins.on_detach()
             self._host.presence.on_detach()
+
+    def _hello(self, known_position: int) -> wire.Hello:
+        host, inventory = self._host, self._inventory
+        hello = wire.Hello(
+            name=host.name,
+            store_id=inventory.store_id,
+            methods=[method.wire for method in host.methods.values()],
+            prepared=inventory.prepared,
+            log=wire.LogMark(**inventory.log._asdict()),
+            shared=host.resource.shared,
+            prepare_frees_locks=not getattr(host.resource, "prepare_keeps_locks", True),
+            applied_count=len(inventory.applied),
+            checks=True,
+            rereads=True,
+            known_position=known_position,
+        )
+        room = _MAX_DEPENDENCIES
+        for transaction_id, uses in inventory.uses.items():
+            if (room := room - 1 - len(uses)) >= 0:
+                hello.dependencies.add(transaction_id=transaction_id, uses=uses)
+        return hello
+
+    def _give_up(self) -> None:
+        if not (self._welcomed or self._host.presence.quarantine):
+            self.end("no answer")
+
+    def on_scan(self, log: LogMark) -> None:
+        """A sibling may have been accepted, and have bound the store anew, just after our Hello."""
+        if self._host.presence.quarantine and self._inventory.log[:2] != log[:2]:
+            self.end("its store's log mark has changed")
 
     def _on_batch(self, batch: wire.AttachResponse) -> None:
         branches, send = self._branches, self.send
         for message in batch.messages:
             match message.WhichOneof("kind"):
                 case "invoke":
-                    self._invocations.start(message.invoke, send, self._bound)
+                    self._host.invocations.start(message.invoke, send, self._bound)
                 case "prepare":
                     branches.on_prepare(message.prepare.transaction_id, send, self._bound)
                 case "decide" if message.decide.commit:
@@ -70,7 +101,7 @@ class Attachment:
                 case "noted":
                     self._host.left_behind.unnoted.pop(message.noted.transaction_id, None)
                 case "check":
-                    self._invocations.check(message.check, send)
+                    self._host.invocations.check(message.check, send)
                 case "joined":
                     self._host.joins.on_joined(message.joined, send)
                 case "welcome":
@@ -82,21 +113,21 @@ class Attachment:
                     self._denied = message.goodbye.denied
                     self.end(message.goodbye.message)
                     return
-        if self.welcomed and batch.log_position > self._host.log.position:
+        if self._welcomed and batch.log_position > self._host.log.position:
             self._host.log = LogMark(*self._host.log[:2], batch.log_position)
 
     def _on_welcome(self, welcome: wire.Welcome) -> None:
-        self.welcomed = True
+        self._welcomed = True
         self._host.presence.ping_interval_s = welcome.ping_interval_ms / 1000
         self._host.relaxed = welcome.relaxed
         self._host.log = LogMark(welcome.log.log_id, welcome.log.epoch_id, welcome.log.position)
-        acknowledge(self.send, self.inventory.applied)
+        acknowledge(self.send, self._inventory.applied)
         self._host.left_behind.resend(self.send)
         self._branches.spawn(self._bind(self._host.log))
 
     async def _bind(self, log: LogMark) -> None:
         try:
-            await self._resource.bind(log)
+            await self._host.resource.bind(log)
         except Exception as error:
             logger.debug('"%s" could not save the log\'s identity: %r', self._host.name, error)
             self.end(f"the store failed: {error}")

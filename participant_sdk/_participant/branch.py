@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from txcoord.v1 import participant_pb2 as wire
-from txcoord.wire.failures import Failure
+from txcoord.wire.failures import Failure, fail, reasons
 
 Send = Callable[[wire.FromParticipant], None]
 
@@ -29,40 +30,30 @@ _NEXT = {
 }
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Branch:
-    __slots__ = (
-        "calls",
-        "commits",
-        "failure",
-        "id",
-        "may_follow",
-        "predecessors",
-        "running",
-        "send",
-        "stage",
-        "tasks",
-        "turn",
-    )
+    id: str
+    # Bound to the attachment that opened it. None if a scan found it.
+    send: Send | None
+    stage: Stage = Stage.ACTIVE
+    # Calls and joins that finished, and work that has not.
+    calls: int = 0
+    running: int = 0
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+    failure: Failure | None = None
+    commits: bool = False
+    turn: int = 0
+    # It is a one-shot that may pass the locks of those with a lower turn (rule 18).
+    may_follow: bool = False
+    # Until it votes: the branches that it passed, and whether it used their writes.
+    predecessors: "dict[Branch, bool] | None" = None
 
-    def __init__(self, transaction_id: str, send: Send | None, stage: Stage = Stage.ACTIVE) -> None:
-        self.id = transaction_id
-        # Bound to the attachment that opened it. None if a scan found it.
-        self.send = send
-        self.stage = stage
-        # Calls and joins that finished, and work that has not.
-        self.calls = 0
-        self.running = 0
-        self.tasks: list[asyncio.Task[None]] = []
-        self.failure: Failure | None = None
-        self.commits = False
-        self.turn = 0
-        # It is a one-shot that may pass the locks of those with a lower turn (rule 18).
-        self.may_follow = False
-        # Until it votes: the branches that it passed, and whether it used their writes.
-        self.predecessors: dict[Branch, bool] | None = None
-
-    def rests_on_undecided(self) -> bool:
-        return any(uses and not b.commits for b, uses in list((self.predecessors or {}).items()))
+    def call_refusal(self) -> Failure | None:
+        """Undecided data must not leave the method. Run in two rounds, it gets none."""
+        if not any(uses and not b.commits for b, uses in list((self.predecessors or {}).items())):
+            return None
+        message = "A listed method made a nested call after it had used undecided data."
+        return fail(reasons.REASON_NEEDS_SEPARATE_PREPARE, message)
 
     def name_predecessors(self, vote: wire.Vote) -> None:
         for predecessor, uses in (self.predecessors or {}).items():

@@ -48,11 +48,9 @@ class Branches:
 
     def follow(self, branch: Branch, passed: Mapping[str, bool]) -> None:
         predecessors = branch.predecessors = branch.predecessors or {}
-        for predecessor_id, uses in passed.items():
+        for passed_id, uses in passed.items():
             # One that has left the table is being undone, or was read-only and has committed.
-            predecessor = self.table.get(predecessor_id) or Branch(
-                predecessor_id, None, Stage.FAILED
-            )
+            predecessor = self.table.get(passed_id) or Branch(passed_id, None, Stage.FAILED)
             predecessors[predecessor] = uses or predecessors.get(predecessor, False)
 
     # Aborting

@@ -10,11 +10,13 @@ from participant_sdk._participant.branch import Stage
 from participant_sdk._participant.branches import acknowledge
 from participant_sdk._participant.host import ParticipantHost
 from participant_sdk.resource import Inventory, LogMark
+from txcoord.process.backoff import Backoff
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
 
 # A branch that is prepared at two ticks in a row is overdue, so it is asked about within 1 s.
 _TICK_S = 0.45
+_ASK_AGAIN_S = 1.0
 _RESCAN_S = 2.0
 _LOG_AFTER_S = 3.0
 _LOG_EVERY_S = 60.0
@@ -24,7 +26,7 @@ async def inquire(host: ParticipantHost) -> None:
     loop = asyncio.get_running_loop()
     since_s: dict[str, float] = {}
     asked: set[str] = set()
-    pause_s = ask_s = log_s = 0.0
+    repeats, ask_s, log_s = 0, 0.0, 0.0
     while True:
         await asyncio.sleep(_TICK_S)
         now_s = loop.time()
@@ -33,8 +35,8 @@ async def inquire(host: ParticipantHost) -> None:
         since_s = {t: since_s.get(t, now_s) for t in prepared}
         host.metrics.in_doubt.set(len(overdue))
         if host.presence.send and (set(overdue) != asked or (asked and now_s >= ask_s)):
-            pause_s = pause_s * 2 if asked.issuperset(overdue) else 1.0
-            pause_s = min(pause_s, host.presence.ping_interval_s)
+            repeats = repeats + 1 if asked.issuperset(overdue) else 0
+            pause_s = Backoff(_ASK_AGAIN_S, host.presence.ping_interval_s).delay_s(repeats)
             asked, ask_s = set(overdue), now_s + pause_s - _TICK_S
             message = wire.Inquire(transaction_ids=overdue[: MAX_IDS_PER_MESSAGE * 4])
             host.presence.send(wire.FromParticipant(inquire=message))

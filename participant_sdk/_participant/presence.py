@@ -1,4 +1,4 @@
-"""Whether the coordinator has accepted a participant, and if it has not, why (rule 15)."""
+"""Whether the coordinator has accepted a participant, and if it has not, why."""
 
 import asyncio
 

@@ -27,8 +27,7 @@ def check_may_leave(method: str, origin: str, hosts: Sequence[str]) -> None:
         "written here. If not, send the request under TransactionOption.SUPPRESS, or from a "
         "method that is declared external."
     )
-    transaction.doom_by(error)
-    raise error
+    transaction.refuse(error)
 
 
 class OutgoingCall:

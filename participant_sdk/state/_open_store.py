@@ -231,10 +231,8 @@ class OpenStore:
         record = Prepared(self._sequence, writes, reads)
         if transaction_id in self.listings.bounds:
             record.listed = self.listings.bounds[transaction_id]
-        if predecessors := self.locks.chains.predecessors.get(transaction_id):
-            record.uses = self._uses[transaction_id] = [
-                t for t, uses in predecessors.items() if uses
-            ]
+        if passed := self.locks.chains.predecessors.get(transaction_id):
+            record.uses = self._uses[transaction_id] = [t for t, uses in passed.items() if uses]
         self.journal.next.branches[transaction_id] = _encode(record).decode()
         self.locks.finish(transaction_id, writes)
         await self.journal.flush()

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import msgspec
 
@@ -14,11 +14,9 @@ from participant_sdk._base.errors import InvalidRequest, StateMismatch
 from participant_sdk._base.values import annotations, codec, round_trip
 from participant_sdk._base.values.decoder import Decoder
 from participant_sdk._context.scope import scope_variable
-from participant_sdk.resource import Work
+from participant_sdk.resource import Host, Work
 from participant_sdk.state._listings import PAST_ALL_KEYS
-
-if TYPE_CHECKING:
-    from participant_sdk.state._store import StateStore
+from participant_sdk.state._open_store import OpenStore
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,13 +27,16 @@ MAX_PAGE_SIZE = 10_000
 class State(Generic[T]):
     """One named state. `state[key]` is the entry for a key."""
 
-    def __init__(self, store: "StateStore", name: str, kind: type[T]) -> None:
+    def __init__(
+        self, name: str, kind: type[T], hosted: Callable[[], Host], opened: Callable[[], OpenStore]
+    ) -> None:
         codec.check_name(name, "state name")
         if "/" in name:
             raise ValueError(f'The state name "{name}" must not contain "/".')
         _check_kind(kind)
         self.name = name
-        self._store = store
+        self._hosted = hosted
+        self._opened = opened
         self._kind = kind
         self._prefix = name + "/"
 
@@ -56,7 +57,7 @@ class State(Generic[T]):
         return self._list(self._ambient_work(), prefix, after, limit)
 
     def _ambient_work(self) -> AbstractAsyncContextManager[Work] | None:
-        return None if scope_variable.get().transaction is None else self._store._hosted().work()
+        return None if scope_variable.get().transaction is None else self._hosted().work()
 
     async def _list(
         self, use: AbstractAsyncContextManager[Work] | None, prefix: str, after: str, limit: int
@@ -70,7 +71,7 @@ class State(Generic[T]):
             # Keys hold no control characters, so this is the first possible key past `after`.
             start = self._prefix + max(prefix, after and after + "\x01")
             end = self._prefix + prefix + PAST_ALL_KEYS
-            store = self._store._opened()
+            store = self._opened()
             if work is None:
                 keys = await store.committed_keys(start, end, limit)
             else:
@@ -152,15 +153,15 @@ class Entry(Generic[T]):
 
     def read(self, function: Callable[[T], Any] = lambda value: value) -> Coroutine[Any, Any, Any]:
         """Returns what `function` makes of the value, under a shared lock."""
-        return self._use(self._state._store._hosted().work(), function, writes=False)
+        return self._use(self._state._hosted().work(), function, writes=False)
 
     def update(self, function: Callable[[T], R]) -> Coroutine[Any, Any, R]:
         """Lets `function` change the value in place, and returns its result."""
-        return self._use(self._state._store._hosted().work(), function, writes=True)
+        return self._use(self._state._hosted().work(), function, writes=True)
 
     def delete(self) -> Coroutine[Any, Any, None]:
         """Removes the key, whatever it holds."""
-        return self._use(self._state._store._hosted().work(), _delete, writes=True)
+        return self._use(self._state._hosted().work(), _delete, writes=True)
 
     async def _use(
         self, use: AbstractAsyncContextManager[Work], function: Callable[[T], Any], writes: bool
@@ -171,7 +172,7 @@ class Entry(Generic[T]):
             key = state._prefix + self._key
             if writes:
                 work.check_writable()
-            store, exclusive = state._store._opened(), writes or work.exclusive
+            store, exclusive = state._opened(), writes or work.exclusive
             text = store.peek(work, key, exclusive)
             if text is None:
                 text = await store.fetch(work, key, exclusive)

@@ -58,7 +58,7 @@ class StateStore:
 
     def state(self, name: str, kind: type[T]) -> State[T]:
         """Values of one class, by key. A key that was never written reads as `kind()`."""
-        state = State(self, name, kind)
+        state = State(name, kind, self._hosted, self._opened)
         if self._kinds.setdefault(name, kind) is not kind:
             raise ValueError(f'State "{name}" is already declared as {self._kinds[name]!r}.')
         return state

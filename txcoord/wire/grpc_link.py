@@ -11,6 +11,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from txcoord.process import forking
+from txcoord.process.backoff import Backoff
 from txcoord.process.racing import first_success
 from txcoord.v1 import coordinator_pb2, participant_pb2
 from txcoord.wire import pem
@@ -21,8 +22,7 @@ from txcoord.wire.link import In, Link, LinkClosed, LinkRefused, Out
 
 CONNECT_TIMEOUT_S = 3.0
 # Between two questions to a standby.
-_FIRST_PAUSE_S = 0.02
-_MAX_PAUSE_S = 0.1
+_PAUSE = Backoff(0.02, 0.1)
 # In the initial metadata of a stream whose caller has passed the gate.
 ADMITTED = "txcoord-admitted"
 # What a participant calls itself, percent-encoded. Shown, and never trusted.
@@ -149,7 +149,7 @@ class GrpcDialer:
         except ValueError as error:
             # Its file may be in the middle of a rotation.
             raise LinkClosed(str(error)) from None
-        cause, pause_s = "no answer", _FIRST_PAUSE_S
+        cause, tries = "no answer", 0
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 while True:
@@ -160,8 +160,8 @@ class GrpcDialer:
                     # A single address may be a load balancer, which needs a new connection.
                     if len(self._addresses) == 1:
                         raise LinkClosed(cause)
-                    await asyncio.sleep(pause_s)
-                    pause_s = min(pause_s * 2, _MAX_PAUSE_S)
+                    await asyncio.sleep(_PAUSE.delay_s(tries))
+                    tries += 1
         except BaseException as error:
             await channel.close()
             if isinstance(error, TimeoutError):

@@ -1,10 +1,10 @@
 """Sends the header with each RPC, and dooms the transaction unless its status is OK."""
 
-from collections.abc import Coroutine
 from typing import Any
 
 import grpc
 
+from participant_sdk._context.loop_thread import at_once
 from participant_sdk._context.scope import ambient_transaction
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._outgoing import OutgoingCall
@@ -36,7 +36,8 @@ async def _intercept(_: object, continuation: Any, details: Any, request: Any) -
     call = OutgoingCall()
 
     def on_done(rpc: Any) -> None:
-        status = map(_at_once, (rpc.code(), rpc.details(), rpc.trailing_metadata()))
+        # An ended RPC's status needs no waiting. A task would learn it after the caller committed.
+        status = map(at_once, (rpc.code(), rpc.details(), rpc.trailing_metadata()))
         _end(call, details.method, *status)
 
     try:
@@ -53,15 +54,6 @@ async def _intercept(_: object, continuation: Any, details: Any, request: Any) -
     else:
         rpc.add_done_callback(on_done)
     return rpc
-
-
-def _at_once(status: Coroutine[Any, Any, Any]) -> Any:
-    """An ended RPC's status needs no waiting. A task would learn it after the caller committed."""
-    try:
-        status.send(None)
-    except StopIteration as done:
-        return done.value
-    raise RuntimeError("An RPC that has ended has no status.")
 
 
 class _UnaryUnary(grpc.aio.UnaryUnaryClientInterceptor):

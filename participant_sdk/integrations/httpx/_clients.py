@@ -49,7 +49,7 @@ def _watch(client_class: Any, transport_class: Any) -> None:
 def _hosts_of(transport: object, depth: int = 0) -> list[str]:
     """Ours may be inside another, such as one that retries."""
     if isinstance(transport, TransactionTransport | AsyncTransactionTransport):
-        return transport._hosts.names
+        return transport.hosts.names
     if depth > 8 or not isinstance(transport, httpx.BaseTransport | httpx.AsyncBaseTransport):
         return []
     return [name for inner in vars(transport).values() for name in _hosts_of(inner, depth + 1)]

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol
 
+Notes = dict[Any, Any]
 Rows = Sequence[Sequence[Any]]
 
 # How long one of the SDK's own statements may take before its connection is given up.
@@ -24,13 +25,13 @@ class SetUpStatement(NamedTuple):
     repeat: Callable[[], Coroutine[Any, Any, object]]
 
 
-def note_warning(notes: dict[Any, Any], source_file: str | None) -> None:
+def note_warning(notes: Notes, source_file: str | None) -> None:
     # It has no code of its own, and its text depends on the server's language.
     if source_file == "syncrep.c":
         notes[UNREPLICATED] = True
 
 
-def note_asyncpg_warnings(notes: dict[Any, Any], driver: Any) -> None:
+def note_asyncpg_warnings(notes: Notes, driver: Any) -> None:
     driver.add_log_listener(
         lambda _, message: note_warning(notes, message.as_dict().get("server_source_filename"))
     )
@@ -40,7 +41,7 @@ class SqlConnection(Protocol):
     """One connection, in autocommit. Statements take no parameters."""
 
     @property
-    def notes(self) -> dict[Any, Any]:
+    def notes(self) -> Notes:
         """Lives as long as the connection does. Empty on a new one."""
 
     @property

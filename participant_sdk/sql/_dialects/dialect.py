@@ -1,13 +1,12 @@
 """What differs between PostgreSQL, and MariaDB or MySQL."""
 
-import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from participant_sdk._base.errors import AbortReason
 from participant_sdk.resource import Wait
 from participant_sdk.sql._base.branch import Branch
-from participant_sdk.sql._base.connection import Rows, SqlConnection
+from participant_sdk.sql._base.connection import Notes, Rows, SqlConnection
 from participant_sdk.sql._base.statements import Statement
 from participant_sdk.sql.gids import Gid
 
@@ -18,7 +17,7 @@ class Unfit(Exception):
     """The database cannot take part as it is. The text follows "Participant X cannot use Y: "."""
 
 
-class Dialect(abc.ABC):
+class Dialect(Protocol):
     """One object for each database. `survey` comes first, and sets the attributes."""
 
     name: ClassVar[str]
@@ -30,94 +29,72 @@ class Dialect(abc.ABC):
     location: str
     has_tables: bool
     # Until `waits` finds that the user may not see them.
-    shows_waits = True
+    shows_waits: bool = True
     # The tables' full names, which hold whatever a branch does to its search path.
     stores: str
     applied: str
 
     # The database as a whole
 
-    @abc.abstractmethod
     async def set_up(self, connection: SqlConnection) -> None:
         """Frees a reserved connection of the defaults that are meant for the application."""
 
-    @abc.abstractmethod
     async def survey(self, connection: SqlConnection) -> None: ...
 
-    @abc.abstractmethod
     async def check(self, connection: SqlConnection) -> None:
         """Raises Unfit if it cannot prepare durably."""
 
-    @abc.abstractmethod
     def literal(self, text: str) -> str: ...
 
-    @abc.abstractmethod
     async def read(self, connection: SqlConnection, query: str) -> Rows:
         """On an idle connection of any kind."""
 
-    @abc.abstractmethod
     async def write(self, connection: SqlConnection, *statements: str) -> None:
         """Returns once they are durable. Holds no lock between round trips."""
 
-    @abc.abstractmethod
     async def await_standby(self, connection: SqlConnection) -> None:
         """Returns once all commits that can be seen would survive a failover (rule 23)."""
 
-    @abc.abstractmethod
     async def refresh(self, connection: SqlConnection) -> None:
         """At each scan. Raises Unfit if the server's settings have stopped being fit."""
+        await self.check(connection)
 
-    @abc.abstractmethod
     def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str: ...
 
-    @abc.abstractmethod
     async def prepared(self, connection: SqlConnection) -> list[Gid]:
         """Branches of any txcoord store. On MariaDB and MySQL, those of the whole server."""
 
-    @abc.abstractmethod
     def finish(self, gid: Gid, *, commit: bool) -> str: ...
 
     async def finish_orphan(self, connection: SqlConnection, gid: Gid, *, commit: bool) -> None:
         """On a connection other than the one that prepared it."""
         await connection.run(self.finish(gid, commit=commit))
 
-    @abc.abstractmethod
     async def is_applied(self, connection: SqlConnection, gid: Gid) -> bool | None:
         """For a branch that is not listed as prepared. None if it is still held somewhere."""
 
-    @abc.abstractmethod
-    async def interrupt(
-        self, connection: SqlConnection, gid: Gid, notes: Mapping[object, str]
-    ) -> None:
+    async def interrupt(self, connection: SqlConnection, gid: Gid, notes: Notes) -> None:
         """Ends the server's side of an unprepared branch. `notes` are its connection's, if any."""
 
     def rest_before_waits_s(self) -> float:
         return 0.0
 
-    @abc.abstractmethod
     async def waits(
-        self,
-        connection: SqlConnection,
-        transaction_ids: Collection[str],
-        branches: Mapping[str, Branch],
+        self, connection: SqlConnection, waiting: Collection[str], branches: Mapping[str, Branch]
     ) -> list[Wait]:
         """Whom these transactions wait for. `branches` is all of this process's, kept current."""
 
     # One branch
 
-    @abc.abstractmethod
     async def begin(
         self, connection: SqlConnection, branch: Branch, isolation: str, timeout_s: float
     ) -> None:
         """Sets `branch.isolation`. The timeout is for each lock."""
 
-    @abc.abstractmethod
     def read_statement(self, sql: str, connection: SqlConnection) -> Statement: ...
 
-    @abc.abstractmethod
     async def forbid_writes(self, connection: SqlConnection, branch: Branch) -> None: ...
 
-    @abc.abstractmethod
     async def allow_writes(self, connection: SqlConnection, branch: Branch) -> bool:
         """False if something was written all the same."""
 
@@ -129,24 +106,21 @@ class Dialect(abc.ABC):
         """Sets `branch.left_behind`. True if it is certain that a rollback would leave that."""
         return False
 
-    @abc.abstractmethod
     def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
         """A query, and how to tell from its rows whether the branch has changed anything."""
 
-    @abc.abstractmethod
     async def prepare(self, connection: SqlConnection, branch: Branch) -> None: ...
 
-    @abc.abstractmethod
-    async def end(self, connection: SqlConnection, gid: Gid, *, was_committed: bool) -> None:
+    async def end(self, connection: SqlConnection, branch: Branch) -> None:
         """Ends a branch that is not prepared. Only one that changed nothing `was_committed`."""
 
-    @abc.abstractmethod
     async def conclude(self, connection: SqlConnection, gid: Gid, *, commit: bool) -> None:
         """On the connection that prepared it. A commit returns once it is durable."""
+        await connection.run(self.finish(gid, commit=commit))
 
-    @abc.abstractmethod
     async def restore(self, connection: SqlConnection) -> bool:
         """After `end` or `conclude`: makes the session as it was set up. False if it cannot be."""
+        return True
 
     def insert_marker(self, gid: Gid) -> str:
         return f"INSERT INTO {self.applied} VALUES ('{gid.store_id}', '{gid.transaction_id}')"
@@ -159,15 +133,12 @@ class Dialect(abc.ABC):
 
     # Errors
 
-    @abc.abstractmethod
     def reason(self, error: BaseException) -> AbortReason | None:
         """Why to abort, for an error that is not the application's doing."""
 
-    @abc.abstractmethod
     def is_conflict(self, error: BaseException) -> bool:
         """Whether the server chose this branch as the loser among serializable ones."""
 
-    @abc.abstractmethod
     def outdates_connections(self, error: BaseException) -> bool:
         """Whether the pool's other connections would fail in the same way, and new ones may not."""
 
@@ -175,10 +146,8 @@ class Dialect(abc.ABC):
         """Why, if the server has refused a statement that cannot be part of a branch."""
         return ""
 
-    @abc.abstractmethod
     def is_not_ours_to_finish(self, error: Exception) -> bool:
         """The branch is unknown, finished, or in another connection's hands."""
 
-    @abc.abstractmethod
     def advice(self, error: BaseException) -> str:
         """The way out, as a sentence, or nothing."""

@@ -11,7 +11,7 @@ from participant_sdk._base.logs import logger
 from participant_sdk.resource import Wait
 from participant_sdk.sql import tables
 from participant_sdk.sql._base.branch import Branch
-from participant_sdk.sql._base.connection import Rows, SqlConnection
+from participant_sdk.sql._base.connection import Notes, Rows, SqlConnection
 from participant_sdk.sql._base.statements import ENDS_TRANSACTION, Statement, Syntax, read
 from participant_sdk.sql._dialects import mysql_session
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
@@ -192,9 +192,7 @@ class Mysql(Dialect):
         )
         return None
 
-    async def interrupt(
-        self, connection: SqlConnection, gid: Gid, notes: Mapping[object, str]
-    ) -> None:
+    async def interrupt(self, connection: SqlConnection, gid: Gid, notes: Notes) -> None:
         if lock := notes.get("lock"):
             [(connection_id,)] = await connection.rows(f"SELECT is_used_lock('{lock}')")
             try:
@@ -209,10 +207,7 @@ class Mysql(Dialect):
         return random.uniform(0.1, 0.3)
 
     async def waits(
-        self,
-        connection: SqlConnection,
-        transaction_ids: Collection[str],
-        branches: Mapping[str, Branch],
+        self, connection: SqlConnection, waiting: Collection[str], branches: Mapping[str, Branch]
     ) -> list[Wait]:
         """Only those among this process's branches, as the server does not name transactions."""
         before = _by_connection(branches)
@@ -240,10 +235,9 @@ class Mysql(Dialect):
             connection.notes["timeout_s"] = timeout_s
             # Equal timeouts would fail both sides of a deadlock across databases.
             seconds = random.randint(math.ceil(timeout_s * 0.6), math.ceil(timeout_s))
-            connection.notes["waits"] = (
-                f"innodb_lock_wait_timeout={seconds}, lock_wait_timeout={seconds}"
-            )
-            await connection.run(f"SET {connection.notes['waits']}")
+            waits = f"innodb_lock_wait_timeout={seconds}, lock_wait_timeout={seconds}"
+            connection.notes["waits"] = waits
+            await connection.run(f"SET {waits}")
             # Names the connection for `interrupt`. Its id would be another's after a restart.
             lock = connection.notes.setdefault("lock", f"txcoord:{secrets.token_hex(16)}")
             [(connection.notes["id"], _)] = await connection.rows(
@@ -285,21 +279,18 @@ class Mysql(Dialect):
         await connection.run(f"XA END {branch.gid.xid}")
         await connection.run(f"XA PREPARE {branch.gid.xid}")
 
-    async def conclude(self, connection: SqlConnection, gid: Gid, *, commit: bool) -> None:
-        await connection.run(self.finish(gid, commit=commit))
-
     async def restore(self, connection: SqlConnection) -> bool:
         take_lock = f"get_lock('{connection.notes['lock']}', 0)"
         return await mysql_session.restore(connection, connection.notes["waits"], take_lock)
 
-    async def end(self, connection: SqlConnection, gid: Gid, *, was_committed: bool) -> None:
+    async def end(self, connection: SqlConnection, branch: Branch) -> None:
         try:
-            await connection.run(f"XA END {gid.xid}")
+            await connection.run(f"XA END {branch.gid.xid}")
         except Exception as error:
             # After a deadlock it cannot be ended, only rolled back.
             if error_code(error) not in (1399, 1614, _ROLLED_BACK):
                 raise
-        await connection.run(f"XA ROLLBACK {gid.xid}")
+        await connection.run(f"XA ROLLBACK {branch.gid.xid}")
 
     def reason(self, error: BaseException) -> AbortReason | None:
         return _REASONS.get(error_code(error))

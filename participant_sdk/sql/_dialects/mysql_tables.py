@@ -69,9 +69,8 @@ class UnsafeTables:
         tables = self._note(await connection.rows(self._tables))
         suspects = ", ".join(name for name, _, is_recent in tables if is_recent)[:500]
         # A temporary table brings the same warning.
-        is_certain = not any(
-            int(count) for _, count in await connection.rows(self._temporary_tables)
-        )
+        temporary = await connection.rows(self._temporary_tables)
+        is_certain = not any(int(count) for _, count in temporary)
         if is_certain or suspects:
             branch.left_behind = (
                 f"The transaction {'wrote' if is_certain else 'may have written'} to a table that "

@@ -8,7 +8,7 @@ from participant_sdk._base.errors import AbortReason
 from participant_sdk.resource import Wait
 from participant_sdk.sql import tables
 from participant_sdk.sql._base.branch import Branch
-from participant_sdk.sql._base.connection import ON_BEGIN, UNREPLICATED, Rows, SqlConnection
+from participant_sdk.sql._base.connection import ON_BEGIN, UNREPLICATED, Notes, Rows, SqlConnection
 from participant_sdk.sql._base.statements import Statement, Syntax, read
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from participant_sdk.sql._dialects.postgresql_owner import as_owner_of
@@ -145,9 +145,8 @@ class Postgresql(Dialect):
         self.stores, self.applied = f"{schema}.{tables.STORES}", f"{schema}.{tables.APPLIED}"
 
     async def check(self, connection: SqlConnection) -> None:
-        [(version, slots, is_standby, read_only, self._standbys)] = await self.read(
-            connection, _CHECK
-        )
+        rows = await self.read(connection, _CHECK)
+        [(version, slots, is_standby, read_only, self._standbys)] = rows
         if version < 130000:
             raise Unfit("the server is older than PostgreSQL 13. Upgrade it.")
         if is_standby:
@@ -189,9 +188,6 @@ class Postgresql(Dialect):
             connection, self.insert_marker(nobody), self.delete_markers("", [nobody.transaction_id])
         )
 
-    async def refresh(self, connection: SqlConnection) -> None:
-        await self.check(connection)
-
     def delete_markers(self, store_id: str, transaction_ids: Sequence[str]) -> str:
         listed = "', '".join(transaction_ids)
         condition = f"store_id = '{store_id}' AND transaction_id IN ('{listed}')"
@@ -222,9 +218,7 @@ class Postgresql(Dialect):
     async def is_applied(self, connection: SqlConnection, gid: Gid) -> bool | None:
         return bool(await self.read(connection, self.select_marker(gid)))
 
-    async def interrupt(
-        self, connection: SqlConnection, gid: Gid, notes: Mapping[object, str]
-    ) -> None:
+    async def interrupt(self, connection: SqlConnection, gid: Gid, notes: Notes) -> None:
         # By label, since a process id is reused, and means nothing behind a pooler.
         # The right to end a session is its login's, not that of the role that it acts as.
         # Another login's is left to the server, and must not hold up other decisions.
@@ -235,15 +229,12 @@ class Postgresql(Dialect):
         )
 
     async def waits(
-        self,
-        connection: SqlConnection,
-        transaction_ids: Collection[str],
-        branches: Mapping[str, Branch],
+        self, connection: SqlConnection, waiting: Collection[str], branches: Mapping[str, Branch]
     ) -> list[Wait]:
         sessions = await connection.rows(_WAITERS)
         owners = {pid: labelled_transaction(name or "") for pid, name, _ in sessions}
         blockers = {pid: pids for pid, _, pids in sessions if pids}
-        waiters = [(pid, t) for pid in blockers if (t := owners[pid]) and t in transaction_ids]
+        waiters = [(pid, t) for pid in blockers if (t := owners[pid]) and t in waiting]
         if not waiters:
             return []
         locks = {pid: (table, gids) for pid, table, gids in await connection.rows(_LOCKS)}
@@ -323,9 +314,8 @@ class Postgresql(Dialect):
     async def conclude(self, connection: SqlConnection, gid: Gid, *, commit: bool) -> None:
         connection.notes.pop(UNREPLICATED, None)
         await connection.run(self.finish(gid, commit=commit))
-        if commit and (
-            UNREPLICATED in connection.notes or (await session_of(connection)).hides_standby_wait
-        ):
+        notes = connection.notes
+        if commit and (UNREPLICATED in notes or (await session_of(connection)).hides_standby_wait):
             await self._confirm_replication(connection, "commit")
 
     async def _confirm_replication(self, connection: SqlConnection, step: str) -> None:
@@ -334,20 +324,18 @@ class Postgresql(Dialect):
             raise ConnectionError(f"a {step} stopped waiting for its synchronous standby")
         await self.await_standby(connection)
 
-    async def end(self, connection: SqlConnection, gid: Gid, *, was_committed: bool) -> None:
+    async def end(self, connection: SqlConnection, branch: Branch) -> None:
         session = await session_of(connection)
         unlock = f"SELECT {session.unlock}"
         # SERIALIZABLE forgets the reads of a transaction that rolls back.
-        ending = f"{unlock};COMMIT;{session.tidy}" if was_committed else f"ROLLBACK;{unlock}"
+        commit = f"{unlock};COMMIT;{session.tidy}"
+        ending = commit if branch.was_committed else f"ROLLBACK;{unlock}"
         await connection.run(f"{ending};{self._put_back(session)}")
 
     def _put_back(self, session: Session) -> str:
         # Some settings take the login's rights.
         settings = f"{LOGIN};{session.reset_settings}"
         return settings if session.is_pooled else f"{settings};{self._become_owner}"
-
-    async def restore(self, connection: SqlConnection) -> bool:
-        return True
 
     def reason(self, error: BaseException) -> AbortReason | None:
         code = _code(error)

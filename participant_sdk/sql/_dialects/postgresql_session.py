@@ -33,6 +33,7 @@ _MAY_SET = re.compile(
 ).match
 _LISTS = ("search_path", "temp_tablespaces")
 _LIST_ITEM = re.compile(r'"((?:[^"]|"")*)"|([^,\s]+)')
+_CHANNELS = "SELECT quote_ident(pg_listening_channels())"
 _LOCKS = """
 SELECT 'pg_advisory_lock' || CASE mode WHEN 'ShareLock' THEN '_shared' ELSE '' END || CASE
     objsubid WHEN 1 THEN format('(%s)', (classid::bigint << 32) | objid::bigint)
@@ -78,7 +79,7 @@ async def _learn(connection: SqlConnection) -> Session:
     pooled = await is_pooled(connection)
     await connection.run("BEGIN")
     # Behind a pooler: what it has set for this client, such as the time zone.
-    kept = dict(await _pairs(connection, _SETTINGS))
+    kept = await _pairs(connection, _SETTINGS)
     local: dict[str, str] = {}
     [(*_, bare_messages)] = await connection.rows(_FACTS)
     if pooled:
@@ -88,16 +89,14 @@ async def _learn(connection: SqlConnection) -> Session:
         for statement in connection.notes.get(SET_UP, ()):
             if _MAY_SET(statement.sql):
                 await statement.repeat()
-        local = dict(await _pairs(connection, _SETTINGS)) | await _custom_settings(connection)
+        local = await _pairs(connection, _SETTINGS) | await _custom_settings(connection)
         local = {n: v for n, v in local.items() if defaults.get(n) != v}
         kept = {name: value for name, value in kept.items() if name not in local}
     else:
         kept |= await _custom_settings(connection)
     [(user, role, isolation, messages)] = await connection.rows(_FACTS)
     locks = [] if pooled else await connection.rows(_LOCKS)
-    channels = (
-        [] if pooled else await connection.rows("SELECT quote_ident(pg_listening_channels())")
-    )
+    channels = [] if pooled else await connection.rows(_CHANNELS)
     await connection.run("ROLLBACK")
 
     enter = _assign("SET LOCAL", local)
@@ -118,8 +117,8 @@ async def _learn(connection: SqlConnection) -> Session:
     )
 
 
-async def _pairs(connection: SqlConnection, query: str) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in await connection.rows(query)]
+async def _pairs(connection: SqlConnection, query: str) -> dict[str, str]:
+    return {row[0]: row[1] for row in await connection.rows(query)}
 
 
 async def _custom_settings(connection: SqlConnection) -> dict[str, str]:
@@ -127,9 +126,7 @@ async def _custom_settings(connection: SqlConnection) -> dict[str, str]:
         return {}
     text = " ".join(f"{s.sql} {s.parameters}" for s in statements).replace('"', "").lower()
     names = ",".join(map(quote, sorted(set(_DOTTED.findall(text)))))
-    return dict(
-        await _pairs(connection, _CUSTOM.format(names=names, pattern=quote(_SET_IN_FUNCTION)))
-    )
+    return await _pairs(connection, _CUSTOM.format(names=names, pattern=quote(_SET_IN_FUNCTION)))
 
 
 def _assign(verb: str, settings: dict[str, str]) -> list[str]:

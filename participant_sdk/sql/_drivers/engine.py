@@ -5,14 +5,15 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from sqlalchemy import Engine, event, exc
 from sqlalchemy.pool.base import ResetStyle
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from participant_sdk._context.loop_thread import at_once
 from participant_sdk.sql._base.connection import (
     ON_BEGIN,
     SET_UP,
@@ -63,7 +64,7 @@ class EnginePool:
         record.info["txcoord"] = notes
         connection, is_pooled = _NewConnection(record, self), False
         if self.dialect.name == "postgresql":
-            is_pooled = _without_loop(postgresql_session.is_pooled(connection))
+            is_pooled = at_once(postgresql_session.is_pooled(connection))
             dbapi.rollback()
         else:
             connection.execute("SET completion_type = 0")
@@ -89,9 +90,9 @@ class EnginePool:
         connection = _NewConnection(record, self)
         if self.dialect.name == "postgresql":
             connection.note_warnings()
-            _without_loop(postgresql_session.session_of(connection))
+            at_once(postgresql_session.session_of(connection))
         else:
-            _without_loop(mysql_session.session_of(connection))
+            at_once(mysql_session.session_of(connection))
 
     def _before_checkout(self, dbapi: Any, record: Any, _: object) -> None:
         if record.info[_IS_POOLED]:
@@ -175,7 +176,7 @@ class EngineConnection:
         def repeat() -> None:
             with self.in_use:
                 for statement in statements:
-                    _without_loop(statement.repeat())
+                    at_once(statement.repeat())
 
         await self.call(repeat)
 
@@ -275,12 +276,3 @@ class _Psycopg2Notices(list[str]):
         is_certain = "wait for synchronous replication" in text
         self._notes[UNREPLICATED] = is_certain or self._notes.get(UNREPLICATED, False)
         self[:] = [*self[-49:], text]
-
-
-def _without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs one that only ever blocks."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return cast(T, stop.value)
-    raise RuntimeError("The set-up of a connection waited for the event loop.")

@@ -11,11 +11,10 @@ from participant_sdk._base.errors import (
     TransactionAborted,
     TransactionEnded,
     TransactionError,
-    TransactionNotAllowed,
 )
 from participant_sdk._context import loop_thread
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._context.scope import ambient_transaction
+from participant_sdk._context.scope import ambient_transaction, scope_variable
 from participant_sdk.resource import Work
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import SqlConnection
@@ -29,19 +28,17 @@ _blocks_variable: ContextVar[tuple["Block", ...]] = ContextVar("txcoord_sql_bloc
 # More of a statement that was admitted, such as the next rows of a cursor.
 CONTINUATION = Statement()
 
+_USED_OUTSIDE = (
+    "This session or connection belongs to transaction {}, and the code that uses it runs outside "
+    "that transaction. Give a thread its context, with asyncio.to_thread() or "
+    "contextvars.copy_context().run. In FastAPI, a plain `def` dependency has a context of its "
+    "own: open the transaction in the handler or in an `async def` dependency. Under SUPPRESS or "
+    "CREATE, open a new session."
+)
+
 
 def check_ambient(transaction: LocalTransaction) -> None:
-    ambient = ambient_transaction()
-    if ambient is None or ambient.id != transaction.id:
-        error = TransactionNotAllowed(
-            f"This session or connection belongs to transaction {transaction.id}, and the code "
-            "that uses it runs outside that transaction. Give a thread its context, with "
-            "asyncio.to_thread() or contextvars.copy_context().run. In FastAPI, a plain `def` "
-            "dependency has a context of its own: open the transaction in the handler or in an "
-            "`async def` dependency. Under SUPPRESS or CREATE, open a new session."
-        )
-        transaction.doom_by(error)
-        raise error
+    scope_variable.get().check_inside(transaction, _USED_OUTSIDE)
 
 
 class Block:

@@ -21,9 +21,8 @@ class Explainer:
         reason = self._dialect.reason(error)
         if reason is AbortReason.READ_ONLY_VIOLATED and not read_only:
             return None
-        if reason is None and (
-            branch.is_broken or (branch.connection and branch.connection.is_lost(error))
-        ):
+        connection = branch.connection
+        if reason is None and (branch.is_broken or (connection and connection.is_lost(error))):
             reason = AbortReason.RESOURCE_ERROR
         if reason is None:
             return None

@@ -7,7 +7,7 @@ reserved one. So a decision never waits for the pool.
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from participant_sdk._base.errors import (
     AbortReason,
@@ -28,7 +28,6 @@ from participant_sdk.sql._resource.store import OpenStore
 from participant_sdk.sql._resource.waits import Waits
 from participant_sdk.sql.gids import Gid
 from participant_sdk.sql.ledger import Ledger
-from txcoord.storage.database_url import without_password
 from txcoord.wire.failures import not_undone
 
 _RELAXED_S = 3600.0
@@ -41,12 +40,10 @@ _HOLD_S = 1.0
 
 @dataclass(frozen=True)
 class Settings:
-    url: str
+    # It may hold a password.
+    url: str = field(repr=False)
     isolation: str
     lock_timeout_s: float
-
-    def __repr__(self) -> str:
-        return f"<Settings for {without_password(self.url)}>"
 
 
 class OpenDatabase:
@@ -58,10 +55,10 @@ class OpenDatabase:
         self.host = host
         self.name = host.name
         self.dialect = dialect
-        self.explainer = explainer = Explainer(host.name, settings.url, dialect)
+        self.explainer = Explainer(host.name, settings.url, dialect)
         self.loop = host.loop
         self.branches: dict[str, Branch] = {}
-        self._settings = settings
+        self.settings = settings
         self._scanning = Chore("look for prepared branches", self.explainer)
         self._ledger = Ledger(dialect)
         working, finishing, upkeep = pools
@@ -69,15 +66,13 @@ class OpenDatabase:
         self.turns = self._pool.turns
         self._finishing = Reserved(finishing, dialect.set_up)
         self.upkeep = Reserved(upkeep, dialect.set_up)
-        self._waits = Waits(
-            self.branches, dialect, self.upkeep, Chore("read lock waits", explainer)
-        )
+        self._waits = Waits(self.branches, dialect, self.upkeep, self.explainer)
         self._tasks: list[asyncio.Task[None]] = []
         self._is_closed = False
 
     @property
     def lock_timeout_s(self) -> float:
-        return _RELAXED_S if self.host.relaxed else self._settings.lock_timeout_s
+        return _RELAXED_S if self.host.relaxed else self.settings.lock_timeout_s
 
     async def open(self) -> None:
         is_connected = False
@@ -297,9 +292,7 @@ class OpenDatabase:
                 else:
                     if branch.examined_serial != branch.serial and not branch.voted_read_only:
                         await self.dialect.look_back(connection, branch)
-                    await self.dialect.end(
-                        connection, branch.gid, was_committed=branch.was_committed
-                    )
+                    await self.dialect.end(connection, branch)
                 is_finished = True
                 if await self.dialect.restore(connection):
                     branch.connection = None

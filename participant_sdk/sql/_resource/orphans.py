@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from participant_sdk.sql._base.connection import Reserved
+from participant_sdk.sql._base.connection import Notes, Reserved
 from participant_sdk.sql._dialects.dialect import Dialect
 from participant_sdk.sql._resource.chores import Chore
 from participant_sdk.sql._resource.explaining import Explainer
@@ -25,7 +25,7 @@ class Orphans:
         self._store = store
         # What could not be done yet. Each rollback has its connection's notes, if known.
         self._owed_commits: set[str] = set()
-        self._owed_rollbacks: dict[str, dict[object, str]] = {}
+        self._owed_rollbacks: dict[str, Notes] = {}
 
     async def connect(self) -> None:
         await self._settle([])
@@ -41,7 +41,7 @@ class Orphans:
         self._committing.worked()
         return answers
 
-    async def rollback(self, transaction_id: str, notes: dict[object, str]) -> None:
+    async def rollback(self, transaction_id: str, notes: Notes) -> None:
         if len(self._owed_rollbacks) < _MAX_OWED_ROLLBACKS:
             self._owed_rollbacks[transaction_id] = notes
         await self._settle([])

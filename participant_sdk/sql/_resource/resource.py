@@ -2,7 +2,9 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from participant_sdk._base.errors import (
     AbortReason,
@@ -18,6 +20,9 @@ from participant_sdk.sql._resource.open_database import OpenDatabase, Settings
 from txcoord.storage.database_url import without_password
 from txcoord.wire import limits
 from txcoord.wire.limits import MAX_TIMEOUT_S
+
+S = TypeVar("S")
+A = TypeVar("A")
 
 
 class DatabaseError(Exception):
@@ -135,6 +140,28 @@ class SqlResource(abc.ABC):
         database, self._open = self._open, None
         if database is not None:
             await database.close()
+
+
+@dataclass(eq=False, repr=False)
+class EitherBlock(Generic[S, A]):
+    """For `with` on a sync engine, and for `async with` on an async one."""
+
+    _new_blocking: Callable[[], contextlib.AbstractContextManager[S]]
+    _new_awaiting: Callable[[], contextlib.AbstractAsyncContextManager[A]]
+
+    def __enter__(self) -> S:
+        self._blocking = self._new_blocking()
+        return self._blocking.__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._blocking.__exit__(*details)
+
+    async def __aenter__(self) -> A:
+        self._awaiting = self._new_awaiting()
+        return await self._awaiting.__aenter__()
+
+    async def __aexit__(self, *details: Any) -> None:
+        await self._awaiting.__aexit__(*details)
 
 
 def _checked(transaction_id: str) -> str:

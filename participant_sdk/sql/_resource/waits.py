@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from participant_sdk.resource import Host, Wait
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Reserved
 from participant_sdk.sql._dialects.dialect import Dialect
 from participant_sdk.sql._resource.chores import Chore
+from participant_sdk.sql._resource.explaining import Explainer
 from participant_sdk.sql._resource.turns import Turns
 from txcoord.process.backoff import Backoff
 
@@ -17,18 +19,17 @@ _TICK = Backoff(0.02, 0.16)
 _POOL_STALL_S = 0.5
 
 
+@dataclass(eq=False, repr=False)
 class Waits:
-    def __init__(
-        self, branches: Mapping[str, Branch], dialect: Dialect, upkeep: Reserved, chore: Chore
-    ) -> None:
-        self._branches = branches
-        self._dialect = dialect
-        self._upkeep = upkeep
-        self._chore = chore
-        self.has_work = asyncio.Event()
+    _branches: Mapping[str, Branch]
+    _dialect: Dialect
+    _upkeep: Reserved
+    _explainer: Explainer
+    has_work: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def keep_reporting(self, host: Host, turns: Turns) -> None:
         branches = self._branches
+        chore = Chore("read lock waits", self._explainer)
         running: dict[str, int] = {}
         reported: list[Wait] = []
         holders: list[str] = []
@@ -42,7 +43,7 @@ class Waits:
             running = {t: b.serial for t, b in branches.items() if b.running.locked()}
             slow = {t for t, serial in running.items() if before.get(t) == serial}
             began_s = host.loop.time()
-            waits = await self._lock_waits(slow) if slow and self._dialect.shows_waits else []
+            waits = await self._lock_waits(slow, chore) if slow else []
             # On a busy server all statements are slow, and asking would only add to that.
             needless_asks = needless_asks + 1 if slow and not waits else 0
 
@@ -58,14 +59,16 @@ class Waits:
             if waits != reported:
                 host.report_waits(reported := waits)
 
-    async def _lock_waits(self, transaction_ids: set[str]) -> list[Wait]:
+    async def _lock_waits(self, transaction_ids: set[str], chore: Chore) -> list[Wait]:
+        if not self._dialect.shows_waits:
+            return []
         if rest_s := self._dialect.rest_before_waits_s():
             await asyncio.sleep(rest_s)
         try:
             async with self._upkeep.connection() as connection:
                 waits = await self._dialect.waits(connection, transaction_ids, self._branches)
         except Exception as error:
-            self._chore.failed(error)
+            chore.failed(error)
             return []
-        self._chore.worked()
+        chore.worked()
         return waits

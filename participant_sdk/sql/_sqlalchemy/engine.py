@@ -133,8 +133,7 @@ def _note_statement(connection: Connection, cursor: Any, sql: str, *details: Any
             "This connection was opened before its engine was given to SQLAlchemy(), so it cannot "
             "join a transaction. Open a new one."
         )
-        transaction.doom_by(error)
-        raise error
+        transaction.refuse(error)
 
 
 class JoiningConnection(Connection):

@@ -1,8 +1,8 @@
 """An open database as SQLAlchemy's sessions share it: their units, and what awaits the outcome."""
 
 import asyncio
-import functools
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import Dialect
@@ -26,12 +26,12 @@ _POLL_S = 0.002
 
 
 class OpenEngine:
-    def __init__(self, database: OpenDatabase, dialect: Dialect, isolation: str) -> None:
+    def __init__(self, database: OpenDatabase, dialect: Dialect) -> None:
         self.database = database
         self.is_postgres = dialect.name == "postgresql"
         self.driver = dialect.driver
         self.is_async = dialect.is_async
-        self.isolation = isolation or dialect.default_isolation_level
+        self.isolation = database.settings.isolation or dialect.default_isolation_level
         self._functions = Functions(database)
         # All by transaction id.
         self._units: dict[str, Units] = {}
@@ -58,7 +58,7 @@ class OpenEngine:
     def units(self, branch: Branch) -> Units:
         transaction_id = branch.gid.transaction_id
         if (units := self._units.get(transaction_id)) is None:
-            count_writes = functools.partial(self._count_writes, branch)
+            count_writes = partial(self._count_writes, branch)
             new = Units(branch.savepoints, count_writes, is_postgres=self.is_postgres)
             units = self._units.setdefault(transaction_id, new)
             # A thread may get here after the abort.
@@ -72,9 +72,8 @@ class OpenEngine:
             return None
         dialect = self.database.dialect
         query = POSTGRESQL_WRITE_COUNT if self.is_postgres else dialect.wrote(branch)[0]
-        return sum(
-            int(row[-1]) for row in cast(EngineConnection, branch.connection).execute(query)[1]
-        )
+        _, rows = cast(EngineConnection, branch.connection).execute(query)
+        return sum(int(row[-1]) for row in rows)
 
     def run(self, connection: EngineConnection, statements: list[str]) -> None:
         """In one round trip, where the server allows that."""
@@ -87,9 +86,7 @@ class OpenEngine:
     def undo_dropped(self, branch: Branch, units: Units) -> None:
         """The caller has claimed the branch's connection."""
         if branch.failure is None or units.has_dropped(branch.failure):
-            units.undo_dropped(
-                functools.partial(self.run, cast(EngineConnection, branch.connection))
-            )
+            units.undo_dropped(partial(self.run, cast(EngineConnection, branch.connection)))
             branch.failure = None
 
     def on_outcome(self, transaction_id: str, callback: Callable[[bool], Awaitable[None]]) -> None:
@@ -129,7 +126,7 @@ class OpenEngine:
             return
         branch.claim()
         try:
-            undo = functools.partial(self.undo_dropped, branch, units)
+            undo = partial(self.undo_dropped, branch, units)
             async with asyncio.timeout(PATIENCE_S):
                 await cast(EngineConnection, branch.connection).call(undo)
         except Exception as error:

@@ -1,8 +1,8 @@
 """SQLAlchemy: a PostgreSQL, MariaDB or MySQL database, through an engine, as a resource."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
@@ -16,15 +16,12 @@ from participant_sdk.sql._dialects.mysql import Mysql
 from participant_sdk.sql._dialects.postgresql import Postgresql
 from participant_sdk.sql._drivers.engine import EnginePool
 from participant_sdk.sql._resource.block import Block
-from participant_sdk.sql._resource.resource import SqlResource
+from participant_sdk.sql._resource.resource import EitherBlock, SqlResource
 from participant_sdk.sql._sqlalchemy.dbapi import GatedConnection
 from participant_sdk.sql._sqlalchemy.engine import BlockConnection, hook, unfit_option
 from participant_sdk.sql._sqlalchemy.open_engine import OpenEngine
 from participant_sdk.sql._sqlalchemy.session import follow_sessions
 from participant_sdk.sql._sqlalchemy.units import FIRST_MARK
-
-S = TypeVar("S")
-A = TypeVar("A")
 
 # These pass on the warning that a commit has stopped waiting for its standby.
 _POSTGRESQL_DRIVERS = ("asyncpg", "psycopg", "psycopg2")
@@ -66,11 +63,11 @@ class SQLAlchemy(SqlResource):
         self._hooks.explain_closed = self._block
         follow_sessions()
 
-    def connection(self) -> "EitherBlock[Connection, AsyncConnection]":
+    def connection(self) -> EitherBlock[Connection, AsyncConnection]:
         """The ambient transaction's Core connection: `async with` if the engine is async."""
         return EitherBlock(self._connection, self._async_connection)
 
-    def session(self) -> "EitherBlock[Session, AsyncSession]":
+    def session(self) -> EitherBlock[Session, AsyncSession]:
         """An ORM session in the ambient transaction, which keeps its work when its block ends."""
         return EitherBlock(self._session, self._async_session)
 
@@ -92,9 +89,8 @@ class SQLAlchemy(SqlResource):
             connection.keep()
 
     def _connect(self, block: Block) -> BlockConnection:
-        return BlockConnection(
-            self._engine, GatedConnection(self._open_engine, block.transaction, block)
-        )
+        gated = GatedConnection(self._open_engine, block.transaction, block)
+        return BlockConnection(self._engine, gated)
 
     @contextlib.asynccontextmanager
     async def _async_connection(self) -> AsyncIterator[AsyncConnection]:
@@ -135,9 +131,7 @@ class SQLAlchemy(SqlResource):
 
     async def open(self, host: Host) -> None:
         await super().open(host)
-        self._open_engine = OpenEngine(
-            self._opened(), self._engine.dialect, self._settings.isolation
-        )
+        self._open_engine = OpenEngine(self._opened(), self._engine.dialect)
         self._hooks.open_engines.append(self._open_engine)
         self._hooks.explain_closed = self._block
 
@@ -177,32 +171,6 @@ def _keep(session: Session) -> None:
             error_type=type(cause).__name__,
         )
     session.commit()
-
-
-class EitherBlock(Generic[S, A]):
-    """For `with` on a sync engine, and for `async with` on an async one."""
-
-    def __init__(
-        self,
-        blocking: Callable[[], contextlib.AbstractContextManager[S]],
-        awaiting: Callable[[], contextlib.AbstractAsyncContextManager[A]],
-    ) -> None:
-        self._new_blocking = blocking
-        self._new_awaiting = awaiting
-
-    def __enter__(self) -> S:
-        self._blocking = self._new_blocking()
-        return self._blocking.__enter__()
-
-    def __exit__(self, *details: Any) -> None:
-        self._blocking.__exit__(*details)
-
-    async def __aenter__(self) -> A:
-        self._awaiting = self._new_awaiting()
-        return await self._awaiting.__aenter__()
-
-    async def __aexit__(self, *details: Any) -> None:
-        await self._awaiting.__aexit__(*details)
 
 
 def _check_engine(engine: Engine) -> None:

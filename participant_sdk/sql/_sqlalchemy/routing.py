@@ -124,8 +124,7 @@ class Routed:
         if (stray := self.stray) is not None:
             if not stray.is_closed:
                 check_ambient(stray)
-            stray.doom_by(error := ended())
-            raise error
+            stray.refuse(ended())
         ambient = ambient_transaction()
         if ambient is not None and (self._statements != set() or self._raw_cursors):
             self._check_plain(GatedConnection(self._join(ambient), ambient))

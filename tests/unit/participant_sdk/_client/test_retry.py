@@ -1,10 +1,12 @@
 import asyncio
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
 from participant_sdk import AbortReason, Call, TransactionAborted
-from participant_sdk._client.retry import Retries, RetryBudget
+from participant_sdk._base.admission import RetryBudget
+from participant_sdk._client.retry import Retries
 from txcoord.wire.failures import fail, reasons
 
 
@@ -69,5 +71,6 @@ async def test_with_no_budget_there_is_no_retry():
         def spend(self, now_s):
             return False
 
-    retries = Retries(Spent(), Random(0), None, asyncio.get_running_loop().time(), 0.01)
+    connection = SimpleNamespace(budget=Spent(), random=Random(0))
+    retries = Retries(connection, None, 0.01, asyncio.get_running_loop().time())
     assert not await retries.pause(fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, ""))

@@ -151,7 +151,7 @@ async def test_a_value_that_no_longer_fits_is_an_error_not_a_reset(
 
 async def test_committed_keys_are_listed_by_prefix_in_pages(client, open_state):
     accounts = await open_state()
-    neighbour = accounts._store.state("accounts2", Account)
+    neighbour = accounts._opened.__self__.state("accounts2", Account)
     async with client.transaction():
         for key in ("a", "a b", "a%", "a1", "aé", "b"):
             await accounts[key].update(deposit)
@@ -171,7 +171,7 @@ async def test_a_store_can_be_larger_than_its_cache(client, open_state):
                 await accounts[str(key)].update(deposit)
     async with client.transaction():
         assert {(await accounts[str(key)].read()).balance for key in range(100)} == {30}
-    assert len(accounts._store._open.cache) < 20
+    assert len(accounts._opened().cache) < 20
 
 
 async def test_a_read_only_transaction_writes_nothing_anywhere(world, client):
