@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from participant_sdk.sql.tables import ddl
+from participant_sdk.sql._base.tables import ddl
 
 if TYPE_CHECKING:
     from participant_sdk.sql._postgres.resource import Postgres

@@ -12,7 +12,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from participant_sdk.sql import Postgres
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.simulation.loop import halt_if_killed
 
 READ = "select value from rows where key = $1 for update"

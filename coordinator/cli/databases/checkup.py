@@ -8,7 +8,7 @@ from coordinator.cli.databases import mysql_checks, postgres_checks, trial_store
 from coordinator.cli.databases.connection import Database, DatabaseFailed
 from coordinator.cli.databases.findings import Finding, Level, some
 from coordinator.cli.databases.trial import try_out
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 
 # A healthy branch is prepared for milliseconds.
 LINGER_S = 2.0

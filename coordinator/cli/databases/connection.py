@@ -11,9 +11,9 @@ import click
 
 from participant_sdk.sql._base.connection import Pool, Reserved, Rows, SqlConnection
 from participant_sdk.sql._dialects.dialect import Dialect
+from participant_sdk.sql._dialects.ledger import Ledger
 from participant_sdk.sql._dialects.mysql import Mysql
 from participant_sdk.sql._dialects.postgresql import Postgresql
-from participant_sdk.sql.ledger import Ledger
 from txcoord.storage.database_url import (
     UnusableOption,
     connect_asyncpg,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.findings import Finding, some
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 
 _WITHOUT_TRANSACTIONS = """
 select t.table_name, t.engine from information_schema.tables t

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.findings import Finding, judge, some
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from txcoord.storage.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
 
 _PREPARED = """

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from coordinator.cli.databases import trial_stores
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.recovery_report import Outcome, Report
-from participant_sdk.sql.gids import Gid
-from participant_sdk.sql.ledger import Store
+from participant_sdk.sql._base.gids import Gid
+from participant_sdk.sql._dialects.ledger import Store
 from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
 from txcoord.v1.participant_pb2 import Hello, LogMark
 

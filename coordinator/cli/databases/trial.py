@@ -13,7 +13,7 @@ from coordinator.cli.databases.findings import Finding
 from participant_sdk._context.scope import scope_variable
 from participant_sdk._participant.stand_in import StandIn
 from participant_sdk.resource import LogMark
-from participant_sdk.sql import tables
+from participant_sdk.sql._base import tables
 from txcoord.wire import ids
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import secrets
 import time
 
 from coordinator.cli.databases.connection import Database, DatabaseFailed
-from participant_sdk.sql.ledger import Store
+from participant_sdk.sql._dialects.ledger import Store
 
 # No trial takes this long, so the command that began it was killed.
 ABANDONED_S = 300

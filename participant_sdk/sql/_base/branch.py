@@ -7,9 +7,9 @@ from typing import NoReturn
 from participant_sdk._base.errors import TransactionAborted, TransactionError, TransactionNotAllowed
 from participant_sdk.resource import Work
 from participant_sdk.sql._base.connection import SqlConnection
+from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._base.savepoints import Savepoints
 from participant_sdk.sql._base.statements import Statement
-from participant_sdk.sql.gids import Gid
 
 
 class Branch:

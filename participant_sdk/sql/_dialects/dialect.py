@@ -7,8 +7,8 @@ from participant_sdk._base.errors import AbortReason
 from participant_sdk.resource import Wait
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Notes, Rows, SqlConnection
+from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._base.statements import Statement
-from participant_sdk.sql.gids import Gid
 
 ISOLATION_LEVELS = ("READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 

@@ -9,15 +9,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from participant_sdk._base.errors import AbortReason
 from participant_sdk._base.logs import logger
 from participant_sdk.resource import Wait
-from participant_sdk.sql import tables
+from participant_sdk.sql._base import tables
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Notes, Rows, SqlConnection
+from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._base.statements import ENDS_TRANSACTION, Statement, Syntax, read
 from participant_sdk.sql._dialects import mysql_session
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from participant_sdk.sql._dialects.mysql_session import error_code
 from participant_sdk.sql._dialects.mysql_tables import UnsafeTables
-from participant_sdk.sql.gids import Gid
 
 _SURVEY = f"""
 SELECT database(), version(), (

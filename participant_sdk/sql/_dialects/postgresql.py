@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from participant_sdk._base.errors import AbortReason
 from participant_sdk.resource import Wait
-from participant_sdk.sql import tables
+from participant_sdk.sql._base import tables
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import ON_BEGIN, UNREPLICATED, Notes, Rows, SqlConnection
+from participant_sdk.sql._base.gids import Gid, labelled_transaction
 from participant_sdk.sql._base.statements import Statement, Syntax, read
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from participant_sdk.sql._dialects.postgresql_owner import as_owner_of
@@ -19,7 +20,6 @@ from participant_sdk.sql._dialects.postgresql_session import (
     quote,
     session_of,
 )
-from participant_sdk.sql.gids import Gid, labelled_transaction
 
 _SURVEY = f"""
 SELECT (SELECT oid::text FROM pg_database WHERE datname = current_database()),

@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from participant_sdk.sql._base.connection import PATIENCE_S, SqlConnection
+from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._dialects.postgresql_session import quote
-from participant_sdk.sql.gids import Gid
 
 _TAKE_ON = """
 SELECT pg_backend_pid(), current_setting('role'), set_config('role', owner::text, false)

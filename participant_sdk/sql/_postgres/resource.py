@@ -2,14 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from participant_sdk.sql._dialects.postgresql import Postgresql
 from participant_sdk.sql._drivers.asyncpg import AsyncpgPool, Driver
 from participant_sdk.sql._postgres.connection import BlockingConnection, Connection
-from participant_sdk.sql._resource.block import Block
-from participant_sdk.sql._resource.resource import SqlResource
+from participant_sdk.sql._resource.resource import EitherBlock, SqlResource
 from txcoord.storage.database_url import connect_asyncpg, without_password
 
 _SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
@@ -43,9 +42,19 @@ class Postgres(SqlResource):
         self._init = init
         self._connect_options = connect_options
 
-    def connection(self) -> "ConnectionBlock":
+    def connection(self) -> EitherBlock[BlockingConnection, Connection]:
         """The ambient transaction's connection, for `async with`, or for `with` in a thread."""
-        return ConnectionBlock(self._block)
+        return EitherBlock(self._connection, self._async_connection)
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[BlockingConnection]:
+        with self._block().blocking() as block:
+            yield BlockingConnection(block)
+
+    @contextlib.asynccontextmanager
+    async def _async_connection(self) -> AsyncIterator[Connection]:
+        async with self._block() as block:
+            yield Connection(block)
 
     def _new_dialect(self) -> Postgresql:
         return Postgresql()
@@ -56,22 +65,3 @@ class Postgres(SqlResource):
     async def _connect(self) -> Driver:
         driver: Driver = await connect_asyncpg(self._settings.url, **self._connect_options)
         return driver
-
-
-class ConnectionBlock:
-    def __init__(self, new_block: Callable[[], Block]) -> None:
-        self._new_block = new_block
-
-    async def __aenter__(self) -> Connection:
-        self._block = self._new_block()
-        return Connection(await self._block.__aenter__())
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._block.__aexit__(kind, error, trace)
-
-    def __enter__(self) -> BlockingConnection:
-        self._stack = contextlib.ExitStack()
-        return BlockingConnection(self._stack.enter_context(self._new_block().blocking()))
-
-    def __exit__(self, *details: Any) -> None:
-        self._stack.__exit__(*details)

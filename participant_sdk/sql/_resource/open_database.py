@@ -19,15 +19,15 @@ from participant_sdk._base.errors import (
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import PATIENCE_S, Pool, Reserved, SqlConnection
+from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
+from participant_sdk.sql._dialects.ledger import Ledger
 from participant_sdk.sql._resource.branch_pool import BranchPool, make_exclusive
 from participant_sdk.sql._resource.chores import Chore
 from participant_sdk.sql._resource.explaining import Explainer
 from participant_sdk.sql._resource.orphans import Orphans
 from participant_sdk.sql._resource.store import OpenStore
 from participant_sdk.sql._resource.waits import Waits
-from participant_sdk.sql.gids import Gid
-from participant_sdk.sql.ledger import Ledger
 from txcoord.wire.failures import not_undone
 
 _RELAXED_S = 3600.0

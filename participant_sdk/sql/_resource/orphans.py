@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from participant_sdk.sql._base.connection import Notes, Reserved
+from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._dialects.dialect import Dialect
+from participant_sdk.sql._dialects.ledger import Ledger
 from participant_sdk.sql._resource.chores import Chore
 from participant_sdk.sql._resource.explaining import Explainer
 from participant_sdk.sql._resource.store import OpenStore, is_verified
-from participant_sdk.sql.gids import Gid
-from participant_sdk.sql.ledger import Ledger
 
 # Past this, a rescan finds whatever is prepared.
 _MAX_OWED_ROLLBACKS = 10_000

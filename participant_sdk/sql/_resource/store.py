@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from participant_sdk.resource import Host, Inventory, LogMark
 from participant_sdk.sql._base.connection import Reserved, SqlConnection
 from participant_sdk.sql._dialects.dialect import Unfit
+from participant_sdk.sql._dialects.ledger import Ledger, Store
 from participant_sdk.sql._resource.chores import Chore
 from participant_sdk.sql._resource.explaining import Explainer
-from participant_sdk.sql.ledger import Ledger, Store
 
 # Markers are deleted together, at most this often.
 _FORGET_EVERY_S = 0.2
@@ -51,7 +51,7 @@ class OpenStore:
     async def scan(self) -> Inventory:
         async with self._reserved.connection() as connection:
             store = await self.verify(connection)
-            await self._ledger.refresh(connection)
+            await self._ledger.dialect.refresh(connection)
             log = self._newest(store.log)
             # MariaDB shows a sibling's write before it is durable. A write of our own settles it.
             if store.position > self.position or log != store.log:
@@ -61,7 +61,7 @@ class OpenStore:
             applied = await self._ledger.applied(connection, self.id)
             # What is listed here gets acknowledged.
             if not self._replicated.issuperset(applied):
-                await self._ledger.await_standby(connection)
+                await self._ledger.dialect.await_standby(connection)
             self._replicated, self._seen = set(applied), log
             return Inventory(self.id, log, prepared, applied)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from participant_sdk.sql.ledger import Ledger
+from participant_sdk.sql._dialects.ledger import Ledger
 from tests.faults.cluster import COORDINATOR
 from tests.faults.sql.cluster import BOTH, PAIRS, sql_cluster
 from tests.faults.sql.trial import run_sql_trial

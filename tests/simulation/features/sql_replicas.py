@@ -75,7 +75,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         ),
         Mutant(
             "acknowledge a marker that the standby may lack",
-            "participant_sdk.sql.ledger:Ledger.commit",
+            "participant_sdk.sql._dialects.ledger:Ledger.commit",
             "if any(answers.values()):",
             "if False:",
             needs=_NEEDS,

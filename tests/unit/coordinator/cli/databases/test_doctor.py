@@ -16,7 +16,7 @@ from coordinator.cli.databases import checkup, trial_stores
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.trial import Trial
 from participant_sdk.sql import ddl
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.support.programs import require_program
 from tests.support.sql import Site, add
 from tests.support.waiting import until

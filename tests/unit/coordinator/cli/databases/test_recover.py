@@ -10,7 +10,7 @@ import pytest
 import structlog
 
 from coordinator.cli.databases import recovery
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import ON_POSTGRES, Site, add, both_servers, execute
 from tests.support.waiting import until
 from tests.unit.coordinator.cli.test_ways_out import cli, replace, status

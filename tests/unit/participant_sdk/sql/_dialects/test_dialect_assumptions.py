@@ -7,7 +7,7 @@ import psycopg
 import pymysql
 import pytest
 
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import Site, add, create_numbers, hold_back, select
 from tests.support.waiting import until
 

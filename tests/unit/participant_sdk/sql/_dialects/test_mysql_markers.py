@@ -1,4 +1,4 @@
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import both_servers
 from tests.support.waiting import until
 

@@ -7,7 +7,7 @@ import asyncpg
 import pytest
 
 from participant_sdk import AbortReason, TransactionAborted
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import add, execute
 from tests.support.waiting import until
 from tests.unit.participant_sdk.sql._dialects.test_session_state import sessions_of_other_clients

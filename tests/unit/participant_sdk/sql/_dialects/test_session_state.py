@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from participant_sdk import TransactionNotAllowed
 from participant_sdk.sql import Postgres, SQLAlchemy
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import ON_MARIADB, ON_POSTGRES, add, execute, hold_back
 from tests.support.waiting import until
 

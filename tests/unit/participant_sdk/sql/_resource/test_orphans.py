@@ -8,7 +8,7 @@ import pytest
 
 from coordinator.log.sqlite import SqliteLog
 from participant_sdk import Call, InvalidRequest, TransactionAborted
-from participant_sdk.sql.gids import Gid
+from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import (
     ON_POSTGRES,
     Site,

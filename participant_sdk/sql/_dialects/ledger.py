@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from participant_sdk.resource import LogMark
-from participant_sdk.sql import tables
-from participant_sdk.sql._base.connection import SqlConnection as Line
+from participant_sdk.sql._base import tables
+from participant_sdk.sql._base.connection import SqlConnection
+from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
-from participant_sdk.sql.gids import Gid
 from txcoord.storage.formats import Unusable
 
 # MariaDB lists a branch as free a moment before its closing connection has let go of it. A commit
@@ -29,41 +29,41 @@ class Store(NamedTuple):
 
 
 class Ledger:
-    """Every method takes an idle line. Call `dialect.survey` or `enrol` first."""
+    """Every method takes an idle connection. Call `dialect.survey` or `enrol` first."""
 
     def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
+        self.dialect = dialect
 
     # Stores
 
-    async def enrol(self, line: Line, name: str) -> Store:
+    async def enrol(self, connection: SqlConnection, name: str) -> Store:
         """Creates or migrates the tables, and adds the name's row. Replicas may race to do so."""
-        dialect, version = self._dialect, tables.FORMAT.version
-        await dialect.survey(line)
-        await dialect.check(line)
-        await self._migrate(line)
-        if store := await self.store(line, name):
+        dialect, version = self.dialect, tables.FORMAT.version
+        await dialect.survey(connection)
+        await dialect.check(connection)
+        await self._migrate(connection)
+        if store := await self.store(connection, name):
             return store
         try:
             await dialect.write(
-                line,
+                connection,
                 f"INSERT INTO {dialect.stores} (name, version, seed) "
                 f"VALUES ({dialect.literal(name)}, {version}, '{secrets.token_hex(16)}')",
             )
         except Exception:
-            if not await self.store(line, name):
+            if not await self.store(connection, name):
                 raise
-        return await self.enrol(line, name)
+        return await self.enrol(connection, name)
 
-    async def _migrate(self, line: Line) -> None:
-        dialect = self._dialect
-        if not (statements := await self._pending(line)):
+    async def _migrate(self, connection: SqlConnection) -> None:
+        dialect = self.dialect
+        if not (statements := await self._pending(connection)):
             return
         try:
-            await dialect.write(line, *statements)
+            await dialect.write(connection, *statements)
         except Exception as error:
-            await dialect.survey(line)
-            if await self._pending(line):
+            await dialect.survey(connection)
+            if await self._pending(connection):
                 advice = f"{dialect.advice(error)} ".lstrip()
                 cause = str(error).partition("\n")[0]
                 problem, script = "missing, and could not be created", tables.ddl(dialect.name)
@@ -73,49 +73,43 @@ class Ledger:
                     f"its tables are {problem} ({cause}). {advice}"
                     f"Have an administrator run:\n\n{script}"
                 ) from None
-        await dialect.survey(line)
+        await dialect.survey(connection)
 
-    async def _pending(self, line: Line) -> list[str]:
+    async def _pending(self, connection: SqlConnection) -> list[str]:
         """The tables are shared, so the newest row of any name gives their version."""
-        dialect = self._dialect
+        dialect = self.dialect
         if not dialect.has_tables:
             return tables.migration(dialect.name)
-        rows = await dialect.read(line, f"SELECT version, name FROM {dialect.stores}")
+        rows = await dialect.read(connection, f"SELECT version, name FROM {dialect.stores}")
         return self._migration(max(row[0] for row in rows)) if rows else []
 
     def _migration(self, found: int) -> list[str]:
         try:
-            return tables.migration(self._dialect.name, found)
+            return tables.migration(self.dialect.name, found)
         except Unusable as error:
             raise Unfit(str(error)) from None
 
-    async def is_same_database(self, line: Line) -> bool:
+    async def is_same_database(self, connection: SqlConnection) -> bool:
         """For a new connection. Raises Unfit if the server's settings no longer do."""
-        now = type(self._dialect)()
-        await now.survey(line)
-        await now.check(line)
-        return now.has_tables and now.location == self._dialect.location
+        now = type(self.dialect)()
+        await now.survey(connection)
+        await now.check(connection)
+        return now.has_tables and now.location == self.dialect.location
 
-    async def refresh(self, line: Line) -> None:
-        await self._dialect.refresh(line)
+    async def store(self, connection: SqlConnection, name: str) -> Store | None:
+        return next(iter(await self._stores(connection, self._named(name))), None)
 
-    async def await_standby(self, line: Line) -> None:
-        await self._dialect.await_standby(line)
-
-    async def store(self, line: Line, name: str) -> Store | None:
-        return next(iter(await self._stores(line, self._named(name))), None)
-
-    async def stores(self, line: Line) -> list[Store]:
-        return await self._stores(line, "") if self._dialect.has_tables else []
+    async def stores(self, connection: SqlConnection) -> list[Store]:
+        return await self._stores(connection, "") if self.dialect.has_tables else []
 
     def _named(self, name: str) -> str:
-        return f"WHERE name = {self._dialect.literal(name)}"
+        return f"WHERE name = {self.dialect.literal(name)}"
 
-    async def _stores(self, line: Line, where: str) -> list[Store]:
-        dialect = self._dialect
+    async def _stores(self, connection: SqlConnection, where: str) -> list[Store]:
+        dialect = self.dialect
         stores = []
         for row in await dialect.read(
-            line,
+            connection,
             "SELECT version, name, seed, store_position, log_id, epoch_id, log_position "
             f"FROM {dialect.stores} {where}",
         ):
@@ -127,88 +121,83 @@ class Ledger:
             stores.append(Store(_text(name), digest[:16], position, log))
         return stores
 
-    async def bind(self, line: Line, name: str, log: LogMark, seen: LogMark) -> None:
+    async def bind(self, connection: SqlConnection, name: str, log: LogMark, seen: LogMark) -> None:
         """Does nothing if the store has since been bound to an epoch other than these two."""
-        literal = self._dialect.literal
-        await self._update(
-            line,
-            name,
-            f"log_id = {literal(log.log_id)}, epoch_id = {literal(log.epoch_id)}, "
-            f"log_position = {log.position:d}",
-            f" AND epoch_id IN ({literal(seen.epoch_id)}, {literal(log.epoch_id)})",
-        )
+        log_id, epoch_id, seen_id = map(self.dialect.literal, (*log[:2], seen.epoch_id))
+        changes = f"log_id = {log_id}, epoch_id = {epoch_id}, log_position = {log.position:d}"
+        condition = f" AND epoch_id IN ({seen_id}, {epoch_id})"
+        await self.dialect.write(connection, self._update(name, changes) + condition)
 
-    async def advance(self, line: Line, name: str, log: LogMark, steps: int) -> None:
+    async def advance(self, connection: SqlConnection, name: str, log: LogMark, steps: int) -> None:
         """Moves the store's position and, within the bound epoch, its mark. Always flushes."""
-        await self._update(
-            line,
-            name,
+        changes = (
             f"store_position = store_position + {steps:d}, log_position = CASE WHEN epoch_id = "
-            f"{self._dialect.literal(log.epoch_id)} THEN greatest(log_position, {log.position:d}) "
-            "ELSE log_position END",
+            f"{self.dialect.literal(log.epoch_id)} THEN greatest(log_position, {log.position:d}) "
+            "ELSE log_position END"
         )
+        await self.dialect.write(connection, self._update(name, changes))
 
-    async def _update(self, line: Line, name: str, changes: str, condition: str = "") -> None:
-        dialect, where = self._dialect, self._named(name) + condition
-        await dialect.write(
-            line, f"UPDATE {dialect.stores} SET flushes = flushes + 1, {changes} {where}"
-        )
+    def _update(self, name: str, changes: str) -> str:
+        where = self._named(name)
+        return f"UPDATE {self.dialect.stores} SET flushes = flushes + 1, {changes} {where}"
 
     # Branches
 
-    async def prepared(self, line: Line, store_id: str) -> list[str]:
-        gids = await self._dialect.prepared(line)
+    async def prepared(self, connection: SqlConnection, store_id: str) -> list[str]:
+        gids = await self.dialect.prepared(connection)
         return [gid.transaction_id for gid in gids if gid.store_id == store_id]
 
-    async def applied(self, line: Line, store_id: str) -> list[str]:
-        query = f"SELECT transaction_id FROM {self._dialect.applied} WHERE store_id = '{store_id}'"
-        rows = await self._dialect.read(line, query)
+    async def applied(self, connection: SqlConnection, store_id: str) -> list[str]:
+        query = f"SELECT transaction_id FROM {self.dialect.applied} WHERE store_id = '{store_id}'"
+        rows = await self.dialect.read(connection, query)
         return [_text(transaction_id) for (transaction_id,) in rows]
 
     async def commit(
-        self, line: Line, store_id: str, transaction_ids: Collection[str]
+        self, connection: SqlConnection, store_id: str, transaction_ids: Collection[str]
     ) -> dict[str, bool]:
         """Answers as `Resource.commit` does, and goes by the marker alone (rule 13)."""
-        held = await self._finish(line, store_id, transaction_ids, commit=True)
+        held = await self._finish(connection, store_id, set(transaction_ids), commit=True)
         answers = {}
         for transaction_id in transaction_ids:
             if transaction_id not in held:
-                answer = await self._dialect.is_applied(line, Gid(store_id, transaction_id))
+                answer = await self.dialect.is_applied(connection, Gid(store_id, transaction_id))
                 if answer is not None:
                     answers[transaction_id] = answer
         if any(answers.values()):
             # A marker shows as soon as its commit stops waiting, whether or not it was replicated.
-            await self._dialect.await_standby(line)
+            await self.dialect.await_standby(connection)
         return answers
 
     async def rollback(
-        self, line: Line, store_id: str, transaction_ids: Collection[str]
+        self, connection: SqlConnection, store_id: str, transaction_ids: Collection[str]
     ) -> set[str]:
         """Returns the branches that are still prepared, since another connection holds them."""
-        return await self._finish(line, store_id, transaction_ids, commit=False)
+        return await self._finish(connection, store_id, set(transaction_ids), commit=False)
 
     async def _finish(
-        self, line: Line, store_id: str, transaction_ids: Collection[str], *, commit: bool
+        self, connection: SqlConnection, store_id: str, wanted: set[str], *, commit: bool
     ) -> set[str]:
-        dialect = self._dialect
-        wanted = set(transaction_ids)
-        listed = [t for t in await self.prepared(line, store_id) if t in wanted]
+        dialect = self.dialect
+        listed = [t for t in await self.prepared(connection, store_id) if t in wanted]
         if listed and dialect.pins_prepared:
             await asyncio.sleep(_LET_GO_S)
         refused = set()
         for transaction_id in listed:
+            gid = Gid(store_id, transaction_id)
             try:
-                await dialect.finish_orphan(line, Gid(store_id, transaction_id), commit=commit)
+                await dialect.finish_orphan(connection, gid, commit=commit)
             except Exception as error:
                 if not dialect.is_not_ours_to_finish(error):
                     raise
                 refused.add(transaction_id)
-        return refused.intersection(await self.prepared(line, store_id)) if refused else refused
+        return refused and refused.intersection(await self.prepared(connection, store_id))
 
-    async def forget(self, line: Line, store_id: str, transaction_ids: Sequence[str]) -> None:
+    async def forget(
+        self, connection: SqlConnection, store_id: str, transaction_ids: Sequence[str]
+    ) -> None:
         for start in range(0, len(transaction_ids), _MARKERS_PER_DELETE):
             some = transaction_ids[start : start + _MARKERS_PER_DELETE]
-            await self._dialect.write(line, self._dialect.delete_markers(store_id, some))
+            await self.dialect.write(connection, self.dialect.delete_markers(store_id, some))
 
 
 def _text(value: str | bytes) -> str:
