@@ -129,4 +129,5 @@ async def test_looking_for_a_hidden_write_takes_one_round_trip(site, client, mod
             [(_, before)] = await execute(db, f"set sql_mode = '{mode}'", add(1), asked)
             [(_, after)] = await execute(db, asked)
             await execute(db, "execute immediate 'insert into old values (1)'")
-    assert int(after) - int(before) == 2
+    # The look that ends the first block, the mark that starts the second, and the question itself.
+    assert int(after) - int(before) == 3
