@@ -11,6 +11,7 @@ from sqlalchemy.util import await_only
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionError, to_abort
 from participant_sdk._context import loop_thread
 from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk.resource import Inventory
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import PATIENCE_S
 from participant_sdk.sql._drivers.engine import EngineConnection
@@ -19,6 +20,7 @@ from participant_sdk.sql._sqlalchemy.effects import POSTGRESQL_WRITE_COUNT, Effe
 from participant_sdk.sql._sqlalchemy.units import Units, left_open
 
 T = TypeVar("T")
+Listener = Callable[[bool], Awaitable[None]]
 
 # How long a vote waits for a request's clean-up to close a session that has uncommitted changes.
 _CLEAN_UP_S = 1.0
@@ -36,7 +38,7 @@ class OpenEngine:
         # All by transaction id.
         self._units: dict[str, Units] = {}
         self._lingering: dict[str, list[tuple[LocalTransaction, Callable[[], bool]]]] = {}
-        self._on_outcome: dict[str, list[Callable[[bool], Awaitable[None]]]] = {}
+        self._on_outcome: dict[str, list[Listener]] = {}
         self._announcing: set[asyncio.Task[None]] = set()
 
     # For the application's thread or greenlet
@@ -89,7 +91,7 @@ class OpenEngine:
             units.undo_dropped(partial(self.run, cast(EngineConnection, branch.connection)))
             branch.failure = None
 
-    def on_outcome(self, transaction_id: str, callback: Callable[[bool], Awaitable[None]]) -> None:
+    def on_outcome(self, transaction_id: str, callback: Listener) -> None:
         self._on_outcome.setdefault(transaction_id, []).append(callback)
         if transaction_id not in self.database.branches:
             self._on_outcome.pop(transaction_id, None)
@@ -139,15 +141,29 @@ class OpenEngine:
         message = self.database.explainer.describe(error)
         return TransactionAborted(AbortReason.RESOURCE_ERROR, message)
 
-    def end(self, transaction_id: str, *, committed: bool) -> None:
+    def released(self) -> set[str]:
+        """The transactions that it keeps something for, although their connections are gone."""
+        return {*self._units, *self._on_outcome} - self.database.branches.keys()
+
+    def on_scan(self, inventory: Inventory, released_before: set[str]) -> None:
+        """Another replica may finish a prepared branch, and then this one is told nothing."""
+        for transaction_id in inventory.applied:
+            self.announce(self.end(transaction_id), committed=True)
+        for transaction_id in released_before.difference(inventory.prepared):
+            # Its marker may have come and gone, so no listener can be told how it ended.
+            self.end(transaction_id)
+
+    def end(self, transaction_id: str) -> list[Listener]:
+        """Returns those who await the outcome."""
         self._units.pop(transaction_id, None)
         self._lingering.pop(transaction_id, None)
-        if callbacks := self._on_outcome.pop(transaction_id, None):
-            task = asyncio.create_task(_announce(callbacks, committed))
-            self._announcing.add(task)
+        return self._on_outcome.pop(transaction_id, [])
+
+    def announce(self, listeners: list[Listener], *, committed: bool) -> None:
+        async def tell() -> None:
+            for listener in listeners:
+                await listener(committed)
+
+        if listeners:
+            self._announcing.add(task := asyncio.create_task(tell()))
             task.add_done_callback(self._announcing.discard)
-
-
-async def _announce(callbacks: list[Callable[[bool], Awaitable[None]]], committed: bool) -> None:
-    for callback in callbacks:
-        await callback(committed)

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted
-from participant_sdk.resource import Host
+from participant_sdk.resource import Host, Inventory
 from participant_sdk.sql._dialects.dialect import ISOLATION_LEVELS, Dialect
 from participant_sdk.sql._dialects.mysql import Mysql
 from participant_sdk.sql._dialects.postgresql import Postgresql
@@ -135,6 +135,12 @@ class SQLAlchemy(SqlResource):
         self._hooks.open_engines.append(self._open_engine)
         self._hooks.explain_closed = self._block
 
+    async def scan(self) -> Inventory:
+        released = self._open_engine.released()
+        inventory = await super().scan()
+        self._open_engine.on_scan(inventory, released)
+        return inventory
+
     async def prepare(self, transaction_id: str) -> bool:
         await self._open_engine.before_prepare(transaction_id)
         return await super().prepare(transaction_id)
@@ -142,16 +148,18 @@ class SQLAlchemy(SqlResource):
     async def commit(self, transaction_ids: Sequence[str]) -> Mapping[str, bool]:
         answers = await super().commit(transaction_ids)
         for transaction_id, is_applied in answers.items():
-            self._open_engine.end(transaction_id, committed=is_applied)
+            self._open_engine.announce(self._open_engine.end(transaction_id), committed=is_applied)
         return answers
 
     async def rollback(self, transaction_id: str) -> None:
         branch = self._opened().branches.get(transaction_id)
         committed = branch is not None and branch.was_committed
+        # Taken now, or a scan during the rollback would drop them.
+        listeners = self._open_engine.end(transaction_id)
         try:
             await super().rollback(transaction_id)
         finally:
-            self._open_engine.end(transaction_id, committed=committed)
+            self._open_engine.announce(listeners, committed=committed)
 
     async def close(self) -> None:
         if self._open is not None and not self._refused_opens:
