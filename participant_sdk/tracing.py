@@ -12,8 +12,12 @@ __all__ = ["disable", "enable"]
 
 def enable(tracer_provider: "TracerProvider | None" = None) -> None:
     """Traces every client and participant of this process, by default with the global provider."""
-    from participant_sdk._context.spans import Spans
-
+    try:
+        from participant_sdk._context.spans import Spans
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            'Tracing needs OpenTelemetry. In the txcoord folder, run: pip install ".[otel]"'
+        ) from None
     tracing.spans = Spans(tracer_provider)
 
 

@@ -11,8 +11,6 @@ from participant_sdk._base.errors import AlreadyCommitted, TransactionAborted, t
 from participant_sdk._context.accounting import LocalTransaction
 from txcoord.v1.coordinator_pb2 import CallContext, Request
 from txcoord.v1.participant_pb2 import Invoke
-
-# First, since it names the extra if that is missing.
 from txcoord.wire import traceparent
 from txcoord.wire.failures import Failure
 

@@ -1,13 +1,8 @@
 """Between `CallContext.traceparent` and OpenTelemetry's contexts. Needs the otel extra."""
 
-try:
-    from opentelemetry.context import Context
-    from opentelemetry.trace import get_current_span
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-except ModuleNotFoundError:
-    raise ModuleNotFoundError(
-        'Tracing needs OpenTelemetry. In the txcoord folder, run: pip install ".[otel]"'
-    ) from None
+from opentelemetry.context import Context
+from opentelemetry.trace import get_current_span
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 # Not the global propagator, whose baggage may hold anything.
 _W3C = TraceContextTextMapPropagator()
