@@ -95,10 +95,12 @@ class Work(Protocol):
     def transaction_id(self) -> str: ...
 
     @property
-    def read_only(self) -> bool: ...
+    def read_only(self) -> bool:
+        """Whether a write must be refused."""
 
     @property
-    def exclusive(self) -> bool: ...
+    def exclusive(self) -> bool:
+        """Whether reads should take exclusive locks."""
 
     @property
     def turn(self) -> int:
@@ -119,6 +121,8 @@ class Work(Protocol):
 
 
 class Wait(NamedTuple):
+    """One transaction's wait for a lock, and those that must end first."""
+
     transaction_id: str
     blockers: Sequence[str]
     key: str

@@ -136,12 +136,15 @@ class Saga:
         return repr(self._saga)
 
     def result(self, *, timeout: float | None = None) -> list[Any]:
+        """Waits for the steps' results. Raises SagaCompensated, or TimeoutError."""
         return _in_background(lambda: self._saga.result(timeout=timeout))
 
     def status(self) -> SagaStatus:
+        """How it stands at this moment."""
         return _in_background(self._saga.status)
 
     def report(self) -> SagaReport:
+        """Its status, results and history."""
         return _in_background(self._saga.report)
 
 

@@ -22,4 +22,5 @@ def enable(tracer_provider: "TracerProvider | None" = None) -> None:
 
 
 def disable() -> None:
+    """Stops tracing in this process."""
     tracing.spans = None

@@ -7,6 +7,8 @@ from txcoord.wire.failures import Failure, Refused, as_abort, fail, is_abort, re
 
 
 class AbortReason(StrEnum):
+    """Why a transaction aborted."""
+
     APPLICATION_ERROR = auto()
     REQUESTED = auto()
     DEADLOCK = auto()

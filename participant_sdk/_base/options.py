@@ -22,6 +22,8 @@ LEAVING = (TransactionOption.CREATE, TransactionOption.SUPPRESS)
 
 
 class Outcome(Enum):
+    """What `Client.outcome` can say. Only COMMITTED and ABORTED are final."""
+
     COMMITTED = 1
     ABORTED = 2
     PENDING = 3

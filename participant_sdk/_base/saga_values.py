@@ -48,6 +48,8 @@ class SagaStatus(Enum):
 
 
 class SagaEventKind(Enum):
+    """How an attempt ended, or that an operator marked its step as done."""
+
     COMMITTED = 1
     FAILED = 2
     UNKNOWN = 3
@@ -82,6 +84,8 @@ class SagaEvent:
 
 @dataclass(frozen=True)
 class SagaReport:
+    """How a saga stands, and what it has done so far."""
+
     status: SagaStatus
     #: Of the steps that have committed, as plain JSON.
     results: list[Any]

@@ -81,6 +81,7 @@ class Saga:
         raise TimeoutError(f"Saga {self.id} has not finished after {timeout:g} s. It goes on.")
 
     async def status(self) -> SagaStatus:
+        """How it stands at this moment."""
         query = wire.GetSagaRequest(saga_id=self.id, brief=True)
         return SagaStatus((await _get(self._connection, query)).status)
 

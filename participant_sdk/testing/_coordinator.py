@@ -46,6 +46,7 @@ class LocalCoordinator:
 
     @property
     def address(self) -> str:
+        """The host:port to give to clients and participants."""
         if self._daemon is None:
             raise RuntimeError("The coordinator is not running. Use `with` or `async with` on it.")
         return self._daemon.address

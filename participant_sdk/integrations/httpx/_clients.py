@@ -17,6 +17,7 @@ from participant_sdk.integrations.httpx._hop import BUILT_IN
 from participant_sdk.integrations.httpx._transports import (
     AsyncTransactionTransport,
     TransactionTransport,
+    hosts_of,
 )
 
 # The methods of AsyncClient that may write, and how each finds the HTTP method in its arguments.
@@ -39,26 +40,17 @@ def _watch(client_class: Any, transport_class: Any) -> None:
     def initialize(client: Any, *arguments: Any, **keywords: Any) -> None:
         original(client, *arguments, **keywords)
         routes = [client._transport, *client._mounts.values()]
-        if hosts := [name for route in routes for name in _hosts_of(route)]:
+        if hosts := [name for route in routes for name in hosts_of(route)]:
             _cover_routes(client, functools.partial(transport_class, hosts))
             _bind_requests(client)
 
     client_class.__init__ = initialize
 
 
-def _hosts_of(transport: object, depth: int = 0) -> list[str]:
-    """Ours may be inside another, such as one that retries."""
-    if isinstance(transport, TransactionTransport | AsyncTransactionTransport):
-        return transport.hosts.names
-    if depth > 8 or not isinstance(transport, httpx.BaseTransport | httpx.AsyncBaseTransport):
-        return []
-    return [name for inner in vars(transport).values() for name in _hosts_of(inner, depth + 1)]
-
-
 def _cover_routes(client: Any, wrap: Callable[[Any], Any]) -> None:
     def covered(route: Any) -> Any:
         # A mount of None stands for the client's own transport.
-        return route if route is None or _hosts_of(route) else wrap(route)
+        return route if route is None or hosts_of(route) else wrap(route)
 
     client._transport = covered(client._transport)
     client._mounts = {pattern: covered(route) for pattern, route in client._mounts.items()}

@@ -18,11 +18,11 @@ class TransactionTransport(httpx.BaseTransport):
     def __init__(
         self, hosts: str | Iterable[str], transport: httpx.BaseTransport | None = None
     ) -> None:
-        self.hosts = Hosts(hosts)
+        self._hosts = Hosts(hosts)
         self._transport = transport or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        with Hop(request, self.hosts) as hop:
+        with Hop(request, self._hosts) as hop:
             return hop.watch(self._transport.handle_request(hop.prepare()))
 
     def __enter__(self) -> Self:
@@ -42,11 +42,11 @@ class AsyncTransactionTransport(httpx.AsyncBaseTransport):
     def __init__(
         self, hosts: str | Iterable[str], transport: httpx.AsyncBaseTransport | None = None
     ) -> None:
-        self.hosts = Hosts(hosts)
+        self._hosts = Hosts(hosts)
         self._transport = transport or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        with Hop(request, self.hosts) as hop:
+        with Hop(request, self._hosts) as hop:
             return hop.watch(await self._transport.handle_async_request(hop.prepare()))
 
     async def __aenter__(self) -> Self:
@@ -58,3 +58,12 @@ class AsyncTransactionTransport(httpx.AsyncBaseTransport):
 
     async def aclose(self) -> None:
         await self._transport.aclose()
+
+
+def hosts_of(transport: object, depth: int = 0) -> list[str]:
+    """Ours may be inside another, such as one that retries."""
+    if isinstance(transport, TransactionTransport | AsyncTransactionTransport):
+        return transport._hosts.names
+    if depth > 8 or not isinstance(transport, httpx.BaseTransport | httpx.AsyncBaseTransport):
+        return []
+    return [name for inner in vars(transport).values() for name in hosts_of(inner, depth + 1)]
