@@ -39,5 +39,11 @@ def add_navigation(app, name, source):
         source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{pages}\n```\n"
 
 
+def hide_factories(app, kind, name, thing, options, signature, returns):
+    """A dataclass shows a default as `<factory>`, which Sphinx cannot parse."""
+    return signature and signature.replace("<factory>", "..."), returns
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", hide_factories)
     app.connect("source-read", add_navigation)
