@@ -18,7 +18,7 @@ from bench.sites import LocalSite, bank_names, local_site
 from bench.workloads import Workload
 from coordinator.cli.demo.cluster import ClusterFailed
 from coordinator.cli.remote import json_option
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from coordinator.log.postgres import PostgresLog
 from coordinator.runtime.engine import Engine
 from participant_sdk import TransactionAborted

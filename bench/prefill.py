@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 
 from coordinator.cli.demo.bank import Account
-from coordinator.core.records import Decision, LogWrite
-from coordinator.core.settings import Settings
+from coordinator.core import Decision, LogWrite, Settings
 from coordinator.log import DecisionLog
 from participant_sdk.state._sqlite import SqliteStorage
 from participant_sdk.state.storage import Changes

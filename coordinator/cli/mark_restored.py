@@ -8,7 +8,7 @@ import click
 import structlog
 
 from coordinator.cli.values import PostgresUrl
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable
 from coordinator.log.sqlite import FILE_NAME, SqliteLog
 from coordinator.runtime.engine import Engine

@@ -16,7 +16,7 @@ from coordinator.cli.remote import (
     yes_option,
 )
 from coordinator.cli.text import safe
-from coordinator.core.monitor.status import counted
+from coordinator.core import counted
 from txcoord.v1 import operator_pb2 as wire
 
 _MAX_PRINTED_IDS = 20

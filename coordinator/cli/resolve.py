@@ -8,7 +8,7 @@ import click
 from coordinator.cli.monitor import look_up, state_name
 from coordinator.cli.remote import address_option, ask, confirm, yes_option
 from coordinator.cli.text import safe
-from coordinator.core.operator import needs_force
+from coordinator.core import needs_force
 from txcoord.v1 import monitor_pb2 as states
 from txcoord.v1 import operator_pb2 as wire
 

@@ -17,7 +17,7 @@ from coordinator.cli.remote import (
     yes_option,
 )
 from coordinator.cli.text import duration, print_facts, safe
-from coordinator.core.monitor.status import counted
+from coordinator.core import counted
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import ids
 

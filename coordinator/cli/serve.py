@@ -19,7 +19,7 @@ from coordinator.cli import config
 from coordinator.cli.remote import print_table
 from coordinator.cli.tracing import Collector, traced
 from coordinator.cli.values import Address, Duration, PostgresUrl
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable, whereabouts
 from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.engine import Engine

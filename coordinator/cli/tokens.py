@@ -7,7 +7,7 @@ import click
 from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
 from coordinator.cli.serve import serve_options
 from coordinator.cli.text import safe
-from coordinator.core.keyring import id_in
+from coordinator.core import id_in
 from coordinator.server import bootstrap as inbox
 from txcoord.v1 import access_pb2 as wire
 from txcoord.wire.failures import Refused

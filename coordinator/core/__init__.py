@@ -1,1 +1,75 @@
-"""The protocol, with no I/O: events and the time go in, effects come out. Start at `core.py`."""
+"""The protocol, with no I/O: events and the time go in, and effects come out as data.
+
+`Core` is the facade. The rest of the program imports only the names below.
+"""
+
+from coordinator.core.access.audit import Actor
+from coordinator.core.access.keyring import TOKEN_KIND, Token, Tokens, id_in, mint
+from coordinator.core.access.rules import RULES, authorize
+from coordinator.core.base.effects import BrokenInvariant, Lookups, Output
+from coordinator.core.base.histogram import BOUNDS_S
+from coordinator.core.base.principals import ANONYMOUS, Principal, Role
+from coordinator.core.base.records import (
+    NEVER_MS,
+    Decision,
+    Entry,
+    EpochRecord,
+    Findings,
+    Heuristic,
+    Listing,
+    LogWrite,
+    Recovered,
+    Registration,
+)
+from coordinator.core.base.settings import (
+    PRUNE_BATCH,
+    PRUNE_INTERVAL_S,
+    RENEWALS_PER_LEASE,
+    Settings,
+)
+from coordinator.core.base.stats import Gauges, Stats, Trace
+from coordinator.core.core import Core
+from coordinator.core.operating.commands import Command, GetOverview, Overview
+from coordinator.core.operating.operator import needs_force
+from coordinator.core.operating.status import counted
+
+__all__ = [
+    "ANONYMOUS",
+    "BOUNDS_S",
+    "NEVER_MS",
+    "PRUNE_BATCH",
+    "PRUNE_INTERVAL_S",
+    "RENEWALS_PER_LEASE",
+    "RULES",
+    "TOKEN_KIND",
+    "Actor",
+    "BrokenInvariant",
+    "Command",
+    "Core",
+    "Decision",
+    "Entry",
+    "EpochRecord",
+    "Findings",
+    "Gauges",
+    "GetOverview",
+    "Heuristic",
+    "Listing",
+    "LogWrite",
+    "Lookups",
+    "Output",
+    "Overview",
+    "Principal",
+    "Recovered",
+    "Registration",
+    "Role",
+    "Settings",
+    "Stats",
+    "Token",
+    "Tokens",
+    "Trace",
+    "authorize",
+    "counted",
+    "id_in",
+    "mint",
+    "needs_force",
+]

@@ -1,251 +1,226 @@
-"""One epoch of the coordinator. Call `advance`, feed it events, then take its effects."""
+"""The facade: one epoch of the coordinator. Call `advance`, give it events, then `take_output`."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
 from random import Random
-from typing import Any
 
-from coordinator.core.access import ANONYMOUS, RULES, Principal
-from coordinator.core.audit import Audit
-from coordinator.core.clock import Clock
-from coordinator.core.confirmations import Confirmations
-from coordinator.core.deadlocks import Deadlocks
-from coordinator.core.deciding import Transactions
-from coordinator.core.effects import Caller, Effects, Impostor, Lookups, ProtocolViolation
-from coordinator.core.evidence import Witnesses
-from coordinator.core.guard import ACTIONS, Guard
-from coordinator.core.history import History
-from coordinator.core.keyring import Keyring
-from coordinator.core.left_behind import LeftBehind
-from coordinator.core.lifecycle import Lifecycle
-from coordinator.core.operator import Operator
-from coordinator.core.outside import OutsideCalls
-from coordinator.core.records import Findings, LogWrite, Recovered
-from coordinator.core.recovery import Recovery
-from coordinator.core.relay import Relay
-from coordinator.core.roster import Attachment, Roster
-from coordinator.core.sagas import Sagas
-from coordinator.core.settings import CLOCK_SAVE_S, TIMER_SLACK_S, Settings
-from coordinator.core.stats import Stats
-from coordinator.core.turned_away import TurnedAway
+from coordinator.core.access.audit import Actor
+from coordinator.core.access.guard import ACTIONS
+from coordinator.core.access.keyring import Token, Tokens
+from coordinator.core.access.rules import RULES
+from coordinator.core.base.effects import Caller, Lookups, Output, Unfenced
+from coordinator.core.base.principals import ANONYMOUS, Principal
+from coordinator.core.base.records import Findings, LogWrite, Recovered
+from coordinator.core.base.settings import CLOCK_SAVE_S, TIMER_SLACK_S, Settings
+from coordinator.core.base.stats import Gauges, Stats
+from coordinator.core.invariants import check_invariants
+from coordinator.core.operating.commands import Command, Commands
+from coordinator.core.operating.status import gauges
+from coordinator.core.participants.methods import CREATING
+from coordinator.core.parts import Parts
+from coordinator.core.transactions.timeouts import abort_overdue
 from txcoord.v1.coordinator_pb2 import Reply, Request
-from txcoord.v1.participant_pb2 import AttachRequest, FromParticipant
-from txcoord.wire.failures import Refused
+from txcoord.v1.participant_pb2 import AttachRequest
+from txcoord.wire import ids
+from txcoord.wire.failures import Refused, fail, reasons
 
 
 class Core:
     def __init__(
         self, recovered: Recovered, settings: Settings, stats: Stats, random: Random, now_s: float
     ) -> None:
-        self._stats = stats
-        self.clock = clock = Clock(now_s, recovered.elapsed_ms)
-        self.effects = effects = Effects(recovered.is_shared)
-        self.audit = audit = Audit(recovered.entries, effects)
-        self.keyring = Keyring(recovered.entries, effects, audit)
-        self.history = history = History(recovered, clock, effects, random)
-        self.roster = roster = Roster(recovered.registrations, settings, effects, history)
-        self.confirmations = confirmations = Confirmations(
-            recovered, settings, clock, effects, stats, random, roster
-        )
-        self.transactions = transactions = Transactions(
-            settings, clock, effects, stats, history, confirmations
-        )
-        self.lifecycle = lifecycle = Lifecycle(
-            settings, effects, history, roster, transactions, clock
-        )
-        self.outside = outside = OutsideCalls(clock, effects, roster, transactions, lifecycle)
-        self.deadlocks = deadlocks = Deadlocks(transactions, outside, clock)
-        self.recovery = recovery = Recovery(
-            settings, effects, history, roster, transactions, confirmations, outside, deadlocks
-        )
-        self.turned_away = TurnedAway(clock)
-        self.witnesses = witnesses = Witnesses(
-            history, roster, confirmations, self.keyring, self.turned_away
-        )
-        self.operator = Operator(
-            clock, effects, history, roster, transactions, confirmations, recovery, witnesses, audit
-        )
-        self._guard = Guard(history, transactions)
-        self.sagas = sagas = Sagas(
-            recovered,
-            settings,
-            clock,
-            effects,
-            stats,
-            random,
-            history,
-            roster,
-            confirmations,
-            transactions,
-            lifecycle,
-            audit,
-        )
-        relay = Relay(effects, random, history, roster, transactions, lifecycle, outside)
-        left_behind = LeftBehind(
-            effects, history, transactions, confirmations, lifecycle.externals, recovery
-        )
-        self._on_request: dict[str, Callable[[Caller, Any], None]] = {
-            "begin": lifecycle.on_begin,
-            "call": relay.on_call,
-            "commit": lifecycle.on_commit,
-            "abort": lifecycle.on_abort,
-            "transact": lifecycle.on_transact,
-            "get_outcome": lifecycle.outcomes.on_query,
-            "issue_ticket": relay.on_issue_ticket,
-            "start_saga": sagas.admission.on_start,
-            "get_saga": sagas.reports.on_get,
-        }
-        self._on_message: dict[str, Callable[[Attachment, Any], None]] = {
-            "result": relay.on_result,
-            "vote": transactions.on_vote,
-            "acknowledge": recovery.on_acknowledge,
-            "inquire": lambda a, inquire: recovery.on_inquiry(a, inquire.transaction_ids),
-            "join": relay.on_join,
-            "waits": deadlocks.on_waits,
-            "checked": sagas.admission.on_checked,
-            "left_behind": left_behind.on_report,
-            "leave": lambda a, _: deadlocks.on_leave(a),
-        }
-        self._after_write: list[Callable[[], None]] = []
+        self._parts = parts = Parts(recovered, settings, stats, random, now_s)
+        self._commands = Commands(parts)
+        self._clock, self._effects = parts.clock, parts.effects
         self._save_clock_s = now_s + CLOCK_SAVE_S
         self.tick()
 
     def advance(self, now_s: float) -> None:
-        self.clock.now_s = now_s
+        self._clock.now_s = now_s
 
     def tick(self) -> None:
-        """Call when `clock.wake_s` has come."""
-        self.clock.wake_s = math.inf
-        self.transactions.sweep()
-        self.deadlocks.sweep()
-        self.outside.sweep()
-        self.confirmations.sweep()
-        self.history.sweep()
-        self.sagas.timers.sweep()
-        if self.clock.is_due(self._save_clock_s):
-            self.effects.write_is_due = True
-        self.clock.wake_s = max(self.clock.wake_s, self.clock.now_s + TIMER_SLACK_S)
+        """Call when `Output.wake_s` has come."""
+        parts, clock = self._parts, self._clock
+        clock.wake_s = math.inf
+        abort_overdue(parts.transactions, clock)
+        parts.deadlocks.sweep()
+        parts.standalone.sweep()
+        parts.confirmations.sweep()
+        parts.history.sweep()
+        parts.sagas.timers.sweep()
+        if clock.is_due(self._save_clock_s):
+            self.request_write()
+        clock.wake_s = max(clock.wake_s, clock.now_s + TIMER_SLACK_S)
 
-    def flush(self) -> None:
-        """Call after events, before taking their effects."""
+    def take_output(self) -> Output:
+        """Finishes what the events have queued, and says what is to be done."""
+        parts, effects = self._parts, self._effects
+        transactions = parts.transactions
         while True:
-            self.transactions.flush()
-            self.sagas.runner.flush()
-            if not self.transactions.following.stirred:
+            transactions.recheck()
+            parts.one_shots.rerun()
+            parts.sagas.runner.flush()
+            if not (transactions.early_release.to_recheck or transactions.to_rerun):
                 break
-        self.deadlocks.flush()
-        self.confirmations.flush()
+        parts.deadlocks.flush()
+        parts.confirmations.flush()
+        output, effects.out = effects.out, Output()
+        output.needs_log = effects.write_is_due or bool(effects.questions)
+        output.wake_s = self._clock.wake_s
+        return output
 
     # Clients
 
     def on_request(self, peer: int, request: Request, who: Principal = ANONYMOUS) -> None:
-        kind = request.WhichOneof("kind")
+        parts, kind = self._parts, request.WhichOneof("kind")
+        caller = Caller(peer, request.number, kind or "ping", who)
         if kind is None:
-            self.effects.replies[peer].append(Reply(number=request.number))
+            self._effects.reply(caller, Reply(number=request.number), Unfenced.PROVISIONAL)
             return
-        caller, message = Caller(peer, request.number, kind, who), getattr(request, kind)
+        message = getattr(request, kind)
         try:
             # While the log has no token, every caller is anonymous and nothing has an owner.
-            if self.keyring.tokens or ACTIONS[kind] not in RULES:
-                self._guard.check(who, kind, message)
-            self._on_request[kind](caller, message)
+            if parts.keyring.tokens or ACTIONS[kind] not in RULES:
+                parts.guard.check(who, kind, message)
+            parts.handlers[kind](caller, message)
         except Refused as refusal:
-            self._stats.refusals[refusal.failure.reason] += 1
-            self.effects.fail(caller, refusal.failure)
+            parts.stats.refusals[refusal.failure.reason] += 1
+            self._effects.fail(caller, refusal.failure, Unfenced.NOT_DONE)
+
+    def on_call_abandoned(self, transaction_id: str) -> None:
+        """A caller that gave up on a call cannot know what it did, so must not commit (rule 8)."""
+        if transaction := self._parts.transactions.open.get(transaction_id):
+            message = "The caller gave up on a call that was running."
+            self._parts.transactions.abort(transaction, fail(reasons.REASON_ORPHAN_CALL, message))
 
     def on_client_gone(self, peer: int) -> None:
-        self.transactions.abort_owned_by(peer)
+        self._parts.transactions.abort_owned_by(peer)
 
     # Participants
 
     def on_participant_batch(
         self, peer: int, batch: AttachRequest, who: Principal = ANONYMOUS
     ) -> None:
-        try:
-            if attachment := self.roster.attachments.get(peer):
-                self.roster.advance(attachment, batch.position)
-            for message in batch.messages:
-                self._dispatch(peer, message, batch.position, who)
-        except Impostor as refusal:
-            self.recovery.hang_up(peer, str(refusal), denied=True)
-        except (ProtocolViolation, Refused) as violation:
-            self.effects.notice("warning", "participant broke the protocol", cause=str(violation))
-            self.recovery.hang_up(peer, str(violation))
+        """Give it no further batch of this peer's while it `is_holding` one."""
+        self._parts.attaching.on_batch(peer, batch, who)
 
-    def _dispatch(self, peer: int, message: FromParticipant, position: int, who: Principal) -> None:
-        kind = message.WhichOneof("kind")
-        if kind is None:
-            return
-        attachment = self.roster.attachments.get(peer)
-        if kind == "hello":
-            if attachment is not None:
-                raise ProtocolViolation("Hello came twice.")
-            if who.identity not in ("", message.hello.name):
-                raise Impostor(f'The token is for participant "{who.identity}", not this one.')
-            self.turned_away.forget(message.hello.name)
-            self.recovery.on_hello(peer, message.hello, position)
-        elif attachment is None or not attachment.accepted:
-            raise ProtocolViolation("Send Hello first, and wait for Welcome.")
-        else:
-            self._on_message[kind](attachment, getattr(message, kind))
+    def is_holding(self, peer: int) -> bool:
+        return peer in self._parts.attaching.held
 
     def on_participant_gone(self, peer: int) -> None:
-        self.recovery.on_detach(peer)
+        self._parts.attaching.on_detach(peer)
+
+    def on_turned_away(self, origin: str, name: str, token_id: str) -> None:
+        self._parts.turned_away.note(origin, name, token_id)
+
+    # Operators
+
+    def on_command(self, number: int, command: Command) -> None:
+        """Its response, or a Failure, comes in `Output.answers`."""
+        self._commands.on_command(number, command)
+
+    def on_bootstrap_token(self, token: Token) -> None:
+        actor = Actor(token.identity, token.id, "the data folder", token.created_ms)
+        try:
+            self._parts.keyring.add(token, actor, "token bootstrap")
+        except Refused as refusal:
+            self._effects.notice("error", "ignored a bootstrap token", cause=str(refusal))
 
     # The log
 
+    def request_write(self) -> None:
+        """Even with nothing to record, as a write renews the lease and saves the clock."""
+        self._effects.write_is_due = True
+
     def take_write(self) -> LogWrite | None:
         """The next write, if one is due. Only one may be under way at a time."""
-        effects = self.effects
-        if not effects.write_is_due:
+        if not self._effects.write_is_due:
             return None
-        write, effects.write, effects.write_is_due = effects.write, LogWrite(), False
-        self._after_write, effects.after_write = effects.after_write, []
-        write.position = self.history.epoch.position + 1
-        write.elapsed_ms = self.clock.elapsed_ms
-        write.registrations = self.roster.take_changes()
-        self.confirmations.lazy_write_s = None
-        self._save_clock_s = self.clock.now_s + CLOCK_SAVE_S
-        self.clock.wake_at(self._save_clock_s)
+        parts, write = self._parts, self._effects.take_write()
+        write.position = self.position + 1
+        write.elapsed_ms = self.elapsed_ms
+        write.registrations = parts.identities.take_changes()
+        parts.confirmations.lazy_write_s = None
+        self._save_clock_s = self._clock.now_s + CLOCK_SAVE_S
+        self._clock.wake_at(self._save_clock_s)
         return write
 
     def written(self, write: LogWrite) -> None:
-        self.history.epoch.position = write.position
-        for decision in write.decisions:
-            # An operator's resolution has no open transaction.
-            if decision.transaction_id in self.transactions.open:
-                self.transactions.announce(decision)
-        self.confirmations.written(write.confirmed)
-        for then in self._after_write:
-            then()
+        """Only once it is durable. If it fails, drop this core and open a new epoch (rule 2)."""
+        self._parts.history.epoch.position = write.position
+        self._parts.confirmations.written(write.confirmed)
+        self._effects.written()
 
     def take_lookups(self) -> Lookups | None:
         """Take these together with `take_write`, and run them after that write."""
-        lookups = self.effects.lookups
-        if not lookups.continuations:
+        if not self._effects.questions:
             return None
-        self.effects.lookups = Lookups()
+        lookups = self._effects.take_lookups()
+        epoch_ids = map(ids.epoch_of, lookups.transaction_ids)
+        lookups.entry_names += self._parts.history.entries_to_recall(epoch_ids)
         return lookups
 
-    def found(self, lookups: Lookups, findings: Findings) -> None:
-        for then in lookups.continuations:
-            then(findings)
+    def found(self, findings: Findings) -> None:
+        self._effects.found(findings)
 
     # Stopping
 
     def drain(self) -> None:
         """Refuses new transactions from now on."""
-        self.transactions.draining = True
+        self._parts.transactions.draining = True
+
+    @property
+    def is_draining(self) -> bool:
+        return self._parts.transactions.draining
 
     @property
     def is_idle(self) -> bool:
         """Whether nothing is left that running on could finish."""
+        parts = self._parts
         return not (
-            self.transactions.open
-            or self.outside.open
-            or self.sagas.admission.starting
+            parts.transactions.open
+            or parts.standalone.open
+            or parts.sagas.admission.starting
             or any(
-                not c.unacknowledged or any(member.attachments for member in c.unacknowledged)
-                for c in self.confirmations.pending.values()
+                not c.unacknowledged or any(p.attachments for p in c.unacknowledged)
+                for c in parts.confirmations.pending.values()
             )
         )
+
+    # Readings
+
+    @property
+    def position(self) -> int:
+        """How many writes of this epoch are durable."""
+        return self._parts.history.epoch.position
+
+    @property
+    def elapsed_ms(self) -> int:
+        return self._clock.elapsed_ms
+
+    @property
+    def queued_lookups(self) -> int:
+        return len(self._effects.questions)
+
+    def id_prefix(self) -> str:
+        return self._parts.history.id_prefix()
+
+    def tokens(self) -> Tokens:
+        return self._parts.keyring.copy()
+
+    def gauges(self) -> Gauges:
+        return gauges(self._parts)
+
+    def saga_counts(self) -> Counter[int]:
+        return self._parts.sagas.reports.counts()
+
+    def gives_transaction(self, participant: str, method: str) -> bool:
+        """Whether a call that brings no transaction would now get one of its own."""
+        record = self._parts.participants.records.get(participant)
+        attachment = record.pick() if record else None
+        declared = attachment.methods.get(method) if attachment else None
+        return declared is not None and declared.option in CREATING
+
+    def check_invariants(self) -> None:
+        """Raises BrokenInvariant. It walks every table, so it is for tests and the simulator."""
+        check_invariants(self._parts)

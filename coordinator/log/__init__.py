@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from coordinator.core.records import Entry, Findings, Listing, LogWrite, Recovered
+from coordinator.core import Entry, Findings, Listing, LogWrite, Recovered
 
 
 class LogUnusable(Exception):

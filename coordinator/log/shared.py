@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from coordinator.core.records import Entry, Recovered
+from coordinator.core import Entry, Recovered
 from coordinator.log import DecisionLog
 
 

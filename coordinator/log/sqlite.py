@@ -6,7 +6,7 @@ from pathlib import Path
 import aiosqlite
 import msgspec
 
-from coordinator.core.records import (
+from coordinator.core import (
     Decision,
     Entry,
     EpochRecord,

@@ -9,16 +9,12 @@ from random import Random, SystemRandom
 
 import structlog
 
-from coordinator.core.access import ANONYMOUS, Principal
-from coordinator.core.core import Core
-from coordinator.core.keyring import Tokens
-from coordinator.core.records import Recovered
-from coordinator.core.settings import Settings
-from coordinator.core.stats import Gauges, Stats
+from coordinator.core import ANONYMOUS, Core, Gauges, Principal, Recovered, Settings, Stats, Tokens
 from coordinator.log import DecisionLog, LogUnusable
 from coordinator.log.shared import Deposed, SharedLog
 from coordinator.runtime.epoch import Epoch, LogFailed
 from coordinator.runtime.standby import POLL_S, Standby
+from txcoord.process.backoff import Backoff
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse
 from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse
 from txcoord.wire import ids
@@ -81,7 +77,7 @@ class Engine:
         if self.epoch is None:
             return Gauges()
         self.epoch.core.advance(self._clock())
-        return self.epoch.core.operator.gauges()
+        return self.epoch.core.gauges()
 
     async def start(self) -> None:
         """Opens an epoch and recovers, unless another daemon leads. Raises what the log raises."""
@@ -101,7 +97,7 @@ class Engine:
         before = standby.lease
         lease = await standby.look()
         if before is None or before.entries != lease.entries:
-            self._use_tokens(Tokens(lease.entries))
+            self._use_tokens(Tokens.read(lease.entries))
         began_s = self._clock()
         recovered = await standby.take_over_if_free(lease, self._random, restored=self._restored)
         if recovered is None:
@@ -123,12 +119,13 @@ class Engine:
     def _begin(self, recovered: Recovered) -> None:
         self._restored = False
         core = Core(recovered, self.settings, self.stats, self._random, self._clock())
-        self.epoch = Epoch(core, self._log, self.settings, self.stats, self._clock, self._logger)
-        core.keyring.on_change = lambda: self._use_tokens(core.keyring)
-        self._use_tokens(core.keyring)
+        self.epoch = Epoch(
+            core, self._log, self.settings, self.stats, self._clock, self._logger, self._use_tokens
+        )
+        self._use_tokens(core.tokens())
         self._logger.info(
             "epoch opened",
-            epoch=core.history.epoch.epoch_id,
+            epoch=recovered.epochs[-1].epoch_id,
             log_id=recovered.log_id,
             unconfirmed=len(recovered.unconfirmed),
         )
@@ -140,16 +137,17 @@ class Engine:
 
     async def run(self) -> None:
         """Serves until `stop`, with a new epoch after each failure of the log (rule 2)."""
-        backoff_s, complaint = _FIRST_REOPEN_S, ""
+        backoff = Backoff(_FIRST_REOPEN_S, _MAX_REOPEN_S if self.standby is None else 0.5)
+        failures, complaint = 0, ""
         while self.epoch is not None or not self._stopping.is_set():
             began_s = self._clock()
             error = await self._run_epoch()
             if isinstance(error, LogUnusable):
                 raise error
             if error is None or self._clock() - began_s > _MAX_REOPEN_S:
-                backoff_s, complaint = _FIRST_REOPEN_S, ""
+                failures, complaint = 0, ""
             else:
-                backoff_s = min(backoff_s * 2, _MAX_REOPEN_S if self.standby is None else 0.5)
+                failures += 1
             if isinstance(error, Deposed):
                 self._logger.warning("another daemon has taken over")
             elif error is not None:
@@ -157,7 +155,8 @@ class Engine:
                 if complaint != (complaint := repr(error)):
                     self._logger.error("the log failed, and will be opened again", cause=complaint)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), backoff_s if error else POLL_S)
+                pause_s = backoff.delay_s(failures) if error else POLL_S
+                await asyncio.wait_for(self._stopping.wait(), pause_s)
         await self._log.close()
 
     async def _run_epoch(self) -> BaseException | None:

@@ -9,23 +9,31 @@ from typing import Any, ParamSpec
 
 import structlog
 
-from coordinator.core.access import ANONYMOUS, Principal
-from coordinator.core.core import Core
-from coordinator.core.effects import Caller, Lookups
-from coordinator.core.records import Findings
-from coordinator.core.settings import PRUNE_BATCH, PRUNE_INTERVAL_S, RENEWALS_PER_LEASE, Settings
-from coordinator.core.stats import Stats
+from coordinator.core import (
+    ANONYMOUS,
+    PRUNE_BATCH,
+    PRUNE_INTERVAL_S,
+    RENEWALS_PER_LEASE,
+    Command,
+    Core,
+    Findings,
+    Lookups,
+    Output,
+    Principal,
+    Settings,
+    Stats,
+    Tokens,
+)
 from coordinator.log import DecisionLog
+from coordinator.log.shared import SharedLog
 from txcoord.v1.coordinator_pb2 import (
-    AbortRequest,
     ExchangeRequest,
     ExchangeResponse,
     Reply,
     Request,
 )
-from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, LogMark, ToParticipant
-from txcoord.wire import ids
-from txcoord.wire.failures import Refused, fail, reasons
+from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse, ToParticipant
+from txcoord.wire.failures import fail, reasons
 from txcoord.wire.link import Link, Stream
 
 P = ParamSpec("P")
@@ -53,8 +61,11 @@ class Epoch:
         stats: Stats,
         clock: Callable[[], float],
         logger: structlog.typing.FilteringBoundLogger,
+        use_tokens: Callable[[Tokens], None],
     ) -> None:
         self.core = core
+        self._use_tokens = use_tokens
+        self._is_shared = isinstance(log, SharedLog)
         self._log = log
         self._settings = settings
         self._stats = stats
@@ -64,9 +75,10 @@ class Epoch:
         self._numbers = count(1)
         self._clients: dict[int, Stream[Reply, ExchangeResponse, ExchangeRequest]] = {}
         self._participants: dict[int, Stream[ToParticipant, AttachResponse, AttachRequest]] = {}
-        self._unary: dict[int, asyncio.Future[Reply]] = {}
+        # Unary requests and commands, by number.
+        self._awaited: dict[int, asyncio.Future[Any]] = {}
         self._log_work = asyncio.Event()
-        self._lookups_taken = asyncio.Event()
+        self._log_moved = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = math.inf
         self._prune_timer: asyncio.TimerHandle | None = None
@@ -83,41 +95,39 @@ class Epoch:
         try:
             self.core.advance(self._clock())
             event(*args, **kwargs)
-            self._carry_out()
+            self._carry_out(self.core.take_output())
         except Exception as error:
             self._crash = error
             self._end()
 
-    def _carry_out(self) -> None:
-        core, effects = self.core, self.core.effects
-        core.flush()
-        for peer, messages in effects.messages.items():
+    def _carry_out(self, output: Output) -> None:
+        if output.tokens_changed:
+            self._use_tokens(self.core.tokens())
+        for peer, messages in output.messages.items():
             if attachment := self._participants.get(peer):
                 for message in messages:
                     attachment.put(message)
-        effects.messages.clear()
-        for peer, replies in effects.replies.items():
+        for peer, replies in output.replies.items():
             if stream := self._clients.get(peer):
                 for reply in replies:
                     stream.put(reply)
             elif peer == _UNARY_PEER:
-                for reply in replies:
-                    if (future := self._unary.get(reply.number)) and not future.done():
-                        future.set_result(reply)
-        effects.replies.clear()
-        while effects.hangups:
-            if attachment := self._participants.pop(effects.hangups.pop(), None):
+                output.answers.update((reply.number, reply) for reply in replies)
+        for number, answer in output.answers.items():
+            if (future := self._awaited.get(number)) and not future.done():
+                future.set_result(answer)
+        for peer in output.hangups:
+            if attachment := self._participants.pop(peer, None):
                 attachment.finish()
-        for level, event, fields in effects.notices:
+        for level, event, fields in output.notices:
             getattr(self._logger, level)(event, **fields)
-        effects.notices.clear()
-        if effects.write_is_due or effects.lookups.continuations:
+        if output.needs_log:
             self._log_work.set()
-        if core.clock.wake_s < self._timer_s:
+        if output.wake_s < self._timer_s:
             if self._timer is not None:
                 self._timer.cancel()
-            self._timer_s = core.clock.wake_s
-            self._timer = self._loop.call_later(self._timer_s - core.clock.now_s, self._on_timer)
+            self._timer_s = output.wake_s
+            self._timer = self._loop.call_later(self._timer_s - self._clock(), self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer_s = math.inf
@@ -128,60 +138,28 @@ class Epoch:
     async def ask(self, request: Request, who: Principal = ANONYMOUS) -> Reply:
         """One unary request. Cancelling this does not reach the core."""
         request.number = number = next(self._numbers)
-        future: asyncio.Future[Reply] = self._loop.create_future()
-        self._unary[number] = future
+        reply: Reply = await self._answer(number, self.core.on_request, _UNARY_PEER, request, who)
+        return reply
+
+    async def command(self, command: Command) -> Any:
+        """An operator's request. A refusal is returned as its Failure."""
+        number = next(self._numbers)
+        return await self._answer(number, self.core.on_command, number, command)
+
+    async def _answer(self, number: int, event: Callable[..., None], *arguments: object) -> Any:
+        future = self._awaited[number] = self._loop.create_future()
         try:
-            self.step(self.core.on_request, _UNARY_PEER, request, who)
+            self.step(event, *arguments)
             if self.ended.is_set() and not future.done():
                 raise EpochEnded
             return await future
         finally:
-            del self._unary[number]
+            del self._awaited[number]
 
-    def abandon(self, request: AbortRequest) -> None:
-        """Aborts for a caller whose call was let in and has not been answered."""
-        if request.transaction_id in self.core.transactions.open:
-            self.step(self.core.lifecycle.on_abort, Caller(_UNARY_PEER, 0, "abort"), request)
-
-    async def act(
-        self, action: Callable[[Core, Callable[[Any], None]], None], mark: LogMark | None = None
-    ) -> Any:
-        """Runs an operator's action until it calls back. A refusal is returned as its Failure.
-
-        `mark` is that of a store which the action judges.
-        """
-        await self._check_lead()
-        if mark is not None:
-            await self._recall(mark)
-        return await self._run_action(action)
-
-    async def _recall(self, mark: LogMark) -> None:
-        if self.core.history.must_recall(mark):
-            await self._run_action(lambda core, done: core.history.recall(mark, lambda: done(None)))
-
-    async def _check_lead(self) -> None:
-        """Returns if no newer epoch existed when it was called. Raises EpochEnded."""
-        if self.core.effects.is_shared:
-            await self._run_action(lambda core, done: core.effects.when_leading(lambda: done(None)))
-
-    async def _run_action(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
-        result: asyncio.Future[Any] = self._loop.create_future()
-
-        def begin() -> None:
-            try:
-                action(self.core, result.set_result)
-            except Refused as refusal:
-                result.set_result(refusal.failure)
-
-        self.step(begin)
-        ended = asyncio.ensure_future(self.ended.wait())
-        try:
-            await asyncio.wait([result, ended], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            ended.cancel()
-        if not result.done():
-            raise EpochEnded
-        return result.result()
+    async def _wait_for_log(self, is_blocked: Callable[[], bool]) -> None:
+        while is_blocked() and not self.ended.is_set():
+            self._log_moved.clear()
+            await self._log_moved.wait()
 
     async def serve_client(
         self, link: Link[ExchangeResponse, ExchangeRequest], who: Principal = ANONYMOUS
@@ -197,12 +175,11 @@ class Epoch:
             for start in range(0, len(batch.requests), _SLICE):
                 if start:
                     await asyncio.sleep(0)
-                while len(self.core.effects.lookups.continuations) >= _SLICE:
-                    self._lookups_taken.clear()
-                    await self._lookups_taken.wait()
+                if self._is_busy():
+                    await self._wait_for_log(self._is_busy)
                 self.step(on_requests, batch.requests[start : start + _SLICE])
 
-        if self.core.transactions.draining:
+        if self.core.is_draining:
             stream.put(_stopping())
         try:
             await stream.run(on_batch)
@@ -210,10 +187,13 @@ class Epoch:
             del self._clients[peer]
             self.step(self.core.on_client_gone, peer)
 
+    def _is_busy(self) -> bool:
+        return self.core.queued_lookups >= _SLICE
+
     def _wrap_replies(self, replies: list[Reply]) -> ExchangeResponse:
         return ExchangeResponse(
             replies=replies,
-            id_prefix=self.core.history.id_prefix(),
+            id_prefix=self.core.id_prefix(),
             transaction_timeout_ms=round(self._settings.transaction_timeout_s * 1000),
             prepare_timeout_ms=round(self._settings.prepare_timeout_s * 1000),
             max_open=self._settings.max_open,
@@ -226,24 +206,11 @@ class Epoch:
         peer = next(self._numbers)
         stream = self._participants[peer] = Stream(link, self._wrap_messages)
 
-        def deliver(batch: AttachRequest) -> None:
+        def on_batch(batch: AttachRequest) -> Awaitable[None] | None:
             if peer in self._participants:
                 self.step(self.core.on_participant_batch, peer, batch, who)
-
-        async def deliver_hello(batch: AttachRequest, mark: LogMark) -> None:
-            with contextlib.suppress(EpochEnded):
-                # It may be the mark of a successor, or of an epoch that the start did not read.
-                # Either would pass for lost history.
-                await self._check_lead()
-                await self._recall(mark)
-                deliver(batch)
-
-        def on_batch(batch: AttachRequest) -> Awaitable[None] | None:
-            if peer not in self.core.roster.attachments:
-                mark = next((m.hello.log for m in batch.messages if m.HasField("hello")), LogMark())
-                if self.core.effects.is_shared or self.core.history.must_recall(mark):
-                    return deliver_hello(batch, mark)
-            deliver(batch)
+            if self.core.is_holding(peer):
+                return self._wait_for_log(lambda: self.core.is_holding(peer))
             return None
 
         try:
@@ -253,7 +220,7 @@ class Epoch:
             self.step(self.core.on_participant_gone, peer)
 
     def _wrap_messages(self, messages: list[ToParticipant]) -> AttachResponse:
-        return AttachResponse(messages=messages, log_position=self.core.history.epoch.position)
+        return AttachResponse(messages=messages, log_position=self.core.position)
 
     # The log
 
@@ -261,14 +228,14 @@ class Epoch:
         """Serves until `stop`. Raises LogFailed, or an error of the core's."""
         self.step(self.core.tick)
         # Past its lease it is likely deposed, and its streams would only hold their callers back.
-        patience_s = self._settings.lease_s if self.core.effects.is_shared else None
+        patience_s = self._settings.lease_s if self._is_shared else None
         if patience_s is not None:
             self._renew_lease()
         try:
             while not self.ended.is_set():
                 self._log_work.clear()
-                stopping = self._stopping
-                self.core.effects.write_is_due |= stopping
+                if stopping := self._stopping:
+                    self.core.request_write()
                 try:
                     async with asyncio.timeout(patience_s):
                         await self._use_log()
@@ -287,7 +254,7 @@ class Epoch:
         core = self.core
         core.advance(self._clock())
         write, lookups = core.take_write(), core.take_lookups()
-        self._lookups_taken.set()
+        self._log_moved.set()
         try:
             if write is not None:
                 began_s = self._clock()
@@ -295,11 +262,10 @@ class Epoch:
                 self._stats.log_write_s.observe(self._clock() - began_s)
                 self.step(core.written, write)
             if lookups is not None:
-                epoch_ids = map(ids.epoch_of, lookups.transaction_ids)
-                lookups.entry_names += core.history.entries_to_recall(epoch_ids)
-                self.step(core.found, lookups, await look_up(self._log, lookups))
+                self.step(core.found, await look_up(self._log, lookups))
+            self._log_moved.set()
             if self._prune_is_due:
-                if await self._log.prune(core.clock.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
+                if await self._log.prune(core.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
                     self._log_work.set()
                 else:
                     self._prune_is_due = False
@@ -309,7 +275,7 @@ class Epoch:
 
     def _renew_lease(self) -> None:
         """An idle leader writes too, and so learns if it was deposed."""
-        self.core.effects.write_is_due = True
+        self.core.request_write()
         self._log_work.set()
         pause_s = self._settings.lease_s / RENEWALS_PER_LEASE
         self._renewal_timer = self._loop.call_later(pause_s, self._renew_lease)
@@ -337,6 +303,7 @@ class Epoch:
             return
         self.ended.set()
         self._log_work.set()
+        self._log_moved.set()
         for timer in (self._timer, self._prune_timer, self._renewal_timer):
             if timer is not None:
                 timer.cancel()
@@ -346,7 +313,7 @@ class Epoch:
         ]
         for stream in streams:
             stream.finish()
-        for future in self._unary.values():
+        for future in self._awaited.values():
             if not future.done():
                 future.set_exception(EpochEnded())
 

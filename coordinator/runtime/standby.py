@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Callable
 from random import Random
 
-from coordinator.core.keyring import TOKEN_KIND
-from coordinator.core.records import Recovered
+from coordinator.core import TOKEN_KIND, Recovered
 from coordinator.log import LogUnusable
 from coordinator.log.shared import Deposed, Lease, SharedLog
 from txcoord.wire import ids

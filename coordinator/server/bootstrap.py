@@ -15,8 +15,7 @@ from random import SystemRandom
 import msgspec
 import structlog
 
-from coordinator.core.access import Role
-from coordinator.core.keyring import Token, mint
+from coordinator.core import Role, Token, mint
 
 _PATTERN = "bootstrap-*.json"
 

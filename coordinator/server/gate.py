@@ -6,12 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-import structlog
-
-from coordinator.core import access
-from coordinator.core.access import ANONYMOUS, RULES, Principal
-from coordinator.core.audit import Actor
-from coordinator.core.keyring import Tokens, id_in
+from coordinator.core import ANONYMOUS, RULES, Principal, Tokens, authorize, id_in
 from coordinator.runtime.engine import Engine
 from coordinator.server.bootstrap import Inbox
 from coordinator.server.local_users import Connection, owner_finder
@@ -71,7 +66,7 @@ class Gate:
             who = self._identify(token)
             if who is ANONYMOUS:
                 self._check_user(action, connection)
-            access.authorize(who, action)
+            authorize(who, action)
         except Refused as refusal:
             self._engine.stats.refusals[refusal.failure.reason] += 1
             raise
@@ -108,7 +103,7 @@ class Gate:
     def note_turned_away(self, origin: str, name: str, token: str | None) -> None:
         """Lets `status` show a participant that was not let in."""
         if epoch := self._engine.serving():
-            epoch.step(epoch.core.turned_away.note, origin, name, id_in(token or "") or "")
+            epoch.step(epoch.core.on_turned_away, origin, name, id_in(token or "") or "")
 
     def check_serving(self) -> None:
         """Raises Refused."""
@@ -153,11 +148,7 @@ class Gate:
 
         def adopt(inbox: Inbox) -> None:
             for token in inbox.collect():
-                actor = Actor(token.identity, token.id, "the data folder", token.created_ms)
-                try:
-                    epoch.core.keyring.add(token, actor, "token bootstrap")
-                except Refused as refusal:
-                    structlog.get_logger().error("ignored a bootstrap token", cause=str(refusal))
+                epoch.core.on_bootstrap_token(token)
 
         epoch.step(adopt, self._inbox)
 

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
 
-from coordinator.core.traces import Trace
+from coordinator.core import Trace
 from txcoord.wire import traceparent
 
 _POLL_S = 0.2

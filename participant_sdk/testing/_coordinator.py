@@ -8,7 +8,7 @@ from typing import Self
 
 import structlog
 
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from coordinator.log.sqlite import SqliteLog
 from coordinator.server.daemon import Daemon
 from participant_sdk._base.errors import AbortReason, TransactionAborted, to_failure

@@ -1,12 +1,9 @@
 """Forces outcomes by rewriting messages on a client's link. Neither end knows of it."""
 
-import contextlib
-
-from coordinator.core import methods
-from coordinator.core.access import ANONYMOUS, Principal
+from coordinator.core import ANONYMOUS, Principal
 from coordinator.runtime.engine import Engine
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.wire.failures import Failure, Refused, fail, reasons
+from txcoord.wire.failures import Failure, fail, reasons
 from txcoord.wire.link import Link
 
 ClientLink = Link[wire.ExchangeResponse, wire.ExchangeRequest]
@@ -46,10 +43,7 @@ class FaultyEngine(Engine):
         return request.commit.transaction_id or request.transact.transaction_id
 
     def _gets_a_transaction(self, call: wire.CallRequest) -> bool:
-        with contextlib.suppress(Refused):
-            if self.epoch and (attachment := self.epoch.core.roster.known(call.participant).pick()):
-                return methods.find_method(attachment, call.method).option in methods.CREATING
-        return False
+        return bool(self.epoch and self.epoch.core.gives_transaction(call.participant, call.method))
 
 
 class _FaultyLink:

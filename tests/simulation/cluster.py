@@ -7,7 +7,7 @@ for each line that a coordinator logs.
 import asyncio
 from functools import partial
 
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from coordinator.log import LogUnusable
 from coordinator.runtime.engine import Engine
 from participant_sdk import Client, Participant, ResourceUnusable, StateStore

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from coordinator.core.records import EpochRecord, Findings, Recovered
+from coordinator.core import EpochRecord, Findings, Recovered
 from coordinator.log import LogUnusable
 from tests.simulation.disk import Fenced
 from txcoord.wire import ids

@@ -6,7 +6,7 @@ Emits "sent" and "received" with the link and each message of a batch, by kind.
 import asyncio
 from collections import deque
 
-from coordinator.core.access import ANONYMOUS
+from coordinator.core import ANONYMOUS
 from tests.simulation.loop import halt_if_killed
 from txcoord.wire.link import LinkClosed
 

@@ -9,6 +9,7 @@ from tests.simulation.cluster import Cluster, Node
 from tests.simulation.log import LogData
 from tests.simulation.postgres import Server, SimulatedPostgres
 from tests.simulation.run import play
+from tests.support.insides import Insides
 
 
 async def eventually(condition):
@@ -66,8 +67,8 @@ def test_a_caller_learns_that_a_commit_by_an_operator_has_no_results(send):
 
         world.traps["log: decision landed"] = lose_the_log
         epoch = await eventually(lambda: caller.is_frozen and cluster.epoch())
-        operator = epoch.core.operator
-        await eventually(lambda: operator.gauges().in_doubt)
+        operator = Insides(epoch.core).operator
+        await eventually(lambda: epoch.core.gauges().in_doubt)
         [transaction_id] = operator.participants().participants[0].in_doubt
         coordinator = cluster.coordinator.process
         coordinator.call_soon(epoch.step, operator.accept, "a", lambda _: None)
@@ -115,13 +116,15 @@ def test_a_replica_that_was_frozen_while_its_name_was_accepted_attaches(loss):
         cluster.log_disk.replace(backup)
         cluster.is_restored = loss == "restored"
         epoch = await eventually(cluster.epoch)
-        await eventually(lambda: epoch.core.operator.gauges().quarantined)
+        await eventually(lambda: epoch.core.gauges().quarantined)
         coordinator = cluster.coordinator.process
-        coordinator.call_soon(epoch.step, epoch.core.operator.accept, "b", lambda _: None)
+        coordinator.call_soon(epoch.step, Insides(epoch.core).operator.accept, "b", lambda _: None)
         await eventually(lambda: is_attached(first))
         frozen.thaw()
-        await eventually(lambda: len(epoch.core.roster.members["b"].attachments) == 2)
+        await eventually(
+            lambda: len(Insides(epoch.core).participants.records["b"].attachments) == 2
+        )
         await eventually(lambda: is_attached(second))
-        assert not epoch.core.operator.gauges().quarantined
+        assert not epoch.core.gauges().quarantined
 
     play(script)

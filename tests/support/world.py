@@ -3,12 +3,13 @@
 import contextlib
 from dataclasses import dataclass
 
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.engine import Engine
 from coordinator.server.daemon import Daemon
 from coordinator.server.security import Security
 from participant_sdk import Client, Participant, StateStore, TransactionOption
+from tests.support.insides import Insides
 from tests.support.waiting import until
 
 
@@ -30,7 +31,7 @@ class World:
 
     @property
     def core(self):
-        return self.daemon.engine.epoch.core
+        return Insides(self.daemon.engine.epoch.core)
 
     async def start_daemon(self, log=None, *, restored=False, **settings):
         """Starts, or restarts on the same address. Keywords are fields of `Settings`."""
@@ -108,3 +109,5 @@ class World:
             for participant in self._participants:
                 stack.push_async_callback(participant.__aexit__)
             stack.push_async_callback(self._stack.aclose)
+            if self.daemon and (epoch := self.daemon.engine.serving()):
+                epoch.core.check_invariants()

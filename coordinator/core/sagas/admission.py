@@ -7,26 +7,27 @@ from random import Random
 
 import msgspec
 
-from coordinator.core import methods
-from coordinator.core.access import scoped, unscoped
-from coordinator.core.clock import Clock
-from coordinator.core.deciding import Transactions, reported
-from coordinator.core.effects import Caller, Effects
-from coordinator.core.operations import conflict, fingerprint
-from coordinator.core.records import Entry
-from coordinator.core.roster import Attachment, Roster
-from coordinator.core.sagas.lanes import Lanes
-from coordinator.core.sagas.runner import Runner
-from coordinator.core.sagas.saga import Saga, Step
-from coordinator.core.sagas.table import ALIAS_PREFIX, Table, decode
-from coordinator.core.sagas.timers import Timers
-from coordinator.core.settings import (
+from coordinator.core.base.clock import Clock
+from coordinator.core.base.effects import Caller, Effects, Unfenced
+from coordinator.core.base.principals import scoped, unscoped
+from coordinator.core.base.records import Entry
+from coordinator.core.base.settings import (
     MAX_SAGA_BYTES,
     MAX_STARTING_SAGA_BYTES,
     MAX_STARTING_SAGAS,
     SAGA_CHECK_WAIT_S,
     Settings,
 )
+from coordinator.core.participants import methods
+from coordinator.core.participants.methods import reported
+from coordinator.core.participants.registry import Attachment, Participants
+from coordinator.core.sagas.lanes import Lanes
+from coordinator.core.sagas.runner import Runner
+from coordinator.core.sagas.saga import Saga, Step
+from coordinator.core.sagas.table import ALIAS_PREFIX, Table, decode
+from coordinator.core.sagas.timers import Timers
+from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.operations import conflict, fingerprint
 from txcoord.v1 import participant_pb2 as attach
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.v1.coordinator_pb2 import MethodCall, Reply
@@ -55,7 +56,7 @@ class Admission:
     clock: Clock
     effects: Effects
     random: Random
-    roster: Roster
+    participants: Participants
     transactions: Transactions
     timers: Timers
     table: Table
@@ -117,7 +118,7 @@ class Admission:
             self._checks[number] = (start, attachment)
             start.checks.append(number)
             check = attach.Check(number=number, calls=own)
-            self.effects.messages[attachment.peer].append(attach.ToParticipant(check=check))
+            self.effects.send(attachment.peer, attach.ToParticipant(check=check))
         if calls:
             # A participant that does not answer is treated like one that is away.
             self.timers.set(start, SAGA_CHECK_WAIT_S, partial(self._create, start))
@@ -127,16 +128,14 @@ class Admission:
     def _calls_to_check(self, start: Start) -> dict[Attachment, list[attach.CheckedCall]]:
         calls: dict[Attachment, list[attach.CheckedCall]] = {}
         for step in start.steps:
-            attachments = self.roster.known(step.participant).attachments
+            attachments = self.participants.known(step.participant).attachments
             # The newest process knows the methods of the newest release.
             attachment = next((a for a in reversed(attachments) if not a.leaving), None)
             if attachment is None:
                 continue
             names = [step.method, step.compensate] if step.compensate else [step.method]
             for name in names:
-                method = methods.find_method(attachment, name)
-                if method.option not in methods.LISTABLE:
-                    raise methods.not_allowed(attachment, method)
+                methods.find_listable(attachment, name)
             step.external = attachment.methods[step.method].external
             if attachment.hello.checks:
                 call = attach.CheckedCall(methods=names, arguments_json=step.arguments_json)
@@ -151,7 +150,7 @@ class Admission:
         start.checks.remove(checked.number)
         if checked.HasField("failure"):
             self._stop_checking(start)
-            self._end(start, reported(checked.failure, attachment.member.name))
+            self._end(start, reported(checked.failure, attachment.participant.name))
         elif not start.checks:
             self._create(start)
 
@@ -174,7 +173,7 @@ class Admission:
                 f"or {MAX_SAGA_BYTES >> 20} MiB.",
             )
         for step in start.steps:
-            lane = self.lanes.of(self.roster.known(step.participant).name)
+            lane = self.lanes.of(self.participants.known(step.participant).name)
             if len(lane.waiting) * 2 >= limit or lane.waiting_bytes * 2 >= MAX_SAGA_BYTES:
                 raise Refused(
                     reasons.REASON_OVERLOADED,
@@ -204,7 +203,7 @@ class Admission:
         # Its first step may start at once: log writes are ordered, so nothing of it can last
         # unless this does.
         self.runner.changed(saga)
-        self.effects.when_durable(partial(self._end, start, saga))
+        self.effects.after_write(partial(self._end, start, saga))
 
     def _end(self, start: Start, ending: Saga | Failure) -> None:
         self._answer(start, ending)
@@ -224,7 +223,7 @@ class Admission:
         reply = Reply(number=start.caller.number)
         reply.start_saga.saga_id = ending.id
         reply.start_saga.replayed = replayed
-        self.effects.replies[start.caller.peer].append(reply)
+        self.effects.reply(start.caller, reply, Unfenced.LOGGED)
 
 
 def _parse(caller: Caller, request: wire.StartSagaRequest) -> Start:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from coordinator.core.audit import UNKNOWN_ACTOR, Actor, Audit
-from coordinator.core.clock import Clock
-from coordinator.core.effects import Effects
-from coordinator.core.roster import Roster
+from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor, Audit
+from coordinator.core.base.clock import Clock
+from coordinator.core.base.effects import Effects
+from coordinator.core.participants.registry import Participants
 from coordinator.core.sagas.runner import Runner
 from coordinator.core.sagas.saga import Error, Saga
 from coordinator.core.sagas.table import Table
@@ -21,7 +21,7 @@ class SagaOperator:
 
     clock: Clock
     effects: Effects
-    roster: Roster
+    participants: Participants
     table: Table
     runner: Runner
     audit: Audit
@@ -37,7 +37,7 @@ class SagaOperator:
             raise limits.invalid(f"Saga {saga.id} is paused. Run: txcoord sagas resume {saga.id}")
         self.runner.proceed(saga)
         self.audit.record(actor, "sagas retry", saga.id)
-        self.effects.when_durable(lambda: done(wire.RetrySagaResponse()))
+        self.effects.after_write(lambda: done(wire.RetrySagaResponse()))
 
     def resume(
         self,
@@ -61,7 +61,7 @@ class SagaOperator:
             self._unpause(saga)
             self.runner.changed(saga)
         self.audit.record(actor, "sagas resume", request.saga_id or "all", f"{len(paused)} resumed")
-        self.effects.when_durable(lambda: done(wire.ResumeSagasResponse(count=len(paused))))
+        self.effects.after_write(lambda: done(wire.ResumeSagasResponse(count=len(paused))))
 
     def cancel(
         self,
@@ -138,7 +138,7 @@ class SagaOperator:
                 return
             change(saga)
             self.runner.changed(saga)
-            self.effects.when_durable(lambda: done(None))
+            self.effects.after_write(lambda: done(None))
 
         self.runner.interrupt(saga, at_rest)
 
@@ -160,6 +160,8 @@ class SagaOperator:
         step = saga.step
         if saga.is_compensating or step.query:
             return False
-        member = self.roster.members.get(step.participant)
-        declared = [a.methods.get(step.method) for a in member.attachments] if member else []
+        participant = self.participants.records.get(step.participant)
+        declared = (
+            [a.methods.get(step.method) for a in participant.attachments] if participant else []
+        )
         return step.external or any(method and method.external for method in declared)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from coordinator.core.access import ANONYMOUS, Principal, Role, denied, scoped, unscoped
-from coordinator.core.clock import Clock
-from coordinator.core.effects import Caller, Effects
-from coordinator.core.records import Entry, Listing
+from coordinator.core.base.clock import Clock
+from coordinator.core.base.effects import Caller, Effects, Unfenced
+from coordinator.core.base.principals import ANONYMOUS, Principal, Role, denied, scoped, unscoped
+from coordinator.core.base.records import Entry, Findings, Listing
+from coordinator.core.base.settings import MAX_SAGA_WAIT_S, MAX_SAGA_WAITERS
 from coordinator.core.sagas.lanes import Lanes
 from coordinator.core.sagas.saga import Error, Saga
 from coordinator.core.sagas.table import ALIAS_PREFIX, FINISHED_KINDS, Table, decode
 from coordinator.core.sagas.timers import Timers
-from coordinator.core.settings import MAX_LOOKUPS, MAX_SAGA_WAIT_S, MAX_SAGA_WAITERS
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.v1.coordinator_pb2 import Reply
 from txcoord.wire import ids, limits
@@ -57,7 +57,7 @@ class Reports:
             limits.check_saga_id(request.saga_id)
         else:
             limits.check_name(request.operation_id, "operation id")
-        self._check_room()
+        self.effects.check_room_for_question()
         if request.wait_ms and self._waiter_count >= MAX_SAGA_WAITERS:
             message = f"The limit of {MAX_SAGA_WAITERS:,} callers who wait for sagas is reached."
             raise Refused(reasons.REASON_OVERLOADED, message)
@@ -66,10 +66,6 @@ class Reports:
         question = Question(caller, name, request.brief, wait_s)
         if not self._wait(question, request.saga_id):
             self._look_up(question)
-
-    def _check_room(self) -> None:
-        if len(self.effects.lookups.continuations) >= MAX_LOOKUPS:
-            raise Refused(reasons.REASON_OVERLOADED, "Too many questions await the log.")
 
     def _wait(self, question: Question, saga_id: str) -> bool:
         saga = self.table.unfinished.get(saga_id)
@@ -115,7 +111,7 @@ class Reports:
         if not question.brief:
             _add_details(saga, report)
         _withhold(question.caller.who, saga, report)
-        self.effects.replies[question.caller.peer].append(reply)
+        self.effects.reply(question.caller, reply, Unfenced.LOGGED)
 
     def _summarise(self, saga: Saga, report: wire.Saga) -> None:
         report.saga_id = saga.id
@@ -154,7 +150,7 @@ class Reports:
             raise limits.invalid(f"A listing holds at most {_MAX_LISTED:,} sagas.")
         if request.before_id:
             limits.check_saga_id(request.before_id)
-        self._check_room()
+        self.effects.check_room_for_question()
         limit, before_id = request.limit or _DEFAULT_LISTED, request.before_id or "~"
         statuses = set(request.statuses)
 
@@ -163,7 +159,8 @@ class Reports:
                 return False
             return not statuses or self.table.status(saga) in statuses
 
-        def found(finished: list[Entry]) -> None:
+        def found(findings: Findings) -> None:
+            finished = (entry for listing in listings for entry in findings.listings[listing])
             reports = {entry.key: self._outline(entry) for entry in finished}
             wanted = filter(is_wanted, self.table.unfinished.values())
             for saga in heapq.nlargest(limit + 1, wanted, key=lambda saga: saga.id):
@@ -174,7 +171,21 @@ class Reports:
             done(wire.ListSagasResponse(sagas=newest[:limit], more=len(newest) > limit))
 
         kinds = [kind for status, kind in FINISHED_KINDS.items() if status in statuses]
-        self.effects.list_entries([Listing(kind, before_id, limit + 1) for kind in kinds], found)
+        listings = [Listing(kind, before_id, limit + 1) for kind in kinds]
+        self.effects.find(found, listings=listings)
+
+    def in_brief(self, limit: int) -> list[wire.Saga]:
+        """For any monitor: those in trouble, and then the oldest."""
+        table, reports = self.table, []
+        for saga in heapq.nsmallest(
+            limit,
+            (saga for saga in table.unfinished.values() if not saga.is_finished),
+            key=lambda saga: (not (saga.stuck or table.is_paused(saga)), saga.id),
+        ):
+            reports.append(report := wire.Saga())
+            self._summarise(saga, report)
+            _withhold(Principal("", Role.MONITOR), saga, report)
+        return reports
 
     def _outline(self, entry: Entry) -> wire.Saga:
         return wire.Saga(

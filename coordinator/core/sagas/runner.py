@@ -1,32 +1,27 @@
-"""Moves sagas on: starts each attempt, takes in its reply, and keeps back-offs and deadlines."""
+"""Moves sagas on: starts each attempt, takes in its end, and keeps back-offs and deadlines."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from random import Random
 
-from coordinator.core.access import Principal, Role
-from coordinator.core.clock import Clock
-from coordinator.core.confirmations import Confirmations
-from coordinator.core.deciding import Transactions
-from coordinator.core.effects import Caller, Effects
-from coordinator.core.lifecycle import Lifecycle
+from coordinator.core.base.clock import Clock
+from coordinator.core.base.effects import Effects
+from coordinator.core.base.settings import FIRST_SAGA_RETRY_S, Settings
+from coordinator.core.base.stats import Stats
 from coordinator.core.sagas.attempt import Attempt
 from coordinator.core.sagas.lanes import Lanes
 from coordinator.core.sagas.reports import Reports
 from coordinator.core.sagas.saga import Error, Saga
 from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.timers import Timers
-from coordinator.core.settings import FIRST_SAGA_RETRY_S, Settings
-from coordinator.core.stats import Stats
-from txcoord.v1.coordinator_pb2 import Reply
-from txcoord.wire import limits
+from coordinator.core.transactions.confirmations import Confirmations
+from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.one_shots import OneShots
+from coordinator.core.transactions.transaction import OneShot
+from txcoord.process.backoff import Backoff
 from txcoord.wire.failures import Failure, Refused, fail, reasons
-
-# The peer under which sagas call the transaction core. No stream has this number.
-PEER = -1
 
 
 @dataclass
@@ -38,25 +33,23 @@ class Runner:
     random: Random
     confirmations: Confirmations
     transactions: Transactions
-    lifecycle: Lifecycle
+    one_shots: OneShots
     timers: Timers
     table: Table
     lanes: Lanes
     reports: Reports
     attempts: dict[Saga, Attempt] = field(default_factory=dict)
-    _by_number: dict[int, Attempt] = field(default_factory=dict)
-    _numbers: "count[int]" = field(default_factory=count)
+    # Attempts whose end has yet to be taken in.
+    _ended: deque[Attempt] = field(default_factory=deque)
     # Of each saga's last failed attempt, so that a retry wins its next deadlock.
     _ages: dict[Saga, int] = field(default_factory=dict)
-    # Methods that were seen to make nested calls, and so need a prepare round.
-    _nesting: set[tuple[str, str]] = field(default_factory=set)
     _newly_stuck: Counter[str] = field(default_factory=Counter)
 
     def flush(self) -> None:
         """Runs after each event, and not inside it, where the core may be halfway through."""
-        while PEER in self.effects.replies or self.lanes.stirred:
-            for reply in self.effects.replies.pop(PEER, ()):
-                self._on_reply(reply)
+        while self._ended or self.lanes.to_recheck:
+            while self._ended:
+                self._take_in(self._ended.popleft())
             for saga in self.lanes.take_ready():
                 self.timers.cancel(saga)
                 if not self.table.is_paused(saga):
@@ -83,7 +76,8 @@ class Runner:
         if delay_s:
             self.timers.set(saga, min(delay_s, left_s) if can_turn_back else delay_s, again)
             return
-        if not self.confirmations.defer_until_visible(saga.last_transaction_id, again):
+        last_id = saga.last_transaction_id
+        if not self.confirmations.hold_until_visible(last_id, saga, again, bounded=False):
             self.lanes.enter(saga, self.table.sizes_bytes[saga.id])
         if can_turn_back:
             self.timers.set(saga, left_s, again)
@@ -97,7 +91,7 @@ class Runner:
         self.table.save(saga)
         if saga.is_finished:
             self._stop_waiting(saga)
-            self.effects.when_durable(partial(self._finish, saga))
+            self.effects.after_write(partial(self._finish, saga))
         else:
             self.proceed(saga, delay_s)
 
@@ -134,38 +128,30 @@ class Runner:
     # Attempts
 
     def _start(self, saga: Saga) -> None:
-        number = next(self._numbers)
-        attempt = Attempt(saga, self.clock, self.table, self._ages.pop(saga, 0))
-        self.attempts[saga] = self._by_number[number] = attempt
-        call = attempt.call
-        caller = Caller(PEER, number, "transact", Principal(saga.identity, Role.CLIENT))
-        self.lanes.count_running(call.participant, 1)
+        attempt = Attempt(saga, self.clock, self.table, self._ages.pop(saga, 0), self._on_end)
+        self.attempts[saga] = attempt
+        self.lanes.count_running(attempt.call.participant, 1)
+        # It has no fingerprint, so no client's request can pass for it.
+        one_shot = OneShot([attempt.call], attempt.operation_id, hooks=(attempt,))
+        size_bytes = attempt.call.ByteSize() + attempt.step.ByteSize()
         try:
-            self.lifecycle.run_step(
-                caller,
-                attempt,
-                call,
-                attempt.options,
-                attempt.operation_id,
-                one_round=(call.participant, call.method) not in self._nesting,
-            )
+            self.one_shots.run_own(one_shot, attempt.options, saga.identity, size_bytes)
         except Refused as refusal:
-            self.effects.fail(caller, refusal.failure)
+            attempt.on_end(refusal.failure)
 
-    def _on_reply(self, reply: Reply) -> None:
-        attempt = self._by_number.pop(reply.number)
-        saga, call = attempt.saga, attempt.call
+    def _on_end(self, attempt: Attempt) -> None:
+        """Like any caller, it waits a while for its writes to show."""
+        queue = partial(self._ended.append, attempt)
+        if not self.confirmations.hold_until_visible(attempt.transaction_id, attempt, queue):
+            queue()
+
+    def _take_in(self, attempt: Attempt) -> None:
+        saga, failure = attempt.saga, attempt.failure
         del self.attempts[saga]
-        self.lanes.count_running(call.participant, -1)
-        failure = reply.failure
-        if attempt.has_advanced and saga.is_finished:
+        self.lanes.count_running(attempt.call.participant, -1)
+        if failure is None and saga.is_finished:
             self._finish(saga)
-        elif attempt.has_advanced:
-            self.proceed(saga)
-        elif failure.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:
-            if len(self._nesting) >= limits.MAX_METHODS * 10:
-                self._nesting.clear()
-            self._nesting.add((call.participant, call.method))
+        elif failure is None:
             self.proceed(saga)
         elif failure.reason == reasons.REASON_CASCADE and not (
             failure.external or attempt.options.age
@@ -184,10 +170,8 @@ class Runner:
         delay_s = 0.0
         if saga.failures:
             self._ages[saga] = failure.age
-            delay_s = self.random.uniform(0.5, 1) * min(
-                FIRST_SAGA_RETRY_S * 2 ** min(saga.failures - 1, 20),
-                self.settings.confirmation_retry_delay_s,
-            )
+            backoff = Backoff(FIRST_SAGA_RETRY_S, self.settings.confirmation_retry_delay_s)
+            delay_s = backoff.delay_s(saga.failures - 1, self.random)
             if (
                 not saga.stuck
                 and saga.failures >= self.settings.confirmation_retry_limit

@@ -5,7 +5,7 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from coordinator.core.settings import MAX_SAGA_FAILURES_KEPT, MAX_UNDO_RESULT_BYTES
+from coordinator.core.base.settings import MAX_SAGA_FAILURES_KEPT, MAX_UNDO_RESULT_BYTES
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, is_not_undone, reason_name, reasons

@@ -2,13 +2,13 @@
 
 import msgspec
 
-from coordinator.core.access import scoped
-from coordinator.core.clock import Clock
-from coordinator.core.effects import Effects
-from coordinator.core.history import History
-from coordinator.core.records import Entry, Recovered
+from coordinator.core.base.clock import Clock
+from coordinator.core.base.effects import Effects
+from coordinator.core.base.history import History
+from coordinator.core.base.principals import scoped
+from coordinator.core.base.records import Entry, Recovered
+from coordinator.core.base.settings import Settings
 from coordinator.core.sagas.saga import Saga
-from coordinator.core.settings import Settings
 from txcoord.v1 import saga_pb2 as wire
 
 # A saga's entry has its id as the key, and one of these kinds.

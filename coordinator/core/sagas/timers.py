@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 from itertools import count
 
-from coordinator.core.clock import Clock
+from coordinator.core.base.clock import Clock
 
 
 class Timers:

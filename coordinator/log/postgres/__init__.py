@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import asyncpg
 import msgspec
 
-from coordinator.core.records import (
+from coordinator.core import (
     Decision,
     Entry,
     EpochRecord,

@@ -3,14 +3,11 @@
 from datetime import UTC, datetime
 from random import SystemRandom
 
-from coordinator.core.access import Role
-from coordinator.core.core import Core
-from coordinator.core.keyring import Token, mint
-from coordinator.core.operator import Done
+from coordinator.core import Role, Token, mint
 from coordinator.runtime.engine import Engine
 from coordinator.server.rpc.admission import actor
-from coordinator.server.rpc.clients import Handler, serving
-from coordinator.server.rpc.operators import act
+from coordinator.server.rpc.clients import Handler
+from coordinator.server.rpc.operators import command
 from coordinator.server.rpc.status import Context
 from txcoord.v1 import access_pb2 as wire
 from txcoord.wire import limits
@@ -29,32 +26,18 @@ _MAX_LISTED_RECORDS = 1_000
 
 def access_handlers(engine: Engine) -> dict[str, Handler]:
     async def create(request: wire.CreateTokenRequest, context: Context) -> object:
-        response, by = wire.CreateTokenResponse(), actor(context)
-
-        def change(core: Core, done: Done) -> None:
-            if request.role not in _ROLES:
-                raise limits.invalid("Give a role: client, participant, monitor or admin.")
-            role = _ROLES[request.role]
-            text, token = mint(SystemRandom(), request.name, role, request.participants, by.time_ms)
-            core.keyring.add(token, by)
-            response.MergeFrom(wire.CreateTokenResponse(token=text, info=_info(token)))
-            core.effects.when_durable(lambda: done(None))
-
-        await act(engine, context, change)
-        return response
+        if request.role not in _ROLES:
+            raise limits.invalid("Give a role: client, participant, monitor or admin.")
+        role, time_ms = _ROLES[request.role], actor(context).time_ms
+        text, token = mint(SystemRandom(), request.name, role, request.participants, time_ms)
+        await command(engine, token, context)
+        return wire.CreateTokenResponse(token=text, info=_info(token))
 
     async def revoke(request: wire.RevokeTokenRequest, context: Context) -> object:
-        response = wire.RevokeTokenResponse()
-
-        def change(core: Core, done: Done) -> None:
-            response.info.CopyFrom(_info(core.keyring.revoke(request.id, actor(context))))
-            core.effects.when_durable(lambda: done(None))
-
-        await act(engine, context, change)
-        return response
+        return wire.RevokeTokenResponse(info=_info(await command(engine, request, context)))
 
     async def list_tokens(request: wire.ListTokensRequest, context: Context) -> object:
-        tokens = (await serving(engine, context)).core.keyring.tokens
+        tokens = (await command(engine, request, context)).tokens
         left = sorted(token_id for token_id in tokens if token_id > request.page)
         page = left[:_TOKENS_PER_PAGE]
         return wire.ListTokensResponse(
@@ -63,9 +46,9 @@ def access_handlers(engine: Engine) -> dict[str, Handler]:
         )
 
     async def list_records(request: wire.ListAuditRecordsRequest, context: Context) -> object:
-        audit = (await serving(engine, context)).core.audit
+        request.limit = min(request.limit or 100, _MAX_LISTED_RECORDS)
         response = wire.ListAuditRecordsResponse()
-        for record in audit.newest(min(request.limit or 100, _MAX_LISTED_RECORDS), request.before):
+        for record in await command(engine, request, context):
             response.records.add(
                 number=record.number,
                 time=_time(record.actor.time_ms),

@@ -9,8 +9,7 @@ from urllib.parse import unquote
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from coordinator.core.access import RULES, Principal
-from coordinator.core.audit import Actor
+from coordinator.core import RULES, Actor, Principal
 from coordinator.server.gate import Gate
 from coordinator.server.local_users import Connection
 from coordinator.server.rpc.status import Context, abort_with

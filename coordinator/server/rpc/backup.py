@@ -1,16 +1,12 @@
 """`Operator.Backup`. The copy goes to the caller, so nobody can make the daemon write anywhere."""
 
 import asyncio
-from collections.abc import Callable
 
-from coordinator.core.access import Role, denied
-from coordinator.core.core import Core
 from coordinator.log.backup import snapshot
 from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.engine import Engine
-from coordinator.server.rpc.admission import actor, admitted
 from coordinator.server.rpc.clients import Handler
-from coordinator.server.rpc.operators import act
+from coordinator.server.rpc.operators import command
 from coordinator.server.rpc.status import Context
 from txcoord.storage.sqlite_copy import CopyFailed
 from txcoord.v1.operator_pb2 import BackupResponse
@@ -22,8 +18,8 @@ def backup_handler(engine: Engine) -> Handler:
     # Each backup keeps a copy of the log on the log's own disk until it has been sent.
     running = asyncio.Lock()
 
-    async def backup(_: object, context: Context) -> None:
-        log, who = engine.log, admitted.get()
+    async def backup(request: object, context: Context) -> None:
+        log = engine.log
         if not isinstance(log, SqliteLog):
             raise limits.invalid(
                 "This log is in a database. Back it up with that database's tools, such as "
@@ -32,15 +28,8 @@ def backup_handler(engine: Engine) -> Handler:
         if running.locked():
             message = "Another backup is under way. Try again when it has ended."
             raise Refused(reasons.REASON_OVERLOADED, message)
-
-        def record(core: Core, done: Callable[[None], None]) -> None:
-            if who.role is Role.ANONYMOUS and core.keyring.tokens:
-                raise denied("The log holds every identity's results, so give an admin's token.")
-            core.audit.record(actor(context), "backup", core.history.log_id)
-            core.effects.when_durable(lambda: done(None))
-
         async with running:
-            await act(engine, context, record)
+            await command(engine, request, context)
             try:
                 copy = await snapshot(log)
             except CopyFailed as error:

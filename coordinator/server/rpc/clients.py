@@ -8,7 +8,7 @@ from coordinator.runtime.engine import Engine
 from coordinator.runtime.epoch import Epoch, EpochEnded
 from coordinator.server.rpc.admission import admitted, refuse
 from coordinator.server.rpc.status import Context, abort_in_doubt, abort_with
-from txcoord.v1.coordinator_pb2 import AbortRequest, Request
+from txcoord.v1.coordinator_pb2 import Request
 from txcoord.wire.failures import fail, reasons
 from txcoord.wire.grpc_link import GrpcLink
 
@@ -37,7 +37,7 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
                 await abort_in_doubt(context)
             except asyncio.CancelledError:
                 if kind == "call" and message.transaction_id:
-                    _abandon(epoch, message.transaction_id)
+                    epoch.step(epoch.core.on_call_abandoned, message.transaction_id)
                 raise
             if reply.HasField("failure"):
                 if reply.failure.reason == reasons.REASON_PERMISSION_DENIED:
@@ -61,12 +61,6 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
         "IssueTicket": unary("issue_ticket"),
         "Exchange": exchange,
     }
-
-
-def _abandon(epoch: Epoch, transaction_id: str) -> None:
-    """A caller that gave up on a call cannot know what it did, so it must not commit (rule 8)."""
-    cause = fail(reasons.REASON_ORPHAN_CALL, "The caller gave up on a call that was running.")
-    epoch.abandon(AbortRequest(transaction_id=transaction_id, cause=cause))
 
 
 def participants_handlers(engine: Engine) -> dict[str, Handler]:

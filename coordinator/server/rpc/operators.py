@@ -1,100 +1,48 @@
-"""The `Operator` service."""
+"""The services for operators. Each request is a command for the core."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from coordinator.core.core import Core
-from coordinator.core.operator import Done, Operator
-from coordinator.core.reconciling import Reconciling
+from coordinator.core import Command
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.epoch import EpochEnded
-from coordinator.server.rpc.admission import actor
+from coordinator.runtime.leadership import leadership
+from coordinator.server.rpc.admission import actor, admitted
 from coordinator.server.rpc.clients import Handler, serving
 from coordinator.server.rpc.status import Context, abort_in_doubt, abort_with
-from txcoord.v1 import operator_pb2 as wire
-from txcoord.v1.participant_pb2 import LogMark
+from txcoord.v1.monitor_pb2 import GetStatusResponse
 from txcoord.wire.failures import Failure
 
 
-async def act(
-    engine: Engine,
-    context: Context,
-    action: Callable[[Core, Callable[[Any], None]], None],
-    mark: LogMark | None = None,
-) -> Any:
-    """Runs an operator's action, and returns what it ends with, unless that is a failure."""
+async def command(engine: Engine, request: object, context: Context) -> Any:
+    """Returns the core's answer, unless that is a failure."""
     epoch = await serving(engine, context)
     try:
-        result = await epoch.act(action, mark)
+        answer = await epoch.command(Command(request, admitted.get(), actor(context)))
     except EpochEnded:
         await abort_in_doubt(context)
-    if isinstance(result, Failure):
-        await abort_with(context, result)
-    return result
+    if isinstance(answer, Failure):
+        await abort_with(context, answer)
+    return answer
 
 
 def operator_handlers(engine: Engine) -> dict[str, Handler]:
-    async def change(context: Context, action: Callable[[Operator, Done], None]) -> None:
-        """Returns once the change is durable."""
-        await act(engine, context, lambda core, done: action(core.operator, done))
+    names = ["ListParticipants", "AcceptParticipant", "RetireParticipant", "AbortTransaction"]
+    names += ["Resolve", "ClearHeuristic", "Reconcile"]
+    return dict.fromkeys(names, partial(command, engine))
 
-    async def participants(request: wire.ListParticipantsRequest, context: Context) -> object:
-        return (await serving(engine, context)).core.operator.participants(request.after_name)
 
-    async def retire(request: wire.RetireParticipantRequest, context: Context) -> object:
-        who, seen = actor(context), request.seen_version
-        return await act(
-            engine, context, lambda c, d: c.operator.retire(request.name, d, who, seen_version=seen)
-        )
+def saga_operator_handlers(engine: Engine) -> dict[str, Handler]:
+    names = ["ListSagas", "RetrySaga", "ResumeSagas", "CancelSaga", "MarkStepDone"]
+    return dict.fromkeys(names, partial(command, engine))
 
-    async def abort(request: wire.AbortTransactionRequest, context: Context) -> object:
-        await change(context, lambda o, d: o.abort(request.transaction_id, d, actor(context)))
-        return wire.AbortTransactionResponse()
 
-    async def accept(request: wire.AcceptParticipantRequest, context: Context) -> object:
-        who, seen = actor(context), request.seen_version
-        await change(context, lambda o, d: o.accept(request.name, d, who, seen_version=seen))
-        return wire.AcceptParticipantResponse()
+def monitor_handlers(engine: Engine) -> dict[str, Handler]:
+    ask = partial(command, engine)
 
-    async def resolve(request: wire.ResolveRequest, context: Context) -> object:
-        await change(
-            context,
-            lambda o, d: o.resolve(
-                request.transaction_id,
-                request.commit,
-                d,
-                actor(context),
-                force=request.force,
-                seen_version=request.seen_version,
-            ),
-        )
-        return wire.ResolveResponse()
+    async def get_status(request: object, context: Context) -> Any:
+        report = await ask(request, context)
+        report.MergeFrom(GetStatusResponse(leadership=leadership(engine)))
+        return report
 
-    async def clear(request: wire.ClearHeuristicRequest, context: Context) -> object:
-        await change(
-            context,
-            lambda o, d: o.clear_heuristic(
-                request.transaction_id, d, actor(context), seen_version=request.seen_version
-            ),
-        )
-        return wire.ClearHeuristicResponse()
-
-    async def reconcile(request: wire.ReconcileRequest, context: Context) -> object:
-        response = wire.ReconcileResponse()
-        who = actor(context)
-
-        def action(core: Core, done: Done) -> None:
-            Reconciling(core.operator, who).reconcile(request, response, done)
-
-        await act(engine, context, action, request.store.log)
-        return response
-
-    return {
-        "ListParticipants": participants,
-        "AcceptParticipant": accept,
-        "RetireParticipant": retire,
-        "AbortTransaction": abort,
-        "Resolve": resolve,
-        "ClearHeuristic": clear,
-        "Reconcile": reconcile,
-    }
+    return {"GetStatus": get_status, "ListTransactions": ask, "GetTransaction": ask}

@@ -16,9 +16,12 @@ from coordinator.server.rpc.access import access_handlers
 from coordinator.server.rpc.admission import guarded
 from coordinator.server.rpc.backup import backup_handler
 from coordinator.server.rpc.clients import Handler, coordinator_handlers, participants_handlers
-from coordinator.server.rpc.monitor import monitor_handlers
-from coordinator.server.rpc.operators import operator_handlers
-from coordinator.server.rpc.sagas import saga_handlers, saga_operator_handlers
+from coordinator.server.rpc.operators import (
+    monitor_handlers,
+    operator_handlers,
+    saga_operator_handlers,
+)
+from coordinator.server.rpc.sagas import saga_handlers
 from txcoord.v1 import (
     access_pb2,
     coordinator_pb2,

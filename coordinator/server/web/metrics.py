@@ -87,7 +87,7 @@ class EngineCollector(Collector):
         stats, epoch = self._engine.stats, self._engine.epoch
         outcomes = {"completed": stats.sagas_completed, "compensated": stats.sagas_compensated}
         yield _labelled("sagas", "Sagas finished.", "outcome", outcomes)
-        counts: Mapping[int, int] = {} if epoch is None else epoch.core.sagas.reports.counts()
+        counts: Mapping[int, int] = {} if epoch is None else epoch.core.saga_counts()
         for name, (status, text) in _SAGA_GAUGES.items():
             yield GaugeMetricFamily(f"txcoord_{name}_sagas", text, counts.get(status, 0))
 

@@ -1,9 +1,8 @@
 """The status page: fixed files, and the JSON that they show. Nothing here changes anything."""
 
 import asyncio
-import heapq
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -13,10 +12,7 @@ from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from coordinator.core.core import Core
-from coordinator.core.monitor.explaining import explain
-from coordinator.core.monitor.listing import list_transactions
-from coordinator.core.monitor.status import status
+from coordinator.core import Command, GetOverview, Overview
 from coordinator.runtime.engine import Engine, Role
 from coordinator.runtime.epoch import EpochEnded
 from coordinator.runtime.leadership import leadership
@@ -69,11 +65,11 @@ class Pages:
         yield
         task.cancel()
 
-    async def _ask(self, action: Callable[[Core, Callable[[Any], None]], None]) -> Any:
+    async def _ask(self, command: Command) -> Any:
         try:
             if (epoch := self._engine.serving()) is None:
                 raise EpochEnded
-            answer = await epoch.act(action)
+            answer = await epoch.command(command)
         except EpochEnded:
             is_standby = self._engine.role is Role.STANDBY
             cause = "is a standby. Open the leader's page" if is_standby else "waits for its log"
@@ -88,7 +84,7 @@ class Pages:
         if self._engine.role is Role.STANDBY:
             return _json(shared)
         if self._engine.serving() is None or time.monotonic() > self._overview_s + _FRESH_S:
-            self._overview = await self._ask(lambda core, done: done(_overview(core)))
+            self._overview = _overview(await self._ask(Command(GetOverview(_MAX_ROWS))))
             self._overview_s = time.monotonic()
         return _json(self._overview | shared | {"samples": list(self.samples.kept)})
 
@@ -99,45 +95,32 @@ class Pages:
         else:
             identity = request.query.get("identity", "")
             query = monitor_pb2.GetTransactionRequest(operation_id=name, identity=identity)
-        who = admitted.get()
-        return _json(_plain(await self._ask(lambda core, done: explain(core, query, who, done))))
+        return _json(_plain(await self._ask(Command(query, admitted.get()))))
 
 
-def _overview(core: Core) -> dict[str, Any]:
-    """The same for every viewer, so it holds only what a monitor may see."""
+def _overview(overview: Overview) -> dict[str, Any]:
     participants = sorted(
-        core.operator.participants().participants, key=lambda p: (p.retired, bool(p.attachments))
+        overview.participants.participants, key=lambda p: (p.retired, bool(p.attachments))
     )[:_MAX_PARTICIPANTS]
     for participant in participants:
         del participant.in_doubt[:], participant.heuristic[:]
-    listing = list_transactions(core, monitor_pb2.ListTransactionsRequest(limit=_MAX_ROWS))
-    return {
-        "status": _plain(status(core)),
-        "participants": [_plain(participant) for participant in participants],
-        "participant_count": len(core.roster.members),
-        "listing": _plain(listing),
-        "sagas": _sagas(core),
-    }
-
-
-def _sagas(core: Core) -> list[dict[str, Any]]:
-    """Those in trouble, and then the oldest."""
-    table = core.sagas.reports.table
-    first = heapq.nsmallest(
-        _MAX_ROWS,
-        (saga for saga in table.unfinished.values() if not saga.is_finished),
-        key=lambda saga: (not (saga.stuck or table.is_paused(saga)), saga.id),
-    )
-    return [
+    sagas = [
         {
-            "saga_id": saga.id,
+            "saga_id": saga.saga_id,
             "operation_id": saga.operation_id,
-            "status": saga_pb2.SagaStatus.Name(table.status(saga)),
-            "age_s": max(0, core.clock.elapsed_ms - saga.started_ms) / 1000,
-            "next": f"{saga.step.participant}.{saga.method}",
+            "status": saga_pb2.SagaStatus.Name(saga.status),
+            "age_s": saga.age_ms / 1000,
+            "next": f"{saga.next.participant}.{saga.next.method}",
         }
-        for saga in first
+        for saga in overview.sagas
     ]
+    return {
+        "status": _plain(overview.status),
+        "participants": [_plain(participant) for participant in participants],
+        "participant_count": overview.participant_count,
+        "listing": _plain(overview.listing),
+        "sagas": sagas,
+    }
 
 
 async def _file(body: bytes, content_type: str, _: web.Request) -> web.Response:

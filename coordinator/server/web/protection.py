@@ -9,7 +9,7 @@ from aiohttp import BasicAuth, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from coordinator.core.access import RULES, Principal
+from coordinator.core import RULES, Principal
 from coordinator.server.gate import Gate
 from coordinator.server.local_users import Connection
 from txcoord.wire.addresses import is_loopback

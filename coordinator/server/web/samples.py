@@ -7,8 +7,7 @@ from itertools import accumulate
 
 import msgspec
 
-from coordinator.core.histogram import BOUNDS_S
-from coordinator.core.stats import Stats
+from coordinator.core import BOUNDS_S, Stats
 from txcoord.wire.failures import reason_name, reasons
 
 INTERVAL_S = 2.0

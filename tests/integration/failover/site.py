@@ -6,10 +6,11 @@ import aiohttp
 from click.testing import CliRunner
 
 from coordinator.cli import txcoord
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from coordinator.log.postgres import PostgresLog
 from coordinator.runtime.engine import Engine
 from coordinator.server.daemon import Daemon
+from tests.support.insides import Insides
 from tests.support.waiting import until
 from tests.support.world import World
 
@@ -40,7 +41,9 @@ class Site(World):
 
     @property
     def core(self):
-        return next(d for d in reversed(self.daemons) if d.engine.is_ready).engine.epoch.core
+        return Insides(
+            next(d for d in reversed(self.daemons) if d.engine.is_ready).engine.epoch.core
+        )
 
     async def usurp(self):
         """Starts a daemon that takes over at once. The old leader is not told."""

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from coordinator.core.records import LogWrite
+from coordinator.core import LogWrite
 from coordinator.log.postgres import PostgresLog
 from coordinator.runtime.engine import Role
 from participant_sdk import Call, Outcome, SagaStatus, StateStore

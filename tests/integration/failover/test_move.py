@@ -2,7 +2,7 @@
 
 import pytest
 
-from coordinator.core.records import NEVER_MS, Entry, Heuristic, Registration
+from coordinator.core import NEVER_MS, Entry, Heuristic, Registration
 from coordinator.log import LogUnusable, move
 from coordinator.log.postgres import PostgresLog
 from coordinator.log.sqlite import SqliteLog

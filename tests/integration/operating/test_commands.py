@@ -3,9 +3,10 @@ import shutil
 
 import pytest
 
-from coordinator.core import contention
-from coordinator.core.records import NEVER_MS, Heuristic, Registration
-from coordinator.core.roster import Member
+from coordinator.core import NEVER_MS, Heuristic, Registration
+from coordinator.core.operating import commands
+from coordinator.core.participants.registry import ParticipantRecord
+from coordinator.core.transactions import contention
 from participant_sdk import (
     Call,
     Command,
@@ -17,6 +18,7 @@ from participant_sdk import (
 from tests.integration.operating.console import audited, cli, die_prepared, report
 from tests.support.secured import SecuredWorld
 from tests.support.waiting import until
+from txcoord.v1.operator_pb2 import AbortTransactionRequest
 from txcoord.v1.participant_pb2 import Wait, Waits
 
 
@@ -75,8 +77,8 @@ async def test_abort_is_refused_once_the_commit_record_is_on_its_way(world, clie
         rows = await until(lambda: listed(world, "TRANSACTION_STATE_DECIDING"))
         transaction_id = rows[0]["transaction_id"]
         assert "the log" in (await cli(world, "show", transaction_id)).stdout
-        refusal = await world.daemon.engine.epoch.act(
-            lambda core, done: core.operator.abort(transaction_id, done)
+        refusal = await world.daemon.engine.epoch.command(
+            commands.Command(AbortTransactionRequest(transaction_id=transaction_id))
         )
         assert "too late" in refusal.message
     finally:
@@ -161,7 +163,7 @@ async def test_a_retired_store_that_returns_is_quarantined_and_gets_the_true_dec
     await world.daemon.engine.log.prune(NEVER_MS - 1, 100)
     await world.start_daemon()
     b = await world.start(world.counter("b"), attached=False)
-    await until(lambda: world.core.roster.members["b"].quarantined)
+    await until(lambda: world.core.participants.records["b"].quarantined)
     assert "retired it" in (await cli(world, "status")).stdout
     assert (await cli(world, "participants", "accept", "b", "-y")).exit_code == 0
     await until(lambda: b.is_attached)
@@ -177,7 +179,7 @@ async def test_retirement_survives_a_restart_while_another_branch_is_unconfirmed
     await client.transact([Call(name, "set", {"value": 7}) for name in "ab"])
     for counter in counters:
         await world.stop(counter)
-    await until(lambda: not world.core.roster.attachments)
+    await until(lambda: not world.core.participants.attachments)
     await cli(world, "participants", "retire", "b", "-y")
     [transaction_id] = (await cli(world, "list", "heuristic", "--ids")).stdout.split()
     await cli(world, "clear", transaction_id, "-y")
@@ -202,7 +204,7 @@ async def test_with_the_log_lost_a_state_stores_evidence_decides(world, client, 
         return (await report(world, "show", transaction_id))["commands"]
 
     commit = f"txcoord resolve {transaction_id} commit"
-    await until(lambda: world.core.roster.members["a"].applied_unlogged)
+    await until(lambda: world.core.participants.records["a"].applied_unlogged)
     assert await commands() == [commit]
     assert (await cli(world, "list", "in_doubt", "--ids")).stdout.split() == [transaction_id]
     assert "--force" in (await cli(world, "resolve", transaction_id, "abort", "-y")).stderr
@@ -216,7 +218,9 @@ async def test_replies_fit_a_message_however_much_is_wrong(world):
     expected = set()
     for number in range(150):
         name = f"{number:0256}"
-        member = core.roster.members[name] = Member(name, Registration(name, "store"))
+        member = core.participants.records[name] = ParticipantRecord(
+            name, Registration(name, "store")
+        )
         member.in_doubt = {f"{0:016x}-{n:012x}-{number:020x}": None for n in range(20)}
         expected |= member.in_doubt.keys()
         for n in range(600):

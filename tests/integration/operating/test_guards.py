@@ -7,7 +7,7 @@ import sys
 import grpc
 import pytest
 
-from coordinator.core.records import Heuristic
+from coordinator.core import Heuristic
 from participant_sdk import StateStore, TransactionError
 from tests.integration.operating.console import audited, cli, die_prepared, report
 from tests.integration.operating.test_mistakes import lose_log, start_and_accept
@@ -40,13 +40,13 @@ async def half_applied(world, client):
     await world.stop(a)
     await lose_log(world)
     await start_and_accept(world, world.counter("b"))
-    await until(lambda: world.core.operator.gauges().in_doubt)
+    await until(lambda: world.core.gauges().in_doubt)
     return transaction_id
 
 
 async def hear_from_a(world):
     await start_and_accept(world, world.counter("a"))
-    await until(lambda: world.core.roster.members["a"].applied_unlogged)
+    await until(lambda: world.core.participants.records["a"].applied_unlogged)
 
 
 async def resolve_directly(world, **fields):
@@ -76,7 +76,7 @@ async def test_a_program_needs_force_to_abort_what_was_applied(world, client, ha
 
 
 async def test_a_participant_is_not_heard_until_its_evidence_has_come(world, half_applied):
-    handlers, held = world.core._on_message, []
+    handlers, held = world.core.attaching.handlers, []
     handlers["acknowledge"] = lambda *message: held.append(message)
     await start_and_accept(world, world.counter("a"))
     await until(lambda: held)
@@ -90,7 +90,7 @@ async def test_accept_refuses_a_store_that_came_during_the_prompt(world, at_prom
         stranger = await world.start(world.counter("a", store), attached=False)
         await until(lambda: stranger._host.presence.quarantine)
         await world.stop(stranger)
-        await until(lambda: not world.core.roster.attachments)
+        await until(lambda: not world.core.participants.attachments)
 
     await world.stop(await world.start(world.counter("a")))
     await ask_for_the_name("intended")
@@ -105,11 +105,11 @@ async def test_retire_refuses_to_give_up_commits_that_came_during_the_prompt(
 ):
     async def leave_a_commit():
         await die_prepared(world, client)
-        await until(lambda: not world.core.roster.members["b"].attachments)
+        await until(lambda: not world.core.participants.records["b"].attachments)
 
     _, b = await world.start(world.counter("a"), world.counter("b"))
     await world.stop(b)
-    await until(lambda: not world.core.roster.members["b"].attachments)
+    await until(lambda: not world.core.participants.records["b"].attachments)
     at_prompt("participants", leave_a_commit)
     refusal = await cli(world, "participants", "retire", "b")
     assert (refusal.exit_code, "has changed" in refusal.stderr) == (1, True)
@@ -184,7 +184,7 @@ async def test_a_participant_that_is_newer_than_the_backup_shows_and_bars_an_abo
         b = await world.start(world.counter("b"), attached=False)
         await until(lambda: b._host.presence.quarantine)
         await run("participants", "accept", "b", "-y")
-        await until(lambda: b.is_attached and world.core.operator.gauges().in_doubt)
+        await until(lambda: b.is_attached and world.core.gauges().in_doubt)
         # Even before it has tried to attach.
         assert "--force" in (await run("resolve", transaction_id, "abort", "-y")).stderr
         with pytest.raises(TransactionError):

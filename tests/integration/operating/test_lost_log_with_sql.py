@@ -14,7 +14,7 @@ from tests.unit.coordinator.cli.databases.test_recover import strand
 async def test_a_bare_participant_ends_sql_branches_after_the_log_is_lost(
     postgres, world, client, monkeypatch, also
 ):
-    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
     site = Site(world, "Postgres", postgres)
     a = await world.start(world.counter("a"))
     [transaction_id] = (await strand(site, client, also=also)).values()
@@ -29,7 +29,7 @@ async def test_a_bare_participant_ends_sql_branches_after_the_log_is_lost(
     await until(lambda: world.daemon.engine.gauges().quarantined == 2)
     for name in ("a", "db"):
         assert (await cli(world, "participants", "accept", name, "-y")).exit_code == 0
-    members = world.core.roster.members
+    members = world.core.participants.records
     await until(
         lambda: members["db"].all_in_doubt() and (members["a"].applied_unlogged or not also)
     )

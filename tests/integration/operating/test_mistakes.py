@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from coordinator.core.records import NEVER_MS
+from coordinator.core import NEVER_MS
 from participant_sdk import StateStore
 from tests.integration.operating.console import audited, cli, die_prepared, report
 from tests.support.waiting import until
@@ -70,7 +70,7 @@ async def test_a_participant_that_changes_after_the_look_up_is_not_acted_on_unas
     wiped = await world.start(world.counter("a", StateStore(world.folder / "new")), attached=False)
     await until(lambda: wiped._host.presence.quarantine)
     await world.stop(wiped)
-    await until(lambda: not world.core.roster.attachments)
+    await until(lambda: not world.core.participants.attachments)
     module = sys.modules["coordinator.cli.participants"]
     monkeypatch.setattr(module, "_find", lambda *_: ParticipantStatus(attachments=1))
     assert (await cli(world, "participants", command, "a")).exit_code == 1

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from coordinator.core.records import NEVER_MS
+from coordinator.core import NEVER_MS
 from participant_sdk import Outcome, TransactionAborted
 from tests.integration.operating.console import cli, die_prepared, report
 from tests.support.waiting import until
@@ -26,7 +26,7 @@ async def accept_a_copy_with_a_pruned_commit(world, client):
     shutil.rmtree(world.folder / "b")
     (world.folder / "copy").rename(world.folder / "b")
     b = await world.start(world.counter("b"), attached=False)
-    await until(lambda: world.core.roster.members["b"].quarantined)
+    await until(lambda: world.core.participants.records["b"].quarantined)
     assert (await cli(world, "participants", "accept", "b", "-y")).exit_code == 0
     await until(lambda: b.is_attached)
     return b, transaction_id
@@ -34,7 +34,7 @@ async def accept_a_copy_with_a_pruned_commit(world, client):
 
 async def stays_in_doubt(world, b, transaction_id):
     def is_answered():
-        attachments = world.core.roster.members["b"].attachments
+        attachments = world.core.participants.records["b"].attachments
         return not b._host.branches.table or any(a.in_doubt for a in attachments)
 
     await until(is_answered)
@@ -74,10 +74,10 @@ async def test_a_long_absent_participant_s_aborted_branch_ends_by_itself(
     b._host.branches.on_abort = lambda *_: None
     b._runner._is_busy = lambda: False
     core, caller = world.core, await world.client()
-    core._on_message["vote"] = lambda _, vote: core.operator.abort(vote.transaction_id, bool)
+    core.attaching.handlers["vote"] = lambda _, vote: core.operator.abort(vote.transaction_id, bool)
     with pytest.raises(TransactionAborted) as caught:
         await caller.call("b", "set", value=9)
-    core._on_message["vote"] = core.transactions.on_vote
+    core.attaching.handlers["vote"] = core.voting.on_vote
     assert b._host.branches.table
     await world.stop(b)
     await caller.call("a", "set", value=1)
@@ -91,12 +91,12 @@ async def test_a_long_absent_participant_s_aborted_branch_ends_by_itself(
 
 async def test_a_hello_that_its_sender_s_next_one_overtook_raises_no_alarm(world, client):
     await world.start(world.counter("a"))
-    [attachment] = world.core.roster.members["a"].attachments
+    [attachment] = world.core.participants.records["a"].attachments
     await client.call("a", "set", value=1)
     await world.settled()
     late = AttachRequest(messages=[{"hello": attachment.hello}], position=attachment.position)
     world.core.on_participant_batch(10**6, late)
-    assert not world.core.effects.notices
-    assert not world.core.operator.gauges().quarantined
+    assert not world.core.effects.out.notices
+    assert not world.core.gauges().quarantined
     assert await client.call("a", "get") == 1
     assert attachment.accepted

@@ -4,8 +4,8 @@ import html
 import aiohttp
 import pytest
 
-from coordinator.core.histogram import Histogram
-from coordinator.core.stats import Stats
+from coordinator.core import Stats
+from coordinator.core.base.histogram import Histogram
 from coordinator.server.web import samples
 from participant_sdk import Call, Command, TransactionAborted
 from tests.integration.operating.browser import visit

@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict, deque
 from random import Random
 
-from coordinator.core.core import Core
+from coordinator.core import Core, Settings, Stats
 from coordinator.core.sagas.lanes import Lane
-from coordinator.core.settings import Settings
-from coordinator.core.stats import Stats
 from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.epoch import look_up
 from tests.integration.properties.nonsense import MAX_BATCH_BYTES
+from tests.support.insides import Insides
 from txcoord.v1 import participant_pb2 as attach
 from txcoord.wire import ids
 from txcoord.wire.limits import BATCH_BYTES
@@ -43,17 +42,18 @@ class Rig:
 
     async def __aenter__(self):
         recovered = await self.log.open(*(ids.new_identity(self._random) for _ in range(2)))
-        self.core = Core(recovered, self.settings, Stats(), self._random, self.now_s)
+        self.core = Insides(Core(recovered, self.settings, Stats(), self._random, self.now_s))
         return self
 
     async def __aexit__(self, *_):
         await self.log.close()
 
     def step(self, event, *arguments):
-        core, effects = self.core, self.core.effects
+        core = self.core
         core.advance(self.now_s)
         event(*arguments)
-        core.flush()
+        effects = core.take_output()
+        core.check_invariants()
         for queues, sent in ((self.replies, effects.replies), (self.inboxes, effects.messages)):
             for peer, items in sent.items():
                 assert max((item.ByteSize() for item in items), default=0) <= MAX_MESSAGE_BYTES
@@ -63,8 +63,6 @@ class Rig:
                 assert self._unanswered[peer, reply.number] > 0, f"A second reply: {reply}"
                 self._unanswered[peer, reply.number] -= 1
         self.hung_up.update(effects.hangups)
-        for taken in (effects.replies, effects.messages, effects.hangups, effects.notices):
-            taken.clear()
 
     def request(self, peer, request):
         if request.ByteSize() < MAX_BATCH_BYTES:
@@ -91,18 +89,18 @@ class Rig:
         if lookups is not None:
             findings = await look_up(self.log, lookups)
             meanwhile()
-            self.step(self.core.found, lookups, findings)
+            self.step(self.core.found, findings)
         return write is not None or lookups is not None
 
     def check_nothing_is_left(self):
         core = self.core
         assert not +self._unanswered
-        assert not core.transactions.open and not core.outside.open
-        assert core.transactions.open_bytes == core.transactions.outside_calls == 0
-        assert not core.confirmations.pending and not core.lifecycle.operations.attempts
+        assert not core.transactions.open and not core.standalone.open
+        assert core.transactions.open_bytes == core.transactions.standalone_calls == 0
+        assert not core.confirmations.pending and not core.operations.attempts
         assert not core.deadlocks.reports
         assert not core.sagas.admission.starting and not core.sagas.runner.attempts
-        for member in core.roster.members.values():
+        for member in core.participants.records.values():
             # A saga waits for its participant for as long as it takes.
             assert not member.load and all(isinstance(work, Lane) for work in member.parked)
 

@@ -9,7 +9,7 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.core.settings import MAX_ATTACHMENTS_PER_NAME, MAX_HEURISTICS
+from coordinator.core.base.settings import MAX_ATTACHMENTS_PER_NAME, MAX_HEURISTICS
 from tests.integration.properties import examples
 from tests.integration.properties.nonsense import unknown_field
 from tests.integration.properties.rig import Obedient, Rig, hello
@@ -67,7 +67,7 @@ async def heal(rig, honest):
     rig.step(rig.core.drain)
     rig.pass_time(25 * 3600)
     await settle(rig, honest.react)
-    for peer, member in enumerate(list(rig.core.roster.members.values()), 1_000_000):
+    for peer, member in enumerate(list(rig.core.participants.records.values()), 1_000_000):
         if member.registration and not member.attachments:
             rig.send(peer, hello(member.name, member.registration.store_id), position=2**62)
             for answer in filter(None, map(Obedient().answer, list(rig.inboxes[peer]))):
@@ -138,7 +138,7 @@ async def test_a_hello_that_a_newer_stream_overtook_raises_no_alarm(tmp_path):
         rig.send(2, hello("bank", rereads=True), position=3)
         rig.send(3, hello("bank", rereads=True, known_position=3), position=3)
         assert rig.hung_up == {2, 3}
-        assert not rig.core.operator.gauges().quarantined
+        assert not rig.core.gauges().quarantined
         # An older copy stays behind when it reads its position again.
         known = rig.inboxes[2].pop().goodbye.position
         rig.send(4, hello("bank", rereads=True, known_position=known), position=3)

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from coordinator.cli.values import parse_duration
-from coordinator.core.operations import fingerprint
+from coordinator.core.transactions.operations import fingerprint
 from tests.integration.properties import examples
 from txcoord.wire import ids, limits
 from txcoord.wire.addresses import join_address, split_address

@@ -50,7 +50,7 @@ async def test_a_step_waits_until_the_last_ones_rows_are_visible(world, orders, 
     saga = await client.start_saga(steps)
     await held.wait()
     await world.start_daemon()
-    await until(lambda: world.core.roster.attachments)
+    await until(lambda: world.core.participants.attachments)
     # A whole transaction later, the second step has still not run.
     await client.call("orders", "run", sql="select 1")
     assert (await saga.report()).results == [None]

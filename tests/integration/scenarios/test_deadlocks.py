@@ -136,7 +136,7 @@ async def test_a_cycle_through_a_stopping_participant_is_broken_at_once(
     old, young = asyncio.create_task(holds_a()), asyncio.create_task(holds_b())
     await both_hold.wait()
     stopping = asyncio.create_task(world.stop(pair[0]))
-    await until(lambda: world.core.roster.members["a"].pick() is None)
+    await until(lambda: world.core.participants.records["a"].pick() is None)
     is_leaving.set()
     await asyncio.gather(old, stopping)
     await world.start(pair[0])

@@ -6,9 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 from coordinator.cli.resolve import resolve as resolve_command
+from coordinator.core.transactions.transaction import Phase
 from coordinator.log.sqlite import SqliteLog
 from participant_sdk import AbortReason, Call, Command, TransactionAborted, TransactionOption
 from participant_sdk.state import _chains
+from tests.support.insides import Insides
 from tests.support.waiting import until
 
 PATIENT = {"lock_timeout": 3600, "lock_acquire_timeout": 3600}
@@ -66,6 +68,9 @@ class Scene:
     def open(self):
         return self.world.core.transactions.open.values()
 
+    def predecessors(self, transaction):
+        return self.world.core.transactions.early_release.of(transaction).predecessors
+
     async def lead(self, call=None, **hold):
         calls = [call or Call("a", "add", {"amount": 100}), Call("slow", "hold", hold)]
         self.leader = self.send(*calls)
@@ -75,7 +80,7 @@ class Scene:
         return asyncio.create_task(self.client.transact(calls, attempts=attempts))
 
     async def following(self, count):
-        await until(lambda: sum(bool(t.leaders) for t in self.open) == count)
+        await until(lambda: sum(bool(self.predecessors(t)) for t in self.open) == count)
 
     async def waiting(self):
         await until(lambda: self.world.core.deadlocks.reports)
@@ -149,7 +154,7 @@ async def test_a_writer_waits_for_the_reader_it_passed_and_survives_its_abort(sc
 async def test_an_error_that_rests_on_undecided_data_waits_for_it(scene, commits):
     await scene.lead()
     refused = scene.send(Call("a", "at_most", {"limit": 50}), Call("slow", "add", {"amount": 7}))
-    await until(lambda: any(t.refusal for t in scene.open))
+    await until(lambda: any(t.phase is Phase.FAILING for t in scene.open))
     # Its other branch is undone meanwhile.
     assert await scene.client.call("slow", "get") == 0
     assert not refused.done()
@@ -177,7 +182,7 @@ async def test_a_writer_that_waited_behind_many_readers_sees_the_undecided_write
 async def test_a_retryable_error_waits_for_undecided_data_too(scene):
     await scene.lead()
     refused = scene.send(Call("a", "at_most", {"limit": 50, "for_now": True}))
-    await until(lambda: refused.done() or any(t.refusal for t in scene.open))
+    await until(lambda: refused.done() or any(t.phase is Phase.FAILING for t in scene.open))
     await scene.end_leader(False)
     assert (await abort_of(refused)).reason is AbortReason.CASCADE
 
@@ -247,7 +252,7 @@ async def test_a_saga_step_that_a_cascade_aborts_is_run_again(scene):
 async def test_a_cycle_through_a_follower_is_broken(scene):
     await scene.lead(then_add=True)
     follower = scene.send(ADD, Call("slow", "add", {"amount": 5}))
-    await until(lambda: any(t.leaders and not t.votes_missing for t in scene.open))
+    await until(lambda: any(scene.predecessors(t) and not t.votes_missing for t in scene.open))
     await scene.end_leader(True)
     error = await abort_of(follower)
     assert error.reason is AbortReason.DEADLOCK
@@ -294,13 +299,13 @@ async def lose_the_log(world, scene):
         task.cancel()
     world.daemon.engine.epoch._end()
     await world.start_daemon(SqliteLog(world.folder / "empty log"), dev=True)
-    await until(lambda: world.core.operator.gauges().in_doubt == 2)
+    await until(lambda: world.core.gauges().in_doubt == 2)
     return transaction_ids
 
 
 async def test_a_follower_that_was_applied_shows_that_its_leader_committed(world, scene):
     leader_id, follower_id = await lose_the_log(world, scene)
-    world.core.roster.members["a"].applied_unlogged[follower_id] = None
+    world.core.participants.records["a"].applied_unlogged[follower_id] = None
     arguments = [leader_id, "abort", "--yes", "--address", world.address]
     result = await asyncio.to_thread(CliRunner().invoke, resolve_command, arguments)
     assert result.exit_code == 1
@@ -312,7 +317,7 @@ async def test_an_operator_cannot_commit_a_follower_without_its_leader(world, sc
     async def resolve(transaction_id, commit):
         done = asyncio.get_running_loop().create_future()
         epoch = world.daemon.engine.epoch
-        epoch.step(epoch.core.operator.resolve, transaction_id, commit, done.set_result)
+        epoch.step(Insides(epoch.core).operator.resolve, transaction_id, commit, done.set_result)
         return failure.message if (failure := await done) else ""
 
     leader_id, follower_id = await lose_the_log(world, scene)

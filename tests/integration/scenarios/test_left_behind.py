@@ -2,7 +2,7 @@
 
 import pytest
 
-from coordinator.core import left_behind
+from coordinator.core.transactions import left_behind
 from participant_sdk import (
     Call,
     Command,

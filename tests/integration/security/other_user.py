@@ -10,7 +10,8 @@ import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
 
-from coordinator.core.access import RULES
+from coordinator.core import RULES
+from coordinator.server.rpc import server  # noqa: F401 - it loads every service
 from txcoord.wire.grpc_link import bind
 
 _PACKAGES = {"Health": "grpc.health.v1", "ServerReflection": "grpc.reflection.v1alpha"}

@@ -4,8 +4,8 @@ from datetime import datetime
 import grpc
 import pytest
 
-from coordinator.core import audit
-from coordinator.core.records import Heuristic
+from coordinator.core import Heuristic
+from coordinator.core.access import audit
 from participant_sdk import StateStore
 from txcoord.v1 import access_pb2, operator_pb2
 

@@ -11,9 +11,8 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 import txcoord.v1
-from coordinator.core import access
-from coordinator.core.access import Principal, Role
-from coordinator.core.guard import ACTIONS
+from coordinator.core import RULES, Principal, Role
+from coordinator.core.access.guard import ACTIONS
 from txcoord.v1 import coordinator_pb2, operator_pb2
 from txcoord.wire.credentials import Credentials
 from txcoord.wire.failures import reasons
@@ -103,7 +102,7 @@ async def test_every_rpc_with_no_token_a_wrong_one_and_each_role(secured):
 
 
 def test_the_table_names_every_rpc_and_nothing_else():
-    assert {name for name in access.RULES if "." in name.split()[0]} == set(METHODS)
+    assert {name for name in RULES if "." in name.split()[0]} == set(METHODS)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -121,8 +120,8 @@ async def test_each_kind_on_the_stream_follows_the_rule_of_its_rpc(secured, kind
 async def test_rpc_or_kind_without_a_rule_is_refused_even_where_no_token_is_needed(
     world, client, monkeypatch
 ):
-    monkeypatch.delitem(access.RULES, "Operator.ListParticipants")
-    monkeypatch.delitem(access.RULES, "Coordinator.GetOutcome")
+    monkeypatch.delitem(RULES, "Operator.ListParticipants")
+    monkeypatch.delitem(RULES, "Coordinator.GetOutcome")
     method = operator_pb2.DESCRIPTOR.services_by_name["Operator"].methods_by_name[
         "ListParticipants"
     ]

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from coordinator.core.access import RULES
+from coordinator.core import RULES
 from coordinator.server.local_users import Connection, ask_netlink, read_proc
 from coordinator.server.security import Auth, Security
 from tests.integration.security.other_user import refusals

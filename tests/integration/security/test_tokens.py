@@ -6,7 +6,7 @@ import os
 import grpc
 import pytest
 
-from coordinator.core import keyring
+from coordinator.core.access import keyring
 from coordinator.server import bootstrap
 from coordinator.server.security import Auth
 from participant_sdk import (
@@ -60,7 +60,7 @@ async def test_refused_participant_fails_to_start(secured, owner, role, error, w
     secured.tokens["a"] = owner and await secured.token(owner, role)
     with pytest.raises(error, match=words):
         await secured.start(secured.counter("a"))
-    assert not secured.core.roster.members
+    assert not secured.core.participants.records
 
 
 async def test_revoking_ends_live_streams_and_their_open_work(secured):
@@ -82,7 +82,9 @@ async def test_revoking_ends_live_streams_and_their_open_work(secured):
         await work
     with pytest.raises(Unauthenticated):
         await ida.call("a", "get")
-    await until(lambda: not b.is_attached and not secured.core.roster.members["b"].attachments)
+    await until(
+        lambda: not b.is_attached and not secured.core.participants.records["b"].attachments
+    )
     assert a.is_attached
     assert await xiao.call("a", "get") == 0
 

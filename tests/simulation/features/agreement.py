@@ -12,26 +12,26 @@ class OneDecision(Feature):
     mutants = (
         Mutant(
             "answer before the sync",
-            "coordinator.core.deciding:Transactions._commit",
+            "coordinator.core.transactions.deciding:Transactions._commit",
             "self._effects.write.decisions.append(decision)",
             "self._effects.write.decisions.append(decision); self._tell_committed(transaction)",
         ),
         Mutant(
             "abort while the commit is being written",
-            "coordinator.core.deciding:Transactions.abort",
+            "coordinator.core.transactions.deciding:Transactions.abort",
             "if transaction.phase >= Phase.DECIDING:",
             "if transaction.phase is Phase.DECIDING: transaction.phase = Phase.PREPARING\n"
             "        if transaction.phase >= Phase.DECIDING:",
         ),
         Mutant(
             "answer aborted for a pruned commit",
-            "coordinator.core.history:History.verdict",
+            "coordinator.core.base.history:History.verdict",
             "ids.stamp_of(transaction_id) < watermark_ms",
             "False",
         ),
         Mutant(
             "tell an inquiring branch to abort while the transaction is open",
-            "coordinator.core.recovery:Recovery.on_inquiry",
+            "coordinator.core.transactions.recovery:Recovery.on_inquiry",
             "if transaction_id in self.transactions.open:",
             "if False:",
         ),
@@ -114,8 +114,8 @@ class BranchesAgree(Feature):
         ),
         Mutant(
             "confirm a commit on the first acknowledgement",
-            "coordinator.core.confirmations:Confirmations.acknowledge",
-            "unacknowledged.remove(member)",
+            "coordinator.core.transactions.confirmations:Confirmations.acknowledge",
+            "unacknowledged.remove(participant)",
             "unacknowledged.clear()",
         ),
     )

@@ -1,9 +1,10 @@
 """A participant that comes back starts clean (rule 11), and holds its locks from the first (12)."""
 
-from coordinator.core.transaction import Phase
+from coordinator.core.transactions.transaction import Phase
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
+from tests.support.insides import Insides
 
 
 class Attachments(Feature):
@@ -11,7 +12,7 @@ class Attachments(Feature):
     mutants = (
         Mutant(
             "keep a transaction open after it lost a participant's stream",
-            "coordinator.core.recovery:Recovery.on_detach",
+            "coordinator.core.transactions.attaching:Attaching.on_detach",
             "self.transactions.abort_branches_on(attachment)",
             "pass",
         ),
@@ -23,7 +24,7 @@ class Attachments(Feature):
     def _on_sent(self, link, kind, message):
         if kind != "welcome" or (epoch := link.process.engine.serving()) is None:
             return
-        for transaction in epoch.core.transactions.open.values():
+        for transaction in Insides(epoch.core).transactions.open.values():
             for name, branch in transaction.branches.items():
                 if transaction.phase < Phase.DECIDING and not branch.attachment.accepted:
                     self.world.fail(

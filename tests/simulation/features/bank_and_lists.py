@@ -62,13 +62,13 @@ class BankAndLists(Feature):
         ),
         Mutant(
             "run a committed operation id again",
-            "coordinator.core.operations:Operations._found",
+            "coordinator.core.transactions.operations:Operations._found",
             "if decision is None:",
             "if True:",
         ),
         Mutant(
             "run duplicates of an operation id side by side",
-            "coordinator.core.operations:Operations.claim",
+            "coordinator.core.transactions.operations:Operations.claim",
             "if len(attempts) == 1:",
             "if True:",
         ),

@@ -27,16 +27,16 @@ class CarelessCallers(BankAndLists):
     mutants = (
         Mutant(
             "commit although a header reached nobody",
-            "coordinator.core.deciding:Transactions.prepare",
-            "if transaction.tickets and any(",
-            "if False and any(",
+            "coordinator.core.transactions.voting:_orphan",
+            "transaction.tickets.has_unused",
+            "False",
             needs=_ONLY,
         ),
         Mutant(
             "let a header join twice",
-            "coordinator.core.relay:Relay._admit",
-            "if context is None:",
-            "if False:",
+            "coordinator.core.transactions.tickets:Tickets.use",
+            "if issued is None:",
+            "if issued is None: return None\n        if False:",
             needs=_ONLY,
         ),
         Mutant(

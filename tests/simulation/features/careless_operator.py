@@ -5,6 +5,7 @@ Every action here must be refused, so the run goes on as it would without them.
 
 import contextlib
 
+from coordinator.core.operating.evidence import evidence_of
 from tests.simulation.feature import Feature
 from tests.simulation.features.operators import at_coordinator
 from tests.simulation.mutation import Mutant
@@ -14,7 +15,7 @@ from txcoord.wire import ids
 from txcoord.wire.failures import Failure, Refused
 
 _LOOKS = 80
-_OPERATOR = "coordinator.core.operator:Operator"
+_OPERATOR = "coordinator.core.operating.operator:Operator"
 _SAGA_OPERATOR = "coordinator.core.sagas.operator:SagaOperator"
 
 
@@ -29,27 +30,27 @@ class CarelessOperator(Feature):
         _mutant(
             "accept a store that the operator has not seen",
             f"{_OPERATOR}.accept",
-            "self._check_unchanged(member, seen_version)",
+            "self._check_unchanged(participant, seen_version)",
             "pass",
             "WipedStore",
         ),
         _mutant(
             "retire a participant that the operator has not seen",
             f"{_OPERATOR}.retire",
-            "self._check_unchanged(member, seen_version)",
+            "self._check_unchanged(participant, seen_version)",
             "pass",
             "RetiredTooSoon",
         ),
         _mutant(
             "let an operator abort what was applied",
-            "coordinator.core.evidence:Evidence.risk",
+            "coordinator.core.operating.evidence:Evidence.risk",
             "if self.applied:",
             'if self.applied: return ""\n        if False:',
             "RestoredLog",
         ),
         _mutant(
             "let an operator abort before everyone is heard",
-            "coordinator.core.evidence:Evidence.risk",
+            "coordinator.core.operating.evidence:Evidence.risk",
             "if self.unheard:",
             "if False:",
             "RestoredLog",
@@ -64,7 +65,7 @@ class CarelessOperator(Feature):
         _mutant(
             "clear a heuristic outcome that the operator has not seen",
             f"{_OPERATOR}.clear_heuristic",
-            "if is_outdated(seen_version, self.witnesses.ask(transaction_id).version):",
+            "if is_outdated(seen_version, evidence_of(self.parts, transaction_id).version):",
             "if False:",
             "WorkLeftBehind",
         ),
@@ -111,7 +112,7 @@ class CarelessOperator(Feature):
                 self._try("retire", operator.retire, status.name, seen_version=version)
 
     def _at_transactions(self, core):
-        operator, members = core.operator, core.roster.members
+        operator, members = core.operator, core.participants.records
         for transaction_id in list(self.ledger.prepared)[-20:]:
             self._seen.setdefault(transaction_id, self._report(core, transaction_id))
         # What a report said before any participant had.
@@ -132,7 +133,7 @@ class CarelessOperator(Feature):
                     self._try("abort", operator.resolve, transaction_id, False)
 
     def _report(self, core, transaction_id):
-        evidence = core.witnesses.ask(transaction_id)
+        evidence = evidence_of(core.parts, transaction_id)
         return (evidence.applied, evidence.heuristics), evidence.version
 
     def _applied_at(self, member):

@@ -1,6 +1,6 @@
 """The wall clock jumps, and no timeout or retention may notice (rule 19)."""
 
-from coordinator.core.settings import Settings
+from coordinator.core import Settings
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
@@ -23,7 +23,7 @@ class Clocks(Feature):
         ),
         Mutant(
             "prune before the retention has passed",
-            "coordinator.core.confirmations:Confirmations.acknowledge",
+            "coordinator.core.transactions.confirmations:Confirmations.acknowledge",
             "confirmation.retention_s * 1000",
             "confirmation.retention_s",
         ),

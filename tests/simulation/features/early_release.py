@@ -17,10 +17,10 @@ _PATHS = (
     "an error rested on undecided writes",
     "a writer passed a reader",
     "a nested call was kept from undecided writes",
-    "a follower was logged with its leader",
-    "a follower aborted at its participant",
-    "a store recovered a follower with its leader",
-    "a follower was told to commit before its leader",
+    "a dependent was logged with its predecessor",
+    "a dependent aborted at its participant",
+    "a store recovered a dependent with its predecessor",
+    "a dependent was told to commit before its predecessor",
     "a deadlock ran through a follower",
 )
 _KILL = "kill after a group commit"
@@ -35,10 +35,10 @@ class HotOneShots(BankAndLists):
     counters = (*(f"path: {path}" for path in _PATHS), "failure: CASCADE", f"fault: {_KILL}")
     mutants = (
         Mutant(
-            "decide a follower before its leader",
-            "coordinator.core.deciding:Transactions.on_vote",
-            "if not (transaction.votes_missing or transaction.leaders):",
-            "if not transaction.votes_missing:",
+            "decide a dependent before its predecessor",
+            "coordinator.core.transactions.deciding:Transactions.on_unanimous",
+            "if self.early_release.of(transaction).predecessors:",
+            "if False:",
             needs=_HOT,
         ),
         Mutant(
@@ -50,8 +50,8 @@ class HotOneShots(BankAndLists):
         ),
         Mutant(
             "report an error that rests on aborted data",
-            "coordinator.core.deciding:Transactions._refuse",
-            "if not (rests_on_data and transaction.has_followed):",
+            "coordinator.core.transactions.early_release:EarlyRelease.hold_back",
+            "if not (rests_on_data and self.of(transaction).has_depended):",
             "if True:",
             needs=_HOT,
         ),
@@ -70,23 +70,23 @@ class HotOneShots(BankAndLists):
             needs=_HOT,
         ),
         Mutant(
-            "commit a follower whose leader aborted",
-            "coordinator.core.following:Following._end",
+            "commit a dependent whose predecessor aborted",
+            "coordinator.core.transactions.early_release:EarlyRelease._end",
             "and not commits:",
             "and False:",
             needs=_HOT,
         ),
         Mutant(
-            "take a leader that has ended for committed",
-            "coordinator.core.following:Following._add",
-            "if uses and not self._history.has_committed(leader_id):",
+            "take a predecessor that has ended for committed",
+            "coordinator.core.transactions.early_release:EarlyRelease._add",
+            "if uses and not self._history.has_committed(predecessor_id):",
             "if False:",
             needs=_HOT,
         ),
         Mutant(
-            "answer a reader before its leader is durable",
-            "coordinator.core.deciding:Transactions._commit",
-            "if transaction.has_followed:",
+            "answer a reader before its predecessor is durable",
+            "coordinator.core.transactions.deciding:Transactions._commit",
+            "if self.early_release.of(transaction).has_depended:",
             "if False:",
             needs=_HOT,
         ),
@@ -161,7 +161,7 @@ class FollowersWait(Feature):
             case "hello":
                 prepared = message.hello.prepared
                 both = any(t in prepared for d in message.hello.dependencies for t in d.uses)
-                self._count("a store recovered a follower with its leader", both)
+                self._count("a store recovered a dependent with its predecessor", both)
             case "failure":
                 failure = message.failure
                 self._count("a deadlock ran through a follower", "its turn" in failure.message)
@@ -198,14 +198,16 @@ class FollowersWait(Feature):
                 and (link, t) not in self._told_to_commit
                 for t in uses
             )
-            self._count("a follower was told to commit before its leader", is_early)
+            self._count("a dependent was told to commit before its predecessor", is_early)
 
     def _on_log_written(self, disk, write):
         logged = [decision.transaction_id for decision in write.decisions if decision.committed]
         for transaction_id in logged:
             uses = self._uses[transaction_id]
             self._check(uses, f"{transaction_id} commits")
-            self._count("a follower was logged with its leader", any(t in logged for t in uses))
+            self._count(
+                "a dependent was logged with its predecessor", any(t in logged for t in uses)
+            )
 
     def _check(self, uses, what):
         for leader_id in uses:

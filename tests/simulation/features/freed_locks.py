@@ -38,8 +38,8 @@ class FreedReadLocks(bank_and_lists.HotKeys):
     mutants = (
         Mutant(
             "prepare a branch that frees locks before its siblings have locked",
-            "coordinator.core.lifecycle:Lifecycle._dispatch",
-            "if member.prepare_frees_locks and len(slots) > 1:",
+            "coordinator.core.transactions.one_shots:OneShots._dispatch",
+            "if participant.prepare_frees_locks and len(slots) > 1:",
             "if False:",
             needs=_NEEDS,
         ),

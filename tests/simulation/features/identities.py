@@ -3,13 +3,13 @@
 All other checks then also show that tokens stand in no rightful caller's way.
 """
 
-from coordinator.core.access import Principal, Role
-from coordinator.core.audit import UNKNOWN_ACTOR
-from coordinator.core.keyring import mint
+from coordinator.core import Principal, Role, mint
+from coordinator.core.access.audit import UNKNOWN_ACTOR
 from coordinator.runtime.epoch import EpochEnded
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
+from tests.support.insides import Insides
 from txcoord.v1.coordinator_pb2 import OUTCOME_COMMITTED, Reply, Request
 from txcoord.wire.failures import reasons
 
@@ -25,14 +25,14 @@ class Identities(Feature):
     mutants = (
         Mutant(
             "let a stranger at an open transaction",
-            "coordinator.core.guard:Guard.check",
-            "raise access.not_yours(transaction.id)",
+            "coordinator.core.access.guard:Guard.check",
+            "raise not_yours(transaction.id)",
             "pass",
             needs=("Identities",),
         ),
         Mutant(
             "log a commit without its owner",
-            "coordinator.core.deciding:Transactions._commit",
+            "coordinator.core.transactions.deciding:Transactions._commit",
             "identity=transaction.identity",
             'identity=""',
             needs=("Identities",),
@@ -46,9 +46,9 @@ class Identities(Feature):
         self.world.on("sent", self._on_sent)
 
     def _admit(self, caller, engine):
-        if (epoch := engine.serving()) and not epoch.core.keyring.tokens:
+        if (epoch := engine.serving()) and not Insides(epoch.core).keyring.tokens:
             _, token = mint(self.world.new_random(), "admin", Role.ADMIN, (), 0)
-            epoch.step(epoch.core.keyring.add, token, UNKNOWN_ACTOR)
+            epoch.step(Insides(epoch.core).keyring.add, token, UNKNOWN_ACTOR)
         if caller.node is not None and caller.node.role == "participant":
             return Principal(caller.node.participant_name, Role.PARTICIPANT)
         return Principal("app", Role.CLIENT)
@@ -71,12 +71,12 @@ class Identities(Feature):
         epoch, process = self.cluster.epoch(), self.cluster.log_disk.owning_process
         if epoch is None:
             return False
-        for transaction_id in [*epoch.core.transactions.open, *self._committed[-2:]]:
+        for transaction_id in [*Insides(epoch.core).transactions.open, *self._committed[-2:]]:
             process.spawn(self._ask(epoch, transaction_id))
         return True
 
     async def _ask(self, epoch, transaction_id):
-        is_open = transaction_id in epoch.core.transactions.open
+        is_open = transaction_id in Insides(epoch.core).transactions.open
         kind = self.world.random.choice(_KINDS) if is_open else "get_outcome"
         try:
             reply = await epoch.ask(
@@ -89,6 +89,6 @@ class Identities(Feature):
             self.world.count(f"stranger: refused {what}")
         elif is_open or (
             reply.get_outcome.outcome == OUTCOME_COMMITTED
-            and epoch.core.history.holds_whole(transaction_id)
+            and Insides(epoch.core).history.holds_whole(transaction_id)
         ):
             self.world.fail("identities own their work", f"A stranger's {kind} got: {reply}")

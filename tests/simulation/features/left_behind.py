@@ -26,8 +26,8 @@ class WorkLeftBehind(Feature):
         ),
         Mutant(
             "say that nothing changed after work was left behind",
-            "coordinator.core.left_behind:LeftBehind.on_report",
-            "self.externals.note_effect(transaction_id) "
+            "coordinator.core.transactions.left_behind:LeftBehind.on_report",
+            "self.external_effects.note_effect(transaction_id) "
             "self.transactions.abort(transaction, not_undone(name, message))",
             "failure = not_undone(name, message); failure.external = False; "
             "self.transactions.abort(transaction, failure)",

@@ -4,12 +4,13 @@ import asyncio
 import gc
 from collections import deque
 
-from coordinator.core.audit import Audit
-from coordinator.core.history import History
+from coordinator.core.access.audit import Audit
+from coordinator.core.base.history import History
 from participant_sdk.resource import Inventory
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
 from tests.simulation.storage import StoreData
+from tests.support.insides import Insides
 from txcoord.wire import ids
 
 _PRODUCT = ("coordinator.", "participant_sdk.", "txcoord.wire.link")
@@ -31,16 +32,16 @@ class NothingIsLeft(Feature):
         ),
         Mutant(
             "give up confirming",
-            "coordinator.core.recovery:Recovery.on_acknowledge",
+            "coordinator.core.transactions.recovery:Recovery.on_acknowledge",
             "if confirmation := pending.get(transaction_id):",
             "if (confirmation := pending.get(transaction_id)) and not confirmation.failures:",
         ),
         Mutant(
             "keep the table entry of an operation id",
-            "coordinator.core.operations:Operations._release",
-            "del self.attempts[operation_id]",
-            "vars(self).setdefault('ended', []).append(transaction); "
-            "del self.attempts[operation_id]",
+            "coordinator.core.transactions.operations:Operations.release",
+            "del self.attempts[claim.operation_id]",
+            "vars(self).setdefault('ended', []).append(claim); "
+            "del self.attempts[claim.operation_id]",
         ),
         Mutant(
             "leave the lock timer running",
@@ -70,7 +71,7 @@ class NothingIsLeft(Feature):
         for decision in cluster.log_disk.data.decisions.values():
             if decision.expires_ms is None:
                 yield f"{decision.transaction_id} is not confirmed"
-        yield from self._counts(epoch.core)
+        yield from self._counts(Insides(epoch.core))
         for process in cluster.alive():
             is_sharing = process.engine is not None and process.engine.standby is not None
             standing = _STANDING_TIMERS + _LEASE_TIMERS * is_sharing
@@ -86,11 +87,11 @@ class NothingIsLeft(Feature):
     def _counts(self, core):
         counts = {
             "open bytes": core.transactions.open_bytes,
-            "outside calls": core.transactions.outside_calls,
-            "operation ids": len(core.lifecycle.operations.attempts),
+            "outside calls": core.transactions.standalone_calls,
+            "operation ids": len(core.operations.attempts),
             "wait reports": len(core.deadlocks.reports),
         }
-        for name, member in core.roster.members.items():
+        for name, member in core.participants.records.items():
             counts[f"load on {name}"] = member.load
             counts[f"calls parked on {name}"] = len(member.parked)
         return (f"the coordinator counts {n} {what}" for what, n in counts.items() if n)

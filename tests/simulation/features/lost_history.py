@@ -11,6 +11,7 @@ from tests.simulation.feature import Feature
 from tests.simulation.log import LogData
 from tests.simulation.mutation import Mutant
 from tests.simulation.storage import StoreData
+from tests.support.insides import Insides
 from txcoord.wire import ids
 from txcoord.wire.failures import Refused
 
@@ -128,7 +129,7 @@ class _Disaster(Feature):
             await asyncio.sleep(self.world.spread(0.05, 1))
             if (epoch := self.cluster.epoch()) is not None:
                 coordinator = self.cluster.log_disk.owning_process
-                coordinator.call_soon(epoch.step, self._act, epoch.core.operator)
+                coordinator.call_soon(epoch.step, self._act, Insides(epoch.core).operator)
 
     def _act(self, operator):
         for status in operator.participants().participants:
@@ -171,7 +172,7 @@ class _Disaster(Feature):
 
     def unsettled(self):
         if (epoch := self.cluster.epoch()) is not None:
-            gauges = epoch.core.operator.gauges()
+            gauges = epoch.core.gauges()
             if gauges.in_doubt or gauges.heuristic or gauges.quarantined:
                 yield f"an alarm still shows: {gauges}"
 
@@ -181,7 +182,7 @@ class WipedLog(_Disaster):
     mutants = (
         Mutant(
             "presume abort for a foreign epoch",
-            "coordinator.core.history:History.holds_whole",
+            "coordinator.core.base.history:History.holds_whole",
             "epoch is not None and epoch.whole",
             "epoch is None or epoch.whole",
             needs=("WipedLog",),
@@ -202,7 +203,7 @@ class RestoredLog(_Disaster):
     mutants = (
         Mutant(
             "presume abort after a declared restore",
-            "coordinator.core.history:History.holds_whole",
+            "coordinator.core.base.history:History.holds_whole",
             "epoch is not None and epoch.whole",
             "epoch is not None",
             needs=("RestoredLog",),
@@ -232,7 +233,7 @@ class WipedStore(_Disaster):
         ),
         Mutant(
             "hide a heuristic outcome",
-            "coordinator.core.confirmations:Confirmations.acknowledge",
+            "coordinator.core.transactions.confirmations:Confirmations.acknowledge",
             "if vanished:",
             "if False:",
             needs=("WipedStore",),
@@ -255,14 +256,14 @@ class OlderStore(_Disaster):
     mutants = (
         Mutant(
             "admit an older copy of a store",
-            "coordinator.core.roster:Roster.objection",
+            "coordinator.core.participants.identity:Identities.objection",
             "if position < registration.position:",
             "if False:",
             needs=("OlderStore",),
         ),
         Mutant(
             "take a pruned commit for an abort in an older copy",
-            "coordinator.core.roster:Member.may_have_forgotten",
+            "coordinator.core.participants.registry:ParticipantRecord.may_have_forgotten",
             "known is not None and",
             "False and",
             needs=("OlderStore",),

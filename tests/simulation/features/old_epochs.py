@@ -1,6 +1,6 @@
 """A log that keeps hardly any epochs in its list, so that every restart prunes some."""
 
-from coordinator.core.old_epochs import OldEpochs, entry_key
+from coordinator.core.base.old_epochs import OldEpochs, entry_key
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
 from txcoord.wire import ids
@@ -18,21 +18,21 @@ class FewEpochs(Feature):
     mutants = (
         Mutant(
             "judge a hello without recalling its epoch",
-            "coordinator.runtime.epoch:Epoch.serve_participant",
-            "await self._recall(mark)",
-            "pass",
+            "coordinator.core.base.history:History.before_judging",
+            "self._effects.find(found, entry_names=names)",
+            "then()",
             needs=_NEEDS,
         ),
         Mutant(
             "take a pruned epoch for a lost one",
-            "coordinator.core.old_epochs:OldEpochs.read",
+            "coordinator.core.base.old_epochs:OldEpochs.read",
             "whole and number >= self.summary.trusted_from",
             "False",
             needs=_NEEDS,
         ),
         Mutant(
             "trust a pruned epoch that a restore cut short",
-            "coordinator.core.old_epochs:OldEpochs.read",
+            "coordinator.core.base.old_epochs:OldEpochs.read",
             "whole and number >= self.summary.trusted_from",
             "True",
             needs=(*_NEEDS, "RestoredLog"),

@@ -3,20 +3,21 @@
 import asyncio
 import contextlib
 
-from coordinator.core.access import ANONYMOUS
-from coordinator.core.monitor.explaining import explain
-from coordinator.core.monitor.listing import list_transactions
-from coordinator.core.monitor.status import status
+from coordinator.core import ANONYMOUS
+from coordinator.core.operating.explaining import explain
+from coordinator.core.operating.listing import list_transactions
+from coordinator.core.operating.status import status
 from tests.simulation.feature import Feature
 from tests.simulation.features.lost_history import RestoredLog, _Disaster
 from tests.simulation.mutation import Mutant
+from tests.support.insides import Insides
 from txcoord.v1 import monitor_pb2 as wire
 from txcoord.wire.failures import Refused
 
 
 def at_coordinator(cluster, action):
     if (epoch := cluster.epoch()) is not None:
-        cluster.log_disk.owning_process.call_soon(epoch.step, action, epoch.core)
+        cluster.log_disk.owning_process.call_soon(epoch.step, action, Insides(epoch.core))
 
 
 class Onlooker(Feature):
@@ -31,12 +32,12 @@ class Onlooker(Feature):
             at_coordinator(self.cluster, self._look)
 
     def _look(self, core):
-        status(core)
-        listing = list_transactions(core, wire.ListTransactionsRequest(limit=3))
+        status(core.parts)
+        listing = list_transactions(core.parts, wire.ListTransactionsRequest(limit=3))
         listed = [row.transaction_id for row in listing.transactions]
         for transaction_id in (*listed, *list(self.ledger.prepared)[-3:]):
             request = wire.GetTransactionRequest(transaction_id=transaction_id)
-            explain(core, request, ANONYMOUS, self._check)
+            explain(core.parts, request, ANONYMOUS, self._check)
         if listed and self.world.random.random() < 0.3:
             with contextlib.suppress(Refused):
                 core.operator.abort(listed[-1], lambda _: self.world.count("operator: aborted"))
@@ -74,7 +75,7 @@ class RetiredTooSoon(_Disaster):
     mutants = (
         Mutant(
             "retire a participant without a heuristic outcome",
-            "coordinator.core.confirmations:Confirmations.give_up_on",
+            "coordinator.core.transactions.confirmations:Confirmations.give_up_on",
             "self.add_heuristic(",
             "(",
             needs=("RetiredTooSoon",),

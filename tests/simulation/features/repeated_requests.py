@@ -6,7 +6,7 @@ An id that has ended, or that was called aborted, never starts anew (rules 2 and
 import asyncio
 import contextlib
 
-from coordinator.core.settings import GENERATION_S
+from coordinator.core.base.settings import GENERATION_S
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
 from tests.simulation.loop import halt_if_killed
@@ -22,14 +22,14 @@ class RepeatedRequests(Feature):
     mutants = (
         Mutant(
             "let an id start after answering that it aborted",
-            "coordinator.core.outcomes:Outcomes.find",
+            "coordinator.core.transactions.outcomes:Outcomes.find",
             "self.history.remember(transaction_id, abort)",
             "pass",
             needs=("RepeatedRequests",),
         ),
         Mutant(
             "let an id start again after it ended",
-            "coordinator.core.deciding:Transactions._remove",
+            "coordinator.core.transactions.deciding:Transactions._remove",
             "self._history.remember(",
             "(lambda *_: None)(",
             needs=("RepeatedRequests",),
@@ -107,7 +107,7 @@ class StaleRequests(RepeatedRequests):
     mutants = (
         Mutant(
             "let an id with an old stamp start",
-            "coordinator.core.history:History.may_start",
+            "coordinator.core.base.history:History.may_start",
             "self._floor_ms <=",
             "0 <=",
             needs=("StaleRequests",),

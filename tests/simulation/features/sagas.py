@@ -8,7 +8,7 @@ import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from coordinator.core.access import unscoped
+from coordinator.core.base.principals import unscoped
 from coordinator.core.sagas.table import decode
 from participant_sdk import (
     AbortReason,
@@ -25,6 +25,7 @@ from participant_sdk import (
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
 from tests.simulation.mutation import Mutant
+from tests.support.insides import Insides
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire.failures import Refused
 
@@ -72,9 +73,9 @@ class Sagas(Feature):
     mutants = (
         _mutant(
             "advance a saga in a later write than the commit",
-            f"{_CORE}.attempt:Attempt.before_commit",
+            f"{_CORE}.attempt:Attempt.on_commit",
             "self._table.save(self.saga)",
-            "self._table._effects.when_durable(lambda: self._table.save(self.saga))",
+            "self._table._effects.after_write(lambda: self._table.save(self.saga))",
         ),
         _mutant(
             "send an external step without logging the attempt",
@@ -121,13 +122,13 @@ class Sagas(Feature):
         _mutant(
             "answer StartSaga before the sync",
             f"{_CORE}.admission:Admission._create",
-            "self.effects.when_durable(partial(self._end, start, saga))",
+            "self.effects.after_write(partial(self._end, start, saga))",
             "self._end(start, saga)",
         ),
         _mutant(
             "report the end of a saga before the sync",
             f"{_CORE}.runner:Runner.changed",
-            "self.effects.when_durable(partial(self._finish, saga))",
+            "self.effects.after_write(partial(self._finish, saga))",
             "self._finish(saga)",
         ),
         _mutant(
@@ -139,14 +140,14 @@ class Sagas(Feature):
         ),
         _mutant(
             "rerun a transaction after an external method",
-            "coordinator.core.deciding:Transactions.abort",
+            "coordinator.core.transactions.deciding:Transactions.abort",
             "if transaction.external:",
             "if False:",
         ),
         _mutant(
             "forget an external call in a restart",
-            "coordinator.core.outcomes:Outcomes._ending",
-            "externals.entry_key(transaction_id) in findings.entries",
+            "coordinator.core.transactions.outcomes:Outcomes._ending",
+            "external_effects.entry_key(transaction_id) in findings.entries",
             "False",
         ),
     )
@@ -337,7 +338,7 @@ class Sagas(Feature):
             await asyncio.sleep(self.world.spread(0.1, 2))
             if (epoch := self.cluster.epoch()) is not None:
                 coordinator = self.cluster.log_disk.owning_process
-                coordinator.call_soon(epoch.step, self._act, epoch.core.sagas)
+                coordinator.call_soon(epoch.step, self._act, Insides(epoch.core).sagas)
 
     def _act(self, sagas):
         for saga in list(sagas.table.unfinished.values()):
@@ -399,8 +400,8 @@ class Sagas(Feature):
             if entry.kind == "saga":
                 yield f"{entry.key} is unfinished: {entry.body}"
         if (epoch := self.cluster.epoch()) is not None:
-            sagas = epoch.core.sagas
-            if sagas.table.size_bytes or sagas.admission.starting or sagas.lanes._running:
+            sagas = Insides(epoch.core).sagas
+            if sagas.table.size_bytes or sagas.admission.starting or sagas.lanes.running:
                 yield "the coordinator still counts a saga"
 
     async def audit(self):

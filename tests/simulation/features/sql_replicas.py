@@ -9,6 +9,7 @@ from tests.simulation.features.process_faults import duration_s
 from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
 from tests.simulation.postgres import READ, WRITE, Server, SimulatedPostgres
+from tests.support.insides import Insides
 from tests.support.workloads import install
 from tests.support.workloads.history import Row
 from tests.support.workloads.methods import install_on
@@ -89,7 +90,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         ),
         Mutant(
             "quarantine a replica that a sibling overtook",
-            "coordinator.core.recovery:Recovery.on_hello",
+            "coordinator.core.transactions.attaching:Attaching._on_hello",
             "if (hello.shared or hello.rereads) and",
             "if False and",
             needs=_NEEDS,
@@ -186,11 +187,13 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         self.world.after(1.0, self._operate)
         if (epoch := self.cluster.epoch()) is not None:
             coordinator = self.cluster.log_disk.owning_process
-            coordinator.call_soon(epoch.step, self._resolve_lost_commits, epoch.core.operator)
+            coordinator.call_soon(
+                epoch.step, self._resolve_lost_commits, Insides(epoch.core).operator
+            )
 
     def _resolve_lost_commits(self, operator):
         for transaction_id in [
-            t for m in operator.roster.members.values() for t in m.applied_unlogged
+            t for m in operator.participants.records.values() for t in m.applied_unlogged
         ]:
             with contextlib.suppress(Refused):
                 operator.resolve(transaction_id, True, lambda failure: None)

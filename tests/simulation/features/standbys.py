@@ -30,23 +30,23 @@ class Standbys(Feature):
     mutants = (
         Mutant(
             "judge a hello without checking the lead",
-            "coordinator.runtime.epoch:Epoch.serve_participant",
-            "await self._check_lead()",
-            "pass",
+            "coordinator.core.base.history:History.before_judging",
+            "self._effects.after_fence(recall)",
+            "recall()",
             needs=_NEEDS,
         ),
         Mutant(
             "commit a read without checking the lead",
-            "coordinator.core.deciding:Transactions._commit",
-            "self._effects.when_leading(partial(self.announce, decision))",
-            "self.announce(decision)",
+            "coordinator.core.transactions.deciding:Transactions._commit",
+            "self._effects.after_fence(announce)",
+            "announce()",
             needs=_NEEDS,
         ),
         Mutant(
             "let an idle leader stop writing",
             "coordinator.runtime.epoch:Epoch._renew_lease",
-            "self.core.effects.write_is_due = True",
-            "self.core.effects.write_is_due |= not self.core.history.epoch.position",
+            "self.core.request_write()",
+            "self.core.position or self.core.request_write()",
             needs=_NEEDS,
         ),
     )

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from coordinator.core.records import (
+from coordinator.core import (
     NEVER_MS,
     Decision,
     Entry,

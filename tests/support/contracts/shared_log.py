@@ -2,7 +2,7 @@
 
 import pytest
 
-from coordinator.core.records import Entry, EpochRecord, Listing, LogWrite, Registration
+from coordinator.core import Entry, EpochRecord, Listing, LogWrite, Registration
 from coordinator.log.shared import Deposed
 from tests.support.contracts.log import FIRST, LOG_ID, SECOND, THIRD, LogContract, decision
 from tests.support.waiting import until

@@ -67,7 +67,7 @@ async def test_a_process_that_has_exited_can_be_accepted_through_a_restart(world
     await write_and_stop(world, client, 1)
     shutil.rmtree(world.folder / "a")
     await world.stop(await start_quarantined(world, "wiped volume", caplog))
-    await until(lambda: not world.core.roster.attachments)
+    await until(lambda: not world.core.participants.attachments)
     assert (await cli(world, "participants", "accept", "a", "--yes")).exit_code == 0
     await world.start_daemon()
     await world.start(world.counter("a"))

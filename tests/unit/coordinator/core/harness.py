@@ -4,14 +4,8 @@ import copy
 import json
 from random import Random
 
-from coordinator.core.access import ANONYMOUS
-from coordinator.core.core import Core
-from coordinator.core.monitor.explaining import explain
-from coordinator.core.records import EpochRecord, Findings, Recovered
-from coordinator.core.settings import Settings
-from coordinator.core.stats import Stats
+from coordinator.core import Command, Core, EpochRecord, Findings, Recovered, Settings, Stats
 from txcoord.wire import ids
-from txcoord.wire.failures import Refused
 
 
 class NoJitter(Random):
@@ -98,6 +92,8 @@ class Harness:
         self._log = log
         self._now_s = now_s
         self._write = self._lookups = None
+        self._wake_s = now_s
+        self._awaiting = []
         self._core = Core(log.open(random, restored), Settings(**settings), Stats(), random, now_s)
 
     # Events
@@ -121,45 +117,20 @@ class Harness:
         self._step(self._core.drain)
 
     def operate(self, request, done):
-        """An operator's request. `done` gets a Failure, or else any response that there is."""
-        core, r = self._core, request
-        operator, sagas = core.operator, core.sagas.operator
-        seen = {"seen_version": getattr(r, "seen_version", "")}
-        action = {
-            "ListParticipantsRequest": lambda: done(operator.participants()),
-            "GetTransactionRequest": lambda: explain(core, r, ANONYMOUS, done),
-            "AbortTransactionRequest": lambda: operator.abort(r.transaction_id, done),
-            "AcceptParticipantRequest": lambda: operator.accept(r.name, done, **seen),
-            "RetireParticipantRequest": lambda: operator.retire(r.name, done, **seen),
-            "ResolveRequest": lambda: operator.resolve(
-                r.transaction_id, r.commit, done, force=r.force, **seen
-            ),
-            "ClearHeuristicRequest": lambda: operator.clear_heuristic(
-                r.transaction_id, done, **seen
-            ),
-            "CancelSagaRequest": lambda: sagas.cancel(r, done),
-            "ResumeSagasRequest": lambda: sagas.resume(r, done),
-            "MarkStepDoneRequest": lambda: sagas.mark_done(r, done),
-        }[type(r).__name__]
-
-        def act():
-            try:
-                action()
-            except Refused as refusal:
-                done(refusal.failure)
-
-        self._step(act)
+        """An operator's request. `done` gets its response, or a Failure."""
+        self._awaiting.append(done)
+        self._step(self._core.on_command, len(self._awaiting) - 1, Command(request))
 
     def pass_time(self, seconds):
         until_s = self._now_s + seconds
-        while self._core.clock.wake_s <= until_s:
-            self._now_s = max(self._now_s, self._core.clock.wake_s)
+        while self._wake_s <= until_s:
+            self._now_s = max(self._now_s, self._wake_s)
             self._step(self._core.tick)
         self._now_s = until_s
         self._core.advance(until_s)
 
     def id_prefix(self):
-        return self._core.history.id_prefix()
+        return self._core.id_prefix()
 
     # The log
 
@@ -176,7 +147,7 @@ class Harness:
         self._step(self._answer)
 
     def prune(self):
-        self._log.prune(self._core.clock.elapsed_ms)
+        self._log.prune(self._core.elapsed_ms)
 
     def _land(self):
         write, self._write = self._write, None
@@ -185,25 +156,27 @@ class Harness:
 
     def _answer(self):
         lookups, self._lookups = self._lookups, None
-        self._core.found(lookups, self._log.find(lookups))
+        self._core.found(self._log.find(lookups))
 
     # Effects
 
     def _step(self, event, *arguments):
-        core, effects = self._core, self._core.effects
+        core = self._core
         core.advance(self._now_s)
         event(*arguments)
-        core.flush()
-        for peer, replies in effects.replies.items():
+        output = core.take_output()
+        core.check_invariants()
+        self._wake_s = output.wake_s
+        for peer, replies in output.replies.items():
             for reply in replies:
                 self._observer.on_reply(peer, reply)
-        for peer, messages in effects.messages.items():
+        for peer, messages in output.messages.items():
             for message in messages:
                 self._observer.on_message(peer, message)
-        for peer in effects.hangups:
+        for peer in output.hangups:
             self._observer.on_hangup(peer)
-        for taken in (effects.replies, effects.messages, effects.hangups, effects.notices):
-            taken.clear()
+        for number, answer in output.answers.items():
+            self._awaiting[number](answer)
         self._use_log()
 
     def _use_log(self):

@@ -83,7 +83,7 @@ async def test_clients_that_fill_a_participant_together_stop_asking(world, clien
     for _ in range(10):
         with pytest.raises(Overloaded, match="--max-open-per-participant"):
             await client.transact([Call("slow", "wait")])
-    assert world.core._stats.refusals[reasons.REASON_OVERLOADED] == 1
+    assert world.core.stats.refusals[reasons.REASON_OVERLOADED] == 1
     gate.set()
     await asyncio.gather(*bursts)
     await waits(client, 2)
@@ -132,7 +132,7 @@ async def test_a_coordinator_that_is_behind_but_answering_keeps_its_stream(
         if request.WhichOneof("kind"):
             on_request(peer, request, who)
 
-    monkeypatch.setattr(world.core, "on_request", never_reach_the_refresh)
+    monkeypatch.setattr(world.core.facade, "on_request", never_reach_the_refresh)
     monkeypatch.setattr(connection, "_REFRESH_TIMEOUT_S", 0)
 
     async def time_out_after_other_replies(request, deadline_s):

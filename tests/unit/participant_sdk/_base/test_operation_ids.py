@@ -243,7 +243,7 @@ async def test_an_id_that_was_stored_without_a_function_still_replays(
     world, client, monkeypatch, stored, request_now, replays
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("coordinator.core.lifecycle.begin_fingerprint", lambda _: stored)
+        patch.setattr("coordinator.core.transactions.lifecycle.begin_fingerprint", lambda _: stored)
         await client.run(partial(credit, client), operation_id="old", request=None)
     await world.start_daemon()
     with contextlib.nullcontext() if replays else pytest.raises(OperationIdConflict):

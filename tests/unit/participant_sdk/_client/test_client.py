@@ -268,7 +268,7 @@ async def test_a_call_waits_for_a_coordinator_and_a_participant_that_restart(wor
     await world.stop_daemon()
     task = asyncio.create_task(client.transact(TRANSFER, timeout=60))
     await world.start_daemon()
-    await until(lambda: world.core.roster.members["b"].parked)
+    await until(lambda: world.core.participants.records["b"].parked)
     await world.start(world.counter("b"))
     assert await task == [-1, 1]
 

@@ -46,8 +46,10 @@ def site(world, driver, database):
 
 @pytest.fixture(autouse=True)
 def short_timers(monkeypatch):
-    monkeypatch.setattr("coordinator.core.confirmations.LAZY_WRITE_S", 0.02)
-    monkeypatch.setattr("coordinator.core.confirmations.FIRST_CONFIRMATION_RETRY_S", 0.2)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.LAZY_WRITE_S", 0.02)
+    monkeypatch.setattr(
+        "coordinator.core.transactions.confirmations.FIRST_CONFIRMATION_RETRY_S", 0.2
+    )
     monkeypatch.setattr("participant_sdk.sql._resource.store._FORGET_EVERY_S", 0.02)
     monkeypatch.setattr("participant_sdk._participant.in_doubt._RESCAN_S", 0.1)
     monkeypatch.setattr("participant_sdk._participant.in_doubt._TICK_S", 0.05)

@@ -44,7 +44,7 @@ async def test_only_a_small_batch_among_many_requests_is_followed_by_a_pause(
 async def test_requests_for_an_absent_participant_cause_no_pause(world, client):
     await world.stop(await world.start(world.counter("a")))
     calls = asyncio.gather(*(client.send(Call("a", "get"), timeout=60) for _ in range(50)))
-    await until(lambda: len(world.core.roster.members["a"].parked) == 50)
+    await until(lambda: len(world.core.participants.records["a"].parked) == 50)
     await until(lambda: client._connection._current._stream._count_under_way() == 0)
     await world.start(world.counter("a"))
     assert await calls == [0] * 50

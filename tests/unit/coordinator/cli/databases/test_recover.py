@@ -62,7 +62,7 @@ async def strand(site, client, name="db", committed="a", aborted="", also=None):
 
 @pytest.fixture(autouse=True)
 def prompt_replies(monkeypatch):
-    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -212,9 +212,11 @@ def database(request, driver, setting):
 
 @pytest.fixture(autouse=True)
 def quick_and_quiet(monkeypatch):
-    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0)
-    monkeypatch.setattr("coordinator.core.confirmations.LAZY_WRITE_S", 0.02)
-    monkeypatch.setattr("coordinator.core.confirmations.FIRST_CONFIRMATION_RETRY_S", 0.2)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.LAZY_WRITE_S", 0.02)
+    monkeypatch.setattr(
+        "coordinator.core.transactions.confirmations.FIRST_CONFIRMATION_RETRY_S", 0.2
+    )
     monkeypatch.setattr("participant_sdk.sql._resource.store._FORGET_EVERY_S", 0.02)
     # The daemon would log into the commands' output.
     with structlog.testing.capture_logs():

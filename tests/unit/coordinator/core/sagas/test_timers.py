@@ -1,6 +1,6 @@
 from functools import partial
 
-from coordinator.core.clock import Clock
+from coordinator.core.base.clock import Clock
 from coordinator.core.sagas.timers import Timers
 
 

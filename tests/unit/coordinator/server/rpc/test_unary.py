@@ -137,7 +137,7 @@ async def test_a_cancelled_transact_still_commits(api, a, world):
     running = api("Transact", **tx, calls=[*TRANSFER, call("a", "hold")])
     await a.holding.wait()
     running.cancel()
-    await until(lambda: not world.daemon.engine.epoch._unary)
+    await until(lambda: not world.daemon.engine.epoch._awaited)
     a.gate.set()
     await world.settled()
     assert await api.outcome(**tx) == "COMMITTED"

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("driver", ["Postgres"])
 
 @pytest.fixture
 def url(site, monkeypatch):
-    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
     database = site.database
     owner, login = f"owner_{database.name}", f"login_{database.name}"
     database.query(

@@ -51,7 +51,7 @@ async def test_a_prepare_that_stops_waiting_for_its_standby_votes_no(site, clien
 async def test_a_commit_is_not_acknowledged_until_it_is_replicated(
     site, world, client, monkeypatch
 ):
-    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
     server = site.database.server
     db = await site.start()
     let_go = hold_back(db, "commit")

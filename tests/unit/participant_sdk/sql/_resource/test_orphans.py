@@ -23,7 +23,7 @@ from tests.support.waiting import until
 
 @pytest.fixture(autouse=True)
 def short_wait_for_confirmation(monkeypatch):
-    monkeypatch.setattr("coordinator.core.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
 
 
 async def decided_but_not_told(site, client):
@@ -284,8 +284,8 @@ async def test_a_branch_stays_in_doubt_when_the_coordinator_has_lost_its_log(sit
     await crash(world, site.last)
     await world.start_daemon(SqliteLog(world.folder / "empty"))
     await world.start(site.participant(), attached=False)
-    await until(lambda: world.core.operator.gauges().quarantined)
-    assert world.core.operator.gauges().in_doubt == len(site.database.prepared()) == 1
+    await until(lambda: world.core.gauges().quarantined)
+    assert world.core.gauges().in_doubt == len(site.database.prepared()) == 1
 
 
 @both_servers

@@ -1,0 +1,1 @@
+"""Tokens, what each may do, and the record of what operators did."""

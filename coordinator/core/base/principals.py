@@ -1,0 +1,58 @@
+"""Who a caller is, and what belongs to it."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from txcoord.wire.failures import Refused, reasons
+
+# No name holds a control character, so a scoped name splits in only one way.
+_SCOPE_MARK = "\x1f"
+
+
+class Role(StrEnum):
+    CLIENT = auto()
+    PARTICIPANT = auto()
+    MONITOR = auto()
+    ADMIN = auto()
+    # A caller with no token, where the daemon admits those. No token has this role.
+    ANONYMOUS = auto()
+
+
+class Principal(NamedTuple):
+    """A caller, as its token describes it."""
+
+    # Owns transactions, operation ids and sagas. All tokens of one name share it.
+    identity: str
+    role: Role
+    # The participants that it may use, or None for all.
+    reach: frozenset[str] | None = None
+    token_id: str = ""
+
+    def owns(self, identity: str) -> bool:
+        """What was done without a token belongs to nobody in particular."""
+        return identity in ("", self.identity)
+
+
+ANONYMOUS = Principal("", Role.ANONYMOUS)
+
+
+def denied(message: str) -> Refused:
+    return Refused(reasons.REASON_PERMISSION_DENIED, message)
+
+
+def not_yours(transaction_id: str) -> Refused:
+    return denied(f"Transaction {transaction_id} belongs to another identity.")
+
+
+def out_of_reach(identity: str, participant: str) -> Refused:
+    return denied(f'The token of "{identity}" may not use participant {participant[:256]!r}.')
+
+
+def scoped(identity: str, operation_id: str) -> str:
+    """An operation id as the core and the log know it. Each identity has its own."""
+    return f"{identity}{_SCOPE_MARK}{operation_id}" if identity and operation_id else operation_id
+
+
+def unscoped(operation_id: str) -> str:
+    """An operation id as its owner wrote it."""
+    return operation_id.rpartition(_SCOPE_MARK)[2]

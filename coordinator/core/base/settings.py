@@ -1,0 +1,67 @@
+"""What an operator can set, and the coordinator's fixed bounds."""
+
+from dataclasses import dataclass
+
+MAX_OPEN_BYTES = 256 << 20
+MAX_LOOKUPS = 50_000
+MAX_HEURISTICS = 10_000
+MAX_LEFT_BEHIND_PER_PARTICIPANT = 1_000
+MAX_PARTICIPANTS = 10_000
+MAX_ATTACHMENTS_PER_NAME = 256
+MAX_CALLS_PER_TRANSACTION = 100_000
+MAX_WAITERS_PER_TRANSACTION = 64
+MAX_TRACEPARENT_LENGTH = 128
+MAX_TOKENS = 20_000
+MAX_PARTICIPANTS_PER_TOKEN = 100
+MAX_AUDIT_RECORDS = 10_000
+
+# Ended ids are remembered in two generations. One closes at either bound.
+GENERATION_S = 30.0
+GENERATION_BYTES = 8 << 20
+
+# How long a caller's reply waits for branches on shared databases to confirm.
+CONFIRMATION_WAIT_S = 2.0
+FIRST_CONFIRMATION_RETRY_S = 1.0
+# A write that nobody waits for rides along with the next decision, or goes after this long.
+LAZY_WRITE_S = 0.05
+# An idle log saves its elapsed time this often.
+CLOCK_SAVE_S = 60.0
+# A leader on a shared log writes at least this many times in each lease.
+RENEWALS_PER_LEASE = 4
+PRUNE_INTERVAL_S = 1.0
+PRUNE_BATCH = 2_000
+# Timers that fall due within this long of each other fire in one sweep.
+TIMER_SLACK_S = 0.01
+# How soon a deadlock is looked for, after an edge that came with no report of lock waits.
+DEADLOCK_SEARCH_S = 0.01
+
+# Of all unfinished sagas, as the log holds them.
+MAX_SAGA_BYTES = 256 << 20
+MAX_STARTING_SAGAS = 20_000
+MAX_STARTING_SAGA_BYTES = 64 << 20
+MAX_SAGA_WAITERS = 100_000
+MAX_SAGA_WAIT_S = 60.0
+MAX_STEPS_PER_PARTICIPANT = 256
+MAX_SAGA_FAILURES_KEPT = 20
+MAX_UNDO_RESULT_BYTES = 4 << 10
+# How long a new saga waits for participants to check its arguments.
+SAGA_CHECK_WAIT_S = 2.0
+FIRST_SAGA_RETRY_S = 0.1
+SAGA_LANE_POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Settings:
+    transaction_timeout_s: float = 10.0
+    prepare_timeout_s: float = 20.0
+    ping_interval_s: float = 60.0
+    confirmation_retry_delay_s: float = 30.0
+    confirmation_retry_limit: int = 3
+    retention_s: float = 3600.0
+    operation_retention_s: float = 24 * 3600.0
+    max_open: int = 10_000
+    max_open_per_participant: int = 5_000
+    max_sagas: int = 100_000
+    # On a shared log: how long a leader may go without writing before it is replaced.
+    lease_s: float = 4.0
+    dev: bool = False

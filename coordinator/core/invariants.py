@@ -1,0 +1,68 @@
+"""Works out afresh what the core only counts as it goes, and compares. For use between events."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+
+from coordinator.core.base.effects import BrokenInvariant
+from coordinator.core.parts import Parts
+from coordinator.core.sagas.lanes import Lane
+from coordinator.core.transactions.operations import operation_id_of
+from coordinator.core.transactions.transaction import Phase
+
+
+def check_invariants(parts: Parts) -> None:
+    for what, kept, found in chain(
+        _of_transactions(parts), _of_participants(parts), _of_sagas(parts)
+    ):
+        if kept != found:
+            raise BrokenInvariant(f"The core has {kept!r} for {what}, but there are {found!r}.")
+
+
+# What it is, the core's figure, and the true one.
+_Checks = Iterator[tuple[str, object, object]]
+
+
+def _of_transactions(parts: Parts) -> _Checks:
+    transactions, calls = parts.transactions, parts.standalone.open.values()
+    undecided, links = transactions.open.values(), transactions.early_release.links
+    held_bytes = sum(t.size_bytes for t in undecided) + sum(call.size_bytes for call in calls)
+    yield "open bytes", transactions.open_bytes, held_bytes
+    yield "standalone calls", transactions.standalone_calls, len(calls)
+    claims = {
+        (key, c.transaction.id) for key, own in parts.operations.attempts.items() for c in own
+    }
+    yield "claims", claims, {(key, t.id) for t in undecided if (key := operation_id_of(t))}
+    yield "links", {t.id for t in links}, {t.id for t in undecided if t in links}
+    edges = {(p.id, t.id) for t, own in links.items() for p in own.predecessors}
+    yield "edges", edges, {(t.id, d.id) for t, own in links.items() for d in own.dependents}
+    for t in undecided:
+        own = transactions.early_release.of(t)
+        yield "a held failure", t.phase is Phase.FAILING, own.held_failure is not None
+        if t.phase > Phase.ACTIVE:
+            yield "votes missing", t.votes_missing, sum(not b.ballot for b in t.branches.values())
+        if t.phase in (Phase.VOTED, Phase.DECIDING):
+            awaited = (t.votes_missing, bool(own.predecessors))
+            yield "votes and predecessors awaited", (0, t.phase is Phase.VOTED), awaited
+
+
+def _of_participants(parts: Parts) -> _Checks:
+    undecided, calls = parts.transactions.open.values(), parts.standalone.open.values()
+    loads = Counter(b.attachment.participant for t in undecided for b in t.branches.values())
+    loads.update(p for c in parts.confirmations.pending.values() for p in c.unacknowledged)
+    loads.update(call.participant for call in calls if call.attachment)
+    routed = [*calls, *(c for t in undecided for c in (t.one_shot, *t.invocations.values()) if c)]
+    for name, participant in parts.participants.records.items():
+        yield f"the load on {name}", participant.load, loads[participant]
+        parked = {work for work in participant.parked if not isinstance(work, Lane)}
+        yield f"work parked on {name}", parked, {c for c in routed if c.parked_on is participant}
+
+
+def _of_sagas(parts: Parts) -> _Checks:
+    table, lanes = parts.sagas.table, parts.sagas.lanes
+    yield "saga bytes", table.size_bytes, sum(map(table.sizes_bytes.__getitem__, table.unfinished))
+    running = Counter(attempt.call.participant for attempt in parts.sagas.runner.attempts.values())
+    yield "running steps", lanes.running, running.total()
+    for name, lane in lanes.by_participant.items():
+        yield f"steps running at {name}", lane.running, running[name]
+        yield f"bytes that wait for {name}", lane.waiting_bytes, sum(lane.waiting.values())

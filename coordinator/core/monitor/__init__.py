@@ -1,1 +1,0 @@
-"""What an operator can see. It is worked out when asked for, so transactions pay nothing for it."""

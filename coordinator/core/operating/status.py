@@ -1,0 +1,157 @@
+"""The counts, and the list of what needs a person."""
+
+import json
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from coordinator.core.base.stats import Gauges
+from coordinator.core.operating.evidence import MAX_NAMED
+from coordinator.core.participants.registry import ParticipantRecord
+from coordinator.core.participants.turned_away import Stranger
+from coordinator.core.parts import Parts
+from txcoord.v1 import saga_pb2
+from txcoord.v1.monitor_pb2 import Concern, GetStatusResponse
+
+_MAX_CONCERNS = 100
+_MAX_KEYS = 10
+_GRAVEST_FIRST = (
+    *("in_doubt", "heuristic", "quarantined", "stuck"),
+    *("stuck_sagas", "paused_sagas", "detached"),
+)
+_SAGA_STATUSES = {
+    "running": saga_pb2.SAGA_STATUS_RUNNING,
+    "compensating": saga_pb2.SAGA_STATUS_COMPENSATING,
+    "stuck": saga_pb2.SAGA_STATUS_STUCK,
+    "paused": saga_pb2.SAGA_STATUS_PAUSED,
+}
+
+
+def gauges(parts: Parts) -> Gauges:
+    records = parts.participants.records.values()
+    unconfirmed = [c for c in parts.confirmations.pending.values() if c.unacknowledged]
+    times_s = [t.began_s for t in parts.transactions.open.values()]
+    times_s += [c.decided_s for c in unconfirmed]
+    return Gauges(
+        open=len(times_s),
+        in_doubt=len({t for participant in records for t in participant.all_in_doubt()}),
+        stuck=sum(map(parts.confirmations.is_stuck, unconfirmed)),
+        heuristic=len({h.transaction_id for h in parts.confirmations.heuristics}),
+        oldest_age_s=parts.clock.now_s - min(times_s, default=parts.clock.now_s),
+        attached=sum(bool(participant.attachments) for participant in records),
+        detached=sum(
+            not (participant.attachments or participant.is_retired) for participant in records
+        ),
+        quarantined=sum(bool(participant.quarantined) for participant in records),
+    )
+
+
+def status(parts: Parts) -> GetStatusResponse:
+    now, counts = gauges(parts), parts.sagas.reports.counts()
+    sagas = {name: counts[value] for name, value in _SAGA_STATUSES.items()}
+    concerns = [*_of_participants(parts), *_of_sagas(sagas)]
+    concerns.sort(key=lambda concern: (_GRAVEST_FIRST.index(concern.kind), concern.participant))
+    # The last place is kept for it, so that it neither hides the rest nor is hidden.
+    turned_away = list(_of_strangers(parts.turned_away.lately()))
+    response = GetStatusResponse(
+        log_id=parts.history.log_id,
+        epoch_id=parts.history.epoch.epoch_id,
+        stopping=parts.transactions.draining,
+        open=now.open,
+        in_doubt=now.in_doubt,
+        stuck=now.stuck,
+        heuristic=now.heuristic,
+        oldest_age_s=now.oldest_age_s,
+        participants=now.attached + now.detached,
+        attached=now.attached,
+        sagas=sagas,
+        concerns=concerns[: _MAX_CONCERNS - len(turned_away)] + turned_away,
+        concern_count=len(concerns) + len(turned_away),
+    )
+    for (name, key), waits in parts.deadlocks.contention.top(_MAX_KEYS, parts.clock.now_s):
+        response.contended_keys.add(participant=name, key=key, waits=waits)
+    return response
+
+
+def _of_participants(parts: Parts) -> Iterator[Concern]:
+    # A commit that awaits an absent participant is not yet counted as stuck, but it will be.
+    stuck: defaultdict[ParticipantRecord, list[str]] = defaultdict(list)
+    for transaction_id, confirmation in parts.confirmations.pending.items():
+        for participant in confirmation.unacknowledged:
+            if not participant.attachments or parts.confirmations.is_stuck(confirmation):
+                stuck[participant].append(transaction_id)
+    heuristic = parts.confirmations.heuristics_by_participant()
+    left_behind = {h.participant for h in parts.confirmations.heuristics if h.left_behind}
+    for name, participant in parts.participants.records.items():
+        if found := participant.all_in_doubt():
+            text = f'"{name}" has {counted(len(found), "branch", "branches")} in doubt'
+            yield _about("in_doubt", name, f"{text}, as this log lacks their history.", found)
+        if found := heuristic.get(name, []):
+            deed = "did not wholly follow" if name in left_behind else "did not follow"
+            text = f'"{name}" {deed} the decision in {counted(len(found), "transaction")}.'
+            if name in left_behind:
+                text += " It could not undo all of the work of an abort."
+            yield _about("heuristic", name, text, found)
+        if participant.quarantined:
+            text = participant.quarantined[-1].quarantine
+            yield Concern(kind="quarantined", participant=name, text=text)
+        if found := stuck[participant]:
+            how = "is attached, but" if participant.attachments else "is not attached, and"
+            text = f'"{name}" {how} has yet to apply {counted(len(found), "commit")}.'
+            yield _about("stuck", name, text, found)
+        elif not (participant.attachments or participant.quarantined or participant.is_retired):
+            yield Concern(
+                kind="detached",
+                participant=name,
+                text=f'"{name}" is not attached. Any branch that it had prepared keeps its locks. '
+                "Start it, or if it is gone for good, retire it.",
+                command=retire_command(name),
+            )
+
+
+def _about(kind: str, name: str, text: str, transaction_ids: list[str]) -> Concern:
+    first = transaction_ids[0]
+    command = f"txcoord show {first}"
+    if len(transaction_ids) > 1:
+        state = "" if kind == "stuck" else kind.replace("_", "-") + " "
+        command = f"txcoord list {state}--participant={shlex.quote(name)}"
+    return Concern(kind=kind, participant=name, text=text, command=command, transaction_id=first)
+
+
+def _of_sagas(counts: dict[str, int]) -> Iterator[Concern]:
+    for state, text in (("stuck", "Stuck"), ("paused", "Paused by a restore")):
+        if counts[state]:
+            yield Concern(
+                kind=f"{state}_sagas",
+                text=f"{text}: {counted(counts[state], 'saga')}.",
+                command=f"txcoord sagas list --status {state}",
+            )
+
+
+def _of_strangers(strangers: list[Stranger]) -> Iterator[Concern]:
+    if not strangers:
+        return
+    shown = "; ".join(map(_describe, strangers[:MAX_NAMED]))
+    more = f"; and {len(strangers) - MAX_NAMED} or more others" * (len(strangers) > MAX_NAMED)
+    # No command names them, since anyone can claim any name.
+    yield Concern(
+        kind="turned_away",
+        text=f"Refused lately as a participant, for want of a valid token: {shown}{more}. These "
+        "claims are unchecked. If one is yours, give it a new token: a restore loses those that "
+        "are newer than the backup.",
+        command="txcoord token list",
+    )
+
+
+def _describe(stranger: Stranger) -> str:
+    name = f" that calls itself {json.dumps(stranger.name)}" if stranger.name else ""
+    token = f"token {stranger.token_id}" if stranger.token_id else "no token id"
+    return f"a process at {stranger.host}{name}, with {token}"
+
+
+def retire_command(name: str) -> str:
+    return f"txcoord participants retire {'-- ' * name.startswith('-')}{shlex.quote(name)}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"

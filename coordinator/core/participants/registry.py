@@ -1,0 +1,216 @@
+"""The participants, and the streams by which their processes are attached."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from coordinator.core.base.effects import Effects, ProtocolViolation
+from coordinator.core.base.history import History
+from coordinator.core.base.records import Registration
+from coordinator.core.base.settings import MAX_ATTACHMENTS_PER_NAME, MAX_PARTICIPANTS, Settings
+from coordinator.core.base.versions import version_of
+from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire import ids, limits
+from txcoord.wire.failures import Refused, reasons
+
+
+@dataclass(eq=False, slots=True)
+class Attachment:
+    """One participant stream, from its Hello on."""
+
+    peer: int
+    participant: "ParticipantRecord"
+    hello: wire.Hello
+    # The store's position when it said hello.
+    position: int
+    methods: dict[str, wire.Method]
+    quarantine: str = ""
+    accepted: bool = False
+    leaving: bool = False
+    # Commits that its Hello promised to acknowledge, and that have yet to come.
+    unreported: int = 0
+    # Prepared branches for which the log has no decision to give.
+    in_doubt: dict[str, None] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class ParticipantRecord:
+    """A participant, attached or not."""
+
+    name: str
+    registration: Registration | None = None
+    attachments: list[Attachment] = field(default_factory=list)
+    # Stores that ask for this name, newest last. The last one outlives its stream while the name
+    # has no holder attached, so that an operator can accept a process that has exited.
+    quarantined: list[Attachment] = field(default_factory=list)
+    # Work that waits for an attachment, to be started in order.
+    parked: dict[object, Callable[[], None]] = field(default_factory=dict)
+    # Branches, unconfirmed commits and calls outside transactions.
+    load: int = 0
+    # What its last attachment left in doubt.
+    in_doubt: dict[str, None] = field(default_factory=dict)
+    # Commits that it holds evidence of, and whose history the log lacks.
+    applied_unlogged: dict[str, None] = field(default_factory=dict)
+    # From its last Hello: whose writes its prepared branches used.
+    dependencies: Sequence[wire.Dependency] = ()
+    turn: int = 0
+    # Some attachment says so. Replicas share a database, so it holds for an older one too.
+    prepare_frees_locks: bool = False
+
+    @property
+    def is_retired(self) -> bool:
+        return self.registration is not None and self.registration.retired
+
+    def may_have_forgotten(self, transaction_id: str) -> bool:
+        """Whether its store may lack a commit of that time which the name has acknowledged."""
+        known = self.registration
+        return known is not None and ids.stamp_of(transaction_id) <= known.replaced_ms
+
+    def all_in_doubt(self) -> list[str]:
+        found = dict(self.in_doubt)
+        for attachment in (*self.attachments, *self.quarantined):
+            found.update(attachment.in_doubt)
+        return list(found)
+
+    def version(self, unconfirmed: int) -> str:
+        """Covers all that `accept` and `retire` act on. Merely dialling again changes nothing."""
+        known = self.registration
+        asking = {(a.hello.store_id, a.position, spell(a.hello.log)) for a in self.quarantined}
+        holder = known and (known.store_id, known.retired)
+        return version_of(holder, sorted(asking), unconfirmed, sorted(self.all_in_doubt()))
+
+    def pick(self) -> Attachment | None:
+        """An attachment for a new branch. Replicas take turns."""
+        for _ in self.attachments:
+            self.turn += 1
+            attachment = self.attachments[self.turn % len(self.attachments)]
+            if not attachment.leaving:
+                return attachment
+        return None
+
+    def route(self, preferred: Attachment | None) -> Attachment | None:
+        """An attachment that can finish a prepared branch."""
+        if preferred is not None and preferred.accepted:
+            return preferred
+        return self.pick() or next(iter(self.attachments), None)
+
+    def absence(self) -> str:
+        if self.quarantined:
+            return self.quarantined[-1].quarantine
+        return f'Participant "{self.name}" is {"retired" if self.is_retired else "not attached"}.'
+
+
+class Participants:
+    def __init__(
+        self,
+        registrations: list[Registration],
+        settings: Settings,
+        effects: Effects,
+        history: History,
+    ) -> None:
+        self._settings = settings
+        self._effects = effects
+        self._history = history
+        self.records = {r.name: ParticipantRecord(r.name, r) for r in registrations}
+        self.attachments: dict[int, Attachment] = {}
+
+    def known(self, name: str) -> ParticipantRecord:
+        participant = self.records.get(name)
+        if participant is None:
+            limits.check_name(name, "participant name")
+            raise Refused(
+                reasons.REASON_UNKNOWN_PARTICIPANT,
+                f'No participant named "{name}" has ever attached to this coordinator.',
+            )
+        return participant
+
+    def check_room(self, participant: ParticipantRecord) -> None:
+        if not participant.attachments and participant.is_retired:
+            raise Refused(reasons.REASON_UNKNOWN_PARTICIPANT, participant.absence())
+        limit = self._settings.max_open_per_participant
+        if participant.load + len(participant.parked) >= limit:
+            raise Refused(
+                reasons.REASON_OVERLOADED,
+                f'Participant "{participant.name}" is at the limit of {limit:,} open transactions '
+                "(--max-open-per-participant).",
+            )
+
+    def greet(self, peer: int, hello: wire.Hello, position: int) -> Attachment:
+        """Makes the attachment, which takes no work until `admit`."""
+        _check(hello, position)
+        participant = self.records.get(hello.name)
+        if participant is None:
+            if len(self.records) >= MAX_PARTICIPANTS:
+                raise ProtocolViolation(f"The limit of {MAX_PARTICIPANTS:,} names is reached.")
+            participant = self.records[hello.name] = ParticipantRecord(hello.name)
+        # Counted apart, so that strangers cannot take the holder's room.
+        is_holder = participant.registration and participant.registration.store_id == hello.store_id
+        rivals = [
+            a
+            for a in participant.quarantined
+            if not is_holder or a.hello.store_id == hello.store_id
+        ]
+        if len(participant.attachments) + len(rivals) >= MAX_ATTACHMENTS_PER_NAME:
+            raise ProtocolViolation(f"A name takes at most {MAX_ATTACHMENTS_PER_NAME} processes.")
+        methods = {method.name: method for method in hello.methods}
+        attachment = self.attachments[peer] = Attachment(
+            peer, participant, hello, position, methods
+        )
+        participant.quarantined = [a for a in participant.quarantined if a.peer in self.attachments]
+        return attachment
+
+    def admit(self, attachment: Attachment) -> None:
+        participant = attachment.participant
+        attachment.accepted = True
+        attachment.unreported = attachment.hello.applied_count
+        attachment.quarantine = ""
+        attachment.in_doubt = {}
+        participant.in_doubt = {}
+        participant.dependencies = attachment.hello.dependencies
+        participant.quarantined = [a for a in participant.quarantined if a is not attachment]
+        participant.attachments.append(attachment)
+        participant.prepare_frees_locks = any(
+            a.hello.prepare_frees_locks for a in participant.attachments
+        )
+        welcome = wire.Welcome(
+            log=wire.LogMark(
+                log_id=self._history.log_id,
+                epoch_id=self._history.epoch.epoch_id,
+                position=self._history.epoch.position,
+            ),
+            ping_interval_ms=round(self._settings.ping_interval_s * 1000),
+            relaxed=self._settings.dev,
+        )
+        self._effects.send(attachment.peer, wire.ToParticipant(welcome=welcome))
+        self._effects.notice("info", "participant attached", participant=participant.name)
+
+    def remove(self, attachment: Attachment) -> None:
+        participant = attachment.participant
+        del self.attachments[attachment.peer]
+        if attachment.accepted:
+            attachment.accepted = False
+            participant.attachments.remove(attachment)
+            participant.in_doubt = {} if participant.attachments else attachment.in_doubt
+            self._effects.notice("info", "participant detached", participant=participant.name)
+        elif participant.attachments or len(participant.quarantined) > 1:
+            participant.quarantined.remove(attachment)
+
+
+def _check(hello: wire.Hello, position: int) -> None:
+    limits.check_name(hello.name, "participant name")
+    limits.check_name(hello.store_id, "store id")
+    limits.check_name(spell(hello.log), "log mark")
+    if position > 1 << 62:
+        raise ProtocolViolation("The position is out of range.")
+    if len(hello.methods) > limits.MAX_METHODS:
+        raise ProtocolViolation(f"A participant has at most {limits.MAX_METHODS:,} methods.")
+    for method in hello.methods:
+        limits.check_name(method.name, "method name")
+        if not wire.TRANSACTION_OPTION_CREATE <= method.option <= max(_OPTIONS):
+            raise ProtocolViolation(f'Method "{method.name}" has no transaction option.')
+
+
+_OPTIONS = wire.TransactionOption.values()
+
+
+def spell(mark: wire.LogMark) -> str:
+    return f"{mark.log_id}/{mark.epoch_id}/{mark.position}"

@@ -1,0 +1,176 @@
+"""Makes the parts of one core, each from those above it in this file."""
+
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from coordinator.core.access.audit import Audit
+from coordinator.core.access.guard import Guard
+from coordinator.core.access.keyring import Keyring
+from coordinator.core.base.clock import Clock
+from coordinator.core.base.effects import Caller, Effects
+from coordinator.core.base.history import History
+from coordinator.core.base.records import Recovered
+from coordinator.core.base.settings import Settings
+from coordinator.core.base.stats import Stats
+from coordinator.core.participants.identity import Identities
+from coordinator.core.participants.registry import Attachment, Participants
+from coordinator.core.participants.turned_away import TurnedAway
+from coordinator.core.sagas.admission import Admission
+from coordinator.core.sagas.lanes import Lanes
+from coordinator.core.sagas.operator import SagaOperator
+from coordinator.core.sagas.reports import Reports
+from coordinator.core.sagas.runner import Runner
+from coordinator.core.sagas.table import Table
+from coordinator.core.sagas.timers import Timers
+from coordinator.core.transactions.attaching import Attaching
+from coordinator.core.transactions.confirmations import Confirmations
+from coordinator.core.transactions.deadlocks import Deadlocks
+from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.external_effects import ExternalEffects
+from coordinator.core.transactions.left_behind import LeftBehind
+from coordinator.core.transactions.lifecycle import Lifecycle
+from coordinator.core.transactions.one_shots import OneShots
+from coordinator.core.transactions.operations import Operations
+from coordinator.core.transactions.outcomes import Outcomes
+from coordinator.core.transactions.recovery import Recovery
+from coordinator.core.transactions.relay import Relay
+from coordinator.core.transactions.routing import Router
+from coordinator.core.transactions.standalone import StandaloneCalls
+from coordinator.core.transactions.voting import Voting
+
+
+class Parts:
+    def __init__(
+        self, recovered: Recovered, settings: Settings, stats: Stats, random: Random, now_s: float
+    ) -> None:
+        self.stats = stats
+        self.clock = clock = Clock(now_s, recovered.elapsed_ms)
+        self.effects = effects = Effects(recovered.is_shared)
+        self.history = history = History(recovered, clock, effects, random)
+
+        self.participants = participants = Participants(
+            recovered.registrations, settings, effects, history
+        )
+        self.identities = Identities(effects, history, participants)
+        self.turned_away = TurnedAway(clock)
+
+        self.confirmations = confirmations = Confirmations(
+            recovered, settings, clock, effects, stats, random, participants
+        )
+        self.transactions = transactions = Transactions(
+            settings, clock, effects, stats, history, confirmations
+        )
+        self.voting = voting = Voting(effects, transactions)
+        self.operations = operations = Operations(effects, transactions)
+        self.outcomes = outcomes = Outcomes(effects, history, transactions, operations)
+        external_effects = ExternalEffects(settings, clock, effects, history, transactions)
+        router = Router(effects, external_effects)
+        self.one_shots = OneShots(clock, history, participants, transactions, operations, router)
+        self.lifecycle = lifecycle = Lifecycle(
+            effects, history, transactions, operations, outcomes, self.one_shots, voting
+        )
+        self.standalone = standalone = StandaloneCalls(
+            clock, effects, participants, transactions, lifecycle, router
+        )
+        relay = Relay(
+            effects,
+            random,
+            history,
+            participants,
+            transactions,
+            outcomes,
+            router,
+            voting,
+            standalone,
+        )
+        self.deadlocks = deadlocks = Deadlocks(transactions, standalone, clock)
+        self.recovery = recovery = Recovery(effects, history, transactions, confirmations)
+        left_behind = LeftBehind(
+            effects, history, transactions, confirmations, external_effects, recovery
+        )
+
+        self.audit = Audit(recovered.entries, effects)
+        self.keyring = Keyring(recovered.entries, effects, self.audit)
+        self.guard = Guard(history, transactions)
+
+        self.sagas = sagas = Sagas(recovered, settings, random, self)
+
+        # What is done with each kind of a client's request, and of a participant's message.
+        self.handlers: dict[str, Callable[[Caller, Any], None]] = {
+            "begin": lifecycle.on_begin,
+            "call": relay.on_call,
+            "commit": lifecycle.on_commit,
+            "abort": lifecycle.on_abort,
+            "transact": lifecycle.on_transact,
+            "get_outcome": outcomes.on_query,
+            "issue_ticket": relay.on_issue_ticket,
+            "start_saga": sagas.admission.on_start,
+            "get_saga": sagas.reports.on_get,
+        }
+        on_message: dict[str, Callable[[Attachment, Any], None]] = {
+            "result": relay.on_result,
+            "vote": voting.on_vote,
+            "acknowledge": recovery.on_acknowledge,
+            "inquire": lambda a, inquire: recovery.on_inquiry(a, inquire.transaction_ids),
+            "join": relay.on_join,
+            "waits": deadlocks.on_waits,
+            "checked": sagas.admission.on_checked,
+            "left_behind": left_behind.on_report,
+            "leave": lambda a, _: deadlocks.on_leave(a),
+        }
+        self.attaching = Attaching(
+            settings,
+            effects,
+            history,
+            participants,
+            self.identities,
+            self.turned_away,
+            transactions,
+            confirmations,
+            standalone,
+            deadlocks,
+            recovery,
+            on_message,
+        )
+
+
+class Sagas:
+    def __init__(
+        self, recovered: Recovered, settings: Settings, random: Random, parts: Parts
+    ) -> None:
+        clock, effects = parts.clock, parts.effects
+        participants, transactions = parts.participants, parts.transactions
+        self.timers = timers = Timers(clock)
+        self.table = table = Table(recovered, settings, clock, effects, parts.history)
+        self.lanes = lanes = Lanes(settings, timers, participants, transactions)
+        self.reports = reports = Reports(clock, effects, timers, table, lanes)
+        self.runner = runner = Runner(
+            settings,
+            clock,
+            effects,
+            parts.stats,
+            random,
+            parts.confirmations,
+            transactions,
+            parts.one_shots,
+            timers,
+            table,
+            lanes,
+            reports,
+        )
+        self.admission = Admission(
+            settings,
+            clock,
+            effects,
+            random,
+            participants,
+            transactions,
+            timers,
+            table,
+            lanes,
+            runner,
+        )
+        self.operator = SagaOperator(clock, effects, participants, table, runner, parts.audit)
+        for saga in list(table.unfinished.values()):
+            runner.proceed(saga)

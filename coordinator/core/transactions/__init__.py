@@ -1,0 +1,1 @@
+"""A transaction from its first request to its last acknowledgement. Start at `deciding.py`."""

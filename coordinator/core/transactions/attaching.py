@@ -1,0 +1,141 @@
+"""A participant's stream, from Hello to its end. Only an accepted one is heard (rules 11, 15)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from coordinator.core.base.effects import Effects, ProtocolViolation
+from coordinator.core.base.history import History
+from coordinator.core.base.principals import Principal
+from coordinator.core.base.settings import Settings
+from coordinator.core.participants.identity import Identities
+from coordinator.core.participants.registry import Attachment, Participants
+from coordinator.core.participants.turned_away import TurnedAway
+from coordinator.core.transactions.confirmations import Confirmations
+from coordinator.core.transactions.deadlocks import Deadlocks
+from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.recovery import Recovery
+from coordinator.core.transactions.standalone import StandaloneCalls
+from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire.failures import Refused
+
+
+class Impostor(ProtocolViolation):
+    """A participant gave a name that is not its token's."""
+
+
+@dataclass
+class Attaching:
+    settings: Settings
+    effects: Effects
+    history: History
+    participants: Participants
+    identities: Identities
+    turned_away: TurnedAway
+    transactions: Transactions
+    confirmations: Confirmations
+    standalone: StandaloneCalls
+    deadlocks: Deadlocks
+    recovery: Recovery
+    # For each kind of message but Hello.
+    handlers: dict[str, Callable[[Attachment, Any], None]]
+    # By peer: a batch whose Hello waits for the log.
+    held: dict[int, wire.AttachRequest] = field(default_factory=dict)
+
+    def on_batch(self, peer: int, batch: wire.AttachRequest, who: Principal) -> None:
+        def judge() -> None:
+            if self.held.get(peer) is batch:
+                del self.held[peer]
+                self._deliver(peer, batch, who)
+
+        greetings = (message.hello for message in batch.messages if message.HasField("hello"))
+        if peer not in self.participants.attachments and (hello := next(greetings, None)):
+            self.held[peer] = batch
+            self.history.before_judging(hello.log, judge)
+        else:
+            self._deliver(peer, batch, who)
+
+    def _deliver(self, peer: int, batch: wire.AttachRequest, who: Principal) -> None:
+        try:
+            if (attachment := self.participants.attachments.get(peer)) and attachment.accepted:
+                self.identities.note_position(attachment.participant, batch.position)
+            for message in batch.messages:
+                kind = message.WhichOneof("kind")
+                attachment = self.participants.attachments.get(peer)
+                if kind is None:
+                    continue
+                if kind == "hello":
+                    if attachment is not None:
+                        raise ProtocolViolation("Hello came twice.")
+                    self._on_hello(peer, message.hello, batch.position, who)
+                elif attachment is None or not attachment.accepted:
+                    raise ProtocolViolation("Send Hello first, and wait for Welcome.")
+                else:
+                    self.handlers[kind](attachment, getattr(message, kind))
+        except Impostor as refusal:
+            self.hang_up(peer, str(refusal), denied=True)
+        except (ProtocolViolation, Refused) as violation:
+            self.effects.notice("warning", "participant broke the protocol", cause=str(violation))
+            self.hang_up(peer, str(violation))
+
+    def _on_hello(self, peer: int, hello: wire.Hello, position: int, who: Principal) -> None:
+        if who.identity not in ("", hello.name):
+            raise Impostor(f'The token is for participant "{who.identity}", not this one.')
+        self.turned_away.forget(hello.name)
+        reached = self.identities.position_of(hello)
+        if (hello.shared or hello.rereads) and reached > position:
+            # Only a position that was known before the store was read proves an older copy.
+            if not hello.known_position or (position >= hello.known_position and not hello.shared):
+                self.hang_up(peer, "Its position is read again.", reached)
+                return
+            if position >= hello.known_position:
+                position = reached
+        # Checked first: `welcome` replaces other attachments, and may run for an operator.
+        for transaction_id in hello.prepared:
+            if transaction_id not in self.transactions.open:
+                self.recovery.check_began(transaction_id)
+        attachment = self.participants.greet(peer, hello, position)
+        self.identities.vet(attachment)
+        if not attachment.quarantine:
+            self.welcome(attachment)
+        elif self.settings.dev and not attachment.participant.attachments:
+            self.identities.register(attachment)
+            self.welcome(attachment)
+        else:
+            quarantine = wire.Quarantine(message=attachment.quarantine)
+            self.effects.send(peer, wire.ToParticipant(quarantine=quarantine))
+            self.effects.notice("error", attachment.quarantine, participant=hello.name)
+
+    def welcome(self, attachment: Attachment) -> None:
+        participant = attachment.participant
+        for other in list(participant.attachments):
+            if not (other.hello.shared and attachment.hello.shared):
+                self.hang_up(other.peer, "Another process attached with this store.")
+        if participant.registration is None:
+            self.identities.register(attachment)
+        self.identities.note_position(participant, attachment.position)
+        self.participants.admit(attachment)
+        self.confirmations.resend(participant)
+        self.recovery.on_inquiry(attachment, attachment.hello.prepared, skip_pending=True)
+        # Decisions go first, so that parked work does not wait on locks that they free.
+        self.confirmations.flush()
+        for key in list(participant.parked):
+            if resume := participant.parked.pop(key, None):
+                resume()
+
+    def hang_up(self, peer: int, message: str, position: int = 0, denied: bool = False) -> None:
+        self.on_detach(peer)
+        goodbye = wire.Goodbye(message=message, position=position, denied=denied)
+        self.effects.send(peer, wire.ToParticipant(goodbye=goodbye))
+        self.effects.out.hangups.append(peer)
+
+    def on_detach(self, peer: int) -> None:
+        self.held.pop(peer, None)
+        attachment = self.participants.attachments.get(peer)
+        if attachment is None:
+            return
+        self.participants.remove(attachment)
+        self.deadlocks.on_detach(attachment)
+        self.transactions.abort_branches_on(attachment)
+        self.standalone.fail_calls_on(attachment)
+        self.confirmations.resend(attachment.participant)

@@ -1,0 +1,199 @@
+"""Begin, Transact, Commit and Abort: the requests that start and end transactions."""
+
+from dataclasses import dataclass
+
+from coordinator.core.base.effects import Caller, Effects, Unfenced
+from coordinator.core.base.history import History
+from coordinator.core.base.settings import MAX_WAITERS_PER_TRANSACTION
+from coordinator.core.participants import methods
+from coordinator.core.participants.methods import reported
+from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.one_shots import OneShots
+from coordinator.core.transactions.operations import Operations, begin_fingerprint, fingerprint
+from coordinator.core.transactions.outcomes import Outcomes, in_use
+from coordinator.core.transactions.transaction import OneShot, Phase, Transaction
+from coordinator.core.transactions.voting import Voting
+from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.v1.participant_pb2 import Method
+from txcoord.wire import limits
+from txcoord.wire.failures import Refused, fail, reasons
+
+
+@dataclass
+class Lifecycle:
+    effects: Effects
+    history: History
+    transactions: Transactions
+    operations: Operations
+    outcomes: Outcomes
+    one_shots: OneShots
+    voting: Voting
+
+    def on_begin(self, caller: Caller, request: wire.BeginRequest) -> None:
+        digest = None
+        if operation_id := request.operation_id:
+            limits.check_name(operation_id, "operation id")
+            limits.check_size(len(request.request_json.encode()), "The request")
+            limits.check_json(request.request_json or "null", "The request")
+            digest = begin_fingerprint(request)
+        options = request.options if request.HasField("options") else None
+        if transaction := self._open(caller, request.transaction_id, options, 0, None):
+            transaction.owner = caller.peer
+            self.operations.claim(transaction, operation_id, digest, self._begin)
+
+    def _begin(self, transaction: Transaction) -> None:
+        self.transactions.activate(transaction)
+        transaction.turn = transaction.age
+        caller = transaction.waiters.pop()
+        reply = wire.Reply(number=caller.number)
+        reply.begin.transaction_id = transaction.id
+        self.effects.reply(caller, reply, Unfenced.PROVISIONAL)
+
+    def on_transact(self, caller: Caller, request: wire.TransactRequest) -> None:
+        calls, operation_id = list(request.calls), request.operation_id
+        transaction = self.transactions.open.get(request.transaction_id)
+        options = request.options if request.HasField("options") else None
+        try:
+            size_bytes = self._check(request, calls)
+            # Only an id from the stream's prefix is sure not to come twice.
+            repeatable = transaction or (
+                request.transaction_id and not self.history.may_start(request.transaction_id)
+            )
+            digest = fingerprint(calls) if operation_id or repeatable else None
+        except Refused:
+            # A refusal is definite, which it cannot be for an id that may commit.
+            if not (transaction and (transaction.one_shot or transaction.phase > Phase.ACTIVE)):
+                raise
+            self.effects.fail(caller, in_use(transaction.id))
+            return
+        one_shot = OneShot(calls, operation_id, digest, can_rerun=not request.transaction_id)
+        if transaction is None:
+            transaction = self._open(caller, request.transaction_id, options, size_bytes, digest)
+            if transaction is None:
+                return
+            one_shot.one_round = not request.separate_prepare
+        elif not self._take_over(caller, transaction, options, digest):
+            return
+        self.one_shots.run(transaction, one_shot, size_bytes)
+
+    def _check(self, request: wire.TransactRequest, calls: list[wire.MethodCall]) -> int:
+        if not 0 < len(calls) <= limits.MAX_CALLS:
+            raise limits.invalid(f"List from 1 to {limits.MAX_CALLS:,} calls, not {len(calls):,}.")
+        size_bytes = request.ByteSize()
+        limits.check_size(size_bytes, "The request")
+        if request.operation_id:
+            limits.check_name(request.operation_id, "operation id")
+        if request.transaction_id:
+            limits.check_transaction_id(request.transaction_id)
+        for call in calls:
+            methods.check_arguments(call.arguments_json)
+        return size_bytes
+
+    def _take_over(
+        self,
+        caller: Caller,
+        transaction: Transaction,
+        options: wire.TransactionOptions | None,
+        digest: str | None,
+    ) -> bool:
+        """Whether `Transact` may use an id that is open. If not, the caller is dealt with."""
+        if transaction.one_shot and transaction.one_shot.fingerprint == digest:
+            self._wait(caller, transaction)
+            return False
+        if (
+            transaction.phase is not Phase.ACTIVE
+            or transaction.one_shot
+            or transaction.call_count
+            or transaction.hooks
+        ):
+            self.effects.fail(caller, in_use(transaction.id))
+            return False
+        if options is not None:
+            methods.check_context(options.context)
+            self.transactions.configure(transaction, options)
+        self.transactions.restart(transaction)
+        transaction.owner = None
+        transaction.waiters.append(caller)
+        return True
+
+    def _open(
+        self,
+        caller: Caller,
+        transaction_id: str,
+        options: wire.TransactionOptions | None,
+        size_bytes: int,
+        digest: str | None,
+    ) -> Transaction | None:
+        """Admits a transaction. Returns None if its id cannot start; the caller is then told."""
+        if transaction_id:
+            limits.check_transaction_id(transaction_id)
+            if transaction_id in self.transactions.open:
+                self.effects.fail(caller, in_use(transaction_id))
+                return None
+            if not self.history.may_start(transaction_id):
+                self.outcomes.answer_unstartable(caller, transaction_id, digest)
+                return None
+        if options is not None:
+            methods.check_context(options.context)
+        self.transactions.check_room(size_bytes, options)
+        transaction = self.transactions.add(transaction_id or self.history.new_id(), options)
+        transaction.identity = caller.who.identity
+        transaction.waiters.append(caller)
+        return transaction
+
+    def run_alone(
+        self,
+        caller: Caller,
+        transaction_id: str,
+        call: wire.MethodCall,
+        options: wire.TransactionOptions,
+        method: Method,
+    ) -> None:
+        """Gives one call a transaction of its own. Such methods tend to make nested calls."""
+        size_bytes = call.ByteSize()
+        is_asked = options.context.read_only or method.read_only
+        options.context.read_only = is_asked or method.only_reads_alone
+        options.context.exclusive |= method.exclusive
+        if transaction := self._open(caller, transaction_id, options, size_bytes, None):
+            one_shot = OneShot([call], only_reads_alone=method.only_reads_alone and not is_asked)
+            self.one_shots.run(transaction, one_shot, size_bytes)
+
+    def on_commit(self, caller: Caller, request: wire.CommitRequest) -> None:
+        transaction = self.transactions.open.get(request.transaction_id)
+        if transaction is None:
+            self.outcomes.answer_late(caller, request.transaction_id)
+            return
+        if transaction.phase is Phase.STARTING and not transaction.one_shot:
+            message = "Commit was requested before Begin had answered."
+            self.transactions.abort(transaction, fail(reasons.REASON_ORPHAN_CALL, message))
+            self.outcomes.answer_late(caller, transaction.id)
+            return
+        self._wait(caller, transaction)
+        if transaction.phase is not Phase.ACTIVE or transaction.one_shot:
+            return
+        if result_json := request.result_json:
+            transaction.results_json = [""]
+            if not self.voting.collect(transaction, [0], [result_json]):
+                return
+        self.voting.prepare(transaction)
+
+    def on_abort(self, caller: Caller, request: wire.AbortRequest) -> None:
+        transaction = self.transactions.open.get(request.transaction_id)
+        if transaction is None:
+            self.outcomes.answer_late(caller, request.transaction_id)
+            return
+        if request.HasField("cause"):
+            failure = reported(request.cause, "the caller")
+        else:
+            failure = fail(reasons.REASON_REQUESTED, "The caller asked to abort.")
+        self.transactions.abort(transaction, failure)
+        if transaction.phase is Phase.ABORTED:
+            self.outcomes.answer_late(caller, transaction.id)
+        else:
+            self._wait(caller, transaction)
+
+    def _wait(self, caller: Caller, transaction: Transaction) -> None:
+        if len(transaction.waiters) < MAX_WAITERS_PER_TRANSACTION:
+            transaction.waiters.append(caller)
+        else:
+            self.effects.fail(caller, in_use(transaction.id))

@@ -1,0 +1,176 @@
+"""Answers questions about transactions that are no longer, or not yet, open (rules 2, 4, 5)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator.core.base.effects import Caller, Effects
+from coordinator.core.base.history import History, Verdict
+from coordinator.core.base.principals import Role, not_yours, scoped
+from coordinator.core.base.records import Decision, Findings
+from coordinator.core.transactions import external_effects
+from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.operations import Operations
+from coordinator.core.transactions.replies import already_committed, tell_aborted, tell_committed
+from txcoord.v1 import coordinator_pb2 as wire
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, fail, is_abort, note_external, reasons
+
+# A commit, a definite abort, or a failure with OUTCOME_UNKNOWN.
+Ending = Decision | Failure
+
+_WORK = ("call", "issue_ticket")
+
+
+@dataclass
+class Outcomes:
+    effects: Effects
+    history: History
+    transactions: Transactions
+    operations: Operations
+
+    def _find_for(
+        self, caller: Caller, transaction_id: str, then: Callable[[Ending], None]
+    ) -> None:
+        """`find`, unless the transaction is another identity's. The caller is then refused."""
+
+        def found(ending: Ending) -> None:
+            if isinstance(ending, Decision):
+                identity = ending.identity
+            else:
+                identity = self.history.identity_of_abort(transaction_id)
+            if caller.who.owns(identity):
+                then(ending)
+            elif caller.who.role is Role.PARTICIPANT and caller.kind in _WORK:
+                # A method's late work learns why it is too late, which involves no result.
+                then(self.history.abort_as_told_to(caller.who.identity, transaction_id) or ending)
+            else:
+                self.effects.fail(caller, not_yours(transaction_id).failure)
+
+        self.find(transaction_id, found)
+
+    def find(self, transaction_id: str, then: Callable[[Ending], None]) -> None:
+        """How a transaction that is not open ended. One that never started is barred."""
+        limits.check_transaction_id(transaction_id)
+        if abort := self.history.recent_abort(transaction_id):
+            then(abort)
+        elif self.history.may_start(transaction_id):
+            abort = _no_commit(transaction_id, "it never began")
+            self.history.remember(transaction_id, abort)
+            then(abort)
+        elif self.history.is_from_the_future(transaction_id):
+            then(unknown(transaction_id, "this coordinator never issued its stamp"))
+        elif self.effects.has_too_many_questions:
+            then(unknown(transaction_id, "too many questions await the log; ask again"))
+        else:
+            self.effects.find(
+                lambda findings: then(self._ending(transaction_id, findings)),
+                transaction_ids=[transaction_id],
+                entry_names=[external_effects.entry_key(transaction_id)],
+            )
+
+    def _ending(self, transaction_id: str, findings: Findings) -> Ending:
+        match self.history.verdict(transaction_id, findings):
+            case Verdict.COMMITTED:
+                return findings.by_transaction[transaction_id]
+            case Verdict.ABORTED:
+                abort = _no_commit(transaction_id, "the log holds no commit for it")
+                if external_effects.entry_key(transaction_id) in findings.entries:
+                    abort.message = "The transaction aborted, but may have had an external effect."
+                    note_external(abort)
+                return abort
+            case Verdict.PRUNED:
+                return unknown(transaction_id, "it is older than the retention period")
+            case Verdict.MISSING:
+                return unknown(transaction_id, "this log does not hold the history of its epoch")
+
+    def answer_late(self, caller: Caller, transaction_id: str) -> None:
+        """Answers a request that names a transaction which is not open."""
+        self._find_for(caller, transaction_id, partial(self._answer_late, caller))
+
+    def _answer_late(self, caller: Caller, ending: Ending) -> None:
+        if isinstance(ending, Failure):
+            if is_abort(ending):
+                tell_aborted(self.effects, caller, ending)
+            else:
+                self.effects.fail(caller, ending)
+        elif caller.kind == "commit":
+            tell_committed(self.effects, caller, ending.transaction_id, ())
+        else:
+            self.effects.fail(caller, already_committed(ending.transaction_id))
+
+    def answer_unstartable(self, caller: Caller, transaction_id: str, digest: str | None) -> None:
+        """Answers a request to start under an id that is used, barred or stale."""
+
+        def answer(ending: Ending) -> None:
+            if isinstance(ending, Failure):
+                if is_abort(ending) and not (
+                    ending.external or self.history.recent_abort(transaction_id)
+                ):
+                    ending = fail(reasons.REASON_STALE_ID, f"Id {transaction_id} is too old.")
+                self.effects.fail(caller, ending)
+            elif digest is not None and ending.fingerprint == digest:
+                tell_committed(self.effects, caller, transaction_id, ending.results_json)
+            else:
+                self.effects.fail(caller, in_use(transaction_id))
+
+        self._find_for(caller, transaction_id, answer)
+
+    def on_query(self, caller: Caller, query: wire.GetOutcomeRequest) -> None:
+        if bool(query.transaction_id) == bool(query.operation_id):
+            raise limits.invalid("Give either a transaction id or an operation id.")
+        self.effects.check_room_for_question()
+        if operation_id := query.operation_id:
+            limits.check_name(operation_id, "operation id")
+            operation_id = scoped(caller.who.identity, operation_id)
+            was_pending = operation_id in self.operations.attempts
+            found = partial(self._report_operation, caller, operation_id, was_pending)
+            self.effects.find(found, operation_ids=[operation_id])
+        elif query.transaction_id in self.transactions.open:
+            self._reply(caller, wire.OUTCOME_PENDING, query.transaction_id)
+        else:
+            self._find_for(caller, query.transaction_id, partial(self._report, caller))
+
+    def _report_operation(
+        self, caller: Caller, operation_id: str, was_pending: bool, findings: Findings
+    ) -> None:
+        if decision := findings.by_operation.get(operation_id):
+            self._report(caller, decision)
+        elif was_pending or operation_id in self.operations.attempts:
+            self._reply(caller, wire.OUTCOME_PENDING)
+        else:
+            # Not ABORTED, which is final: a request that is still on its way may commit the id.
+            self._reply(caller, wire.OUTCOME_UNKNOWN)
+
+    def _report(self, caller: Caller, ending: Ending) -> None:
+        if isinstance(ending, Decision):
+            response = self._reply(caller, wire.OUTCOME_COMMITTED, ending.transaction_id)
+            response.results_json.extend(ending.results_json)
+        else:
+            outcome = wire.OUTCOME_ABORTED if is_abort(ending) else wire.OUTCOME_UNKNOWN
+            self._reply(caller, outcome, ending.transaction_id).failure.CopyFrom(ending)
+
+    def _reply(
+        self, caller: Caller, outcome: wire.Outcome.ValueType, transaction_id: str = ""
+    ) -> wire.GetOutcomeResponse:
+        response = wire.GetOutcomeResponse(outcome=outcome, transaction_id=transaction_id)
+        reply = wire.Reply(number=caller.number, get_outcome=response)
+        self.effects.reply(caller, reply)
+        return reply.get_outcome
+
+
+def unknown(transaction_id: str, cause: str) -> Failure:
+    message = f"The outcome of transaction {transaction_id} is unknown: {cause}."
+    failure = fail(reasons.REASON_OUTCOME_UNKNOWN, message)
+    failure.transaction_id = transaction_id
+    return failure
+
+
+def in_use(transaction_id: str) -> Failure:
+    return unknown(transaction_id, "an earlier request used this id, so ask GetOutcome")
+
+
+def _no_commit(transaction_id: str, cause: str) -> Failure:
+    failure = fail(reasons.REASON_INTERRUPTED, f"The transaction changed nothing: {cause}.")
+    failure.transaction_id = transaction_id
+    return failure

@@ -1,0 +1,64 @@
+"""The way of every call to its participant, whether it is one-shot, relayed or standalone.
+
+A call is *parked* while its participant is away, and one to an external method waits until it is
+logged. After either wait its sender routes it again, since anything may have changed meanwhile.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from coordinator.core.base.effects import Effects
+from coordinator.core.participants.registry import Attachment, ParticipantRecord
+from coordinator.core.transactions.external_effects import ExternalEffects
+from coordinator.core.transactions.transaction import OneShot, Routed, Transaction
+from txcoord.v1.coordinator_pb2 import CallContext
+from txcoord.v1.participant_pb2 import Invoke, ToParticipant
+
+
+@dataclass
+class Router:
+    effects: Effects
+    external_effects: ExternalEffects
+    # For invocations. Each is used once in an epoch.
+    numbers: "count[int]" = field(default_factory=lambda: count(1))
+
+    def hold(
+        self,
+        call: Routed,
+        absent: ParticipantRecord | None,
+        transaction_id: str,
+        context: CallContext | None,
+        again: Callable[[], None],
+    ) -> None:
+        """Parks the call on the absent participant. With none, logs it as external instead.
+
+        `transaction_id` is of the transaction that it runs in or is made from. Raises Refused.
+        """
+        resume = partial(_resume, call, again)
+        if absent is None:
+            self.external_effects.log(transaction_id, context, isinstance(call, OneShot))
+            self.effects.after_write(resume)
+        else:
+            absent.parked[call] = resume
+        call.parked_on, call.is_logged = absent, absent is None
+
+    def send(
+        self, attachment: Attachment, context: CallContext | None, transaction: Transaction | None
+    ) -> Invoke:
+        """Returns the queued message, for the sender to add its calls to."""
+        message = ToParticipant()
+        invoke = message.invoke
+        if transaction is not None:
+            invoke.transaction_id, invoke.turn = transaction.id, transaction.turn
+        if context is not None:
+            invoke.context.CopyFrom(context)
+        self.effects.send(attachment.peer, message)
+        return invoke
+
+
+def _resume(call: Routed, again: Callable[[], None]) -> None:
+    call.parked_on = None
+    if not call.is_cancelled:
+        again()
