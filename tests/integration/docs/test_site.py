@@ -1,3 +1,4 @@
+import importlib
 import re
 import shutil
 import subprocess
@@ -5,8 +6,14 @@ import sys
 
 import pytest
 
-import participant_sdk
 from tests.support.paths import ROOT
+
+# Those that make up the SDK's public surface, each by its `__all__`.
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in (ROOT / "participant_sdk").rglob("*.py")
+    if "\n__all__ = " in path.read_text()
+]
 
 
 def build(source, site):
@@ -25,8 +32,9 @@ def site(tmp_path_factory):
 
 def test_the_site_builds_whole_with_every_public_name_and_no_outside_asset(site):
     reference = (site / "docs/use/api.html").read_text()
-    names = [f"participant_sdk.{name}" for name in participant_sdk.__all__]
-    assert [name for name in names if f'id="{name}"' not in reference] == []
+    names = [name for module in MODULES for name in importlib.import_module(module).__all__]
+    assert "Postgres" in names
+    assert set(names) - set(re.findall(r'id="participant_sdk[\w.]*\.(\w+)"', reference)) == set()
     outside = re.compile(r'<(?:script|link|img)\b[^>]*(?:src|href)="(?:https?:)?//')
     assert [page for page in site.rglob("*.html") if outside.search(page.read_text())] == []
 
