@@ -190,8 +190,11 @@ class OpenStore:
 
     async def pass_listers(self, work: Work, key: str, value: str, *, deletes: bool) -> str:
         """Waits if the write would change another's listing. Returns the key's value by then."""
-        owner = work.transaction_id
+        owner, passed = work.transaction_id, None
         while bool(value) == deletes and (lister := self.listings.other_lister(owner, key)):
+            if lister == passed:
+                raise RuntimeError(f"The listing of {lister} has outlived its lock.")
+            passed = lister
             self._held_up.append(key)
             try:
                 await self._lock(work, lock_of(lister), False)
