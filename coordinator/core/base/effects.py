@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from coordinator.core.base.principals import ANONYMOUS, Principal
 from coordinator.core.base.records import Entry, Findings, Listing, LogWrite
@@ -18,6 +18,8 @@ from coordinator.core.base.settings import MAX_LOOKUPS
 from txcoord.v1.coordinator_pb2 import Reply
 from txcoord.v1.participant_pb2 import ToParticipant
 from txcoord.wire.failures import Failure, Refused, reasons
+
+_by_peer: Callable[[], Any] = partial(defaultdict, list)
 
 
 class Caller(NamedTuple):
@@ -42,10 +44,8 @@ class Output:
     """What is to be done at once. Nothing in it still waits for the log."""
 
     # Both by peer.
-    replies: defaultdict[int, list[Reply]] = field(default_factory=lambda: defaultdict(list))
-    messages: defaultdict[int, list[ToParticipant]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
+    replies: defaultdict[int, list[Reply]] = field(default_factory=_by_peer)
+    messages: defaultdict[int, list[ToParticipant]] = field(default_factory=_by_peer)
     # Participant streams to end, after their messages.
     hangups: list[int] = field(default_factory=list)
     # To operators' commands, by number.

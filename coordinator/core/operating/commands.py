@@ -55,10 +55,7 @@ class Commands:
             except Refused as refusal:
                 done(refusal.failure)
 
-        if isinstance(command.request, wire.ReconcileRequest):
-            self._parts.history.before_judging(command.request.store.log, run)
-        else:
-            self._parts.effects.after_fence(run)
+        self._parts.effects.after_fence(run)
 
     def _run(self, command: Command, done: Callable[[object], None]) -> None:
         parts, operator, sagas = self._parts, self.operator, self._parts.sagas

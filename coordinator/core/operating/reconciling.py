@@ -30,6 +30,12 @@ class Reconciling:
     def reconcile(self, request: ReconcileRequest, response: ReconcileResponse, done: Done) -> None:
         """Fills in the response, and calls `done` once all that it rests on is durable."""
         _check(request)
+        judge = partial(self._judge_store, request, response, done)
+        self.history.before_judging(request.store.log, judge)
+
+    def _judge_store(
+        self, request: ReconcileRequest, response: ReconcileResponse, done: Done
+    ) -> None:
         store = request.store
         if not request.dry_run:
             self.history.witness(store.log)

@@ -1,8 +1,8 @@
 """One graph of who waits for whom, across all participants (rule 17).
 
-Whoever waited for a lock goes on waiting until its holder is decided, or else follows that holder
-and cannot be decided before it. So an edge between two transactions that may still commit stays
-true however old its report is, and a cycle among them is real.
+Whoever waited for a lock goes on waiting until its holder is decided, or else depends on that
+holder and cannot be decided before it. So an edge between two transactions that may still commit
+stays true however old its report is, and a cycle among them is real.
 """
 
 import math

@@ -125,14 +125,8 @@ class Lifecycle:
         digest: str | None,
     ) -> Transaction | None:
         """Admits a transaction. Returns None if its id cannot start; the caller is then told."""
-        if transaction_id:
-            limits.check_transaction_id(transaction_id)
-            if transaction_id in self.transactions.open:
-                self.effects.fail(caller, in_use(transaction_id))
-                return None
-            if not self.history.may_start(transaction_id):
-                self.outcomes.answer_unstartable(caller, transaction_id, digest)
-                return None
+        if transaction_id and not self.outcomes.may_open(caller, transaction_id, digest):
+            return None
         if options is not None:
             methods.check_context(options.context)
         self.transactions.check_room(size_bytes, options)

@@ -99,7 +99,18 @@ class Outcomes:
         else:
             self.effects.fail(caller, already_committed(ending.transaction_id))
 
-    def answer_unstartable(self, caller: Caller, transaction_id: str, digest: str | None) -> None:
+    def may_open(self, caller: Caller, transaction_id: str, digest: str | None) -> bool:
+        """Whether a transaction may start under a caller's id. If not, the caller is told."""
+        limits.check_transaction_id(transaction_id)
+        if transaction_id in self.transactions.open:
+            self.effects.fail(caller, in_use(transaction_id))
+        elif self.history.may_start(transaction_id):
+            return True
+        else:
+            self._answer_unstartable(caller, transaction_id, digest)
+        return False
+
+    def _answer_unstartable(self, caller: Caller, transaction_id: str, digest: str | None) -> None:
         """Answers a request to start under an id that is used, barred or stale."""
 
         def answer(ending: Ending) -> None:
