@@ -1,4 +1,4 @@
-"""The `Coordinator` and `Participants` services."""
+"""The `Coordinator`, `Sagas` and `Participants` services."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -22,15 +22,14 @@ async def serving(engine: Engine, context: Context) -> Epoch:
     return epoch
 
 
-def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
+def client_handlers(engine: Engine) -> dict[str, Handler]:
     def unary(kind: str) -> Handler:
         async def handle(message: Any, context: Context) -> Any:
             epoch = engine.serving()
             # Without the log, nothing definite can be said about an id that may have committed.
-            if epoch is None and message.transaction_id:
+            if epoch is None:
                 failure = fail(reasons.REASON_NOT_SERVING, engine.why_not_serving())
                 await refuse(context, failure, message)
-            epoch = await serving(engine, context)
             try:
                 reply = await epoch.ask(Request(**{kind: message}), admitted.get())
             except EpochEnded:
@@ -51,6 +50,10 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
         await serving(engine, context)
         await engine.serve_client(GrpcLink(context), admitted.get())
 
+    async def attach(_: object, context: Context) -> None:
+        await serving(engine, context)
+        await engine.serve_participant(GrpcLink(context), admitted.get())
+
     return {
         "Begin": unary("begin"),
         "Call": unary("call"),
@@ -60,12 +63,7 @@ def coordinator_handlers(engine: Engine) -> dict[str, Handler]:
         "GetOutcome": unary("get_outcome"),
         "IssueTicket": unary("issue_ticket"),
         "Exchange": exchange,
+        "StartSaga": unary("start_saga"),
+        "GetSaga": unary("get_saga"),
+        "Attach": attach,
     }
-
-
-def participants_handlers(engine: Engine) -> dict[str, Handler]:
-    async def attach(_: object, context: Context) -> None:
-        await serving(engine, context)
-        await engine.serve_participant(GrpcLink(context), admitted.get())
-
-    return {"Attach": attach}

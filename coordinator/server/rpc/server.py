@@ -1,6 +1,7 @@
 """Builds the gRPC server."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 import grpc
@@ -15,13 +16,8 @@ from coordinator.server.gate import Gate
 from coordinator.server.rpc.access import access_handlers
 from coordinator.server.rpc.admission import guarded
 from coordinator.server.rpc.backup import backup_handler
-from coordinator.server.rpc.clients import Handler, coordinator_handlers, participants_handlers
-from coordinator.server.rpc.operators import (
-    monitor_handlers,
-    operator_handlers,
-    saga_operator_handlers,
-)
-from coordinator.server.rpc.sagas import saga_handlers
+from coordinator.server.rpc.clients import Handler, client_handlers
+from coordinator.server.rpc.operators import command, get_status
 from txcoord.v1 import (
     access_pb2,
     coordinator_pb2,
@@ -33,6 +29,7 @@ from txcoord.v1 import (
 from txcoord.wire.addresses import split_address
 from txcoord.wire.grpc_link import TRANSPORT_OPTIONS
 
+_CONTRACT = (coordinator_pb2, participant_pb2, operator_pb2, monitor_pb2, saga_pb2, access_pb2)
 _OPTIONS = (
     *TRANSPORT_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
@@ -54,41 +51,34 @@ class RpcServer:
         self._gate = gate
         self._listening = ("", 0)
         self._server = grpc.aio.server(options=_OPTIONS)
-        services = {
-            coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"]: coordinator_handlers,
-            participant_pb2.DESCRIPTOR.services_by_name["Participants"]: participants_handlers,
-            operator_pb2.DESCRIPTOR.services_by_name["Operator"]: _operator_handlers,
-            monitor_pb2.DESCRIPTOR.services_by_name["Monitor"]: monitor_handlers,
-            saga_pb2.DESCRIPTOR.services_by_name["Sagas"]: saga_handlers,
-            saga_pb2.DESCRIPTOR.services_by_name["SagaOperator"]: saga_operator_handlers,
-            access_pb2.DESCRIPTOR.services_by_name["Access"]: access_handlers,
-        }
+        services = [s for module in _CONTRACT for s in module.DESCRIPTOR.services_by_name.values()]
         self._names = [service.full_name for service in services]
         self._health = health.aio.HealthServicer()
         self._reports: set[asyncio.Task[None]] = set()
-        handlers = {service: make(engine) for service, make in services.items()}
+        handlers = client_handlers(engine) | access_handlers(engine)
+        handlers |= {"Backup": backup_handler(engine), "GetStatus": partial(get_status, engine)}
+        for service in services:
+            self._add(service, handlers)
         names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         for module, servicer in (
             (health_pb2, self._health),
             (reflection_pb2, reflection.aio.ReflectionServicer(names)),
         ):
             [service] = module.DESCRIPTOR.services_by_name.values()
-            handlers[service] = {m.name: getattr(servicer, m.name) for m in service.methods}
-        self._server.add_generic_rpc_handlers(
-            [self._service(service, own) for service, own in handlers.items()]
-        )
+            self._add(service, {m.name: getattr(servicer, m.name) for m in service.methods})
 
-    def _service(
-        self, service: ServiceDescriptor, handlers: dict[str, Handler]
-    ) -> grpc.GenericRpcHandler:
+    def _add(self, service: ServiceDescriptor, handlers: dict[str, Handler]) -> None:
+        """A method with no handler of its own is an operator's command for the core."""
         methods = {}
         for method in service.methods:
+            handler = handlers.get(method.name, partial(command, self._engine))
             methods[method.name] = _SHAPES[method.client_streaming, method.server_streaming](
-                guarded(self._gate, lambda: self._listening, method, handlers[method.name]),
+                guarded(self._gate, lambda: self._listening, method, handler),
                 request_deserializer=GetMessageClass(method.input_type).FromString,
                 response_serializer=GetMessageClass(method.output_type).SerializeToString,
             )
-        return grpc.method_handlers_generic_handler(service.full_name, methods)
+        generic = grpc.method_handlers_generic_handler(service.full_name, methods)
+        self._server.add_generic_rpc_handlers([generic])
 
     async def start(self, address: str, certificates: Certificates | None) -> int:
         """Returns the port. Raises RuntimeError if the address cannot be bound."""
@@ -114,7 +104,3 @@ class RpcServer:
 
     async def stop(self) -> None:
         await self._server.stop(grace=1)
-
-
-def _operator_handlers(engine: Engine) -> dict[str, Handler]:
-    return operator_handlers(engine) | {"Backup": backup_handler(engine)}
