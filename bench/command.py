@@ -12,7 +12,7 @@ import uvloop
 
 from bench.ledger import ACCOUNTS
 from coordinator.cli.demo.cluster import ClusterFailed
-from coordinator.cli.remote import print_table
+from coordinator.cli.text import print_table
 from participant_sdk import TransactionError
 from throwaway import ServerFailed
 from txcoord.wire.credentials import VARIABLES

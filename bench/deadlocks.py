@@ -13,7 +13,7 @@ import uvloop
 
 from coordinator.cli.demo.bank import OPENING_BALANCE
 from coordinator.cli.demo.cluster import Cluster
-from coordinator.cli.remote import print_table
+from coordinator.cli.text import print_table
 from participant_sdk import AbortReason, Client, TransactionAborted
 
 _WORKERS = 32

@@ -12,7 +12,7 @@ from bench.repeats import Contender, Plan, summarize
 from bench.sites import local_site, named_site
 from bench.workloads import KEYS, MODES, Workload
 from coordinator.cli.remote import json_option
-from coordinator.cli.values import Address
+from coordinator.cli.values import ADDRESS
 from txcoord.wire.credentials import Credentials
 
 
@@ -47,7 +47,7 @@ from txcoord.wire.credentials import Credentials
 )
 @command.accounts_option
 @command.plan_options
-@click.option("--address", type=Address(), help="Load this deployment, and start nothing.")
+@click.option("--address", type=ADDRESS, help="Load this deployment, and start nothing.")
 @command.yardstick_option
 @click.option(
     "--plot",

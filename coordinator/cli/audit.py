@@ -2,10 +2,9 @@
 
 import click
 
-from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
+from coordinator.cli.remote import address_option, ask, json_option
+from coordinator.cli.text import print_json, print_table
 from txcoord.v1 import access_pb2 as wire
-
-_ACCESS = wire.DESCRIPTOR.services_by_name["Access"]
 
 
 @click.command()
@@ -19,7 +18,7 @@ def audit(limit: int, address: str, as_json: bool) -> None:
         request = wire.ListAuditRecordsRequest(
             limit=min(limit - len(records), 1000), before=records[-1].number if records else 0
         )
-        if not (page := ask(address, "ListAuditRecords", request, _ACCESS).records):
+        if not (page := ask(address, "ListAuditRecords", request).records):
             break
         records += page
     if as_json:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import structlog
 
-from coordinator.cli.values import PostgresUrl
+from coordinator.cli.values import POSTGRES_URL
 from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable
 from coordinator.log.sqlite import FILE_NAME, SqliteLog
@@ -23,7 +23,7 @@ def mark_restored(log: str) -> None:
     Name the daemon's data folder, or the URL of its --log, which defaults to TXCOORD_LOG.
     A copy that `txcoord backup` made does not need this.
     """
-    mark = _in_postgres(PostgresUrl()(log)) if "://" in log else _in_folder(Path(log).expanduser())
+    mark = _in_postgres(POSTGRES_URL(log)) if "://" in log else _in_folder(Path(log).expanduser())
     try:
         asyncio.run(mark)
     except Exception as error:
@@ -44,7 +44,7 @@ async def _in_folder(folder: Path) -> None:
 
 
 async def _in_postgres(url: str) -> None:
-    # asyncpg is an extra, which `PostgresUrl` has checked for.
+    # asyncpg is an extra, which `POSTGRES_URL` has checked for.
     from coordinator.log.postgres import PostgresLog
 
     log = PostgresLog(url)

@@ -1,18 +1,12 @@
 """`txcoord status`, `list` and `show`."""
 
-from typing import Any
-
 import click
-from google.protobuf.message import Message
 
-from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
-from coordinator.cli.text import duration, print_facts, safe
+from coordinator.cli.remote import NEEDS_ATTENTION, address_option, ask, json_option
+from coordinator.cli.text import duration, print_facts, print_json, print_table, safe
 from txcoord.v1 import monitor_pb2 as wire
 from txcoord.wire import ids
 
-NEEDS_ATTENTION = 3
-
-_MONITOR = wire.DESCRIPTOR.services_by_name["Monitor"]
 _PAGE = 1_000
 _UNDECIDED = ("STARTING", "ACTIVE", "PREPARING", "DECIDING")
 _KINDS = {
@@ -29,23 +23,19 @@ _TROUBLED = (
 )
 
 
-def _ask(address: str, method: str, request: Message) -> Any:
-    return ask(address, method, request, _MONITOR)
-
-
 def state_name(state: wire.TransactionState.ValueType) -> str:
     name = wire.TransactionState.Name(state).removeprefix("TRANSACTION_STATE_")
     return name.lower().replace("_", " ")
 
 
 def get_status(address: str) -> wire.GetStatusResponse:
-    report: wire.GetStatusResponse = _ask(address, "GetStatus", wire.GetStatusRequest())
+    report: wire.GetStatusResponse = ask(address, "GetStatus", wire.GetStatusRequest())
     return report
 
 
 def look_up(address: str, transaction_id: str) -> wire.GetTransactionResponse:
     request = wire.GetTransactionRequest(transaction_id=transaction_id.strip().lower() or "''")
-    report: wire.GetTransactionResponse = _ask(address, "GetTransaction", request)
+    report: wire.GetTransactionResponse = ask(address, "GetTransaction", request)
     return report
 
 
@@ -122,7 +112,7 @@ def list_(
     rows = listing.transactions
     while True:
         request.limit = min(limit - len(rows), _PAGE) if limit else _PAGE
-        page = _ask(address, "ListTransactions", request)
+        page = ask(address, "ListTransactions", request)
         rows.extend(page.transactions)
         listing.remaining = page.remaining
         if not page.remaining or len(rows) == limit:
@@ -164,7 +154,7 @@ def show(name: str, identity: str, address: str, as_json: bool) -> None:
         report = look_up(address, name)
     else:
         request = wire.GetTransactionRequest(operation_id=name, identity=identity)
-        report = _ask(address, "GetTransaction", request)
+        report = ask(address, "GetTransaction", request)
     if as_json:
         print_json(report)
     else:

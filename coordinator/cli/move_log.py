@@ -5,19 +5,19 @@ from pathlib import Path
 
 import click
 
-from coordinator.cli.values import PostgresUrl
+from coordinator.cli.values import POSTGRES_URL
 from txcoord.storage.database_url import describe_error, without_password
 
 
 @click.command("move-log")
 @click.argument("data_dir", type=click.Path(path_type=Path, file_okay=False))
-@click.argument("url", envvar="TXCOORD_LOG", type=PostgresUrl())
+@click.argument("url", envvar="TXCOORD_LOG", type=POSTGRES_URL)
 def move_log(data_dir: Path, url: str) -> None:
     """Move the log of a stopped daemon from DATA_DIR into PostgreSQL, for good.
 
     URL defaults to TXCOORD_LOG. If the move is interrupted, run the same command again.
     """
-    # asyncpg is an extra, which `PostgresUrl` has checked for.
+    # asyncpg is an extra, which `POSTGRES_URL` has checked for.
     from coordinator.log import move
 
     try:

@@ -4,18 +4,16 @@ import shlex
 from collections.abc import Sequence
 
 import click
-from click.core import ParameterSource
 
 from coordinator.cli.remote import (
     address_option,
     ask,
     confirm,
+    hand_down_options,
     json_option,
-    print_json,
-    print_table,
     yes_option,
 )
-from coordinator.cli.text import safe
+from coordinator.cli.text import print_json, print_table, safe
 from coordinator.core import counted
 from txcoord.v1 import operator_pb2 as wire
 
@@ -29,8 +27,7 @@ _MAX_PRINTED_IDS = 20
 def participants(context: click.Context, /, address: str, as_json: bool) -> None:
     """List the participants, and what each of them needs."""
     if context.invoked_subcommand is not None:
-        if context.get_parameter_source("address") is ParameterSource.COMMANDLINE:
-            context.default_map = {context.invoked_subcommand: {"address": address}}
+        hand_down_options(context)
         return
     response = _list(address)
     if as_json:

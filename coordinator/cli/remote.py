@@ -1,43 +1,38 @@
 """What the commands that talk to the daemon share."""
 
 import asyncio
-import json
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.json_format import MessageToDict
+from click.core import ParameterSource
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from coordinator.cli.text import safe
-from coordinator.cli.values import Addresses
+from coordinator.cli.values import ADDRESSES
 from txcoord.process.racing import first_success
-from txcoord.v1 import operator_pb2
 from txcoord.wire.addresses import DEFAULT_ADDRESS
 from txcoord.wire.credentials import Credentials, Tls
 from txcoord.wire.grpc_link import bind, connection_fault, is_definite, open_channel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+NEEDS_ATTENTION = 3
+
 _TIMEOUT_S = 10.0
 _STREAM_TIMEOUT_S = 3600.0
 _SEARCH_TIMEOUT_S = 3.0
 _ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _CHECK = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name["Check"]
-_OPERATOR = operator_pb2.DESCRIPTOR.services_by_name["Operator"]
 
 _address_option = click.option(
     "--address",
     envvar="TXCOORD_ADDRESS",
     default=DEFAULT_ADDRESS,
-    type=Addresses(),
+    type=ADDRESSES,
     help="The daemon's gRPC address. Of several, the leader is asked.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -68,6 +63,16 @@ def address_option(command: F) -> F:
     return _address_option(command)
 
 
+def hand_down_options(group: click.Context) -> None:
+    """What was typed before a subcommand's name holds for that subcommand too."""
+    given = {
+        name: value
+        for name, value in group.params.items()
+        if group.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    }
+    group.default_map = {str(group.invoked_subcommand): given}
+
+
 def _credentials() -> Credentials:
     context = click.get_current_context(silent=True)
     given = dict(context.meta.get(__name__, {})) if context else {}
@@ -78,8 +83,8 @@ def _credentials() -> Credentials:
         raise click.UsageError(str(error)) from None
 
 
-def ask(address: str, method: str, request: Message, service: ServiceDescriptor = _OPERATOR) -> Any:
-    return _call(address, service.methods_by_name[method], request, _TIMEOUT_S, lambda call: call)
+def ask(address: str, method: str, request: Message) -> Any:
+    return _call(address, method, request, _TIMEOUT_S, lambda call: call)
 
 
 def ask_for_stream(
@@ -89,17 +94,19 @@ def ask_for_stream(
         async for response in call:
             receive(response)
 
-    _call(address, _OPERATOR.methods_by_name[method], request, _STREAM_TIMEOUT_S, read)
+    _call(address, method, request, _STREAM_TIMEOUT_S, read)
 
 
 def _call(
     address: str,
-    descriptor: MethodDescriptor,
+    method: str,
     request: Message,
     timeout_s: float,
     finish: Callable[[Any], Awaitable[Any]],
 ) -> Any:
     credentials = _credentials()
+    services: Any = request.DESCRIPTOR.file.services_by_name.values()
+    [descriptor] = [m for service in services for m in service.methods if m.name == method]
 
     async def call() -> Any:
         async with open_channel(await _leader(address, credentials), credentials) as channel:
@@ -157,22 +164,3 @@ def confirm(consequence: str, yes: bool) -> None:
         agreed = False
     if not agreed:
         raise click.ClickException("Nothing was changed. To skip the question, pass --yes.")
-
-
-def print_json(message: Message) -> None:
-    fields = MessageToDict(
-        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-    )
-    click.echo(json.dumps(fields, indent=2))
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        # Text, so that nothing in a name is read as markup.
-        table.add_row(*(Text(safe(str(cell))) for cell in row))
-    console = Console()
-    # Off a terminal nothing is folded, so that each row stays one line for grep.
-    Console(width=console.width if console.is_terminal else 10_000).print(table)

@@ -1,22 +1,17 @@
 """`txcoord sagas`."""
 
-from typing import Any
-
 import click
-from click.core import ParameterSource
-from google.protobuf.message import Message
 
 from coordinator.cli.monitor import get_status
 from coordinator.cli.remote import (
     address_option,
     ask,
     confirm,
+    hand_down_options,
     json_option,
-    print_json,
-    print_table,
     yes_option,
 )
-from coordinator.cli.text import duration, print_facts, safe
+from coordinator.cli.text import duration, print_facts, print_json, print_table, safe
 from coordinator.core import counted
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import ids
@@ -29,18 +24,13 @@ _STATUSES = {
 _STATUS_NAMES = {value: name for name, value in _STATUSES.items()}
 
 
-def _ask(address: str, method: str, request: Message) -> Any:
-    service = "Sagas" if method == "GetSaga" else "SagaOperator"
-    return ask(address, method, request, wire.DESCRIPTOR.services_by_name[service])
-
-
 def _find(address: str, name: str) -> wire.Saga:
     """By saga id or operation id."""
     if ids.is_saga_id(name.strip().lower()):
         request = wire.GetSagaRequest(saga_id=name.strip().lower())
     else:
         request = wire.GetSagaRequest(operation_id=name)
-    saga: wire.Saga = _ask(address, "GetSaga", request).saga
+    saga: wire.Saga = ask(address, "GetSaga", request).saga
     return saga
 
 
@@ -59,13 +49,8 @@ def sagas(context: click.Context, /, address: str, as_json: bool) -> None:
     """List and steer sagas. An ID is a saga's own, or its operation id."""
     if context.invoked_subcommand is None:
         context.invoke(list_, address=address, as_json=as_json)
-        return
-    given = {
-        name: value
-        for name, value in context.params.items()
-        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    }
-    context.default_map = {context.invoked_subcommand: given}
+    else:
+        hand_down_options(context)
 
 
 @sagas.command("list")
@@ -94,7 +79,7 @@ def list_(
     request = wire.ListSagasRequest(
         statuses=[_STATUSES[name] for name in names], limit=limit, before_id=before.strip()
     )
-    response = _ask(address, "ListSagas", request)
+    response = ask(address, "ListSagas", request)
     if as_json:
         print_json(response)
     elif not response.sagas:
@@ -166,7 +151,7 @@ def show(name: str, address: str, as_json: bool) -> None:
 def retry(name: str, address: str) -> None:
     """Make the next attempt now."""
     saga = _find_unfinished(address, name)
-    _ask(address, "RetrySaga", wire.RetrySagaRequest(saga_id=saga.saga_id))
+    ask(address, "RetrySaga", wire.RetrySagaRequest(saga_id=saga.saga_id))
     click.echo(f"Trying again: {_action(saga.next)}.")
 
 
@@ -184,7 +169,7 @@ def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
     what = "The saga" if count is None else counted(count, "saga")
     confirm(f"{what} will go on. Steps that ran after the backup was made will run again.", yes)
     request = wire.ResumeSagasRequest(saga_id=saga_id, all=everything, seen_count=count)
-    click.echo(f"Sagas resumed: {_ask(address, 'ResumeSagas', request).count:,}.")
+    click.echo(f"Sagas resumed: {ask(address, 'ResumeSagas', request).count:,}.")
 
 
 @sagas.command()
@@ -198,7 +183,7 @@ def cancel(name: str, yes: bool, address: str) -> None:
         f"All that saga {saga.saga_id} has done will be undone. Next: {_action(saga.next)}.", yes
     )
     request = wire.CancelSagaRequest(saga_id=saga.saga_id, seen_step=saga.next.step)
-    _ask(address, "CancelSaga", request)
+    ask(address, "CancelSaga", request)
     click.echo(f"Saga {saga.saga_id} has turned back.")
 
 
@@ -217,7 +202,7 @@ def mark_done(name: str, result: str, yes: bool, address: str) -> None:
         compensation=saga.next.compensation,
         result_json=result,
     )
-    _ask(address, "MarkStepDone", request)
+    ask(address, "MarkStepDone", request)
     click.echo(f"Marked as done: {_action(saga.next)}.")
 
 

@@ -16,9 +16,9 @@ import uvloop
 from click.core import ParameterSource
 
 from coordinator.cli import config
-from coordinator.cli.remote import print_table
-from coordinator.cli.tracing import Collector, traced
-from coordinator.cli.values import Address, Duration, PostgresUrl
+from coordinator.cli.text import print_table
+from coordinator.cli.tracing import collector_url, traced
+from coordinator.cli.values import ADDRESS_TO_BIND, DURATION, POSTGRES_URL, TIMEOUT, Parsed
 from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable, whereabouts
 from coordinator.log.sqlite import SqliteLog
@@ -29,7 +29,6 @@ from coordinator.server.security import Auth, Security
 from txcoord.process import systemd
 from txcoord.wire import credentials
 from txcoord.wire.addresses import DEFAULT_ADDRESS
-from txcoord.wire.limits import MAX_TIMEOUT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,9 +36,7 @@ _DEV_TIMEOUT_S = 3600.0
 # Nobody commits while a leader drains, and a standby is waiting.
 _HANDOVER_GRACE_S = 0.25
 _MIN_LEASE_S = 0.5
-_TIMEOUT = Duration(MAX_TIMEOUT_S)
 _COUNT = click.IntRange(min=1)
-_ADDRESS = Address(to_bind=True)
 _PATH = click.Path(path_type=Path, readable=False)
 
 
@@ -48,7 +45,9 @@ def _option(flag: str, help: str, *names: str, **keywords: Any) -> Callable[[F],
     return click.option(flag, *names, envvar=variable, help=help, **keywords)
 
 
-def _duration(flag: str, default: str, help: str, kind: Duration = _TIMEOUT) -> Callable[[F], F]:
+def _duration(
+    flag: str, default: str, help: str, kind: Parsed[float] = TIMEOUT
+) -> Callable[[F], F]:
     name = flag.removeprefix("--").replace("-", "_") + "_s"
     return _option(flag, help, name, default=default, type=kind)
 
@@ -65,15 +64,15 @@ def _refuse_restored(_: click.Context, __: click.Parameter, is_set: bool) -> Non
 @click.command()
 @config.config_option
 @click.option("--check", is_flag=True, help="Check the options, print them, and exit.")
-@_option("--listen", "Where gRPC is served.", default=DEFAULT_ADDRESS, type=_ADDRESS)
-@_option("--http-listen", "Where HTTP is served.", default="127.0.0.1:7421", type=_ADDRESS)
+@_option("--listen", "Where gRPC is served.", default=DEFAULT_ADDRESS, type=ADDRESS_TO_BIND)
+@_option("--http-listen", "Where HTTP is served.", default="127.0.0.1:7421", type=ADDRESS_TO_BIND)
 @_option(
     "--data-dir",
     "The folder of the decision log.  [default: $STATE_DIRECTORY, else ~/.local/state/txcoord]",
     type=_PATH,
     callback=lambda _, __, folder: (folder or _default_data_dir()).expanduser(),
 )
-@_option("--log", "Keep the log in PostgreSQL, where daemons can share it.", type=PostgresUrl())
+@_option("--log", "Keep the log in PostgreSQL, where daemons can share it.", type=POSTGRES_URL)
 @_duration("--lease", "4s", "With --log: how long a silent leader keeps its place.")
 @_option(
     "--auth",
@@ -98,8 +97,8 @@ def _refuse_restored(_: click.Context, __: click.Parameter, is_set: bool) -> Non
 @_duration("--ping-interval", "60s", "The longest pause between an in-doubt branch's inquiries.")
 @_duration("--confirmation-retry-delay", "30s", "The cap of the back-off between confirmations.")
 @_option("--confirmation-retry-limit", "Failures before a commit is stuck.", default=3, type=_COUNT)
-@_duration("--retention", "1h", "How long an outcome can be asked for.", Duration())
-@_duration("--operation-retention", "24h", "The same, with an operation id.", Duration())
+@_duration("--retention", "1h", "How long an outcome can be asked for.", DURATION)
+@_duration("--operation-retention", "24h", "The same, with an operation id.", DURATION)
 @_option("--max-open", "Open transactions, in all.", default=10_000, type=_COUNT)
 @_option("--max-open-per-participant", "The same, on one participant.", default=5000, type=_COUNT)
 @_option("--max-sagas", "Unfinished sagas.", default=100_000, type=_COUNT)
@@ -107,7 +106,7 @@ def _refuse_restored(_: click.Context, __: click.Parameter, is_set: bool) -> Non
 @_option(
     "--otlp-endpoint",
     "Send spans to this OpenTelemetry collector, over OTLP/HTTP.",
-    type=Collector(),
+    type=Parsed("url", collector_url),
 )
 @_option(
     "--log-format",
@@ -179,7 +178,7 @@ def _sqlite_log(data_dir: Path) -> tuple[DecisionLog, Callable[[], None]]:
 
 def _postgres_log(url: str, data_dir: Path, *, dev: bool) -> tuple[DecisionLog, Callable[[], None]]:
     """The log, and what to do once it is open."""
-    # asyncpg is an extra, which `PostgresUrl` has checked for.
+    # asyncpg is an extra, which `POSTGRES_URL` has checked for.
     from coordinator.log.postgres import PostgresLog
 
     log = PostgresLog(url, whereabouts.check_is_elsewhere(data_dir), needs_fsync=not dev)

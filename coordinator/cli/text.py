@@ -1,6 +1,14 @@
 """Text for a terminal."""
 
+import json
+from collections.abc import Iterable, Sequence
+
 import click
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 
 def safe(text: str, width: int = 2_000) -> str:
@@ -22,3 +30,22 @@ def print_facts(facts: dict[str, object]) -> None:
     for title, text in facts.items():
         if text:
             click.echo(f"{title + ':':<{width}}{safe(str(text))}")
+
+
+def print_json(message: Message) -> None:
+    fields = MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    click.echo(json.dumps(fields, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        # Text, so that nothing in a name is read as markup.
+        table.add_row(*(Text(safe(str(cell))) for cell in row))
+    console = Console()
+    # Off a terminal nothing is folded, so that each row stays one line for grep.
+    Console(width=console.width if console.is_terminal else 10_000).print(table)

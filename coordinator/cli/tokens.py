@@ -4,15 +4,13 @@ from pathlib import Path
 
 import click
 
-from coordinator.cli.remote import address_option, ask, json_option, print_json, print_table
+from coordinator.cli.remote import address_option, ask, json_option
 from coordinator.cli.serve import serve_options
-from coordinator.cli.text import safe
+from coordinator.cli.text import print_json, print_table, safe
 from coordinator.core import id_in
 from coordinator.server import bootstrap as inbox
 from txcoord.v1 import access_pb2 as wire
 from txcoord.wire.failures import Refused
-
-_ACCESS = wire.DESCRIPTOR.services_by_name["Access"]
 
 _ROLES = ("client", "participant", "monitor", "admin")
 
@@ -80,7 +78,7 @@ def create(
         role=wire.Role.Value(f"ROLE_{role.upper()}"),
         participants=[participant.strip() for participant in participants],
     )
-    response = ask(address, "CreateToken", request, _ACCESS)
+    response = ask(address, "CreateToken", request)
     if as_json:
         print_json(response)
     else:
@@ -93,11 +91,9 @@ def create(
 @json_option
 def list_tokens(address: str, as_json: bool) -> None:
     """List the tokens that work, without their secrets."""
-    pages = [ask(address, "ListTokens", wire.ListTokensRequest(), _ACCESS)]
+    pages = [ask(address, "ListTokens", wire.ListTokensRequest())]
     while pages[-1].next_page:
-        pages.append(
-            ask(address, "ListTokens", wire.ListTokensRequest(page=pages[-1].next_page), _ACCESS)
-        )
+        pages.append(ask(address, "ListTokens", wire.ListTokensRequest(page=pages[-1].next_page)))
     tokens = sorted((t for page in pages for t in page.tokens), key=lambda t: (t.name, t.created))
     if as_json:
         print_json(wire.ListTokensResponse(tokens=tokens))
@@ -115,7 +111,7 @@ def revoke(token_id: str, address: str) -> None:
     """Withdraw a token, and end its streams. ID is from `token list`, or the whole token."""
     token_id = token_id.strip().lower()
     request = wire.RevokeTokenRequest(id=id_in(token_id) or token_id)
-    info = ask(address, "RevokeToken", request, _ACCESS).info
+    info = ask(address, "RevokeToken", request).info
     click.echo(f'Token {info.id} of {_role(info)} "{safe(info.name)}" is revoked.')
 
 

@@ -10,19 +10,14 @@ from coordinator.runtime.engine import Engine
 _PATH = "/v1/traces"
 
 
-class Collector(click.ParamType[str]):
-    name = "url"
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> str:
-        with contextlib.suppress(ValueError):
-            url = urlsplit(str(value).strip())
-            if url.username is not None:
-                self.fail("Put credentials in OTEL_EXPORTER_OTLP_HEADERS instead.", param, ctx)
-            if url.scheme in ("http", "https") and url.hostname and url.port != 0:
-                return url._replace(path=url.path.rstrip("/") or _PATH).geturl()
-        raise click.BadParameter("Give a URL such as http://127.0.0.1:4318.", ctx, param)
+def collector_url(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text.strip())
+        if url.username is not None:
+            raise click.BadParameter("Put credentials in OTEL_EXPORTER_OTLP_HEADERS instead.")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url._replace(path=url.path.rstrip("/") or _PATH).geturl()
+    raise click.BadParameter("Give a URL such as http://127.0.0.1:4318.")
 
 
 def traced(engine: Engine, endpoint: str | None) -> contextlib.AbstractAsyncContextManager[None]:

@@ -2,10 +2,15 @@
 
 import importlib.util
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
 import click
 
 from txcoord.wire.addresses import join_address, split_address, split_addresses
+from txcoord.wire.limits import MAX_TIMEOUT_S
+
+T = TypeVar("T")
 
 _UNITS_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _PART = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(ms|s|m|h|d)\s*+")
@@ -22,63 +27,45 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
-class Duration(click.ParamType[float]):
-    name = "duration"
+def _timeout(text: str) -> float:
+    if (seconds := parse_duration(text)) > MAX_TIMEOUT_S:
+        raise ValueError(f"{text!r} is over the limit of {MAX_TIMEOUT_S / 3600:g}h.")
+    return seconds
 
-    def __init__(self, max_s: float = _MAX_S) -> None:
-        self._max_s = max_s
 
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
+def _postgres_url(text: str) -> str:
+    scheme, separator, rest = text.strip().partition("://")
+    # Not quoted, since it may hold a password anywhere.
+    if not separator or scheme.lower() not in ("postgresql", "postgres"):
+        raise ValueError("give a URL like postgresql://user@host/database.")
+    if importlib.util.find_spec("asyncpg") is None:
+        raise ValueError('it needs asyncpg. Install it with: pip install ".[postgres]"')
+    return f"postgresql://{rest}"
+
+
+def _address_to_bind(text: str) -> str:
+    host, port = split_address(text)
+    # What the name resolves to is not ours to rely on.
+    return join_address("127.0.0.1" if host == "localhost" else host, port)
+
+
+class Parsed(click.ParamType[T]):
+    """What a function makes of an option's text. Its ValueError says what is wrong."""
+
+    def __init__(self, name: str, parse: Callable[[str], T]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> T:
         try:
-            seconds = parse_duration(str(value))
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
-        if seconds > self._max_s:
-            self.fail(f"{value!r} is over the limit of {self._max_s / 3600:g}h.", param, ctx)
-        return seconds
-
-
-class PostgresUrl(click.ParamType[str]):
-    name = "url"
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> str:
-        scheme, separator, rest = str(value).strip().partition("://")
-        # Not quoted, since it may hold a password anywhere.
-        if not separator or scheme.lower() not in ("postgresql", "postgres"):
-            self.fail("give a URL like postgresql://user@host/database.", param, ctx)
-        if importlib.util.find_spec("asyncpg") is None:
-            self.fail('it needs asyncpg. Install it with: pip install ".[postgres]"', param, ctx)
-        return f"postgresql://{rest}"
-
-
-class Addresses(click.ParamType[str]):
-    name = "host:port,..."
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> str:
-        try:
-            return ",".join(split_addresses(str(value)))
+            return self._parse(str(value))
         except ValueError as error:
             self.fail(str(error), param, ctx)
 
 
-class Address(click.ParamType[str]):
-    name = "host:port"
-
-    def __init__(self, *, to_bind: bool = False) -> None:
-        self._to_bind = to_bind
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> str:
-        try:
-            host, port = split_address(str(value))
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
-        # What the name resolves to is not ours to rely on.
-        return join_address("127.0.0.1" if self._to_bind and host == "localhost" else host, port)
+DURATION = Parsed("duration", parse_duration)
+TIMEOUT = Parsed("duration", _timeout)
+POSTGRES_URL = Parsed("url", _postgres_url)
+ADDRESS = Parsed("host:port", lambda text: join_address(*split_address(text)))
+ADDRESS_TO_BIND = Parsed("host:port", _address_to_bind)
+ADDRESSES = Parsed("host:port,...", lambda text: ",".join(split_addresses(text)))

@@ -7,11 +7,10 @@ from functools import partial
 import click
 import msgspec
 
-from coordinator.cli.remote import address_option, ask, json_option
-from coordinator.cli.values import PostgresUrl
+from coordinator.cli.remote import NEEDS_ATTENTION, address_option, ask, json_option
+from coordinator.cli.text import safe
+from coordinator.cli.values import POSTGRES_URL
 from txcoord.storage.database_url import without_password
-
-_NEEDS_ATTENTION = 3
 
 # The variable keeps a password out of the process list.
 _url_argument = click.argument("url", envvar="DATABASE_URL")
@@ -31,7 +30,7 @@ def doctor(url: str, is_log: bool, as_json: bool) -> None:
     from coordinator.cli.databases.connection import Database
 
     if is_log:
-        url = PostgresUrl()(url)
+        url = POSTGRES_URL(url)
         from coordinator.cli.databases.log_checks import examine_log
 
         findings = asyncio.run(examine_log(url))
@@ -73,7 +72,7 @@ def recover(url: str, dry_run: bool, address: str, as_json: bool) -> None:
     else:
         _print(show(report))
     if report.needs_attention:
-        raise SystemExit(_NEEDS_ATTENTION)
+        raise SystemExit(NEEDS_ATTENTION)
 
 
 def _print_json(**fields: object) -> None:
@@ -83,4 +82,4 @@ def _print_json(**fields: object) -> None:
 def _print(lines: list[str]) -> None:
     # Names come from the database, where anyone may have put control characters into them.
     for line in lines:
-        click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+        click.echo(safe(line, width=len(line)))
