@@ -5,6 +5,7 @@ from typing import Self
 import msgspec
 
 from participant_sdk._base.errors import TransactionAborted, TransactionError
+from participant_sdk.integrations._http import plain_text
 
 # Headers and body together. In base64 that stays well within the limit of a stored result.
 MAX_RESPONSE_BYTES = 512 << 10
@@ -36,11 +37,7 @@ class Rejected(Exception):
 
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
-        body = f"{text}\n".encode()
-        headers = [
-            (b"content-type", b"text/plain; charset=utf-8"),
-            (b"content-length", str(len(body)).encode()),
-        ]
+        headers, body = plain_text(text)
         if status in (409, 503):
             headers.append((b"retry-after", b"1"))
         self.response = Response(status, headers, body)

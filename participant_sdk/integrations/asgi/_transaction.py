@@ -6,7 +6,7 @@ from participant_sdk._base.errors import to_abort
 from participant_sdk._context.scope import ambient_transaction
 from participant_sdk._participant.participant import Participant
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._http import SAFE_METHODS
+from participant_sdk.integrations._http import SAFE_METHODS, plain_text
 from participant_sdk.integrations._incoming import (
     Fault,
     IncomingCall,
@@ -144,11 +144,7 @@ def _header(failure: Failure) -> tuple[bytes, bytes]:
 
 
 async def _send_error(send: Send, status: int, text: str, failure: Failure) -> None:
-    body = f"{text}\n".encode()
-    headers = [
-        (b"content-type", b"text/plain; charset=utf-8"),
-        (b"content-length", str(len(body)).encode()),
-        _header(failure),
-    ]
+    headers, body = plain_text(text)
+    headers.append(_header(failure))
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})

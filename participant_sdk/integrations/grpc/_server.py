@@ -87,13 +87,16 @@ class _Rpc:
         self._behaviour = behaviour
 
     async def serve(self, request: Any, inner: Any) -> Any:
-        async with self._joined(context := _Context(inner)):
-            if not inspect.isasyncgenfunction(self._behaviour):
-                return await self._behaviour(request, context)
-            async with contextlib.aclosing(self._behaviour(request, context)) as responses:
-                async for response in responses:
-                    await inner.write(response)
-        return None
+        context = _Context(inner)
+        with contextlib.suppress(grpc.aio.AbortError):
+            async with self._joined(context):
+                if not inspect.isasyncgenfunction(self._behaviour):
+                    return await self._behaviour(request, context)
+                async with contextlib.aclosing(self._behaviour(request, context)) as responses:
+                    async for response in responses:
+                        await inner.write(response)
+            return None
+        return await context.send_status()
 
     def serve_blocking(self, request: Any, inner: Any) -> Any:
         context = _Context(inner)
@@ -119,6 +122,7 @@ class _Rpc:
 
     @contextlib.asynccontextmanager
     async def _joined(self, context: "_Context") -> AsyncIterator[None]:
+        """Raises AbortError once the context holds an error status."""
         try:
             async with joined(self._participant, self._headers) as call:
                 try:
@@ -133,27 +137,10 @@ class _Rpc:
         except NotJoined as refusal:
             context.refuse(_CODES[refusal.fault], str(refusal), refusal.failure)
         if context.has_failed:
-            await context.send_status()
-
-    @contextlib.contextmanager
-    def _joined_blocking(self, context: "_Context") -> Iterator[None]:
-        """Raises AbortError once the context holds an error status."""
-        loop = host_of(self._participant).loop
-        try:
-            with loop_thread.entered(joined(self._participant, self._headers), loop) as call:
-                try:
-                    yield
-                except Exception as error:
-                    loop_thread.run(self._finish(call, context, error), loop)
-                    if not isinstance(error, grpc.aio.AbortError):
-                        _check_printable(error)
-                        raise
-                else:
-                    loop_thread.run(self._finish(call, context, None), loop)
-        except NotJoined as refusal:
-            context.refuse(_CODES[refusal.fault], str(refusal), refusal.failure)
-        if context.has_failed:
             raise grpc.aio.AbortError
+
+    def _joined_blocking(self, context: "_Context") -> contextlib.AbstractContextManager[None]:
+        return loop_thread.entered(self._joined(context), host_of(self._participant).loop)
 
     async def _finish(
         self, call: IncomingCall, context: "_Context", error: Exception | None

@@ -17,8 +17,6 @@ from participant_sdk._context.scope import TOP, ambient_transaction, scope_varia
 from participant_sdk.sql._sqlalchemy.dbapi import GatedConnection
 from participant_sdk.sql._sqlalchemy.engine import BlockConnection, EngineHooks
 
-_MAX_THREADS = 1_000
-
 
 class AfterCommit:
     """Takes the place of one session's listeners."""

@@ -25,7 +25,6 @@ class EngineHooks:
         self.open_engines: list[OpenEngine] = []
         # Raises, to say why no resource is open.
         self.explain_closed: Callable[[], object]
-        self._engine = engine
         self._take_pool(engine)
         event.listen(engine, "engine_disposed", lambda _: self._take_pool(engine))
         event.listen(engine, "engine_connect", _adopt, insert=True)

@@ -11,7 +11,7 @@ from participant_sdk._context.scope import scope_variable
 from participant_sdk._participant.branch import Stage
 from participant_sdk._participant.stand_in import StandIn
 from participant_sdk.resource import Inventory, LogMark, Resource
-from participant_sdk.testing.contracts._expect import expect
+from participant_sdk.testing.contracts._expect import expect, require
 from txcoord.wire.failures import fail, reasons
 
 T = TypeVar("T")
@@ -134,8 +134,8 @@ class Bench:
 
 
 async def soon(task: asyncio.Task[T], promise: str) -> T:
-    if not (await asyncio.wait([task], timeout=_PATIENCE_S))[0]:
-        raise AssertionError(promise)
+    await asyncio.wait([task], timeout=_PATIENCE_S)
+    require(task.done(), promise)
     return task.result()
 
 
@@ -143,6 +143,5 @@ async def until(condition: Callable[[], Awaitable[bool]], promise: str) -> None:
     loop = asyncio.get_running_loop()
     deadline_s = loop.time() + _PATIENCE_S
     while not await condition():
-        if loop.time() > deadline_s:
-            raise AssertionError(promise)
+        require(loop.time() <= deadline_s, promise)
         await asyncio.sleep(0.01)

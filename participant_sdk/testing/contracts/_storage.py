@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 
 from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk.resource import LogMark
@@ -47,21 +47,15 @@ class _Store:
         return dict(await self.storage.read(keys))
 
 
-@contextlib.asynccontextmanager
-async def _opened(make: Make) -> AsyncIterator[_Store]:
-    store = _Store(make)
-    try:
-        await store.open(_FIRST_ID)
-        yield store
-    finally:
-        await store.storage.close()
-
-
 def _check(body: Callable[[_Store], Awaitable[None]]) -> None:
     @functools.wraps(body)
     async def check(make: Make) -> None:
-        async with _opened(make) as store:
+        store = _Store(make)
+        try:
+            await store.open(_FIRST_ID)
             await body(store)
+        finally:
+            await store.storage.close()
 
     STORAGE_CHECKS.append(check)
 

@@ -7,7 +7,7 @@ a password reaches, too much is hidden.
 import re
 from urllib.parse import unquote, unquote_plus
 
-HIDDEN = "***"
+_HIDDEN = "***"
 
 _SCHEME = re.compile(r"\s*[\w+.-]+:/+")
 # A value runs to the next parameter, so a raw "&" or space inside it is covered.
@@ -21,7 +21,7 @@ def without_password(url: str) -> str:
     shown, position = "", 0
     for start, end in sorted(_secret_spans(url)):
         if start >= position:
-            shown += url[position:start] + HIDDEN
+            shown += url[position:start] + _HIDDEN
         position = max(position, end)
     shown += url[position:]
     return "".join(c if c.isprintable() else "?" for c in shown.strip())
@@ -43,7 +43,7 @@ def describe_error(error: BaseException | str, url: str) -> str:
         return text
     # Whole words only: blanking a password such as "a" inside other words would spell it out.
     choices = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
-    return re.sub(rf"(?<![^\W_])(?:{choices})(?![^\W_])", HIDDEN, text)
+    return re.sub(rf"(?<![^\W_])(?:{choices})(?![^\W_])", _HIDDEN, text)
 
 
 def _secret_spans(url: str) -> list[tuple[int, int]]:
