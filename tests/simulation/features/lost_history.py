@@ -149,6 +149,10 @@ class _Disaster(Feature):
             for transaction_id, record in node.disk.data.branches.items():
                 if record is None and ids.epoch_of(transaction_id) in doubted:
                     self._resolve(operator, transaction_id)
+        # A process that was replaced may report evidence that its store has since dropped.
+        for record in operator.parts.participants.records.values():
+            for transaction_id in list(record.applied_unlogged):
+                self._resolve(operator, transaction_id)
 
     def _accept(self, operator, name):
         if self._command(operator.accept, name):

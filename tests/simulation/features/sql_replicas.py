@@ -193,7 +193,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
 
     def _resolve_lost_commits(self, operator):
         for transaction_id in [
-            t for m in operator.participants.records.values() for t in m.applied_unlogged
+            t for m in operator.parts.participants.records.values() for t in m.applied_unlogged
         ]:
             with contextlib.suppress(Refused):
                 operator.resolve(transaction_id, True, lambda failure: None)
