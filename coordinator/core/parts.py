@@ -10,6 +10,7 @@ from coordinator.core.access.keyring import Keyring
 from coordinator.core.base.clock import Clock
 from coordinator.core.base.effects import Caller, Effects
 from coordinator.core.base.history import History
+from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import Recovered
 from coordinator.core.base.settings import Settings
 from coordinator.core.base.stats import Stats
@@ -40,61 +41,42 @@ from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.voting import Voting
 
 
-class Parts:
+class Parts(Part):
     def __init__(
         self, recovered: Recovered, settings: Settings, stats: Stats, random: Random, now_s: float
     ) -> None:
-        self.stats = stats
-        self.clock = clock = Clock(now_s, recovered.elapsed_ms)
-        self.effects = effects = Effects(recovered.is_shared)
-        self.history = history = History(recovered, clock, effects, random)
+        clock, effects = Clock(now_s, recovered.elapsed_ms), Effects(recovered.is_shared)
+        history = History(recovered, clock, effects, random)
+        super().__init__(base := Base(settings, clock, effects, stats, random, history))
 
-        self.participants = participants = Participants(
-            recovered.registrations, settings, effects, history
-        )
-        self.identities = Identities(effects, history, participants)
+        self.participants = participants = Participants(base, recovered.registrations)
+        self.identities = Identities(base, participants)
         self.turned_away = TurnedAway(clock)
 
-        self.confirmations = confirmations = Confirmations(
-            recovered, settings, clock, effects, stats, random, participants
-        )
-        self.transactions = transactions = Transactions(
-            settings, clock, effects, stats, history, confirmations
-        )
-        self.voting = voting = Voting(effects, transactions)
-        self.operations = operations = Operations(effects, transactions)
-        self.outcomes = outcomes = Outcomes(effects, history, transactions, operations)
-        external_effects = ExternalEffects(settings, clock, effects, history, transactions)
-        router = Router(effects, external_effects)
-        self.one_shots = OneShots(clock, history, participants, transactions, operations, router)
+        self.confirmations = confirmations = Confirmations(base, recovered, participants)
+        self.transactions = transactions = Transactions(base, confirmations)
+        self.voting = voting = Voting(base, transactions)
+        self.operations = operations = Operations(base, transactions)
+        self.outcomes = outcomes = Outcomes(base, transactions, operations)
+        external_effects = ExternalEffects(base, transactions)
+        router = Router(base, external_effects)
+        self.one_shots = OneShots(base, participants, transactions, operations, router)
         self.lifecycle = lifecycle = Lifecycle(
-            effects, history, transactions, operations, outcomes, self.one_shots, voting
+            base, transactions, operations, outcomes, self.one_shots, voting
         )
         self.standalone = standalone = StandaloneCalls(
-            clock, effects, participants, transactions, lifecycle, router
+            base, participants, transactions, lifecycle, router
         )
-        relay = Relay(
-            effects,
-            random,
-            history,
-            participants,
-            transactions,
-            outcomes,
-            router,
-            voting,
-            standalone,
-        )
+        relay = Relay(base, participants, transactions, outcomes, router, voting, standalone)
         self.deadlocks = deadlocks = Deadlocks(transactions, standalone, clock)
-        self.recovery = recovery = Recovery(effects, history, transactions, confirmations)
-        left_behind = LeftBehind(
-            effects, history, transactions, confirmations, external_effects, recovery
-        )
+        self.recovery = recovery = Recovery(base, transactions, confirmations)
+        left_behind = LeftBehind(base, transactions, confirmations, external_effects, recovery)
 
         self.audit = Audit(recovered.entries, effects)
         self.keyring = Keyring(recovered.entries, effects, self.audit)
-        self.guard = Guard(history, transactions)
+        self.guard = Guard(base, transactions)
 
-        self.sagas = sagas = Sagas(recovered, settings, random, self)
+        self.sagas = sagas = Sagas(recovered, self)
 
         # What is done with each kind of a client's request, and of a participant's message.
         self.handlers: dict[str, Callable[[Caller, Any], None]] = {
@@ -120,9 +102,7 @@ class Parts:
             "leave": lambda a, _: deadlocks.on_leave(a),
         }
         self.attaching = Attaching(
-            settings,
-            effects,
-            history,
+            base,
             participants,
             self.identities,
             self.turned_away,
@@ -136,41 +116,16 @@ class Parts:
 
 
 class Sagas:
-    def __init__(
-        self, recovered: Recovered, settings: Settings, random: Random, parts: Parts
-    ) -> None:
-        clock, effects = parts.clock, parts.effects
-        participants, transactions = parts.participants, parts.transactions
-        self.timers = timers = Timers(clock)
-        self.table = table = Table(recovered, settings, clock, effects, parts.history)
-        self.lanes = lanes = Lanes(settings, timers, participants, transactions)
-        self.reports = reports = Reports(clock, effects, timers, table, lanes)
+    def __init__(self, recovered: Recovered, parts: Parts) -> None:
+        base, participants, transactions = parts.base, parts.participants, parts.transactions
+        self.timers = timers = Timers(base.clock)
+        self.table = table = Table(base, recovered)
+        self.lanes = lanes = Lanes(base.settings, timers, participants, transactions)
+        self.reports = reports = Reports(base, timers, table, lanes)
         self.runner = runner = Runner(
-            settings,
-            clock,
-            effects,
-            parts.stats,
-            random,
-            parts.confirmations,
-            transactions,
-            parts.one_shots,
-            timers,
-            table,
-            lanes,
-            reports,
+            base, parts.confirmations, transactions, parts.one_shots, timers, table, lanes, reports
         )
-        self.admission = Admission(
-            settings,
-            clock,
-            effects,
-            random,
-            participants,
-            transactions,
-            timers,
-            table,
-            lanes,
-            runner,
-        )
-        self.operator = SagaOperator(clock, effects, participants, table, runner, parts.audit)
+        self.admission = Admission(base, participants, transactions, timers, table, lanes, runner)
+        self.operator = SagaOperator(base, participants, table, runner, parts.audit)
         for saga in list(table.unfinished.values()):
             runner.proceed(saga)

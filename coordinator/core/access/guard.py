@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from coordinator.core.access.rules import authorize
-from coordinator.core.base.history import History
+from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Principal, Role, not_yours, out_of_reach
 from coordinator.core.transactions.deciding import Transactions
 from txcoord.v1 import saga_pb2
@@ -32,8 +32,7 @@ ACTIONS = _actions()
 
 
 @dataclass
-class Guard:
-    history: History
+class Guard(Part):
     transactions: Transactions
 
     def check(self, who: Principal, kind: str, message: Message) -> None:

@@ -278,7 +278,8 @@ class _Explanation:
         if evidence.prepared:
             state = wire.TRANSACTION_STATE_IN_DOUBT
             self._report.waits.append("an operator's decision")
-        risk = self._note_risks(evidence)
+        self._report.risk_of_commit = evidence.risk(commit=True)
+        risk = self._report.risk_of_abort = evidence.risk(commit=False)
         if evidence.has_committed:
             self._conclude(state, risk, commit)
         elif risk and risk != evidence.blind_spot:
@@ -291,12 +292,6 @@ class _Explanation:
                 "branch that it wrote is listed here."
             )
             self._conclude(state, advice, abort + " --force" * bool(risk), commit)
-
-    def _note_risks(self, evidence: Evidence) -> str:
-        """Returns that of an abort."""
-        self._report.risk_of_commit = evidence.risk(commit=True)
-        self._report.risk_of_abort = evidence.risk(commit=False)
-        return self._report.risk_of_abort
 
     def _heuristics(self, found: list[Heuristic]) -> None:
         if not found:

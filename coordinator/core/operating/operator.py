@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor
 from coordinator.core.base.history import Verdict
+from coordinator.core.base.part import Part
 from coordinator.core.base.records import NEVER_MS, Decision, Findings
 from coordinator.core.base.versions import is_outdated
 from coordinator.core.operating.evidence import (
@@ -26,8 +27,9 @@ Done = Callable[[Failure | None], None]
 _MAX_LISTED_IDS = 1_000
 
 
-class Operator:
+class Operator(Part):
     def __init__(self, parts: Parts) -> None:
+        super().__init__(parts.base)
         self.parts = parts
         self._resolving: set[str] = set()
 
@@ -46,9 +48,7 @@ class Operator:
                 name=name,
                 attachments=len(participant.attachments),
                 store_id=participant.registration.store_id if participant.registration else "",
-                quarantine=participant.quarantined[-1].quarantine
-                if participant.quarantined
-                else "",
+                quarantine=participant.absence() if participant.quarantined else "",
                 in_doubt=in_doubt[:_MAX_LISTED_IDS],
                 in_doubt_count=len(in_doubt),
                 unconfirmed=unconfirmed[participant],
@@ -71,7 +71,7 @@ class Operator:
         )
         failure = fail(reasons.REASON_REQUESTED, "An operator aborted the transaction.")
         self.parts.transactions.abort(transaction, failure)
-        self.parts.effects.after_write(lambda: done(None))
+        self.effects.after_write(lambda: done(None))
 
     def retire(
         self,
@@ -90,9 +90,7 @@ class Operator:
         self.parts.identities.retire(participant)
         count = self.parts.confirmations.give_up_on(participant)
         self.parts.audit.record(actor, "participants retire", name, f"commits not applied: {count}")
-        self.parts.effects.after_write(
-            lambda: done(wire.RetireParticipantResponse(heuristic=count))
-        )
+        self.effects.after_write(lambda: done(wire.RetireParticipantResponse(heuristic=count)))
 
     def accept(
         self, name: str, done: Done, actor: Actor = UNKNOWN_ACTOR, *, seen_version: str = ""
@@ -112,7 +110,7 @@ class Operator:
                 self.parts.attaching.welcome(candidate)
         store_id = candidates[-1].hello.store_id
         self.parts.audit.record(actor, "participants accept", name, f"store {store_id}")
-        self.parts.effects.after_write(lambda: done(None))
+        self.effects.after_write(lambda: done(None))
 
     def _check_unchanged(self, participant: ParticipantRecord, seen_version: str) -> None:
         unconfirmed = sum(
@@ -135,7 +133,7 @@ class Operator:
         seen_version: str = "",
     ) -> None:
         limits.check_transaction_id(transaction_id)
-        if transaction_id in self.parts.transactions.open or self.parts.history.has_not_begun(
+        if transaction_id in self.parts.transactions.open or self.history.has_not_begun(
             transaction_id
         ):
             raise limits.invalid(
@@ -170,11 +168,11 @@ class Operator:
             else:
                 # Kept for good, since a branch may turn up at any later time.
                 decision = Decision(transaction_id, expires_ms=NEVER_MS, committed=commit)
-                self.parts.effects.write.decisions.append(decision)
+                self.effects.write.decisions.append(decision)
                 self.parts.audit.record(
                     actor, "resolve", transaction_id, word + ", forced" * bool(risk)
                 )
-                self.parts.effects.after_write(resolved)
+                self.effects.after_write(resolved)
 
         def refuse(message: str) -> None:
             self._resolving.discard(transaction_id)
@@ -191,7 +189,7 @@ class Operator:
                         self.parts.recovery.answer(attachment, transaction_id)
             done(None)
 
-        self.parts.effects.find(found, transaction_ids=[transaction_id, *predecessors])
+        self.effects.find(found, transaction_ids=[transaction_id, *predecessors])
 
     def clear_heuristic(
         self,
@@ -209,11 +207,11 @@ class Operator:
             raise limits.invalid(_changed(transaction_id))
         for heuristic in found:
             del heuristics[heuristic]
-        self.parts.effects.write.cleared_heuristics.append(transaction_id)
+        self.effects.write.cleared_heuristics.append(transaction_id)
         self.parts.audit.record(
             actor, "clear", transaction_id, ", ".join(h.participant for h in found)
         )
-        self.parts.effects.after_write(lambda: done(None))
+        self.effects.after_write(lambda: done(None))
 
 
 def needs_force(decision: str, risk: str) -> str:

@@ -7,8 +7,9 @@ work, and no store is registered, accepted or quarantined.
 from collections.abc import Callable
 from functools import partial
 
-from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor
+from coordinator.core.access.audit import Actor
 from coordinator.core.base.history import Verdict
+from coordinator.core.base.part import Part
 from coordinator.core.base.records import Findings, Heuristic
 from coordinator.core.operating.operator import Done
 from coordinator.core.participants.verdicts import Marker, of_applied, of_prepared
@@ -17,11 +18,10 @@ from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
 from txcoord.wire import limits
 
 
-class Reconciling:
-    def __init__(self, parts: Parts, actor: Actor = UNKNOWN_ACTOR) -> None:
+class Reconciling(Part):
+    def __init__(self, parts: Parts, actor: Actor) -> None:
+        super().__init__(parts.base)
         self._record = partial(parts.audit.record, actor, "recover")
-        self.effects = parts.effects
-        self.history = parts.history
         self.participants = parts.participants
         self.identities = parts.identities
         self.transactions = parts.transactions

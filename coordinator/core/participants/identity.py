@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from coordinator.core.base.effects import Effects
-from coordinator.core.base.history import History
+from coordinator.core.base.part import Part
 from coordinator.core.base.records import Registration
 from coordinator.core.participants.registry import (
     Attachment,
@@ -18,9 +17,7 @@ from txcoord.v1 import participant_pb2 as wire
 
 
 @dataclass
-class Identities:
-    effects: Effects
-    history: History
+class Identities(Part):
     participants: Participants
     # For the next write.
     _changed: dict[str, Registration] = field(default_factory=dict)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from coordinator.core.base.effects import Effects, ProtocolViolation
-from coordinator.core.base.history import History
+from coordinator.core.base.effects import ProtocolViolation
+from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import Registration
-from coordinator.core.base.settings import MAX_ATTACHMENTS_PER_NAME, MAX_PARTICIPANTS, Settings
+from coordinator.core.base.settings import MAX_ATTACHMENTS_PER_NAME, MAX_PARTICIPANTS
 from coordinator.core.base.versions import version_of
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import ids, limits
@@ -99,17 +99,9 @@ class ParticipantRecord:
         return f'Participant "{self.name}" is {"retired" if self.is_retired else "not attached"}.'
 
 
-class Participants:
-    def __init__(
-        self,
-        registrations: list[Registration],
-        settings: Settings,
-        effects: Effects,
-        history: History,
-    ) -> None:
-        self._settings = settings
-        self._effects = effects
-        self._history = history
+class Participants(Part):
+    def __init__(self, base: Base, registrations: list[Registration]) -> None:
+        super().__init__(base)
         self.records = {r.name: ParticipantRecord(r.name, r) for r in registrations}
         self.attachments: dict[int, Attachment] = {}
 
@@ -126,7 +118,7 @@ class Participants:
     def check_room(self, participant: ParticipantRecord) -> None:
         if not participant.attachments and participant.is_retired:
             raise Refused(reasons.REASON_UNKNOWN_PARTICIPANT, participant.absence())
-        limit = self._settings.max_open_per_participant
+        limit = self.settings.max_open_per_participant
         if participant.load + len(participant.parked) >= limit:
             raise Refused(
                 reasons.REASON_OVERLOADED,
@@ -173,15 +165,15 @@ class Participants:
         )
         welcome = wire.Welcome(
             log=wire.LogMark(
-                log_id=self._history.log_id,
-                epoch_id=self._history.epoch.epoch_id,
-                position=self._history.epoch.position,
+                log_id=self.history.log_id,
+                epoch_id=self.history.epoch.epoch_id,
+                position=self.history.epoch.position,
             ),
-            ping_interval_ms=round(self._settings.ping_interval_s * 1000),
-            relaxed=self._settings.dev,
+            ping_interval_ms=round(self.settings.ping_interval_s * 1000),
+            relaxed=self.settings.dev,
         )
-        self._effects.send(attachment.peer, wire.ToParticipant(welcome=welcome))
-        self._effects.notice("info", "participant attached", participant=participant.name)
+        self.effects.send(attachment.peer, wire.ToParticipant(welcome=welcome))
+        self.effects.notice("info", "participant attached", participant=participant.name)
 
     def remove(self, attachment: Attachment) -> None:
         participant = attachment.participant
@@ -190,7 +182,7 @@ class Participants:
             attachment.accepted = False
             participant.attachments.remove(attachment)
             participant.in_doubt = {} if participant.attachments else attachment.in_doubt
-            self._effects.notice("info", "participant detached", participant=participant.name)
+            self.effects.notice("info", "participant detached", participant=participant.name)
         elif participant.attachments or len(participant.quarantined) > 1:
             participant.quarantined.remove(attachment)
 

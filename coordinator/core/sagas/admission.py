@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from random import Random
 
 import msgspec
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Caller, Effects, Unfenced
+from coordinator.core.base.effects import Caller, Unfenced
+from coordinator.core.base.part import Part
 from coordinator.core.base.principals import scoped, unscoped
 from coordinator.core.base.records import Entry
 from coordinator.core.base.settings import (
@@ -16,7 +15,6 @@ from coordinator.core.base.settings import (
     MAX_STARTING_SAGA_BYTES,
     MAX_STARTING_SAGAS,
     SAGA_CHECK_WAIT_S,
-    Settings,
 )
 from coordinator.core.participants import methods
 from coordinator.core.participants.methods import reported
@@ -51,11 +49,7 @@ class Start:
 
 
 @dataclass
-class Admission:
-    settings: Settings
-    clock: Clock
-    effects: Effects
-    random: Random
+class Admission(Part):
     participants: Participants
     transactions: Transactions
     timers: Timers
@@ -197,7 +191,7 @@ class Admission:
             now_ms,
             start.timeout_ms,
             now_ms + start.timeout_ms,
-            self.table.gaps,
+            self.history.gaps,
             identity=start.caller.who.identity,
         )
         # Its first step may start at once: log writes are ordered, so nothing of it can last

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from coordinator.core.base.clock import Clock
 from coordinator.core.base.records import Decision
 from coordinator.core.base.settings import MAX_SAGA_BYTES, MAX_UNDO_RESULT_BYTES
 from coordinator.core.sagas.saga import Saga
@@ -15,10 +14,9 @@ from txcoord.wire.failures import Failure, Refused, reasons
 
 class Attempt(CommitHook):
     def __init__(
-        self, saga: Saga, clock: Clock, table: Table, age: int, ended: Callable[["Attempt"], None]
+        self, saga: Saga, table: Table, age: int, ended: Callable[["Attempt"], None]
     ) -> None:
         self.saga = saga
-        self._clock = clock
         self._table = table
         self._ended = ended
         self.was_uncertain = saga.uncertain
@@ -55,7 +53,7 @@ class Attempt(CommitHook):
         )
 
     def before_external(self) -> None:
-        self.saga.send_external(self._clock.elapsed_ms, self.transaction_id)
+        self.saga.send_external(self._table.clock.elapsed_ms, self.transaction_id)
         self._table.save(self.saga)
 
     def on_invoke(self, invoke: Invoke) -> None:
@@ -75,7 +73,9 @@ class Attempt(CommitHook):
             )
 
     def on_commit(self, decision: Decision) -> None:
-        self.saga.advance(decision.results_json[0], self._clock.elapsed_ms, self.transaction_id)
+        self.saga.advance(
+            decision.results_json[0], self._table.clock.elapsed_ms, self.transaction_id
+        )
         self._table.save(self.saga)
 
     def on_end(self, failure: Failure | None) -> None:

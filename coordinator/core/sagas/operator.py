@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor, Audit
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Effects
+from coordinator.core.base.part import Part
 from coordinator.core.participants.registry import Participants
 from coordinator.core.sagas.runner import Runner
 from coordinator.core.sagas.saga import Error, Saga
@@ -16,11 +15,9 @@ from txcoord.wire.failures import Failure, Refused
 
 
 @dataclass
-class SagaOperator:
+class SagaOperator(Part):
     """Each action calls `done` once, with its response when the change is durable."""
 
-    clock: Clock
-    effects: Effects
     participants: Participants
     table: Table
     runner: Runner
@@ -151,7 +148,7 @@ class SagaOperator:
 
     def _unpause(self, saga: Saga) -> None:
         if self.table.is_paused(saga):
-            saga.gaps = self.table.gaps
+            saga.gaps = self.history.gaps
             saga.deadline_ms = self.clock.elapsed_ms + saga.timeout_ms
             # The lost end of the log may have held an attempt.
             saga.uncertain |= self._is_external(saga)

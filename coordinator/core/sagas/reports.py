@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Caller, Effects, Unfenced
+from coordinator.core.base.effects import Caller, Unfenced
+from coordinator.core.base.part import Part
 from coordinator.core.base.principals import ANONYMOUS, Principal, Role, denied, scoped, unscoped
 from coordinator.core.base.records import Entry, Findings, Listing
 from coordinator.core.base.settings import MAX_SAGA_WAIT_S, MAX_SAGA_WAITERS
@@ -35,9 +35,7 @@ class Question:
 
 
 @dataclass
-class Reports:
-    clock: Clock
-    effects: Effects
+class Reports(Part):
     timers: Timers
     table: Table
     lanes: Lanes

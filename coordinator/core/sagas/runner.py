@@ -4,12 +4,9 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from random import Random
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Effects
-from coordinator.core.base.settings import FIRST_SAGA_RETRY_S, Settings
-from coordinator.core.base.stats import Stats
+from coordinator.core.base.part import Part
+from coordinator.core.base.settings import FIRST_SAGA_RETRY_S
 from coordinator.core.sagas.attempt import Attempt
 from coordinator.core.sagas.lanes import Lanes
 from coordinator.core.sagas.reports import Reports
@@ -25,12 +22,7 @@ from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 
 @dataclass
-class Runner:
-    settings: Settings
-    clock: Clock
-    effects: Effects
-    stats: Stats
-    random: Random
+class Runner(Part):
     confirmations: Confirmations
     transactions: Transactions
     one_shots: OneShots
@@ -128,7 +120,7 @@ class Runner:
     # Attempts
 
     def _start(self, saga: Saga) -> None:
-        attempt = Attempt(saga, self.clock, self.table, self._ages.pop(saga, 0), self._on_end)
+        attempt = Attempt(saga, self.table, self._ages.pop(saga, 0), self._on_end)
         self.attempts[saga] = attempt
         self.lanes.count_running(attempt.call.participant, 1)
         # It has no fingerprint, so no client's request can pass for it.

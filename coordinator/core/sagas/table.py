@@ -2,12 +2,9 @@
 
 import msgspec
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Effects
-from coordinator.core.base.history import History
+from coordinator.core.base.part import Base, Part
 from coordinator.core.base.principals import scoped
 from coordinator.core.base.records import Entry, Recovered
-from coordinator.core.base.settings import Settings
 from coordinator.core.sagas.saga import Saga
 from txcoord.v1 import saga_pb2 as wire
 
@@ -23,32 +20,19 @@ decode = msgspec.json.Decoder(Saga).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class Table:
-    def __init__(
-        self,
-        recovered: Recovered,
-        settings: Settings,
-        clock: Clock,
-        effects: Effects,
-        history: History,
-    ) -> None:
-        self._retention_ms = round(settings.operation_retention_s * 1000)
-        self._clock = clock
-        self._effects = effects
-        self._history = history
+class Table(Part):
+    def __init__(self, base: Base, recovered: Recovered) -> None:
+        super().__init__(base)
+        self._retention_ms = round(self.settings.operation_retention_s * 1000)
         entries = [entry for entry in recovered.entries if entry.kind == _UNFINISHED]
         # A saga leaves once its end is durable.
         self.unfinished = {entry.key: decode(entry.body) for entry in entries}
         self.sizes_bytes = {entry.key: len(entry.body.encode()) for entry in entries}
         self.size_bytes = sum(self.sizes_bytes.values())
 
-    @property
-    def gaps(self) -> int:
-        return self._history.gaps
-
     def is_paused(self, saga: Saga) -> bool:
         """Follows from the log's epochs, so no crash can come between a restore and the pause."""
-        return saga.gaps != self._history.gaps
+        return saga.gaps != self.history.gaps
 
     def status(self, saga: Saga) -> wire.SagaStatus.ValueType:
         back = saga.is_compensating
@@ -69,10 +53,10 @@ class Table:
         kind, expires_ms = _UNFINISHED, None
         if saga.is_finished:
             kind = FINISHED_KINDS[self.status(saga)]
-            expires_ms = self._clock.elapsed_ms + self._retention_ms
+            expires_ms = self.clock.elapsed_ms + self._retention_ms
         operation_id = scoped(saga.identity, saga.operation_id)
         alias = ALIAS_PREFIX + operation_id if operation_id else None
-        self._effects.put_entry(Entry(saga.id, kind, body.decode(), expires_ms, alias))
+        self.effects.put_entry(Entry(saga.id, kind, body.decode(), expires_ms, alias))
 
     def remove(self, saga: Saga) -> None:
         del self.unfinished[saga.id]

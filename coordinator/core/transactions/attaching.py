@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from coordinator.core.base.effects import Effects, ProtocolViolation
-from coordinator.core.base.history import History
+from coordinator.core.base.effects import ProtocolViolation
+from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Principal
-from coordinator.core.base.settings import Settings
 from coordinator.core.participants.identity import Identities
 from coordinator.core.participants.registry import Attachment, Participants
 from coordinator.core.participants.turned_away import TurnedAway
@@ -25,10 +24,7 @@ class Impostor(ProtocolViolation):
 
 
 @dataclass
-class Attaching:
-    settings: Settings
-    effects: Effects
-    history: History
+class Attaching(Part):
     participants: Participants
     identities: Identities
     turned_away: TurnedAway

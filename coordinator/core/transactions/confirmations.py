@@ -4,18 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from random import Random
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Effects
+from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import NEVER_MS, Decision, Heuristic, Recovered
 from coordinator.core.base.settings import (
     CONFIRMATION_WAIT_S,
     FIRST_CONFIRMATION_RETRY_S,
     LAZY_WRITE_S,
-    Settings,
 )
-from coordinator.core.base.stats import Stats
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from txcoord.process.backoff import Backoff
 from txcoord.v1.participant_pb2 import Decide, Forget, ToParticipant
@@ -45,23 +41,12 @@ class Confirmation:
         return all(attachment and not attachment.hello.shared for attachment in awaited)
 
 
-class Confirmations:
-    def __init__(
-        self,
-        recovered: Recovered,
-        settings: Settings,
-        clock: Clock,
-        effects: Effects,
-        stats: Stats,
-        random: Random,
-        participants: Participants,
-    ) -> None:
-        self._settings = settings
-        self._clock = clock
-        self._effects = effects
-        self._stats = stats
-        self._random = random
-        self._backoff = Backoff(FIRST_CONFIRMATION_RETRY_S, settings.confirmation_retry_delay_s)
+class Confirmations(Part):
+    def __init__(self, base: Base, recovered: Recovered, participants: Participants) -> None:
+        super().__init__(base)
+        self._backoff = Backoff(
+            FIRST_CONFIRMATION_RETRY_S, self.settings.confirmation_retry_delay_s
+        )
         self._first_retry_s = self._backoff.delay_s(0)
         # An entry leaves once the log knows that it is acknowledged.
         self.pending: dict[str, Confirmation] = {}
@@ -79,8 +64,8 @@ class Confirmations:
 
     def retention_s(self, decision: Decision) -> float:
         if decision.operation_id is None:
-            return self._settings.retention_s
-        return self._settings.operation_retention_s
+            return self.settings.retention_s
+        return self.settings.operation_retention_s
 
     def add(
         self,
@@ -91,10 +76,10 @@ class Confirmations:
     ) -> None:
         """Starts phase two of a durable commit."""
         transaction_id = decision.transaction_id
-        retry_s = self._clock.now_s + self._first_retry_s
+        retry_s = self.clock.now_s + self._first_retry_s
         self.pending[transaction_id] = Confirmation(
             transaction_id,
-            self._clock.now_s,
+            self.clock.now_s,
             self.retention_s(decision),
             writers,
             [*writers],
@@ -102,7 +87,7 @@ class Confirmations:
             began_s,
             prepare_began_s,
         )
-        self._clock.wake_at(retry_s)
+        self.clock.wake_at(retry_s)
         for participant, preferred in writers.items():
             participant.load += 1
             if attachment := participant.route(preferred):
@@ -141,11 +126,11 @@ class Confirmations:
         if confirmation.readers and confirmation.is_visible:
             _release(confirmation.readers, list(confirmation.readers))
         if not unacknowledged:
-            expires_ms = self._clock.elapsed_ms + round(confirmation.retention_s * 1000)
-            self._effects.write.confirmed.append((confirmation.transaction_id, expires_ms))
+            expires_ms = self.clock.elapsed_ms + round(confirmation.retention_s * 1000)
+            self.effects.write.confirmed.append((confirmation.transaction_id, expires_ms))
             if self.lazy_write_s is None:
-                self.lazy_write_s = self._clock.now_s + LAZY_WRITE_S
-                self._clock.wake_at(self.lazy_write_s)
+                self.lazy_write_s = self.clock.now_s + LAZY_WRITE_S
+                self.clock.wake_at(self.lazy_write_s)
 
     def give_up_on(self, participant: ParticipantRecord) -> int:
         """Makes each commit that awaits a retired participant heuristic. Returns how many."""
@@ -182,16 +167,16 @@ class Confirmations:
         if heuristic in self.heuristics:
             return
         self.heuristics[heuristic] = None
-        write = self._effects.write
+        write = self.effects.write
         # The log clears after it adds. A cleared record that comes back is the lesser harm.
         write.cleared_heuristics = [
             t for t in write.cleared_heuristics if t != heuristic.transaction_id
         ]
         write.heuristics.append(heuristic)
-        self._effects.write_is_due = True
+        self.effects.write_is_due = True
         # To a deposed leader, a branch that its successor has finished looks vanished.
         notice = partial(
-            self._effects.notice,
+            self.effects.notice,
             "error",
             "a participant could not undo all of an aborted branch; see txcoord status"
             if heuristic.left_behind
@@ -200,42 +185,42 @@ class Confirmations:
             participant=heuristic.participant,
             decision="commit" if heuristic.committed else "abort",
         )
-        self._effects.after_fence(notice)
+        self.effects.after_fence(notice)
 
     def written(self, confirmed: Iterable[tuple[str, int]]) -> None:
         for transaction_id, _ in confirmed:
             for participant, preferred in self.pending.pop(transaction_id).writers.items():
                 if attachment := participant.route(preferred):
-                    self._forgets[attachment.peer].append(transaction_id)
+                    self.send_forget(attachment, transaction_id)
 
     def is_stuck(self, confirmation: Confirmation) -> bool:
         return (
             bool(confirmation.unacknowledged)
-            and confirmation.failures >= self._settings.confirmation_retry_limit
+            and confirmation.failures >= self.settings.confirmation_retry_limit
         )
 
     def sweep(self) -> None:
-        if self.lazy_write_s is not None and self._clock.is_due(self.lazy_write_s):
-            self._effects.write_is_due = True
+        if self.lazy_write_s is not None and self.clock.is_due(self.lazy_write_s):
+            self.effects.write_is_due = True
         newly_stuck: defaultdict[str, int] = defaultdict(int)
         for confirmation in self.pending.values():
             readers = confirmation.readers
-            if readers and self._clock.is_due(confirmation.decided_s + CONFIRMATION_WAIT_S):
+            if readers and self.clock.is_due(confirmation.decided_s + CONFIRMATION_WAIT_S):
                 _release(readers, [reader for reader, (_, bounded) in readers.items() if bounded])
-            if confirmation.unacknowledged and self._clock.is_due(confirmation.retry_s):
+            if confirmation.unacknowledged and self.clock.is_due(confirmation.retry_s):
                 self._retry(confirmation)
-                if confirmation.failures == self._settings.confirmation_retry_limit:
+                if confirmation.failures == self.settings.confirmation_retry_limit:
                     for participant in confirmation.unacknowledged:
                         newly_stuck[participant.name] += 1
         for name, count in newly_stuck.items():
-            self._effects.notice("warning", "commits are stuck", participant=name, count=count)
+            self.effects.notice("warning", "commits are stuck", participant=name, count=count)
 
     def _retry(self, confirmation: Confirmation) -> None:
         confirmation.failures += 1
-        self._stats.confirmation_retries += 1
-        delay_s = self._backoff.delay_s(confirmation.failures, self._random)
-        confirmation.retry_s = self._clock.now_s + delay_s
-        self._clock.wake_at(confirmation.retry_s)
+        self.stats.confirmation_retries += 1
+        delay_s = self._backoff.delay_s(confirmation.failures, self.random)
+        confirmation.retry_s = self.clock.now_s + delay_s
+        self.clock.wake_at(confirmation.retry_s)
         for participant in confirmation.unacknowledged:
             # Replicas take turns, in case the one that prepared is alive but cannot finish.
             if attachment := participant.route(None):
@@ -246,10 +231,10 @@ class Confirmations:
         if self._commits:
             for peer, chunk in _drain(self._commits):
                 decide = Decide(transaction_ids=chunk, commit=True)
-                self._effects.send(peer, ToParticipant(decide=decide))
+                self.effects.send(peer, ToParticipant(decide=decide))
         if self._forgets:
             for peer, chunk in _drain(self._forgets):
-                self._effects.send(peer, ToParticipant(forget=Forget(transaction_ids=chunk)))
+                self.effects.send(peer, ToParticipant(forget=Forget(transaction_ids=chunk)))
 
 
 def _release(readers: dict[object, tuple[Callable[[], None], bool]], which: list[object]) -> None:

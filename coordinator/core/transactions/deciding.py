@@ -3,12 +3,11 @@
 from collections import deque
 from functools import partial
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import BrokenInvariant, Caller, Effects
-from coordinator.core.base.history import History
+from coordinator.core.base.effects import BrokenInvariant, Caller
+from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import Decision
-from coordinator.core.base.settings import MAX_OPEN_BYTES, Settings
-from coordinator.core.base.stats import Stats, Trace
+from coordinator.core.base.settings import MAX_OPEN_BYTES
+from coordinator.core.base.stats import Trace
 from coordinator.core.participants.methods import lone_write, narrow
 from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.transactions.confirmations import Confirmations
@@ -54,27 +53,15 @@ def _enter(transaction: Transaction, phase: Phase) -> None:
     transaction.phase = phase
 
 
-class Transactions:
-    def __init__(
-        self,
-        settings: Settings,
-        clock: Clock,
-        effects: Effects,
-        stats: Stats,
-        history: History,
-        confirmations: Confirmations,
-    ) -> None:
-        self._settings = settings
-        self._clock = clock
-        self._effects = effects
-        self._stats = stats
-        self._history = history
+class Transactions(Part):
+    def __init__(self, base: Base, confirmations: Confirmations) -> None:
+        super().__init__(base)
         self._confirmations = confirmations
         self.open: dict[str, Transaction] = {}
         self.open_bytes = 0
         self.standalone_calls = 0
         self.draining = False
-        self.early_release = EarlyRelease(history, self.open)
+        self.early_release = EarlyRelease(self.history, self.open)
         # Attempts that gave up their one round, each with the callers who go on waiting.
         self.to_rerun: deque[tuple[Transaction, OneShot, list[Caller]]] = deque()
 
@@ -84,7 +71,7 @@ class Transactions:
         # Nested work belongs to something that is already admitted.
         if self.draining and not (options and (options.context.depth or options.context.parent_id)):
             raise Refused(reasons.REASON_NOT_SERVING, "The coordinator is stopping.")
-        limit = self._settings.max_open
+        limit = self.settings.max_open
         if len(self.open) + len(self._confirmations.pending) + self.standalone_calls >= limit:
             raise Refused(
                 reasons.REASON_OVERLOADED,
@@ -101,17 +88,17 @@ class Transactions:
 
     def timeout_s(self, options: TransactionOptions | None) -> float:
         if options is None or not options.timeout_ms:
-            return self._settings.transaction_timeout_s
+            return self.settings.transaction_timeout_s
         return min(options.timeout_ms / 1000, limits.MAX_TIMEOUT_S)
 
     def add(self, transaction_id: str, options: TransactionOptions | None) -> Transaction:
-        now_s = self._clock.now_s
-        deadline_s = now_s + self._settings.transaction_timeout_s
-        transaction = Transaction(transaction_id, self._clock.next_age(), now_s, deadline_s)
+        now_s = self.clock.now_s
+        deadline_s = now_s + self.settings.transaction_timeout_s
+        transaction = Transaction(transaction_id, self.clock.next_age(), now_s, deadline_s)
         if options is not None:
             self.configure(transaction, options)
         self.open[transaction_id] = transaction
-        self._clock.wake_at(transaction.deadline_s)
+        self.clock.wake_at(transaction.deadline_s)
         return transaction
 
     def configure(self, transaction: Transaction, options: TransactionOptions) -> None:
@@ -119,8 +106,8 @@ class Transactions:
         transaction.waits_for_duplicate = not options.no_wait
         if options.timeout_ms:
             transaction.timeout_s = self.timeout_s(options)
-            transaction.deadline_s = self._clock.now_s + transaction.timeout_s
-            self._clock.wake_at(transaction.deadline_s)
+            transaction.deadline_s = self.clock.now_s + transaction.timeout_s
+            self.clock.wake_at(transaction.deadline_s)
         if options.HasField("context"):
             transaction.context = narrow(transaction.context, options.context)
 
@@ -139,14 +126,14 @@ class Transactions:
     def await_votes(self, transaction: Transaction, one_round: bool) -> None:
         _enter(transaction, Phase.ONE_ROUND if one_round else Phase.PREPARING)
         transaction.votes_missing = len(transaction.branches)
-        transaction.prepare_began_s = self._clock.now_s
-        wait_s = max(self._settings.prepare_timeout_s, transaction.timeout_s if one_round else 0)
-        deadline_s = self._clock.now_s + wait_s
+        transaction.prepare_began_s = self.clock.now_s
+        wait_s = max(self.settings.prepare_timeout_s, transaction.timeout_s if one_round else 0)
+        deadline_s = self.clock.now_s + wait_s
         # With one round the calls are still to run, so the transaction timeout may come first.
         if not one_round or deadline_s < transaction.deadline_s:
             transaction.deadline_s = deadline_s
             transaction.awaits_votes_only = True
-            self._clock.wake_at(deadline_s)
+            self.clock.wake_at(deadline_s)
 
     def give_up_one_round(self, transaction: Transaction) -> None:
         """Aborts an attempt in which a method made a nested call. Queues a rerun, if it can."""
@@ -187,15 +174,15 @@ class Transactions:
             elif links.predecessors:
                 continue
             elif links.held_failure is not None:
-                self._effects.after_write(partial(self.abort, dependent, links.held_failure))
+                self.effects.after_write(partial(self.abort, dependent, links.held_failure))
             elif dependent.phase is Phase.VOTED:
                 self._commit(dependent)
 
     # Deciding
 
     def _commit(self, transaction: Transaction) -> None:
-        transaction.voted_s = self._clock.now_s
-        self._stats.prepare_s.observe(self._clock.now_s - transaction.prepare_began_s)
+        transaction.voted_s = self.clock.now_s
+        self.stats.prepare_s.observe(self.clock.now_s - transaction.prepare_began_s)
         writers = [
             name
             for name, branch in transaction.branches.items()
@@ -221,22 +208,22 @@ class Transactions:
                 hook.on_commit(decision)
             if not writers:
                 retention_ms = round(self._confirmations.retention_s(decision) * 1000)
-                decision.expires_ms = self._clock.elapsed_ms + retention_ms
-            self._effects.write.decisions.append(decision)
-            self._effects.after_write(announce)
+                decision.expires_ms = self.clock.elapsed_ms + retention_ms
+            self.effects.write.decisions.append(decision)
+            self.effects.after_write(announce)
             self.early_release.on_commit(transaction)
             return
         self.early_release.on_commit(transaction)
         if self.early_release.of(transaction).has_depended:
-            self._effects.after_write(announce)
+            self.effects.after_write(announce)
         else:
             # A deposed coordinator may have read from a process that was replaced too.
-            self._effects.after_fence(announce)
+            self.effects.after_fence(announce)
 
     def _announce(self, transaction: Transaction, decision: Decision) -> None:
         """Tells callers and branches of a commit that is durable, or that changed nothing."""
         _enter(transaction, Phase.COMMITTED)
-        self._stats.committed += 1
+        self.stats.committed += 1
         confirmations = self._confirmations
         writers: dict[ParticipantRecord, Attachment | None] = {}
         shared = False
@@ -257,9 +244,9 @@ class Transactions:
         self._remove(transaction, None, None)
 
     def _tell_committed(self, transaction: Transaction) -> None:
-        self._stats.commit_s.observe(self._clock.now_s - transaction.prepare_began_s)
+        self.stats.commit_s.observe(self.clock.now_s - transaction.prepare_began_s)
         for caller in transaction.waiters:
-            tell_committed(self._effects, caller, transaction.id, transaction.results_json)
+            tell_committed(self.effects, caller, transaction.id, transaction.results_json)
 
     def abort(self, transaction: Transaction, failure: Failure) -> None:
         """Aborts, unless the commit record is already on its way (rule 2)."""
@@ -276,17 +263,17 @@ class Transactions:
             note_external(failure)
         cause = as_abort(failure)
         if failure.reason not in _DUPLICATES:
-            self._stats.aborts[cause.reason] += 1
+            self.stats.aborts[cause.reason] += 1
         # A participant's limit is met only once the transaction is open.
         if failure.reason == reasons.REASON_OVERLOADED:
-            self._stats.refusals[failure.reason] += 1
+            self.stats.refusals[failure.reason] += 1
             failure.nested = bool(transaction.branches)
         for invocation in transaction.invocations.values():
             invocation.cancel()
             if invocation.caller is not None:
-                tell_aborted(self._effects, invocation.caller, failure)
+                tell_aborted(self.effects, invocation.caller, failure)
         for caller in transaction.waiters:
-            tell_aborted(self._effects, caller, cause if caller.kind == "commit" else failure)
+            tell_aborted(self.effects, caller, cause if caller.kind == "commit" else failure)
         self._undo(transaction, cause)
         self._remove(transaction, failure, cause)
 
@@ -295,7 +282,7 @@ class Transactions:
         decide = wire.Decide(transaction_ids=[transaction.id], cause=cause)
         for branch in transaction.branches.values():
             if attachment := branch.attachment.participant.route(branch.attachment):
-                self._effects.send(attachment.peer, wire.ToParticipant(decide=decide))
+                self.effects.send(attachment.peer, wire.ToParticipant(decide=decide))
 
     def _remove(
         self, transaction: Transaction, failure: Failure | None, cause: Failure | None
@@ -306,7 +293,7 @@ class Transactions:
         self.open_bytes -= transaction.size_bytes
         for branch in transaction.branches.values():
             branch.attachment.participant.load -= 1
-        self._history.remember(transaction.id, cause, transaction.identity)
+        self.history.remember(transaction.id, cause, transaction.identity)
         # Hooks refer to their transaction, and a cycle would wait for the garbage collector.
         hooks, transaction.hooks = transaction.hooks, ()
         for hook in hooks:
@@ -315,7 +302,7 @@ class Transactions:
             times_s = (transaction.began_s, transaction.prepare_began_s, transaction.voted_s)
             reason = "" if cause is None else reason_name(cause.reason)
             subject = (context.traceparent, transaction.id, len(transaction.branches))
-            self._stats.traces.append(Trace(*subject, *times_s, self._clock.now_s, reason))
+            self.stats.traces.append(Trace(*subject, *times_s, self.clock.now_s, reason))
 
     # What ends transactions from outside
 

@@ -5,11 +5,8 @@ So after any crash the coordinator can say that running the transaction again ma
 
 from dataclasses import dataclass
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Effects
-from coordinator.core.base.history import History
+from coordinator.core.base.part import Part
 from coordinator.core.base.records import Entry
-from coordinator.core.base.settings import Settings
 from coordinator.core.transactions.deciding import Transactions
 from coordinator.core.transactions.transaction import IN_ONE_ROUND, Transaction
 from txcoord.v1.coordinator_pb2 import CallContext
@@ -22,11 +19,7 @@ def entry_key(transaction_id: str) -> str:
 
 
 @dataclass
-class ExternalEffects:
-    settings: Settings
-    clock: Clock
-    effects: Effects
-    history: History
+class ExternalEffects(Part):
     transactions: Transactions
 
     def log(self, transaction_id: str, context: CallContext | None, is_one_shot: bool) -> None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from coordinator.core.base.effects import Effects
-from coordinator.core.base.history import History, Verdict
+from coordinator.core.base.history import Verdict
+from coordinator.core.base.part import Part
 from coordinator.core.base.records import Heuristic
 from coordinator.core.base.settings import MAX_HEURISTICS, MAX_LEFT_BEHIND_PER_PARTICIPANT
 from coordinator.core.participants.registry import Attachment
@@ -20,11 +20,9 @@ _MAX_MESSAGE_BYTES = 300
 
 
 @dataclass
-class LeftBehind:
+class LeftBehind(Part):
     """A report that gets no answer is sent again."""
 
-    effects: Effects
-    history: History
     transactions: Transactions
     confirmations: Confirmations
     external_effects: ExternalEffects

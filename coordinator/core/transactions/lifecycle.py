@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from coordinator.core.base.effects import Caller, Effects, Unfenced
-from coordinator.core.base.history import History
+from coordinator.core.base.effects import Caller, Unfenced
+from coordinator.core.base.part import Part
 from coordinator.core.base.settings import MAX_WAITERS_PER_TRANSACTION
 from coordinator.core.participants import methods
 from coordinator.core.participants.methods import reported
@@ -20,9 +20,7 @@ from txcoord.wire.failures import Refused, fail, reasons
 
 
 @dataclass
-class Lifecycle:
-    effects: Effects
-    history: History
+class Lifecycle(Part):
     transactions: Transactions
     operations: Operations
     outcomes: Outcomes

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.history import History
+from coordinator.core.base.part import Part
 from coordinator.core.participants import methods
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from coordinator.core.transactions.deciding import Transactions
@@ -18,9 +17,7 @@ from txcoord.wire.failures import Refused
 
 
 @dataclass
-class OneShots:
-    clock: Clock
-    history: History
+class OneShots(Part):
     participants: Participants
     transactions: Transactions
     operations: Operations

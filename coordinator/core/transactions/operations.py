@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from coordinator.core.base.effects import Effects
+from coordinator.core.base.part import Part
 from coordinator.core.base.principals import scoped, unscoped
 from coordinator.core.base.records import Decision, Findings
 from coordinator.core.transactions.deciding import Transactions
@@ -91,8 +91,7 @@ def operation_id_of(transaction: Transaction) -> str:
 
 
 @dataclass
-class Operations:
-    effects: Effects
+class Operations(Part):
     transactions: Transactions
     # The attempts at each operation id. The first holds it, and the rest wait their turn.
     attempts: dict[str, dict[Claim, None]] = field(default_factory=dict)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from coordinator.core.base.effects import Caller, Effects
-from coordinator.core.base.history import History, Verdict
+from coordinator.core.base.effects import Caller
+from coordinator.core.base.history import Verdict
+from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Role, not_yours, scoped
 from coordinator.core.base.records import Decision, Findings
 from coordinator.core.transactions import external_effects
@@ -23,9 +24,7 @@ _WORK = ("call", "issue_ticket")
 
 
 @dataclass
-class Outcomes:
-    effects: Effects
-    history: History
+class Outcomes(Part):
     transactions: Transactions
     operations: Operations
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from coordinator.core.base.effects import Effects, ProtocolViolation
-from coordinator.core.base.history import History, Verdict
+from coordinator.core.base.effects import ProtocolViolation
+from coordinator.core.base.history import Verdict
+from coordinator.core.base.part import Part
 from coordinator.core.base.records import Findings, Heuristic
 from coordinator.core.base.settings import MAX_HEURISTICS
 from coordinator.core.participants import verdicts
@@ -18,9 +19,7 @@ from txcoord.wire import limits
 
 
 @dataclass
-class Recovery:
-    effects: Effects
-    history: History
+class Recovery(Part):
     transactions: Transactions
     confirmations: Confirmations
 

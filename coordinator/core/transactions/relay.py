@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from functools import partial
-from random import Random
 
-from coordinator.core.base.effects import Caller, Effects, ProtocolViolation, Unfenced
-from coordinator.core.base.history import History
+from coordinator.core.base.effects import Caller, ProtocolViolation, Unfenced
+from coordinator.core.base.part import Part
 from coordinator.core.base.principals import not_yours
 from coordinator.core.base.settings import MAX_CALLS_PER_TRANSACTION
 from coordinator.core.participants import methods
@@ -32,10 +31,7 @@ from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 
 @dataclass
-class Relay:
-    effects: Effects
-    random: Random
-    history: History
+class Relay(Part):
     participants: Participants
     transactions: Transactions
     outcomes: Outcomes

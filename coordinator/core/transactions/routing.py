@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
-from coordinator.core.base.effects import Effects
+from coordinator.core.base.part import Part
 from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.transactions.external_effects import ExternalEffects
 from coordinator.core.transactions.transaction import OneShot, Routed, Transaction
@@ -18,8 +18,7 @@ from txcoord.v1.participant_pb2 import Invoke, ToParticipant
 
 
 @dataclass
-class Router:
-    effects: Effects
+class Router(Part):
     external_effects: ExternalEffects
     # For invocations. Each is used once in an epoch.
     numbers: "count[int]" = field(default_factory=lambda: count(1))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from coordinator.core.base.clock import Clock
-from coordinator.core.base.effects import Caller, Effects, Unfenced
+from coordinator.core.base.effects import Caller, Unfenced
+from coordinator.core.base.part import Part
 from coordinator.core.participants import methods
 from coordinator.core.participants.methods import reported
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
@@ -31,9 +31,7 @@ class StandaloneCall(Routed):
 
 
 @dataclass
-class StandaloneCalls:
-    clock: Clock
-    effects: Effects
+class StandaloneCalls(Part):
     participants: Participants
     transactions: Transactions
     lifecycle: Lifecycle

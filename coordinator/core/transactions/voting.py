@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from coordinator.core.base.effects import Effects, ProtocolViolation
+from coordinator.core.base.effects import ProtocolViolation
+from coordinator.core.base.part import Part
 from coordinator.core.participants.methods import reported
 from coordinator.core.participants.registry import Attachment
 from coordinator.core.transactions.deciding import Transactions
@@ -14,8 +15,7 @@ from txcoord.wire.failures import Refused, fail, reasons
 
 
 @dataclass
-class Voting:
-    effects: Effects
+class Voting(Part):
     transactions: Transactions
 
     def prepare(self, transaction: Transaction) -> None:

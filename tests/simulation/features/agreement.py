@@ -13,8 +13,8 @@ class OneDecision(Feature):
         Mutant(
             "answer before the sync",
             "coordinator.core.transactions.deciding:Transactions._commit",
-            "self._effects.write.decisions.append(decision)",
-            "self._effects.write.decisions.append(decision); self._tell_committed(transaction)",
+            "self.effects.write.decisions.append(decision)",
+            "self.effects.write.decisions.append(decision); self._tell_committed(transaction)",
         ),
         Mutant(
             "abort while the commit is being written",

@@ -13,7 +13,7 @@ class Invariants(Feature):
             "count the load of a branch late",
             f"{_TRANSACTIONS}.deciding:Transactions._remove",
             "branch.attachment.participant.load -= 1",
-            "self._effects.after_write(lambda p=branch.attachment.participant: "
+            "self.effects.after_write(lambda p=branch.attachment.participant: "
             "setattr(p, 'load', p.load - 1))",
         ),
         Mutant(

@@ -30,7 +30,7 @@ class RepeatedRequests(Feature):
         Mutant(
             "let an id start again after it ended",
             "coordinator.core.transactions.deciding:Transactions._remove",
-            "self._history.remember(",
+            "self.history.remember(",
             "(lambda *_: None)(",
             needs=("RepeatedRequests",),
         ),

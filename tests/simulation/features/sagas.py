@@ -134,7 +134,7 @@ class Sagas(Feature):
         _mutant(
             "run sagas on after a restore",
             f"{_CORE}.table:Table.is_paused",
-            "saga.gaps != self._history.gaps",
+            "saga.gaps != self.history.gaps",
             "False",
             "RestoredLog",
         ),

@@ -38,7 +38,7 @@ class Standbys(Feature):
         Mutant(
             "commit a read without checking the lead",
             "coordinator.core.transactions.deciding:Transactions._commit",
-            "self._effects.after_fence(announce)",
+            "self.effects.after_fence(announce)",
             "announce()",
             needs=_NEEDS,
         ),
