@@ -123,8 +123,8 @@ class Runner(Part):
         attempt = Attempt(saga, self.table, self._ages.pop(saga, 0), self._on_end)
         self.attempts[saga] = attempt
         self.lanes.count_running(attempt.call.participant, 1)
-        # It has no fingerprint, so no client's request can pass for it.
-        one_shot = OneShot([attempt.call], attempt.operation_id, hooks=(attempt,))
+        # No client's request has this fingerprint, so none can pass for the step.
+        one_shot = OneShot([attempt.call], attempt.operation_id, "saga", hooks=(attempt,))
         size_bytes = attempt.call.ByteSize() + attempt.step.ByteSize()
         try:
             self.one_shots.run_own(one_shot, attempt.options, saga.identity, size_bytes)

@@ -60,7 +60,9 @@ class OneShots(Part):
             )
             new = self.transactions.add(self.history.new_id(), options)
             new.waiters, new.identity = waiters, old.identity
-            new.began_s, new.deadline_s = old.began_s, old.deadline_s
+            # A caller's deadline stands. The coordinator's own work gets a whole timeout again.
+            if not one_shot.hooks:
+                new.began_s, new.deadline_s = old.began_s, old.deadline_s
             self.run(new, replace(one_shot, one_round=False), old.size_bytes)
 
     def _start(self, transaction: Transaction) -> None:

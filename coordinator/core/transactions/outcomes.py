@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from coordinator.core.base.effects import Caller
+from coordinator.core.base.effects import Caller, Unfenced
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Role, not_yours, scoped
@@ -117,8 +117,10 @@ class Outcomes(Part):
                 if is_abort(ending) and not (
                     ending.external or self.history.recent_abort(transaction_id)
                 ):
-                    ending = fail(reasons.REASON_STALE_ID, f"Id {transaction_id} is too old.")
-                self.effects.fail(caller, ending)
+                    stale = fail(reasons.REASON_STALE_ID, f"Id {transaction_id} is too old.")
+                    self.effects.fail(caller, stale, Unfenced.LOGGED)
+                else:
+                    self._answer_late(caller, ending)
             elif digest is not None and ending.fingerprint == digest:
                 tell_committed(self.effects, caller, transaction_id, ending.results_json)
             else:
@@ -165,7 +167,9 @@ class Outcomes(Part):
     ) -> wire.GetOutcomeResponse:
         response = wire.GetOutcomeResponse(outcome=outcome, transaction_id=transaction_id)
         reply = wire.Reply(number=caller.number, get_outcome=response)
-        self.effects.reply(caller, reply)
+        self.effects.reply(
+            caller, reply, Unfenced.LOGGED if outcome == wire.OUTCOME_COMMITTED else None
+        )
         return reply.get_outcome
 
 
