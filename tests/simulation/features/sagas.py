@@ -75,7 +75,7 @@ class Sagas(Feature):
             "advance a saga in a later write than the commit",
             f"{_CORE}.attempt:Attempt.on_commit",
             "self._table.save(self.saga)",
-            "self._table._effects.after_write(lambda: self._table.save(self.saga))",
+            "self._table.effects.after_write(lambda: self._table.save(self.saga))",
         ),
         _mutant(
             "send an external step without logging the attempt",
