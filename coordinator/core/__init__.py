@@ -3,6 +3,7 @@
 `Core` is the facade. The rest of the program imports only the names below.
 """
 
+# ruff: noqa: F401
 from coordinator.core.access.audit import Actor
 from coordinator.core.access.keyring import TOKEN_KIND, Token, Tokens, id_in, mint
 from coordinator.core.access.rules import RULES, authorize
@@ -32,44 +33,3 @@ from coordinator.core.core import Core
 from coordinator.core.operating.commands import Command, GetOverview, Overview
 from coordinator.core.operating.operator import needs_force
 from coordinator.core.operating.status import counted
-
-__all__ = [
-    "ANONYMOUS",
-    "BOUNDS_S",
-    "NEVER_MS",
-    "PRUNE_BATCH",
-    "PRUNE_INTERVAL_S",
-    "RENEWALS_PER_LEASE",
-    "RULES",
-    "TOKEN_KIND",
-    "Actor",
-    "BrokenInvariant",
-    "Command",
-    "Core",
-    "Decision",
-    "Entry",
-    "EpochRecord",
-    "Findings",
-    "Gauges",
-    "GetOverview",
-    "Heuristic",
-    "Listing",
-    "LogWrite",
-    "Lookups",
-    "Output",
-    "Overview",
-    "Principal",
-    "Recovered",
-    "Registration",
-    "Role",
-    "Settings",
-    "Stats",
-    "Token",
-    "Tokens",
-    "Trace",
-    "authorize",
-    "counted",
-    "id_in",
-    "mint",
-    "needs_force",
-]

@@ -51,7 +51,7 @@ class Engine:
         self.keyring: Tokens | None = None
         self.on_tokens_changed: Callable[[Tokens], None] = lambda _: None
         self.standby = Standby(log, settings.lease_s, clock) if isinstance(log, SharedLog) else None
-        self._log = log
+        self.log = log
         self._restored = restored
         self._random = random or SystemRandom()
         self._clock = clock
@@ -69,10 +69,6 @@ class Engine:
             return Role.LEADER
         return Role.STANDBY if self.standby and self.standby.lease else Role.WAITING
 
-    @property
-    def log(self) -> DecisionLog:
-        return self._log
-
     def gauges(self) -> Gauges:
         if self.epoch is None:
             return Gauges()
@@ -86,12 +82,12 @@ class Engine:
         except BaseException:
             if self.standby is not None:
                 self.standby.lease = None
-            await self._log.close()
+            await self.log.close()
             raise
 
     async def _open(self) -> None:
         epoch_id, log_id = ids.new_identity(self._random), ids.new_identity(self._random)
-        self._begin(await self._log.open(epoch_id, log_id, restored=self._restored))
+        self._begin(await self.log.open(epoch_id, log_id, restored=self._restored))
 
     async def _try_to_lead(self, standby: Standby) -> None:
         before = standby.lease
@@ -120,7 +116,7 @@ class Engine:
         self._restored = False
         core = Core(recovered, self.settings, self.stats, self._random, self._clock())
         self.epoch = Epoch(
-            core, self._log, self.settings, self.stats, self._clock, self._logger, self._use_tokens
+            core, self.log, self.settings, self.stats, self._clock, self._logger, self._use_tokens
         )
         self._use_tokens(core.tokens())
         self._logger.info(
@@ -157,7 +153,7 @@ class Engine:
             with contextlib.suppress(TimeoutError):
                 pause_s = backoff.delay_s(failures) if error else POLL_S
                 await asyncio.wait_for(self._stopping.wait(), pause_s)
-        await self._log.close()
+        await self.log.close()
 
     async def _run_epoch(self) -> BaseException | None:
         """Returns the log's error, or None after `stop` or if another daemon leads."""
@@ -182,7 +178,7 @@ class Engine:
         finally:
             self.epoch = None
             self.on_readiness(False)
-            await self._log.close()
+            await self.log.close()
         return None
 
     async def stop(self, grace_s: float) -> None:

@@ -84,12 +84,8 @@ class Commands:
                 operator.retire(name, done, actor, seen_version=seen)
             case wire.AbortTransactionRequest(transaction_id=subject):
                 operator.abort(subject, ending(wire.AbortTransactionResponse()), actor)
-            case wire.ResolveRequest(transaction_id=subject, seen_version=seen):
-                resolved, commit, force = (
-                    ending(wire.ResolveResponse()),
-                    request.commit,
-                    request.force,
-                )
+            case wire.ResolveRequest(transaction_id=subject, commit=commit, seen_version=seen):
+                resolved, force = ending(wire.ResolveResponse()), request.force
                 operator.resolve(subject, commit, resolved, actor, force=force, seen_version=seen)
             case wire.ClearHeuristicRequest(transaction_id=subject, seen_version=seen):
                 cleared = ending(wire.ClearHeuristicResponse())

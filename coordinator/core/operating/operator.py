@@ -31,6 +31,8 @@ class Operator(Part):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts.base)
         self.parts = parts
+        self._audit = parts.audit
+        self._transactions = parts.transactions
         self._resolving: set[str] = set()
 
     def participants(self, after_name: str = "") -> wire.ListParticipantsResponse:
@@ -61,16 +63,14 @@ class Operator(Part):
 
     def abort(self, transaction_id: str, done: Done, actor: Actor = UNKNOWN_ACTOR) -> None:
         limits.check_transaction_id(transaction_id)
-        transaction = self.parts.transactions.open.get(transaction_id)
+        transaction = self._transactions.open.get(transaction_id)
         if transaction is None or transaction.phase >= Phase.DECIDING:
             raise limits.invalid(
                 f"It is too late to abort, or not open here. See: txcoord show {transaction_id}"
             )
-        self.parts.audit.record(
-            actor, "abort", transaction_id, transaction.phase.shown.name.lower()
-        )
+        self._audit.record(actor, "abort", transaction_id, transaction.phase.shown.name.lower())
         failure = fail(reasons.REASON_REQUESTED, "An operator aborted the transaction.")
-        self.parts.transactions.abort(transaction, failure)
+        self._transactions.abort(transaction, failure)
         self.effects.after_write(lambda: done(None))
 
     def retire(
@@ -84,12 +84,12 @@ class Operator(Part):
         participant = self.parts.participants.known(name)
         if any(a.participant is participant for a in self.parts.participants.attachments.values()):
             raise limits.invalid(f'A process of "{name}" is connected. Stop it first.')
-        if any(name in t.branches for t in self.parts.transactions.open.values()):
+        if any(name in t.branches for t in self._transactions.open.values()):
             raise limits.invalid(f'A commit with a branch at "{name}" is being logged. Try again.')
         self._check_unchanged(participant, seen_version)
         self.parts.identities.retire(participant)
         count = self.parts.confirmations.give_up_on(participant)
-        self.parts.audit.record(actor, "participants retire", name, f"commits not applied: {count}")
+        self._audit.record(actor, "participants retire", name, f"commits not applied: {count}")
         self.effects.after_write(lambda: done(wire.RetireParticipantResponse(heuristic=count)))
 
     def accept(
@@ -109,7 +109,7 @@ class Operator(Part):
             if candidate.peer in self.parts.participants.attachments:
                 self.parts.attaching.welcome(candidate)
         store_id = candidates[-1].hello.store_id
-        self.parts.audit.record(actor, "participants accept", name, f"store {store_id}")
+        self._audit.record(actor, "participants accept", name, f"store {store_id}")
         self.effects.after_write(lambda: done(None))
 
     def _check_unchanged(self, participant: ParticipantRecord, seen_version: str) -> None:
@@ -133,9 +133,7 @@ class Operator(Part):
         seen_version: str = "",
     ) -> None:
         limits.check_transaction_id(transaction_id)
-        if transaction_id in self.parts.transactions.open or self.history.has_not_begun(
-            transaction_id
-        ):
+        if transaction_id in self._transactions.open or self.history.has_not_begun(transaction_id):
             raise limits.invalid(
                 f"Transaction {transaction_id} has not ended, so it is not in doubt."
             )
@@ -156,10 +154,8 @@ class Operator(Part):
                 decide()
 
         def decide() -> None:
-            evidence, word = (
-                evidence_of(self.parts, transaction_id),
-                "commit" if commit else "abort",
-            )
+            evidence = evidence_of(self.parts, transaction_id)
+            word = "commit" if commit else "abort"
             risk = evidence.risk(commit)
             if risk and not force:
                 refuse(needs_force(word, risk))
@@ -169,9 +165,7 @@ class Operator(Part):
                 # Kept for good, since a branch may turn up at any later time.
                 decision = Decision(transaction_id, expires_ms=NEVER_MS, committed=commit)
                 self.effects.write.decisions.append(decision)
-                self.parts.audit.record(
-                    actor, "resolve", transaction_id, word + ", forced" * bool(risk)
-                )
+                self._audit.record(actor, "resolve", transaction_id, word + ", forced" * bool(risk))
                 self.effects.after_write(resolved)
 
         def refuse(message: str) -> None:
@@ -208,9 +202,7 @@ class Operator(Part):
         for heuristic in found:
             del heuristics[heuristic]
         self.effects.write.cleared_heuristics.append(transaction_id)
-        self.parts.audit.record(
-            actor, "clear", transaction_id, ", ".join(h.participant for h in found)
-        )
+        self._audit.record(actor, "clear", transaction_id, ", ".join(h.participant for h in found))
         self.effects.after_write(lambda: done(None))
 
 

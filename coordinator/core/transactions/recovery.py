@@ -61,11 +61,8 @@ class Recovery(Part):
             attachment.in_doubt[transaction_id] = None
 
     def on_acknowledge(self, attachment: Attachment, message: wire.Acknowledge) -> None:
-        pending, participant, vanished = (
-            self.confirmations.pending,
-            attachment.participant,
-            message.vanished,
-        )
+        pending = self.confirmations.pending
+        participant, vanished = attachment.participant, message.vanished
         if not vanished:
             attachment.unreported = max(0, attachment.unreported - len(message.transaction_ids))
         for transaction_id in message.transaction_ids:

@@ -57,7 +57,7 @@ async def test_long_load_levels_off_while_one_transaction_is_stuck(
     stuck = await world.start(world.counter("stuck"))
     fail_commits(stuck)
     await client.transact([*pair.adds("stuck"), Call("stuck", "add", {"amount": 1})])
-    log, stores = world.daemon.engine._log, [p.resource._storage for p in (pair.a, pair.b)]
+    log, stores = world.daemon.engine.log, [p.resource._storage for p in (pair.a, pair.b)]
 
     async def count(database, rows):
         return (await database._run(f"select count(*) from {rows}"))[0][0]

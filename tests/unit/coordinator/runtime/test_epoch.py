@@ -7,7 +7,7 @@ from txcoord.wire.grpc_link import GrpcDialer
 
 
 async def test_a_flood_of_questions_reaches_the_log_in_small_groups(world):
-    log, groups = world.daemon.engine._log, []
+    log, groups = world.daemon.engine.log, []
     find = log.find
 
     async def count_and_find(transaction_ids, operation_ids):

@@ -284,7 +284,7 @@ class LosesTheReply:
     """Ends the client's stream just as the next commit record is durable."""
 
     def __init__(self, world, client, then=None):
-        log, self.fired = world.daemon.engine._log, asyncio.Event()
+        log, self.fired = world.daemon.engine.log, asyncio.Event()
         write = log.write
 
         async def write_and_cut(record):

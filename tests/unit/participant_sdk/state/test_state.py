@@ -183,7 +183,7 @@ async def test_a_read_only_transaction_writes_nothing_anywhere(world, client):
         await until(lambda store=store: not store.applied)
         await store.journal.settled()
     databases = [
-        world.daemon.engine._log._database,
+        world.daemon.engine.log._database,
         *(c.resource._storage._database for c in counters),
     ]
     before = [database.total_changes for database in databases]
