@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from coordinator.core.base.effects import ProtocolViolation
 from coordinator.core.base.part import Part
 from coordinator.core.base.records import Registration
+from coordinator.core.base.settings import MAX_ATTACHMENTS_PER_NAME
 from coordinator.core.participants.registry import (
     Attachment,
     ParticipantRecord,
@@ -27,6 +29,16 @@ class Identities(Part):
         participant = self.participants.records.get(hello.name)
         known = participant and participant.registration
         return known.position if known and known.store_id == hello.store_id else 0
+
+    def check_room(self, hello: wire.Hello) -> None:
+        """Strangers are counted apart, so that they cannot take the holder's room."""
+        if (participant := self.participants.records.get(hello.name)) is None:
+            return
+        rivals = participant.quarantined
+        if participant.registration and participant.registration.store_id == hello.store_id:
+            rivals = [a for a in rivals if a.hello.store_id == hello.store_id]
+        if len(participant.attachments) + len(rivals) >= MAX_ATTACHMENTS_PER_NAME:
+            raise ProtocolViolation(f"A name takes at most {MAX_ATTACHMENTS_PER_NAME} processes.")
 
     def vet(self, attachment: Attachment) -> None:
         """Quarantines a new attachment if its store may not hold the name."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from coordinator.core.base.effects import ProtocolViolation
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import Registration
-from coordinator.core.base.settings import MAX_ATTACHMENTS_PER_NAME, MAX_PARTICIPANTS
+from coordinator.core.base.settings import MAX_PARTICIPANTS
 from coordinator.core.base.versions import version_of
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import ids, limits
@@ -134,15 +134,6 @@ class Participants(Part):
             if len(self.records) >= MAX_PARTICIPANTS:
                 raise ProtocolViolation(f"The limit of {MAX_PARTICIPANTS:,} names is reached.")
             participant = self.records[hello.name] = ParticipantRecord(hello.name)
-        # Counted apart, so that strangers cannot take the holder's room.
-        is_holder = participant.registration and participant.registration.store_id == hello.store_id
-        rivals = [
-            a
-            for a in participant.quarantined
-            if not is_holder or a.hello.store_id == hello.store_id
-        ]
-        if len(participant.attachments) + len(rivals) >= MAX_ATTACHMENTS_PER_NAME:
-            raise ProtocolViolation(f"A name takes at most {MAX_ATTACHMENTS_PER_NAME} processes.")
         methods = {method.name: method for method in hello.methods}
         attachment = self.attachments[peer] = Attachment(
             peer, participant, hello, position, methods

@@ -90,6 +90,7 @@ class Attaching(Part):
         for transaction_id in hello.prepared:
             if transaction_id not in self.transactions.open:
                 self.recovery.check_began(transaction_id)
+        self.identities.check_room(hello)
         attachment = self.participants.greet(peer, hello, position)
         self.identities.vet(attachment)
         if not attachment.quarantine:
