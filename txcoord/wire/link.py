@@ -29,6 +29,10 @@ _PAUSE_PER_REQUEST_S = 0.0001
 _MIN_PAUSE_S = 0.001
 _MAX_PAUSE_S = 0.01
 _SMALL_BATCH = 64
+# Where messages tend to come several at a time, the loop's next turns will bring more. Turns are
+# short on an idle loop, so this waits only as long as there is other work to do.
+_GATHERING_TURNS = 3
+_SEVERAL = 1.5
 
 
 class LinkClosed(Exception):
@@ -133,11 +137,15 @@ class Stream(Generic[M, Out, In]):
                 await handling
 
     async def _write(self) -> None:
+        usual_size = 1.0
         while True:
             await self._wake.wait()
             self._wake.clear()
             sent = 0
             while self._batches:
+                for _ in range(_GATHERING_TURNS if _SEVERAL < usual_size < _SMALL_BATCH else 0):
+                    await asyncio.sleep(0)
+                usual_size += (len(self._batches[0]) - usual_size) / 4
                 sent += len(self._batches[0])
                 await self._link.send(self._wrap(self._batches.popleft()))
             if self._finishing:

@@ -1,4 +1,4 @@
-"""The pause that keeps batches large when requests arrive one by one."""
+"""The waits that keep batches large when requests arrive one by one."""
 
 import asyncio
 
@@ -39,6 +39,40 @@ async def test_only_a_small_batch_among_many_requests_is_followed_by_a_pause(
         stream.put(Request())
     await stream.run(lambda _: None)
     assert pauses_s == pytest.approx(expected_s)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "expected"),
+    [([1] * 5, [1, 1]), ([8] * 5, [2]), ([8] * 5 + [1] * 20, [1, 1]), ([500] * 5, [1, 1])],
+)
+async def test_only_a_stream_of_several_messages_at_a_time_waits_for_the_next_turns(
+    earlier, expected
+):
+    sizes = []
+
+    class Link:
+        async def send(self, batch):
+            sizes.append(len(batch))
+
+        async def receive(self):
+            await asyncio.Future()
+
+        async def close(self):
+            pass
+
+    stream = Stream(Link(), list)
+    running = asyncio.create_task(stream.run(lambda _: None))
+    for number, size in enumerate(earlier, 1):
+        for _ in range(size):
+            stream.put(Request())
+        while len(sizes) < number:
+            await asyncio.sleep(0)
+    for _ in range(2):
+        stream.put(Request())
+        await asyncio.sleep(0)
+    stream.finish()
+    await running
+    assert sizes == earlier + expected
 
 
 async def test_requests_for_an_absent_participant_cause_no_pause(world, client):
