@@ -3,7 +3,7 @@
 import asyncio
 
 from participant_sdk._base.errors import ResourceUnusable
-from participant_sdk._participant.attachment import Attachment
+from participant_sdk._participant.attachment import Attachment, make_hello
 from participant_sdk._participant.host import ParticipantHost
 from participant_sdk.resource import LogMark
 from txcoord.wire.link import LinkClosed, LinkRefused
@@ -51,10 +51,11 @@ class Attacher:
         inventory = await host.resource.scan()
         host.branches.adopt(inventory.prepared)
         host.log = inventory.log
+        hello = make_hello(host, inventory, self._known_position)
         link = await host.connection.dialer.dial_participant()
         self.attachment = attachment = Attachment(link, host, inventory)
         try:
-            return await attachment.run(self._known_position)
+            return await attachment.run(hello)
         finally:
             self.attachment, self._known_position = None, attachment.known_position
 

@@ -18,6 +18,27 @@ _WELCOME_TIMEOUT_S = 10.0
 _MAX_DEPENDENCIES = 30_000
 
 
+def make_hello(host: ParticipantHost, inventory: Inventory, known_position: int) -> wire.Hello:
+    hello = wire.Hello(
+        name=host.name,
+        store_id=inventory.store_id,
+        methods=[method.wire for method in host.methods.values()],
+        prepared=inventory.prepared,
+        log=wire.LogMark(**inventory.log._asdict()),
+        shared=host.resource.shared,
+        prepare_frees_locks=not getattr(host.resource, "prepare_keeps_locks", True),
+        applied_count=len(inventory.applied),
+        checks=True,
+        rereads=True,
+        known_position=known_position,
+    )
+    room = _MAX_DEPENDENCIES
+    for transaction_id, uses in inventory.uses.items():
+        if (room := room - 1 - len(uses)) >= 0:
+            hello.dependencies.add(transaction_id=transaction_id, uses=uses)
+    return hello
+
+
 class Attachment:
     def __init__(self, link: _Link, host: ParticipantHost, inventory: Inventory) -> None:
         self._host = host
@@ -38,9 +59,9 @@ class Attachment:
     def _wrap(self, messages: list[wire.FromParticipant]) -> wire.AttachRequest:
         return wire.AttachRequest(messages=messages, position=self._host.resource.position)
 
-    async def run(self, known_position: int) -> str:
+    async def run(self, hello: wire.Hello) -> str:
         """Returns why the stream ended."""
-        self.send(wire.FromParticipant(hello=self._hello(known_position)))
+        self.send(wire.FromParticipant(hello=hello))
         timer = self._host.loop.call_later(_WELCOME_TIMEOUT_S, self._give_up)
         try:
             cause = await self._stream.run(self._on_batch)
@@ -53,27 +74,6 @@ class Attachment:
             self._bound.set()
             self._host.joins.on_detach()
             self._host.presence.on_detach()
-
-    def _hello(self, known_position: int) -> wire.Hello:
-        host, inventory = self._host, self._inventory
-        hello = wire.Hello(
-            name=host.name,
-            store_id=inventory.store_id,
-            methods=[method.wire for method in host.methods.values()],
-            prepared=inventory.prepared,
-            log=wire.LogMark(**inventory.log._asdict()),
-            shared=host.resource.shared,
-            prepare_frees_locks=not getattr(host.resource, "prepare_keeps_locks", True),
-            applied_count=len(inventory.applied),
-            checks=True,
-            rereads=True,
-            known_position=known_position,
-        )
-        room = _MAX_DEPENDENCIES
-        for transaction_id, uses in inventory.uses.items():
-            if (room := room - 1 - len(uses)) >= 0:
-                hello.dependencies.add(transaction_id=transaction_id, uses=uses)
-        return hello
 
     def _give_up(self) -> None:
         if not (self._welcomed or self._host.presence.quarantine):

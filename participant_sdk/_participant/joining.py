@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 from contextvars import Token
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from participant_sdk._base.errors import InvalidRequest, to_abort
 from participant_sdk._context import loop_thread
@@ -14,9 +14,6 @@ from participant_sdk._participant.branch import Branch
 from participant_sdk._participant.host import ParticipantHost
 from txcoord.wire import ids
 from txcoord.wire.failures import Failure
-
-if TYPE_CHECKING:
-    from participant_sdk._participant.host import ParticipantHost
 
 
 class Joining:

@@ -45,7 +45,7 @@ class FreedReadLocks(bank_and_lists.HotKeys):
         ),
         Mutant(
             "keep quiet about the locks that a prepare frees",
-            "participant_sdk._participant.attachment:Attachment._hello",
+            "participant_sdk._participant.attachment:make_hello",
             'not getattr(host.resource, "prepare_keeps_locks", True)',
             "False",
             needs=_NEEDS,
