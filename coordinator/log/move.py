@@ -17,7 +17,7 @@ from coordinator.log.postgres import schema, statements
 from coordinator.log.sqlite import FILE_NAME, FORMAT
 from txcoord.storage.database_url import without_password
 from txcoord.storage.formats import Unusable
-from txcoord.storage.postgres import Connection, Line
+from txcoord.storage.postgres import Connection, Database
 from txcoord.storage.sqlite import open_database
 
 _PAGE_ROWS = 1_000
@@ -100,16 +100,18 @@ async def move_log(folder: Path, url: str) -> str:
                 f"The decision log {path} has never served. There is nothing to move."
             )
         [(log_id, elapsed_ms, move_id, moved_to)] = rows
-        line = stack.enter_context(contextlib.closing(Line(url, _SETTINGS, schema.FORMAT.version)))
-        await schema.prepare(line, title)
+        database = stack.enter_context(
+            contextlib.closing(Database(url, _SETTINGS, schema.FORMAT.version))
+        )
+        await schema.prepare(database, title)
         if not move_id:
             move_id, moved_to = secrets.token_hex(8), title
-            async with line.connection() as target, target.transaction():
+            async with database.connection() as target, target.transaction():
                 await _copy(source, target, log_id, title)
                 await target.execute(_STAGE, log_id, elapsed_ms, move_id)
             await _retire(source, move_id, title)
-        if not await line.fetch(_RELEASE, move_id):
-            [(held, pending)] = await line.fetch("select log_id, move_id from txcoord_log_head")
+        if not await database.fetch(_RELEASE, move_id):
+            [(held, pending)] = await database.fetch("select log_id, move_id from txcoord_log_head")
             if held != log_id or pending:
                 raise LogUnusable(f"The decision log {path} has already moved to {moved_to}.")
     return str(log_id)

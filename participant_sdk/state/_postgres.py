@@ -15,7 +15,7 @@ from participant_sdk.resource import LogMark
 from participant_sdk.state.storage import Changes, Stored
 from txcoord.storage.database_url import without_password
 from txcoord.storage.formats import Unusable
-from txcoord.storage.postgres import Line, TurnedAway, Unreachable, to_bytes
+from txcoord.storage.postgres import Database, TurnedAway, Unreachable, to_bytes
 from txcoord.storage.postgres_format import PostgresFormat
 
 # Bytes, so that neither the database's encoding nor its collation touches keys and values.
@@ -91,7 +91,8 @@ class PostgresStorage:
     def __init__(self, url: str, name: str) -> None:
         self._name = name
         self._title = f'State store "{name}" in {without_password(url)}'
-        self._writer, self._reader = Line(url, _SETTINGS, FORMAT.version), Line(url, _SETTINGS)
+        self._writer = Database(url, _SETTINGS, FORMAT.version)
+        self._reader = Database(url, _SETTINGS)
         # Starts each `owner` that this object writes.
         self._holder = secrets.token_hex(8)
         # The arguments of _OWNED, while it is open.
@@ -177,11 +178,13 @@ class PostgresStorage:
         self._writer.close()
         self._reader.close()
 
-    async def _as_owner(self, line: Line, statement: str, *values: object) -> list[asyncpg.Record]:
+    async def _as_owner(
+        self, database: Database, statement: str, *values: object
+    ) -> list[asyncpg.Record]:
         if self._claim is None:
             raise RuntimeError("The state store is not open.")
         try:
-            rows = await line.fetch(statement, *self._claim, *values)
+            rows = await database.fetch(statement, *self._claim, *values)
         except asyncpg.UndefinedTableError:
             rows = []
         except TurnedAway as error:

@@ -73,8 +73,8 @@ class TurnedAway(Exception):
     """The URL is malformed, or the server does not accept it."""
 
 
-class Line:
-    """One connection, which is dialled again when it is lost. No error shows the password."""
+class Database:
+    """A database on one connection, which is dialled again if lost. No error shows the password."""
 
     def __init__(self, url: str, settings: Mapping[str, str], format_version: int = 0) -> None:
         self._url = url.strip()

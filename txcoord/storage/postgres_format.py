@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from txcoord.storage.formats import Format
-from txcoord.storage.postgres import FORMAT_SETTING, Line
+from txcoord.storage.postgres import FORMAT_SETTING, Database
 
 _UPGRADE_TIMEOUT_S = 600
 # Of processes that start together, the later ones wait for the first and then do nothing.
@@ -44,15 +44,15 @@ class PostgresFormat(Format):
             f"insert into {self.version_table} values ({self.version});\n"
         ) + "".join(self.migrations)
 
-    async def migrate(self, line: Line, subject: str) -> None:
+    async def migrate(self, database: Database, subject: str) -> None:
         """Creates the tables or brings them up to date, all or nothing. Raises Unusable."""
-        [(exists,)] = await line.fetch("select to_regclass($1)::text", self.version_table)
+        [(exists,)] = await database.fetch("select to_regclass($1)::text", self.version_table)
         if not exists:
-            await line.fetch(_CREATE.format(format=self))
+            await database.fetch(_CREATE.format(format=self))
         while True:
-            [(found,)] = await line.fetch(f"select max(version) from {self.version_table}")
+            [(found,)] = await database.fetch(f"select max(version) from {self.version_table}")
             if not (pending := self.pending(found or 0, subject)):
                 return
-            async with line.connection() as connection:
+            async with database.connection() as connection:
                 upgrade = _UPGRADE.format(format=self, found=found, pending=pending)
                 await connection.execute(upgrade, timeout=_UPGRADE_TIMEOUT_S)

@@ -8,7 +8,7 @@ from coordinator.cli.databases.findings import Finding, judge
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import TURN_FSYNC_ON, PostgresLog
 from txcoord.storage.database_url import describe_error, without_password
-from txcoord.storage.postgres import Line, TurnedAway, Unreachable
+from txcoord.storage.postgres import Database, TurnedAway, Unreachable
 from txcoord.storage.replication import IS_SYNCHRONOUS, NAME_THE_STANDBYS
 
 # A role without pg_monitor sees each standby, but not its state.
@@ -24,8 +24,8 @@ async def examine_log(url: str) -> list[Finding]:
     connected = Finding("connection", "ok", without_password(url))
     try:
         lease = await PostgresLog(url).rehearse()
-        with contextlib.closing(Line(url, {"application_name": "txcoord doctor"})) as line:
-            [(fsync, *replication)] = await line.fetch(_SURVEY)
+        with contextlib.closing(Database(url, {"application_name": "txcoord doctor"})) as database:
+            [(fsync, *replication)] = await database.fetch(_SURVEY)
     except (Unreachable, TurnedAway) as error:
         return [Finding("connection", "fail", str(error))]
     except (LogUnusable, asyncpg.PostgresError) as error:

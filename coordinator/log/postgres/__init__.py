@@ -23,7 +23,7 @@ from coordinator.log.postgres import schema, statements
 from coordinator.log.shared import Deposed, Lease
 from coordinator.log.whereabouts import Elsewhere
 from txcoord.storage.database_url import without_password
-from txcoord.storage.postgres import Line, to_bytes
+from txcoord.storage.postgres import Database, to_bytes
 from txcoord.wire import ids
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class PostgresLog:
         self._expected = expected
         self._needs_fsync = needs_fsync
         self._title = without_password(url)
-        self._line = Line(url, _SETTINGS, schema.FORMAT.version)
+        self._database = Database(url, _SETTINGS, schema.FORMAT.version)
         self.log_id = ""
         self._epoch_id = ""
         self._digest: str | None = None
@@ -66,9 +66,9 @@ class PostgresLog:
     # Leading
 
     async def watch(self, kind: str) -> Lease:
-        if not self._line.is_connected:
+        if not self._database.is_connected:
             await self._prepare()
-        [head] = await self._line.fetch(statements.WATCH, kind)
+        [head] = await self._database.fetch(statements.WATCH, kind)
         if head["move_id"]:
             raise LogUnusable(
                 f"A move into the decision log {self} is unfinished. Run `txcoord move-log` again."
@@ -85,14 +85,14 @@ class PostgresLog:
                 f"undo commits. On a server for tests, pass --dev. Otherwise run: {TURN_FSYNC_ON}"
             )
         if self.log_id not in ("", head["log_id"]):
-            self._line.close()
+            self._database.close()
             raise ConnectionError(
                 f"{self} no longer holds log {self.log_id}. Check that the URL's hosts are one "
                 "cluster, or restart the daemon to use what is there now."
             )
         self.log_id = head["log_id"]
         if head["digest"] != self._digest:
-            self._watched = _entries(await self._line.fetch(statements.ENTRIES_OF_KIND, kind))
+            self._watched = _entries(await self._database.fetch(statements.ENTRIES_OF_KIND, kind))
             self._digest = head["digest"]
         self.is_synchronous = head["synchronous"]
         return Lease(
@@ -109,7 +109,7 @@ class PostgresLog:
     async def rehearse(self) -> Lease:
         """A daemon's start, short of taking the lead. It is undone, and the log closed."""
         try:
-            await self._line.fetch("begin")
+            await self._database.fetch("begin")
             await self._prepare()
             return await self.watch("")
         finally:
@@ -118,7 +118,7 @@ class PostgresLog:
     async def _prepare(self) -> None:
         """Tries each statement, so that a daemon that could not lead learns it as it starts."""
         self._epoch_id, self._digest, self._watched = "", None, []
-        await schema.prepare(self._line, self._title)
+        await schema.prepare(self._database, self._title)
         trials: tuple[tuple[Any, ...], ...] = (
             (statements.TAKE_OVER, 0, "", "", b"", 0, False),
             (statements.RECOVER,),
@@ -127,7 +127,7 @@ class PostgresLog:
         )
         try:
             for statement, *values in trials:
-                await self._line.fetch(statement, _NO_EPOCH, *values)
+                await self._database.fetch(statement, _NO_EPOCH, *values)
         except asyncpg.InsufficientPrivilegeError as error:
             raise schema.lacks_rights(self._title, error) from None
 
@@ -155,7 +155,7 @@ class PostgresLog:
         except Deposed:
             if not self.log_id:
                 # The log was new, and the winner has just given it its id.
-                [(self.log_id,)] = await self._line.fetch(statements.LOG_ID)
+                [(self.log_id,)] = await self._database.fetch(statements.LOG_ID)
             raise
         self._epoch_id = epoch_id
         epochs, unconfirmed, registrations, heuristics, entries = await self._as_leader(
@@ -183,7 +183,7 @@ class PostgresLog:
     async def close(self) -> None:
         """Also gives up the lease."""
         self._epoch_id = ""
-        self._line.close()
+        self._database.close()
 
     # The epoch's work
 
@@ -224,9 +224,9 @@ class PostgresLog:
 
     async def _fetch_fenced(self, statement: str, *values: object) -> Any:
         # An epoch ends with its connection. The next might reach a replica that lacks its tail.
-        if not self._line.is_connected:
+        if not self._database.is_connected:
             raise ConnectionError(f"PostgreSQL at {self} ended the connection.")
-        rows = await self._line.fetch(statement, *values)
+        rows = await self._database.fetch(statement, *values)
         if not rows:
             raise Deposed
         return rows[0]

@@ -5,7 +5,7 @@ import asyncpg
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import statements
 from txcoord.storage.formats import Unusable
-from txcoord.storage.postgres import Line
+from txcoord.storage.postgres import Database
 from txcoord.storage.postgres_format import PostgresFormat
 
 # By default vacuum waits for a share of the table, so a takeover would wade through dead rows in
@@ -82,10 +82,10 @@ def lacks_rights(title: str, error: asyncpg.InsufficientPrivilegeError) -> LogUn
     )
 
 
-async def prepare(line: Line, title: str) -> None:
+async def prepare(database: Database, title: str) -> None:
     """Checks the server, and creates or migrates the tables. Raises LogUnusable."""
     try:
-        await line.fetch(statements.TRY_PLACE)
+        await database.fetch(statements.TRY_PLACE)
     except asyncpg.PostgresError as error:
         raise LogUnusable(
             f"Cannot keep a decision log in {title}: {str(error.args[0]).rstrip('.')}. To notice a "
@@ -94,14 +94,14 @@ async def prepare(line: Line, title: str) -> None:
             "them, or use a server that has them."
         ) from None
     try:
-        [(current, found)] = await line.fetch(_LOCATE)
+        [(current, found)] = await database.fetch(_LOCATE)
         if found and found != current:
             raise LogUnusable(
                 f"The search_path of {title} starts with {current}, but reaches a decision log in "
                 f"{found}, which may be another deployment's. End the URL with "
                 f"?search_path={current} for a new log, or with ?search_path={found} for that one."
             )
-        await FORMAT.migrate(line, f"The decision log {title}")
+        await FORMAT.migrate(database, f"The decision log {title}")
     except Unusable as error:
         raise LogUnusable(str(error)) from None
     except asyncpg.RaiseError as error:

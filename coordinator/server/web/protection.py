@@ -33,7 +33,7 @@ _HEADERS = {
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="txcoord: give a token as the password"'}
 
 # aiohttp quotes the line that it could not parse, which may be the one with the token.
-server_logger = logging.getLogger("coordinator.server.web")
+server_logger = logging.getLogger("coordinator.web")
 server_logger.addFilter(
     lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 )

@@ -164,7 +164,7 @@ async def test_a_log_and_a_state_store_work_under_hostile_defaults(postgres, sit
     assert await client.transact(ADD, operation_id="é") == [1]
     await site.remove(first)
     assert await client.transact(ADD, operation_id="é") == [1]
-    with contextlib.closing(connections.Line(postgres.url, {})) as line:
+    with contextlib.closing(connections.Database(postgres.url, {})) as line:
         assert await line.fetch("show idle_session_timeout") == [("0",)]
 
 

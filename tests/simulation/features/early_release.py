@@ -138,7 +138,7 @@ class HotOneShots(BankAndLists):
                 world.after(0, process.kill)
 
 
-class FollowersWait(Feature):
+class DependentsWait(Feature):
     """Nothing that rests on a transaction's writes is logged or told before its commit is."""
 
     def configure(self):
@@ -213,4 +213,4 @@ class FollowersWait(Feature):
         for leader_id in uses:
             if leader_id not in self.ledger.commits:
                 explanation = f"{what}, but it used the writes of {leader_id}, which no log has."
-                self.world.fail("followers wait", explanation)
+                self.world.fail("dependents wait", explanation)
