@@ -21,7 +21,7 @@ _PATHS = (
     "a dependent aborted at its participant",
     "a store recovered a dependent with its predecessor",
     "a dependent was told to commit before its predecessor",
-    "a deadlock ran through a follower",
+    "a deadlock ran through a dependent",
 )
 _KILL = "kill after a group commit"
 _HOT = ("HotOneShots",)
@@ -164,7 +164,7 @@ class DependentsWait(Feature):
                 self._count("a store recovered a dependent with its predecessor", both)
             case "failure":
                 failure = message.failure
-                self._count("a deadlock ran through a follower", "its turn" in failure.message)
+                self._count("a deadlock ran through a dependent", "its turn" in failure.message)
                 if uses := self._errors.get((failure.transaction_id, failure.message)):
                     self._check(uses, f"The error of {failure.transaction_id} is reported")
 
@@ -172,7 +172,7 @@ class DependentsWait(Feature):
         self._uses[vote.transaction_id].update(dict.fromkeys(vote.uses))
         reason = vote.failure.reason
         self._count("a writer passed a reader", vote.follows)
-        self._count("a follower aborted at its participant", reason == reasons.REASON_CASCADE)
+        self._count("a dependent aborted at its participant", reason == reasons.REASON_CASCADE)
         if not vote.uses:
             return
         self._count("a writer used undecided writes", vote.ballot == wire.BALLOT_PREPARED)
@@ -210,7 +210,7 @@ class DependentsWait(Feature):
             )
 
     def _check(self, uses, what):
-        for leader_id in uses:
-            if leader_id not in self.ledger.commits:
-                explanation = f"{what}, but it used the writes of {leader_id}, which no log has."
+        for predecessor in uses:
+            if predecessor not in self.ledger.commits:
+                explanation = f"{what}, but it used the writes of {predecessor}, which no log has."
                 self.world.fail("dependents wait", explanation)
