@@ -32,9 +32,9 @@ class LogData:
     kept_epochs: int = Recovered.kept_epochs
 
     def listed(self, epoch_id):
-        """The epoch whose watermark holds for this one."""
+        """The epoch whose watermark holds for this one. A log that was just wiped has none."""
         listed = [e for e in self.epochs if e not in self.pruned_epochs]
-        return epoch_id if epoch_id in listed else listed[0]
+        return epoch_id if epoch_id in listed or not listed else listed[0]
 
     def raise_watermark(self, epoch_id, watermark_ms):
         epoch_id = self.listed(epoch_id)
