@@ -96,19 +96,15 @@ class Operator(Part):
         self, name: str, done: Done, actor: Actor = UNKNOWN_ACTOR, *, seen_version: str = ""
     ) -> None:
         participant = self.parts.participants.known(name)
-        if not participant.quarantined:
+        if not participant.quarantined or name in self.parts.attaching.accepting:
             raise limits.invalid(f'Participant "{name}" is not quarantined.')
         if participant.attachments:
             raise limits.invalid(f'The holder of the name "{name}" is attached. Stop it first.')
         if len({a.hello.store_id for a in participant.quarantined}) > 1:
             raise limits.invalid(f'Several stores ask for the name "{name}". Stop all but one.')
         self._check_unchanged(participant, seen_version)
-        candidates, participant.quarantined = participant.quarantined, []
-        self.parts.identities.register(candidates[-1])
-        for candidate in candidates:
-            if candidate.peer in self.parts.participants.attachments:
-                self.parts.attaching.welcome(candidate)
-        store_id = candidates[-1].hello.store_id
+        store_id = participant.quarantined[-1].hello.store_id
+        self.parts.attaching.accept(participant)
         self._audit.record(actor, "participants accept", name, f"store {store_id}")
         self.effects.after_write(lambda: done(None))
 

@@ -8,7 +8,7 @@ from coordinator.core.base.effects import ProtocolViolation
 from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Principal
 from coordinator.core.participants.identity import Identities
-from coordinator.core.participants.registry import Attachment, Participants
+from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from coordinator.core.participants.turned_away import TurnedAway
 from coordinator.core.transactions.confirmations import Confirmations
 from coordinator.core.transactions.deadlocks import Deadlocks
@@ -37,10 +37,14 @@ class Attaching(Part):
     handlers: dict[str, Callable[[Attachment, Any], None]]
     # By peer: a batch whose Hello waits for the log.
     held: dict[int, wire.AttachRequest] = field(default_factory=dict)
+    # Names whose accept is on its way to the log.
+    accepting: set[str] = field(default_factory=set)
 
     def on_batch(self, peer: int, batch: wire.AttachRequest, who: Principal) -> None:
         def judge() -> None:
-            if self.held.get(peer) is batch:
+            if hello is not None and hello.name in self.accepting:
+                self.effects.after_write(judge)
+            elif self.held.get(peer) is batch:
                 del self.held[peer]
                 self._deliver(peer, batch, who)
 
@@ -102,6 +106,24 @@ class Attaching(Part):
             quarantine = wire.Quarantine(message=attachment.quarantine)
             self.effects.send(peer, wire.ToParticipant(quarantine=quarantine))
             self.effects.notice("error", attachment.quarantine, participant=hello.name)
+
+    def accept(self, participant: ParticipantRecord) -> None:
+        """Gives the name to the store in quarantine, and lets it in once the log says so.
+
+        A store writes when it is welcomed. Were the accept then lost, an older copy could have
+        caught up with the position that gave it away.
+        """
+
+        def let_in() -> None:
+            self.accepting.remove(participant.name)
+            candidates, participant.quarantined = participant.quarantined, []
+            for candidate in candidates:
+                if candidate.peer in self.participants.attachments:
+                    self.welcome(candidate)
+
+        self.accepting.add(participant.name)
+        self.identities.register(participant.quarantined[-1])
+        self.effects.after_write(let_in)
 
     def welcome(self, attachment: Attachment) -> None:
         participant = attachment.participant

@@ -3,8 +3,8 @@
 
 def accepted(s, process, record):
     name = process.name
-    s.operator.accept(name).expect(f"{process.label} <- welcome", f"log <- {record}; audit")
-    s.log.land().expect(f"operator <- accept {name}: done")
+    s.operator.accept(name).expect(f"log <- {record}; audit")
+    s.log.land().expect(f"{process.label} <- welcome", f"operator <- accept {name}: done")
 
 
 def reached(s, position):
@@ -24,10 +24,10 @@ def test_wiped_store_takes_no_work_until_it_is_accepted(s):
     wiped.hello().expect("wiped <- quarantine")
     assert "txcoord participants accept a" in wiped.last["quarantine"].message
     s.client.transact("t1", "a.add").expect_nothing()
-    s.operator.accept("a").expect(
-        "wiped <- welcome", "wiped <- invoke t1 add + prepare", "log <- a is empty; audit"
+    s.operator.accept("a").expect("log <- a is empty; audit")
+    s.log.land().expect(
+        "wiped <- welcome", "wiped <- invoke t1 add + prepare", "operator <- accept a: done"
     )
-    s.log.land().expect("operator <- accept a: done")
 
 
 def test_newcomer_with_a_taken_name_never_disturbs_the_holder(s):
@@ -45,6 +45,29 @@ def test_older_copy_of_a_store_is_quarantined(s):
     s.a.hello().expect("a <- quarantine")
     assert "older copy" in s.a.last["quarantine"].message
     accepted(s, s.a, "a is store-a at position 4")
+
+
+def test_older_copy_is_not_welcomed_before_its_accept_is_durable(s):
+    # Welcomed, it would write, and pass for the newest copy if the accept were lost.
+    reached(s, position=5)
+    s.restart()
+    s.a.position = 4
+    s.a.hello().expect("a <- quarantine")
+    s.operator.accept("a").expect("log <- a is store-a at position 4; audit")
+    s.a.disconnect()
+    s.a.hello().expect_nothing()
+    s.restart()
+    s.a.hello().expect("a <- quarantine")
+
+
+def test_hello_that_crosses_an_accept_is_welcomed_once_that_is_durable(s):
+    s.a.disconnect()
+    wiped = s.process("a", "wiped", store="empty")
+    wiped.hello().expect("wiped <- quarantine")
+    s.operator.accept("a").expect("log <- a is empty; audit")
+    wiped.disconnect()
+    wiped.hello().expect_nothing()
+    s.log.land().expect("operator <- accept a: done", "wiped <- welcome")
 
 
 def test_pruned_commit_is_not_taken_for_an_abort_in_an_older_copy(start):
