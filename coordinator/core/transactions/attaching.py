@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from coordinator.core.base.effects import ProtocolViolation
@@ -41,18 +42,20 @@ class Attaching(Part):
     accepting: set[str] = field(default_factory=set)
 
     def on_batch(self, peer: int, batch: wire.AttachRequest, who: Principal) -> None:
-        def judge() -> None:
-            if hello is not None and hello.name in self.accepting:
-                self.effects.after_write(judge)
-            elif self.held.get(peer) is batch:
-                del self.held[peer]
-                self._deliver(peer, batch, who)
-
         greetings = (message.hello for message in batch.messages if message.HasField("hello"))
         if peer not in self.participants.attachments and (hello := next(greetings, None)):
             self.held[peer] = batch
-            self.history.before_judging(hello.log, judge)
+            self.history.before_judging(hello.log, partial(self._judge, peer, batch, who, hello))
         else:
+            self._deliver(peer, batch, who)
+
+    def _judge(
+        self, peer: int, batch: wire.AttachRequest, who: Principal, hello: wire.Hello
+    ) -> None:
+        if hello.name in self.accepting:
+            self.effects.after_write(partial(self._judge, peer, batch, who, hello))
+        elif self.held.get(peer) is batch:
+            del self.held[peer]
             self._deliver(peer, batch, who)
 
     def _deliver(self, peer: int, batch: wire.AttachRequest, who: Principal) -> None:
