@@ -145,17 +145,18 @@ def sessions_of_other_clients(url):
 
 
 @both_resources
-async def test_a_role_that_a_function_takes_on_does_not_strand_the_branch(site, client):
+@pytest.mark.parametrize("tables", ["numbers", "all tables in schema public"])
+async def test_a_role_that_a_function_takes_on_does_not_strand_the_branch(site, client, tables):
     name, password = site.database.name, site.database.server.password
     site.database.query(
         f"create role tenant_{name}",
         f"create role app_{name} login password '{password}' in role tenant_{name}",
         f"grant all on schema public to app_{name}",
-        f"grant all on numbers to tenant_{name}",
         "create function enter() returns void language plpgsql "
         f"as $$ begin set local role tenant_{name}; end $$",
     )
     db = await site.start(url=site.database.url.replace("postgres:", f"app_{name}:"))
+    site.database.query(f"grant all on {tables} to tenant_{name}")
     await commit(client, db, "select enter()", add(1))
     await site.audit(a=1)
 

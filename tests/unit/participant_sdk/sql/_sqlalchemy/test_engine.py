@@ -11,7 +11,7 @@ import httpx
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
-from sqlalchemy.orm import DeclarativeBase, Session
+from sqlalchemy.orm import DeclarativeBase, Session, sessionmaker
 from sqlalchemy.util import greenlet_spawn
 
 from participant_sdk import (
@@ -56,6 +56,22 @@ async def db(site):
     db = await site.start()
     yield db
     await on_engine(db, sa.Engine.dispose)
+
+
+@engines
+async def test_a_write_to_a_row_that_a_block_holds_joins_and_is_undone(site, client, db):
+    def write_twice(engine):
+        with sessionmaker(engine).begin() as session:
+            bump(session)
+        with engine.begin() as connection:
+            bump(connection)
+
+    async with client.transaction() as transaction:
+        await in_session(db, bump)
+        await on_engine(db, write_twice)
+        assert await in_session(db, lambda session: session.get(Number, "a").n) == 3
+        transaction.abort()
+    await site.audit(a=0)
 
 
 @sync_engine
@@ -443,6 +459,32 @@ async def test_a_requests_clean_up_decides_about_what_it_left_uncommitted(site, 
             await request(change, Session.commit)
     await asyncio.gather(*late)
     await site.audit(a=0, b=2)
+
+
+@sync_engine
+async def test_a_block_that_a_def_dependency_opened_is_refused_to_its_handler(site, world, db):
+    app = fastapi.FastAPI()
+    billing = await world.start(world.counter("billing"))
+    blocking_client = sync.Client(world.address)
+
+    def get_db():
+        with blocking_client.transaction(), db.session() as session:
+            yield session
+
+    @app.post("/orders")
+    def order(session: Annotated[Session, fastapi.Depends(get_db)]):
+        bump(session)
+        blocking_client.call("billing", "set", value=1)
+        raise fastapi.HTTPException(409)
+
+    try:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+            with pytest.raises(TransactionError, match="`def` dependency"):
+                await http.post("http://test/orders")
+    finally:
+        await asyncio.to_thread(blocking_client.close)
+    await site.audit(a=0)
+    assert await billing.client.call("billing", "get") == 0
 
 
 @sync_engine
