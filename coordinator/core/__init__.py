@@ -8,7 +8,6 @@ from coordinator.core.access.audit import Actor
 from coordinator.core.access.keyring import TOKEN_KIND, Token, Tokens, id_in, mint
 from coordinator.core.access.rules import RULES, authorize
 from coordinator.core.base.effects import BrokenInvariant, Lookups, Output
-from coordinator.core.base.histogram import BOUNDS_S
 from coordinator.core.base.principals import ANONYMOUS, Principal, Role
 from coordinator.core.base.records import (
     NEVER_MS,
@@ -28,7 +27,7 @@ from coordinator.core.base.settings import (
     RENEWALS_PER_LEASE,
     Settings,
 )
-from coordinator.core.base.stats import Gauges, Stats, Trace
+from coordinator.core.base.stats import BOUNDS_S, Gauges, Stats, Trace
 from coordinator.core.core import Core
 from coordinator.core.operating.commands import Command, GetOverview, Overview
 from coordinator.core.operating.operator import needs_force

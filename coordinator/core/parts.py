@@ -54,27 +54,25 @@ class Parts(Part):
         self.turned_away = TurnedAway(clock)
 
         self.confirmations = confirmations = Confirmations(base, recovered, participants)
-        self.transactions = transactions = Transactions(base, confirmations)
-        self.voting = voting = Voting(base, transactions)
-        self.operations = operations = Operations(base, transactions)
-        self.outcomes = outcomes = Outcomes(base, transactions, operations)
-        external_effects = ExternalEffects(base, transactions)
+        self.transactions = transactions = Transactions(base, participants, confirmations)
+        self.voting = voting = Voting(transactions)
+        self.operations = operations = Operations(transactions)
+        self.outcomes = outcomes = Outcomes(transactions, operations)
+        external_effects = ExternalEffects(transactions)
         router = Router(base, external_effects)
-        self.one_shots = OneShots(base, participants, transactions, operations, router)
+        self.one_shots = OneShots(transactions, operations, router)
         self.lifecycle = lifecycle = Lifecycle(
-            base, transactions, operations, outcomes, self.one_shots, voting
+            transactions, operations, outcomes, self.one_shots, voting
         )
-        self.standalone = standalone = StandaloneCalls(
-            base, participants, transactions, lifecycle, router
-        )
-        relay = Relay(base, participants, transactions, outcomes, router, voting, standalone)
-        self.deadlocks = deadlocks = Deadlocks(transactions, standalone, clock)
-        self.recovery = recovery = Recovery(base, transactions, confirmations)
-        left_behind = LeftBehind(base, transactions, confirmations, external_effects, recovery)
+        self.standalone = standalone = StandaloneCalls(transactions, lifecycle, router)
+        relay = Relay(transactions, outcomes, router, voting, standalone)
+        self.deadlocks = deadlocks = Deadlocks(transactions, standalone)
+        self.recovery = recovery = Recovery(transactions)
+        left_behind = LeftBehind(transactions, external_effects, recovery)
 
         self.audit = Audit(recovered.entries, effects)
         self.keyring = Keyring(recovered.entries, effects, self.audit)
-        self.guard = Guard(base, transactions)
+        self.guard = Guard(transactions)
 
         self.sagas = sagas = Sagas(recovered, self)
 
@@ -102,12 +100,9 @@ class Parts(Part):
             "leave": lambda a, _: deadlocks.on_leave(a),
         }
         self.attaching = Attaching(
-            base,
-            participants,
+            transactions,
             self.identities,
             self.turned_away,
-            transactions,
-            confirmations,
             standalone,
             deadlocks,
             recovery,
@@ -120,12 +115,10 @@ class Sagas:
         base, participants, transactions = parts.base, parts.participants, parts.transactions
         self.timers = timers = Timers(base.clock)
         self.table = table = Table(base, recovered)
-        self.lanes = lanes = Lanes(base.settings, timers, participants, transactions)
+        self.lanes = lanes = Lanes(transactions, timers)
         self.reports = reports = Reports(base, timers, table, lanes)
-        self.runner = runner = Runner(
-            base, parts.confirmations, transactions, parts.one_shots, timers, table, lanes, reports
-        )
-        self.admission = Admission(base, participants, transactions, timers, table, lanes, runner)
+        self.runner = runner = Runner(transactions, parts.one_shots, timers, table, lanes, reports)
+        self.admission = Admission(transactions, timers, table, lanes, runner)
         self.operator = SagaOperator(base, participants, table, runner, parts.audit)
         for saga in list(table.unfinished.values()):
             runner.proceed(saga)

@@ -1,40 +1,30 @@
 """Checks each client request against its caller's role, its limit and what it owns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.message import Message
 
 from coordinator.core.access.rules import authorize
-from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Principal, Role, not_yours, out_of_reach
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from txcoord.v1 import saga_pb2
 from txcoord.v1.coordinator_pb2 import Request
 
-
-def _actions() -> dict[str, str]:
-    """For each kind of request on the stream, the name of its rule."""
-    by_input: dict[object, str] = {
-        method.input_type: f"{service.name}.{method.name}"
-        for file in (Request.DESCRIPTOR.file, saga_pb2.DESCRIPTOR)
-        for service in file.services_by_name.values()
-        for method in service.methods
-    }
-    return {
-        kind.name: by_input.get(kind.message_type, f"Exchange.{kind.name}")
-        for kind in Request.DESCRIPTOR.oneofs_by_name["kind"].fields
-    }
+_RPC_BY_INPUT: dict[object, str] = {
+    method.input_type: f"{service.name}.{method.name}"
+    for file in (Request.DESCRIPTOR.file, saga_pb2.DESCRIPTOR)
+    for service in file.services_by_name.values()
+    for method in service.methods
+}
+# For each kind of request on the stream, the name of its rule.
+ACTIONS = {
+    kind.name: _RPC_BY_INPUT.get(kind.message_type, f"Exchange.{kind.name}")
+    for kind in Request.DESCRIPTOR.oneofs_by_name["kind"].fields
+}
 
 
-ACTIONS = _actions()
-
-
-@dataclass
-class Guard(Part):
-    transactions: Transactions
-
+class Guard(TransactionPart):
     def check(self, who: Principal, kind: str, message: Message) -> None:
         """Raises Refused. Transactions that have ended are guarded where they are looked up."""
         rule = authorize(who, ACTIONS[kind])

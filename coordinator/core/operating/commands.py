@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor
 from coordinator.core.access.keyring import Token
@@ -43,7 +43,18 @@ class Overview(NamedTuple):
 class Commands:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self.operator = Operator(parts)
+        self.operator = operator = Operator(parts.transactions, parts)
+        self._actions: dict[type, Callable[[Any, Done, Actor], None]] = {
+            wire.AcceptParticipantRequest: operator.accept,
+            wire.RetireParticipantRequest: operator.retire,
+            wire.AbortTransactionRequest: operator.abort,
+            wire.ResolveRequest: operator.resolve,
+            wire.ClearHeuristicRequest: operator.clear_heuristic,
+            saga_pb2.RetrySagaRequest: parts.sagas.operator.retry,
+            saga_pb2.ResumeSagasRequest: parts.sagas.operator.resume,
+            saga_pb2.CancelSagaRequest: parts.sagas.operator.cancel,
+            saga_pb2.MarkStepDoneRequest: parts.sagas.operator.mark_done,
+        }
 
     def on_command(self, number: int, command: Command) -> None:
         def done(answer: object) -> None:
@@ -57,14 +68,12 @@ class Commands:
 
         self._parts.effects.after_fence(run)
 
-    def _run(self, command: Command, done: Callable[[object], None]) -> None:
+    def _run(self, command: Command, done: Done) -> None:
         parts, operator, sagas = self._parts, self.operator, self._parts.sagas
         request, who, actor = command
-
-        def ending(response: object) -> Done:
-            return lambda failure: done(failure or response)
-
         match request:
+            case _ if action := self._actions.get(type(request)):
+                action(request, done, actor)
             case monitor_pb2.GetStatusRequest():
                 done(status(parts))
             case monitor_pb2.ListTransactionsRequest():
@@ -74,25 +83,11 @@ class Commands:
             case GetOverview(rows):
                 listing = list_transactions(parts, monitor_pb2.ListTransactionsRequest(limit=rows))
                 count, brief = len(parts.participants.records), sagas.reports.in_brief(rows)
-                done(Overview(status(parts), operator.participants(), count, listing, brief))
+                done(Overview(status(parts), operator.list_participants(), count, listing, brief))
             case wire.ListParticipantsRequest():
-                done(operator.participants(request.after_name))
-            case wire.AcceptParticipantRequest(name=name, seen_version=seen):
-                accepted = ending(wire.AcceptParticipantResponse())
-                operator.accept(name, accepted, actor, seen_version=seen)
-            case wire.RetireParticipantRequest(name=name, seen_version=seen):
-                operator.retire(name, done, actor, seen_version=seen)
-            case wire.AbortTransactionRequest(transaction_id=subject):
-                operator.abort(subject, ending(wire.AbortTransactionResponse()), actor)
-            case wire.ResolveRequest(transaction_id=subject, commit=commit, seen_version=seen):
-                resolved, force = ending(wire.ResolveResponse()), request.force
-                operator.resolve(subject, commit, resolved, actor, force=force, seen_version=seen)
-            case wire.ClearHeuristicRequest(transaction_id=subject, seen_version=seen):
-                cleared = ending(wire.ClearHeuristicResponse())
-                operator.clear_heuristic(subject, cleared, actor, seen_version=seen)
+                done(operator.list_participants(request.after_name))
             case wire.ReconcileRequest():
-                response = wire.ReconcileResponse()
-                Reconciling(parts, actor).reconcile(request, response, ending(response))
+                Reconciling(parts.transactions, parts, request, done, actor).begin()
             case wire.BackupRequest():
                 if who.role is Role.ANONYMOUS and parts.keyring.tokens:
                     raise denied(
@@ -102,14 +97,6 @@ class Commands:
                 parts.effects.after_write(partial(done, None))
             case saga_pb2.ListSagasRequest():
                 sagas.reports.on_list(request, done, who)
-            case saga_pb2.RetrySagaRequest():
-                sagas.operator.retry(request, done, actor)
-            case saga_pb2.ResumeSagasRequest():
-                sagas.operator.resume(request, done, actor)
-            case saga_pb2.CancelSagaRequest():
-                sagas.operator.cancel(request, done, actor)
-            case saga_pb2.MarkStepDoneRequest():
-                sagas.operator.mark_done(request, done, actor)
             case Token():
                 parts.keyring.add(request, actor)
                 parts.effects.after_write(partial(done, request))

@@ -1,5 +1,6 @@
 """What participants say of a transaction, for an operator to decide it by (rules 4, 18, 24)."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,8 +8,6 @@ from itertools import islice
 
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.records import Findings, Heuristic
-from coordinator.core.base.versions import version_of
-from coordinator.core.participants import verdicts
 from coordinator.core.participants.registry import ParticipantRecord, Participants
 from coordinator.core.parts import Parts
 from txcoord.wire import ids
@@ -33,10 +32,6 @@ class Evidence:
     def version(self) -> str:
         return version_of(self.applied, self.prepared, self.dependent, self.heuristics)
 
-    @property
-    def has_committed(self) -> bool:
-        return bool(self.applied or self.dependent)
-
     def risk(self, commit: bool) -> str:
         """Why deciding it that way may make the data disagree, or nothing."""
         if commit:
@@ -51,6 +46,11 @@ class Evidence:
         if self.unheard:
             return f"Start or accept {names(self.unheard)} first, which may have applied it."
         return self.blind_spot
+
+
+def version_of(*facts: object) -> str:
+    """Ties an operator's action to the report that it was decided on."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 def evidence_of(parts: Parts, transaction_id: str) -> Evidence:
@@ -107,12 +107,8 @@ def _pairs(participants: Participants) -> Iterator[tuple[str, str]]:
 
 
 def predecessors_of(participants: Participants, transaction_id: str) -> list[str]:
-    predecessors = {
-        predecessor: None
-        for dependent, predecessor in _pairs(participants)
-        if dependent == transaction_id
-    }
-    return list(filter(ids.is_transaction_id, predecessors))[:MAX_IDS_PER_MESSAGE]
+    used = (used for dependent, used in _pairs(participants) if dependent == transaction_id)
+    return list(filter(ids.is_transaction_id, dict.fromkeys(used)))[:MAX_IDS_PER_MESSAGE]
 
 
 def applied_dependent(participants: Participants, transaction_id: str) -> str:
@@ -134,8 +130,7 @@ def applied_dependent(participants: Participants, transaction_id: str) -> str:
 def verdict_on(parts: Parts, transaction_id: str, findings: Findings) -> Verdict:
     """MISSING also for a pruned transaction that some participant could have in doubt."""
     verdict = parts.history.verdict(transaction_id, findings)
-    is_doubted = verdicts.doubters(parts.history, parts.participants, transaction_id, verdict)
-    return Verdict.MISSING if is_doubted else verdict
+    return Verdict.MISSING if parts.participants.doubters(transaction_id, verdict) else verdict
 
 
 def objection_to_commit(parts: Parts, predecessors: list[str], findings: Findings) -> str:

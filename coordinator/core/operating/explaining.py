@@ -1,6 +1,7 @@
 """Explains one transaction: its timeline, its branches, who it waits for and what to do next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 from coordinator.core.base.history import Verdict
@@ -8,8 +9,8 @@ from coordinator.core.base.principals import Principal, Role, scoped, unscoped
 from coordinator.core.base.records import Decision, Findings, Heuristic
 from coordinator.core.operating.evidence import MAX_NAMED, Evidence, evidence_of, names
 from coordinator.core.operating.listing import awaited, state_of_commit, state_of_open
+from coordinator.core.operating.operator import Done
 from coordinator.core.operating.status import counted, retire_command
-from coordinator.core.participants import verdicts
 from coordinator.core.parts import Parts
 from coordinator.core.sagas.attempt import Attempt
 from coordinator.core.transactions.confirmations import Confirmation
@@ -18,18 +19,13 @@ from coordinator.core.transactions.transaction import Phase, Transaction
 from txcoord.v1 import monitor_pb2 as wire
 from txcoord.v1.participant_pb2 import BALLOT_PREPARED, BALLOT_READ_ONLY
 from txcoord.wire import ids, limits
-from txcoord.wire.failures import Failure, reason_name
+from txcoord.wire.failures import reason_name
 
 _MAX_ITEMS = 1_000
 _BALLOTS: dict[int, str] = {BALLOT_PREPARED: "prepared", BALLOT_READ_ONLY: "read_only"}
 
 
-def explain(
-    parts: Parts,
-    request: wire.GetTransactionRequest,
-    who: Principal,
-    done: Callable[[wire.GetTransactionResponse | Failure], None],
-) -> None:
+def explain(parts: Parts, request: wire.GetTransactionRequest, who: Principal, done: Done) -> None:
     if bool(request.transaction_id) == bool(request.operation_id):
         raise limits.invalid("Give either a transaction id or an operation id.")
     parts.effects.check_room_for_question()
@@ -58,19 +54,15 @@ def explain(
     parts.effects.find(found, operation_ids=[operation_id])
 
 
+@dataclass
 class _Explanation:
-    def __init__(
-        self,
-        parts: Parts,
-        transaction_id: str,
-        who: Principal,
-        done: Callable[[wire.GetTransactionResponse], None],
-    ) -> None:
-        self._parts = parts
-        self._id = transaction_id
-        self._who = who
-        self._done = done
-        self._report = wire.GetTransactionResponse(transaction_id=transaction_id)
+    _parts: Parts
+    _id: str
+    _who: Principal
+    _done: Done
+
+    def __post_init__(self) -> None:
+        self._report = wire.GetTransactionResponse(transaction_id=self._id)
         # By participant. A later word on a branch replaces an earlier one.
         self._branches: dict[str, str] = {}
 
@@ -96,7 +88,7 @@ class _Explanation:
         elif verdict is Verdict.ABORTED or self._parts.history.recent_abort(self._id):
             self._aborted(by_operator=decision is not None)
         else:
-            self._pruned()
+            self._pruned(evidence)
         self._heuristics(evidence.heuristics)
         self._finish()
 
@@ -251,12 +243,11 @@ class _Explanation:
             self._note(None, "ended with no commit in the log: it aborted, or only read")
         self._conclude(wire.TRANSACTION_STATE_ABORTED, advice)
 
-    def _pruned(self) -> None:
+    def _pruned(self, evidence: Evidence) -> None:
         self._note_stamp()
         advice = "It has ended, and its retention is over, so the log no longer says how."
-        history, participants = self._parts.history, self._parts.participants
-        doubters = verdicts.doubters(history, participants, self._id, Verdict.PRUNED)
-        prepared = [record.name for record in doubters if self._id in record.all_in_doubt()]
+        doubters = self._parts.participants.doubters(self._id, Verdict.PRUNED)
+        prepared = [name for name in evidence.prepared if name in doubters]
         if not prepared:
             self._conclude(wire.TRANSACTION_STATE_UNKNOWN, advice)
             return
@@ -280,7 +271,7 @@ class _Explanation:
             self._report.waits.append("an operator's decision")
         self._report.risk_of_commit = evidence.risk(commit=True)
         risk = self._report.risk_of_abort = evidence.risk(commit=False)
-        if evidence.has_committed:
+        if evidence.applied or evidence.dependent:
             self._conclude(state, risk, commit)
         elif risk and risk != evidence.blind_spot:
             self._conclude(state, risk)

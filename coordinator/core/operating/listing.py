@@ -72,17 +72,14 @@ def _rows(parts: Parts) -> Iterator[_Row]:
         if c.unacknowledged:
             writers, silent = [m.name for m in c.writers], [m.name for m in c.unacknowledged]
             yield _Row(c.transaction_id, state_of_commit(parts, c), c.began_s, writers, silent)
-    in_doubt: defaultdict[str, list[str]] = defaultdict(list)
+    troubled: defaultdict[tuple[str, State], list[str]] = defaultdict(list)
     for participant in parts.participants.records.values():
         for transaction_id in participant.all_in_doubt():
-            in_doubt[transaction_id].append(participant.name)
-    for transaction_id, names in in_doubt.items():
-        yield _Row(transaction_id, wire.TRANSACTION_STATE_IN_DOUBT, None, names, ())
-    heuristic: defaultdict[str, list[str]] = defaultdict(list)
+            troubled[transaction_id, wire.TRANSACTION_STATE_IN_DOUBT].append(participant.name)
     for found in parts.confirmations.heuristics:
-        heuristic[found.transaction_id].append(found.participant)
-    for transaction_id, names in heuristic.items():
-        yield _Row(transaction_id, wire.TRANSACTION_STATE_HEURISTIC, None, names, ())
+        troubled[found.transaction_id, wire.TRANSACTION_STATE_HEURISTIC].append(found.participant)
+    for (transaction_id, state), names in troubled.items():
+        yield _Row(transaction_id, state, None, names, ())
 
 
 def state_of_open(transaction: Transaction) -> State:

@@ -5,43 +5,39 @@ work, and no store is registered, accepted or quarantined.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.core.access.audit import Actor
 from coordinator.core.base.history import Verdict
-from coordinator.core.base.part import Part
 from coordinator.core.base.records import Findings, Heuristic
 from coordinator.core.operating.operator import Done
-from coordinator.core.participants.verdicts import Marker, of_applied, of_prepared
 from coordinator.core.parts import Parts
+from coordinator.core.transactions.deciding import TransactionPart
 from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
 from txcoord.wire import limits
 
 
-class Reconciling(Part):
-    def __init__(self, parts: Parts, actor: Actor) -> None:
-        super().__init__(parts.base)
-        self._record = partial(parts.audit.record, actor, "recover")
-        self.participants = parts.participants
-        self.identities = parts.identities
-        self.transactions = parts.transactions
-        self.confirmations = parts.confirmations
+@dataclass
+class Reconciling(TransactionPart):
+    parts: Parts
+    request: ReconcileRequest
+    done: Done
+    actor: Actor
+    response: ReconcileResponse = field(default_factory=ReconcileResponse)
 
-    def reconcile(self, request: ReconcileRequest, response: ReconcileResponse, done: Done) -> None:
-        """Fills in the response, and calls `done` once all that it rests on is durable."""
-        _check(request)
-        judge = partial(self._judge_store, request, response, done)
-        self.history.before_judging(request.store.log, judge)
+    def begin(self) -> None:
+        """Fills in the response, and gives it to `done` once all that it rests on is durable."""
+        _check(self.request)
+        self.history.before_judging(self.request.store.log, self._judge_store)
 
-    def _judge_store(
-        self, request: ReconcileRequest, response: ReconcileResponse, done: Done
-    ) -> None:
-        store = request.store
+    def _judge_store(self) -> None:
+        request, response, store = self.request, self.response, self.request.store
         if not request.dry_run:
             self.history.witness(store.log)
-        response.objection = self.identities.objection(store, request.position)
+        response.objection = self.parts.identities.objection(store, request.position)
         if response.objection:
-            self._settle(request, lambda: done(None))
+            self._settle(partial(self.done, response))
             return
         if participant := self.participants.records.get(store.name):
             pending = self.confirmations.pending
@@ -51,24 +47,20 @@ class Reconciling(Part):
                 if t in pending and participant in pending[t].unacknowledged
             )
             if not request.dry_run:
-                self.identities.note_position(participant, request.position)
-                for transaction_id in response.heuristic:
-                    self.confirmations.acknowledge(
-                        pending[transaction_id], participant, vanished=True
-                    )
-                for transaction_id in filter(pending.__contains__, request.applied):
-                    self.confirmations.acknowledge(
-                        pending[transaction_id], participant, vanished=False
-                    )
-        self._settle(request, lambda: self._look_up(request, response, done))
+                self.parts.identities.note_position(participant, request.position)
+                for listed, vanished in ((response.heuristic, True), (request.applied, False)):
+                    for confirmation in filter(None, map(pending.get, listed)):
+                        self.confirmations.acknowledge(confirmation, participant, vanished)
+        self._settle(self._look_up)
 
-    def _settle(self, request: ReconcileRequest, then: Callable[[], None]) -> None:
-        if request.dry_run:
+    def _settle(self, then: Callable[[], None]) -> None:
+        if self.request.dry_run:
             then()
         else:
             self.effects.after_write(then)
 
-    def _look_up(self, request: ReconcileRequest, response: ReconcileResponse, done: Done) -> None:
+    def _look_up(self) -> None:
+        request, response = self.request, self.response
         asked = [*request.store.prepared, *request.applied]
         # Noted before the log is read, since they may be decided just after that.
         undecided = {t for t in asked if t in self.transactions.open}
@@ -80,21 +72,20 @@ class Reconciling(Part):
                 for t in asked
                 if t not in undecided
             }
-            self._judge_prepared(request, verdicts, response)
-            self._judge_applied(request, verdicts, response)
+            self._judge_prepared(verdicts)
+            self._judge_applied(verdicts)
             if (response.commit or response.abort or response.heuristic) and not request.dry_run:
                 detail = (
                     f"to commit: {len(response.commit)}, to roll back: {len(response.abort)}, "
                     f"heuristic: {len(response.heuristic)}"
                 )
-                self._record(request.store.name, detail)
-            self._settle(request, lambda: done(None))
+                self.parts.audit.record(self.actor, "recover", request.store.name, detail)
+            self._settle(partial(self.done, response))
 
         self.effects.find(found, transaction_ids=asked)
 
-    def _judge_prepared(
-        self, request: ReconcileRequest, verdicts: dict[str, Verdict], response: ReconcileResponse
-    ) -> None:
+    def _judge_prepared(self, verdicts: dict[str, Verdict]) -> None:
+        request, response = self.request, self.response
         answers = {
             None: response.undecided,
             Verdict.COMMITTED: response.commit,
@@ -104,7 +95,7 @@ class Reconciling(Part):
         participant = self.participants.records.get(request.store.name)
         for transaction_id in request.store.prepared:
             if verdict := verdicts.get(transaction_id):
-                verdict = of_prepared(self.history, participant, transaction_id, verdict)
+                verdict = self.participants.verdict_at(request.store.name, transaction_id, verdict)
             answers[verdict].append(transaction_id)
         listed = {*request.store.prepared, *request.applied}
         unconfirmed = [
@@ -114,16 +105,15 @@ class Reconciling(Part):
         ]
         response.unconfirmed.extend(unconfirmed[: limits.MAX_IDS_PER_MESSAGE])
 
-    def _judge_applied(
-        self, request: ReconcileRequest, verdicts: dict[str, Verdict], response: ReconcileResponse
-    ) -> None:
+    def _judge_applied(self, verdicts: dict[str, Verdict]) -> None:
+        request, response = self.request, self.response
         for transaction_id in request.applied:
-            marker = of_applied(verdicts.get(transaction_id, Verdict.MISSING))
+            verdict = verdicts.get(transaction_id, Verdict.MISSING)
             # Evidence stays while a later epoch could ask again, or while history is missing.
-            if marker is Marker.KEEP or transaction_id in self.confirmations.pending:
+            if verdict is Verdict.MISSING or transaction_id in self.confirmations.pending:
                 continue
             response.forget.append(transaction_id)
-            if marker is Marker.HEURISTIC:
+            if verdict is Verdict.ABORTED:
                 response.heuristic.append(transaction_id)
                 if not request.dry_run:
                     heuristic = Heuristic(transaction_id, request.store.name, committed=False)

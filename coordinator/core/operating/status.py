@@ -10,8 +10,8 @@ from coordinator.core.operating.evidence import MAX_NAMED
 from coordinator.core.participants.registry import ParticipantRecord
 from coordinator.core.participants.turned_away import Stranger
 from coordinator.core.parts import Parts
-from txcoord.v1 import saga_pb2
 from txcoord.v1.monitor_pb2 import Concern, GetStatusResponse
+from txcoord.v1.saga_pb2 import SagaStatus
 
 _MAX_CONCERNS = 100
 _MAX_KEYS = 10
@@ -19,12 +19,7 @@ _GRAVEST_FIRST = (
     *("in_doubt", "heuristic", "quarantined", "stuck"),
     *("stuck_sagas", "paused_sagas", "detached"),
 )
-_SAGA_STATUSES = {
-    "running": saga_pb2.SAGA_STATUS_RUNNING,
-    "compensating": saga_pb2.SAGA_STATUS_COMPENSATING,
-    "stuck": saga_pb2.SAGA_STATUS_STUCK,
-    "paused": saga_pb2.SAGA_STATUS_PAUSED,
-}
+_SAGA_STATUSES = ("running", "compensating", "stuck", "paused")
 
 
 def gauges(parts: Parts) -> Gauges:
@@ -48,7 +43,7 @@ def gauges(parts: Parts) -> Gauges:
 
 def status(parts: Parts) -> GetStatusResponse:
     now, counts = gauges(parts), parts.sagas.reports.counts()
-    sagas = {name: counts[value] for name, value in _SAGA_STATUSES.items()}
+    sagas = {s: counts[SagaStatus.Value(f"SAGA_STATUS_{s.upper()}")] for s in _SAGA_STATUSES}
     concerns = [*_of_participants(parts), *_of_sagas(sagas)]
     concerns.sort(key=lambda concern: (_GRAVEST_FIRST.index(concern.kind), concern.participant))
     # The last place is kept for it, so that it neither hides the rest nor is hidden.

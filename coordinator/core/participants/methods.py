@@ -14,7 +14,6 @@ JOINING = (
     wire.TRANSACTION_OPTION_SUPPORTED,
 )
 CREATING = (wire.TRANSACTION_OPTION_CREATE, wire.TRANSACTION_OPTION_CREATE_OR_JOIN)
-_LISTABLE = (*JOINING, wire.TRANSACTION_OPTION_CREATE)
 
 
 def find_method(attachment: Attachment, name: str) -> wire.Method:
@@ -26,14 +25,6 @@ def find_method(attachment: Attachment, name: str) -> wire.Method:
             f'Participant "{attachment.participant.name}" has no method "{name}". '
             f"It has: {', '.join(attachment.methods) or 'none'}.",
         )
-    return method
-
-
-def find_listable(attachment: Attachment, name: str) -> wire.Method:
-    """A one-shot call cannot leave its transaction, or no operation id would cover it."""
-    method = find_method(attachment, name)
-    if method.option not in _LISTABLE:
-        raise not_allowed(attachment, method)
     return method
 
 

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from coordinator.core.base.effects import ProtocolViolation
+from coordinator.core.base.history import Verdict
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import Registration
 from coordinator.core.base.settings import MAX_PARTICIPANTS
-from coordinator.core.base.versions import version_of
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import ids, limits
 from txcoord.wire.failures import Refused, reasons
+
+_LAST_OPTION = max(wire.TransactionOption.values())
 
 
 @dataclass(eq=False, slots=True)
@@ -71,13 +73,6 @@ class ParticipantRecord:
             found.update(attachment.in_doubt)
         return list(found)
 
-    def version(self, unconfirmed: int) -> str:
-        """Covers all that `accept` and `retire` act on. Merely dialling again changes nothing."""
-        known = self.registration
-        asking = {(a.hello.store_id, a.position, spell(a.hello.log)) for a in self.quarantined}
-        holder = known and (known.store_id, known.retired)
-        return version_of(holder, sorted(asking), unconfirmed, sorted(self.all_in_doubt()))
-
     def pick(self) -> Attachment | None:
         """An attachment for a new branch. Replicas take turns."""
         for _ in self.attachments:
@@ -126,6 +121,28 @@ class Participants(Part):
                 "(--max-open-per-participant).",
             )
 
+    def verdict_at(self, name: str, transaction_id: str, verdict: Verdict) -> Verdict:
+        """What the log's verdict means for a branch that is prepared there (rules 4, 5 and 13).
+
+        Never PRUNED. MISSING leaves the branch in doubt.
+        """
+        if verdict is not Verdict.PRUNED:
+            return verdict
+        # A commit is pruned only once every writer has acknowledged it, so this was an abort,
+        # unless the store that acknowledged it has since been replaced.
+        is_replaced = name in self.records and self.records[name].may_have_forgotten(transaction_id)
+        if is_replaced and not self.history.recent_abort(transaction_id):
+            return Verdict.MISSING
+        return Verdict.ABORTED
+
+    def doubters(self, transaction_id: str, verdict: Verdict) -> list[str]:
+        """Those at which a prepared branch of it would be in doubt."""
+        return [
+            name
+            for name in self.records
+            if self.verdict_at(name, transaction_id, verdict) is Verdict.MISSING
+        ]
+
     def greet(self, peer: int, hello: wire.Hello, position: int) -> Attachment:
         """Makes the attachment, which takes no work until `admit`."""
         _check(hello, position)
@@ -154,16 +171,6 @@ class Participants(Part):
         participant.prepare_frees_locks = any(
             a.hello.prepare_frees_locks for a in participant.attachments
         )
-        welcome = wire.Welcome(
-            log=wire.LogMark(
-                log_id=self.history.log_id,
-                epoch_id=self.history.epoch.epoch_id,
-                position=self.history.epoch.position,
-            ),
-            ping_interval_ms=round(self.settings.ping_interval_s * 1000),
-            relaxed=self.settings.dev,
-        )
-        self.effects.send(attachment.peer, wire.ToParticipant(welcome=welcome))
         self.effects.notice("info", "participant attached", participant=participant.name)
 
     def remove(self, attachment: Attachment) -> None:
@@ -188,11 +195,8 @@ def _check(hello: wire.Hello, position: int) -> None:
         raise ProtocolViolation(f"A participant has at most {limits.MAX_METHODS:,} methods.")
     for method in hello.methods:
         limits.check_name(method.name, "method name")
-        if not wire.TRANSACTION_OPTION_CREATE <= method.option <= max(_OPTIONS):
+        if not wire.TRANSACTION_OPTION_CREATE <= method.option <= _LAST_OPTION:
             raise ProtocolViolation(f'Method "{method.name}" has no transaction option.')
-
-
-_OPTIONS = wire.TransactionOption.values()
 
 
 def spell(mark: wire.LogMark) -> str:

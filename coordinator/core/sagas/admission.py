@@ -7,7 +7,6 @@ from itertools import count
 import msgspec
 
 from coordinator.core.base.effects import Caller, Unfenced
-from coordinator.core.base.part import Part
 from coordinator.core.base.principals import scoped, unscoped
 from coordinator.core.base.records import Entry
 from coordinator.core.base.settings import (
@@ -17,14 +16,14 @@ from coordinator.core.base.settings import (
     SAGA_CHECK_WAIT_S,
 )
 from coordinator.core.participants import methods
-from coordinator.core.participants.methods import reported
-from coordinator.core.participants.registry import Attachment, Participants
+from coordinator.core.participants.registry import Attachment
 from coordinator.core.sagas.lanes import Lanes
 from coordinator.core.sagas.runner import Runner
 from coordinator.core.sagas.saga import Saga, Step
 from coordinator.core.sagas.table import ALIAS_PREFIX, Table, decode
 from coordinator.core.sagas.timers import Timers
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
+from coordinator.core.transactions.one_shots import find_listable
 from coordinator.core.transactions.operations import conflict, fingerprint
 from txcoord.v1 import participant_pb2 as attach
 from txcoord.v1 import saga_pb2 as wire
@@ -49,9 +48,7 @@ class Start:
 
 
 @dataclass
-class Admission(Part):
-    participants: Participants
-    transactions: Transactions
+class Admission(TransactionPart):
     timers: Timers
     table: Table
     lanes: Lanes
@@ -129,7 +126,7 @@ class Admission(Part):
                 continue
             names = [step.method, step.compensate] if step.compensate else [step.method]
             for name in names:
-                methods.find_listable(attachment, name)
+                find_listable(attachment, name)
             step.external = attachment.methods[step.method].external
             if attachment.hello.checks:
                 call = attach.CheckedCall(methods=names, arguments_json=step.arguments_json)
@@ -144,7 +141,7 @@ class Admission(Part):
         start.checks.remove(checked.number)
         if checked.HasField("failure"):
             self._stop_checking(start)
-            self._end(start, reported(checked.failure, attachment.participant.name))
+            self._end(start, methods.reported(checked.failure, attachment.participant.name))
         elif not start.checks:
             self._create(start)
 

@@ -9,9 +9,7 @@ from coordinator.core.base.settings import (
     MAX_OPEN_BYTES,
     MAX_STEPS_PER_PARTICIPANT,
     SAGA_LANE_POLL_S,
-    Settings,
 )
-from coordinator.core.participants.registry import Participants
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.timers import Timers
 from coordinator.core.transactions.deciding import Transactions
@@ -28,15 +26,10 @@ class Lane:
 
 
 class Lanes:
-    def __init__(
-        self,
-        settings: Settings,
-        timers: Timers,
-        participants: Participants,
-        transactions: Transactions,
-    ) -> None:
+    def __init__(self, transactions: Transactions, timers: Timers) -> None:
+        settings = transactions.settings
         self._timers = timers
-        self._participants = participants
+        self._participants = transactions.participants
         self._transactions = transactions
         # Steps leave at least half of each limit to ordinary transactions.
         self._max_running = max(1, settings.max_open // 2)

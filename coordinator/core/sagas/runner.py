@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from coordinator.core.base.part import Part
 from coordinator.core.base.settings import FIRST_SAGA_RETRY_S
 from coordinator.core.sagas.attempt import Attempt
 from coordinator.core.sagas.lanes import Lanes
@@ -13,8 +12,7 @@ from coordinator.core.sagas.reports import Reports
 from coordinator.core.sagas.saga import Error, Saga
 from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.timers import Timers
-from coordinator.core.transactions.confirmations import Confirmations
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.one_shots import OneShots
 from coordinator.core.transactions.transaction import OneShot
 from txcoord.process.backoff import Backoff
@@ -22,9 +20,7 @@ from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 
 @dataclass
-class Runner(Part):
-    confirmations: Confirmations
-    transactions: Transactions
+class Runner(TransactionPart):
     one_shots: OneShots
     timers: Timers
     table: Table

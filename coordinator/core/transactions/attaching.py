@@ -6,14 +6,12 @@ from functools import partial
 from typing import Any
 
 from coordinator.core.base.effects import ProtocolViolation
-from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Principal
 from coordinator.core.participants.identity import Identities
-from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
+from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.participants.turned_away import TurnedAway
-from coordinator.core.transactions.confirmations import Confirmations
 from coordinator.core.transactions.deadlocks import Deadlocks
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.recovery import Recovery
 from coordinator.core.transactions.standalone import StandaloneCalls
 from txcoord.v1 import participant_pb2 as wire
@@ -25,12 +23,9 @@ class Impostor(ProtocolViolation):
 
 
 @dataclass
-class Attaching(Part):
-    participants: Participants
+class Attaching(TransactionPart):
     identities: Identities
     turned_away: TurnedAway
-    transactions: Transactions
-    confirmations: Confirmations
     standalone: StandaloneCalls
     deadlocks: Deadlocks
     recovery: Recovery
@@ -137,6 +132,13 @@ class Attaching(Part):
             self.identities.register(attachment)
         self.identities.note_position(participant, attachment.position)
         self.participants.admit(attachment)
+        log_id, epoch = self.history.log_id, self.history.epoch
+        welcome = wire.Welcome(
+            log=wire.LogMark(log_id=log_id, epoch_id=epoch.epoch_id, position=epoch.position),
+            ping_interval_ms=round(self.settings.ping_interval_s * 1000),
+            relaxed=self.settings.dev,
+        )
+        self.effects.send(attachment.peer, wire.ToParticipant(welcome=welcome))
         self.confirmations.resend(participant)
         self.recovery.on_inquiry(attachment, attachment.hello.prepared, skip_pending=True)
         # Decisions go first, so that parked work does not wait on locks that they free.

@@ -17,6 +17,9 @@ from txcoord.process.backoff import Backoff
 from txcoord.v1.participant_pb2 import Decide, Forget, ToParticipant
 from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
 
+# The store that has the branch may yet return, and a pruned commit would pass for an abort.
+_FOR_GOOD_S = NEVER_MS / 1000
+
 
 @dataclass(eq=False, slots=True)
 class Confirmation:
@@ -56,11 +59,12 @@ class Confirmations(Part):
         self.lazy_write_s: float | None = None
         for decision in recovered.unconfirmed:
             writers = [participants.records[name] for name in decision.participants]
-            self.add(decision, dict.fromkeys(writers))
+            confirmation = self.add(decision, dict.fromkeys(writers))
             for participant in writers:
                 # Its heuristic outcome went into the same write as its retirement.
                 if participant.is_retired:
-                    self._excuse(self.pending[decision.transaction_id], participant)
+                    confirmation.retention_s = _FOR_GOOD_S
+                    self.acknowledge(confirmation, participant, vanished=False)
 
     def retention_s(self, decision: Decision) -> float:
         if decision.operation_id is None:
@@ -68,30 +72,20 @@ class Confirmations(Part):
         return self.settings.operation_retention_s
 
     def add(
-        self,
-        decision: Decision,
-        writers: dict[ParticipantRecord, Attachment | None],
-        began_s: float | None = None,
-        prepare_began_s: float | None = None,
-    ) -> None:
+        self, decision: Decision, writers: dict[ParticipantRecord, Attachment | None]
+    ) -> Confirmation:
         """Starts phase two of a durable commit."""
-        transaction_id = decision.transaction_id
-        retry_s = self.clock.now_s + self._first_retry_s
-        self.pending[transaction_id] = Confirmation(
-            transaction_id,
-            self.clock.now_s,
-            self.retention_s(decision),
-            writers,
-            [*writers],
-            retry_s,
-            began_s,
-            prepare_began_s,
+        transaction_id, now_s = decision.transaction_id, self.clock.now_s
+        retry_s = now_s + self._first_retry_s
+        confirmation = self.pending[transaction_id] = Confirmation(
+            transaction_id, now_s, self.retention_s(decision), writers, [*writers], retry_s
         )
         self.clock.wake_at(retry_s)
         for participant, preferred in writers.items():
             participant.load += 1
             if attachment := participant.route(preferred):
                 self._commits[attachment.peer].append(transaction_id)
+        return confirmation
 
     def send_commit(self, attachment: Attachment, transaction_id: str) -> None:
         self._commits[attachment.peer].append(transaction_id)
@@ -122,7 +116,7 @@ class Confirmations(Part):
             self.add_heuristic(
                 Heuristic(confirmation.transaction_id, participant.name, committed=True)
             )
-            _keep_for_good(confirmation)
+            confirmation.retention_s = _FOR_GOOD_S
         if confirmation.readers and confirmation.is_visible:
             _release(confirmation.readers, list(confirmation.readers))
         if not unacknowledged:
@@ -136,15 +130,8 @@ class Confirmations(Part):
         """Makes each commit that awaits a retired participant heuristic. Returns how many."""
         awaiting = [c for c in self.pending.values() if participant in c.unacknowledged]
         for confirmation in awaiting:
-            self.add_heuristic(
-                Heuristic(confirmation.transaction_id, participant.name, committed=True)
-            )
-            self._excuse(confirmation, participant)
+            self.acknowledge(confirmation, participant, vanished=True)
         return len(awaiting)
-
-    def _excuse(self, confirmation: Confirmation, participant: ParticipantRecord) -> None:
-        _keep_for_good(confirmation)
-        self.acknowledge(confirmation, participant, vanished=False)
 
     def heuristics_by_participant(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
@@ -241,11 +228,6 @@ def _release(readers: dict[object, tuple[Callable[[], None], bool]], which: list
     for reader in which:
         then, _ = readers.pop(reader)
         then()
-
-
-def _keep_for_good(confirmation: Confirmation) -> None:
-    """The store that has the branch may yet return, and a pruned commit would pass for an abort."""
-    confirmation.retention_s = NEVER_MS / 1000
 
 
 def _drain(by_peer: dict[int, list[str]]) -> list[tuple[int, list[str]]]:

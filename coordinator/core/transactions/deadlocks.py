@@ -7,14 +7,14 @@ stays true however old its report is, and a cycle among them is real.
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from coordinator.core.base.clock import Clock
 from coordinator.core.base.settings import DEADLOCK_SEARCH_S
 from coordinator.core.participants.methods import awaited_by
 from coordinator.core.participants.registry import Attachment
 from coordinator.core.transactions.contention import Contention
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.transaction import Phase, Transaction
 from txcoord.v1.participant_pb2 import Waits
@@ -31,24 +31,20 @@ class Edge(NamedTuple):
     parked: bool = False
 
 
-class Deadlocks:
-    def __init__(
-        self, transactions: Transactions, standalone: StandaloneCalls, clock: Clock
-    ) -> None:
-        self._standalone = standalone
-        self._clock = clock
-        self.contention = Contention()
-        self._transactions = transactions
-        self.reports: dict[Attachment, Waits] = {}
-        self._leaving: dict[Attachment, None] = {}
-        self._search_s = math.inf
+@dataclass
+class Deadlocks(TransactionPart):
+    standalone: StandaloneCalls
+    contention: Contention = field(default_factory=Contention)
+    reports: dict[Attachment, Waits] = field(default_factory=dict)
+    _leaving: dict[Attachment, None] = field(default_factory=dict)
+    _search_s: float = math.inf
 
     def on_waits(self, attachment: Attachment, report: Waits) -> None:
         if not report.waits:
             self.reports.pop(attachment, None)
             return
         previous = self.reports.get(attachment)
-        self.contention.observe(attachment.participant.name, report, previous, self._clock.now_s)
+        self.contention.observe(attachment.participant.name, report, previous, self.clock.now_s)
         self.reports[attachment] = report
         self._search()
 
@@ -63,32 +59,32 @@ class Deadlocks:
 
     def flush(self) -> None:
         """A vote can close a cycle too, but there are too many votes to search after each."""
-        early_release = self._transactions.early_release
+        early_release = self.transactions.early_release
         if early_release.has_grown and self.reports:
             self._search_soon()
         early_release.has_grown = False
 
     def _search_soon(self) -> None:
-        self._search_s = min(self._search_s, self._clock.now_s + DEADLOCK_SEARCH_S)
-        self._clock.wake_at(self._search_s)
+        self._search_s = min(self._search_s, self.clock.now_s + DEADLOCK_SEARCH_S)
+        self.clock.wake_at(self._search_s)
 
     def sweep(self) -> None:
-        if self._clock.is_due(self._search_s):
+        if self.clock.is_due(self._search_s):
             self._search()
 
     def _search(self) -> None:
         self._search_s = math.inf
         # Those that a cascade is about to abort are in no real cycle.
-        self._transactions.recheck()
+        self.transactions.recheck()
         graph = self._graph()
         cleared: set[Transaction] = set()
         for start in list(graph):
             while cycle := _find_cycle(graph, start, cleared):
                 self._break(cycle)
-                self._transactions.recheck()
+                self.transactions.recheck()
 
     def _graph(self) -> dict[Transaction, list[Edge]]:
-        undecided = self._transactions.open
+        undecided = self.transactions.open
         graph: dict[Transaction, list[Edge]] = {}
         for attachment, report in self.reports.items():
             name = attachment.participant.name
@@ -126,9 +122,9 @@ class Deadlocks:
 
     def _awaiting(self, blocker: Transaction) -> Iterator[Edge]:
         """Its dependents, and its parent."""
-        for dependent in self._transactions.early_release.of(blocker).dependents:
+        for dependent in self.transactions.early_release.of(blocker).dependents:
             yield Edge(dependent, blocker, "its turn")
-        if parent := self._transactions.open.get(awaited_by(blocker.context)):
+        if parent := self.transactions.open.get(awaited_by(blocker.context)):
             yield Edge(parent, blocker)
 
     def _parked(self) -> list[tuple[Transaction, str]]:
@@ -138,13 +134,13 @@ class Deadlocks:
             return []
         # Calls are parked with no word to the graph, so it looks until the participant has gone.
         self._search_soon()
-        undecided, parked = self._transactions.open, []
+        undecided, parked = self.transactions.open, []
         for transaction in undecided.values():
             awaited = [c.parked_on for c in transaction.invocations.values() if c.parked_on]
             if transaction.parked_on and awaited_by(transaction.context):
                 awaited.append(transaction.parked_on)
             parked += [(transaction, m.name) for m in dict.fromkeys(awaited) if m in stopping]
-        for call in self._standalone.open.values():
+        for call in self.standalone.open.values():
             parent = undecided.get(call.parent_id)
             if parent and call.parked_on in stopping:
                 parked.append((parent, call.participant.name))
@@ -167,7 +163,7 @@ class Deadlocks:
         upgrades = all(edge.upgrade for edge in cycle)
         hint = " Use exclusive=True to read what you will write." if upgrades else ""
         reason = reasons.REASON_LOCK_UPGRADE if upgrades else reasons.REASON_DEADLOCK
-        self._transactions.abort(
+        self.transactions.abort(
             victim, fail(reason, f"Deadlock: {story}.{hint}", retryable=not hopeless)
         )
 

@@ -1,6 +1,7 @@
 """The undecided transactions. Every change of phase, and so every decision, is made here."""
 
 from collections import deque
+from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.core.base.effects import BrokenInvariant, Caller
@@ -9,7 +10,7 @@ from coordinator.core.base.records import Decision
 from coordinator.core.base.settings import MAX_OPEN_BYTES
 from coordinator.core.base.stats import Trace
 from coordinator.core.participants.methods import lone_write, narrow
-from coordinator.core.participants.registry import Attachment, ParticipantRecord
+from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from coordinator.core.transactions.confirmations import Confirmations
 from coordinator.core.transactions.early_release import EarlyRelease
 from coordinator.core.transactions.replies import tell_aborted, tell_committed
@@ -54,9 +55,12 @@ def _enter(transaction: Transaction, phase: Phase) -> None:
 
 
 class Transactions(Part):
-    def __init__(self, base: Base, confirmations: Confirmations) -> None:
+    def __init__(
+        self, base: Base, participants: Participants, confirmations: Confirmations
+    ) -> None:
         super().__init__(base)
-        self._confirmations = confirmations
+        self.participants = participants
+        self.confirmations = confirmations
         self.open: dict[str, Transaction] = {}
         self.open_bytes = 0
         self.standalone_calls = 0
@@ -72,7 +76,7 @@ class Transactions(Part):
         if self.draining and not (options and (options.context.depth or options.context.parent_id)):
             raise Refused(reasons.REASON_NOT_SERVING, "The coordinator is stopping.")
         limit = self.settings.max_open
-        if len(self.open) + len(self._confirmations.pending) + self.standalone_calls >= limit:
+        if len(self.open) + len(self.confirmations.pending) + self.standalone_calls >= limit:
             raise Refused(
                 reasons.REASON_OVERLOADED,
                 f"The coordinator is at its limit of {limit:,} open transactions (--max-open).",
@@ -91,10 +95,13 @@ class Transactions(Part):
             return self.settings.transaction_timeout_s
         return min(options.timeout_ms / 1000, limits.MAX_TIMEOUT_S)
 
-    def add(self, transaction_id: str, options: TransactionOptions | None) -> Transaction:
+    def add(
+        self, transaction_id: str, options: TransactionOptions | None, identity: str
+    ) -> Transaction:
         now_s = self.clock.now_s
         deadline_s = now_s + self.settings.transaction_timeout_s
         transaction = Transaction(transaction_id, self.clock.next_age(), now_s, deadline_s)
+        transaction.identity = identity
         if options is not None:
             self.configure(transaction, options)
         self.open[transaction_id] = transaction
@@ -207,7 +214,7 @@ class Transactions(Part):
             for hook in transaction.hooks:
                 hook.on_commit(decision)
             if not writers:
-                retention_ms = round(self._confirmations.retention_s(decision) * 1000)
+                retention_ms = round(self.confirmations.retention_s(decision) * 1000)
                 decision.expires_ms = self.clock.elapsed_ms + retention_ms
             self.effects.write.decisions.append(decision)
             self.effects.after_write(announce)
@@ -224,7 +231,6 @@ class Transactions(Part):
         """Tells callers and branches of a commit that is durable, or that changed nothing."""
         _enter(transaction, Phase.COMMITTED)
         self.stats.committed += 1
-        confirmations = self._confirmations
         writers: dict[ParticipantRecord, Attachment | None] = {}
         shared = False
         for branch in transaction.branches.values():
@@ -233,12 +239,14 @@ class Transactions(Part):
                 writers[attachment.participant] = attachment
                 shared = shared or attachment.hello.shared
             elif attachment.accepted:
-                confirmations.send_commit(attachment, transaction.id)
+                self.confirmations.send_commit(attachment, transaction.id)
         if writers:
-            confirmations.add(decision, writers, transaction.began_s, transaction.prepare_began_s)
+            confirmation = self.confirmations.add(decision, writers)
+            confirmation.began_s = transaction.began_s
+            confirmation.prepare_began_s = transaction.prepare_began_s
         if shared:
             tell = partial(self._tell_committed, transaction)
-            confirmations.hold_until_visible(transaction.id, transaction, tell)
+            self.confirmations.hold_until_visible(transaction.id, transaction, tell)
         else:
             self._tell_committed(transaction)
         self._remove(transaction, None, None)
@@ -319,3 +327,17 @@ class Transactions(Part):
         for transaction in list(self.open.values()):
             if transaction.owner == peer and transaction.phase <= Phase.ACTIVE:
                 self.abort(transaction, fail(reasons.REASON_INTERRUPTED, message))
+
+
+@dataclass
+class TransactionPart(Part):
+    """A part that acts on transactions, and so on their participants and confirmations."""
+
+    base: Base = field(init=False)
+    transactions: Transactions
+
+    def __post_init__(self) -> None:
+        self.base = self.transactions.base
+        self.participants = self.transactions.participants
+        self.confirmations = self.transactions.confirmations
+        super().__post_init__()

@@ -3,11 +3,8 @@
 So after any crash the coordinator can say that running the transaction again may repeat an effect.
 """
 
-from dataclasses import dataclass
-
-from coordinator.core.base.part import Part
 from coordinator.core.base.records import Entry
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.transaction import IN_ONE_ROUND, Transaction
 from txcoord.v1.coordinator_pb2 import CallContext
 from txcoord.wire import limits
@@ -18,10 +15,7 @@ def entry_key(transaction_id: str) -> str:
     return f"external/{transaction_id}"
 
 
-@dataclass
-class ExternalEffects(Part):
-    transactions: Transactions
-
+class ExternalEffects(TransactionPart):
     def log(self, transaction_id: str, context: CallContext | None, is_one_shot: bool) -> None:
         """Marks the transaction and those that wait for it, as a rerun of any repeats the call.
 

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from coordinator.core.base.history import Verdict
-from coordinator.core.base.part import Part
 from coordinator.core.base.records import Heuristic
 from coordinator.core.base.settings import MAX_HEURISTICS, MAX_LEFT_BEHIND_PER_PARTICIPANT
 from coordinator.core.participants.registry import Attachment
-from coordinator.core.transactions.confirmations import Confirmations
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.external_effects import ExternalEffects
 from coordinator.core.transactions.recovery import Recovery
 from coordinator.core.transactions.transaction import Phase
@@ -20,11 +18,9 @@ _MAX_MESSAGE_BYTES = 300
 
 
 @dataclass
-class LeftBehind(Part):
+class LeftBehind(TransactionPart):
     """A report that gets no answer is sent again."""
 
-    transactions: Transactions
-    confirmations: Confirmations
     external_effects: ExternalEffects
     recovery: Recovery
 

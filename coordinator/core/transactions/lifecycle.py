@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 
 from coordinator.core.base.effects import Caller, Unfenced
-from coordinator.core.base.part import Part
-from coordinator.core.base.settings import MAX_WAITERS_PER_TRANSACTION
 from coordinator.core.participants import methods
-from coordinator.core.participants.methods import reported
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.one_shots import OneShots
 from coordinator.core.transactions.operations import Operations, begin_fingerprint, fingerprint
 from coordinator.core.transactions.outcomes import Outcomes, in_use
@@ -20,8 +17,7 @@ from txcoord.wire.failures import Refused, fail, reasons
 
 
 @dataclass
-class Lifecycle(Part):
-    transactions: Transactions
+class Lifecycle(TransactionPart):
     operations: Operations
     outcomes: Outcomes
     one_shots: OneShots
@@ -58,11 +54,8 @@ class Lifecycle(Part):
                 request.transaction_id and not self.history.may_start(request.transaction_id)
             )
             digest = fingerprint(calls) if operation_id or repeatable else None
-        except Refused:
-            # A refusal is definite, which it cannot be for an id that may commit.
-            if not (transaction and (transaction.one_shot or transaction.phase > Phase.ACTIVE)):
-                raise
-            self.effects.fail(caller, in_use(transaction.id))
+        except Refused as refusal:
+            self.outcomes.refuse(caller, transaction, refusal)
             return
         one_shot = OneShot(calls, operation_id, digest, can_rerun=not request.transaction_id)
         if transaction is None:
@@ -96,7 +89,7 @@ class Lifecycle(Part):
     ) -> bool:
         """Whether `Transact` may use an id that is open. If not, the caller is dealt with."""
         if transaction.one_shot and transaction.one_shot.fingerprint == digest:
-            self._wait(caller, transaction)
+            self.outcomes.answer(caller, transaction.id)
             return False
         if (
             transaction.phase is not Phase.ACTIVE
@@ -128,40 +121,30 @@ class Lifecycle(Part):
         if options is not None:
             methods.check_context(options.context)
         self.transactions.check_room(size_bytes, options)
-        transaction = self.transactions.add(transaction_id or self.history.new_id(), options)
-        transaction.identity = caller.who.identity
+        transaction_id = transaction_id or self.history.new_id()
+        transaction = self.transactions.add(transaction_id, options, caller.who.identity)
         transaction.waiters.append(caller)
         return transaction
 
     def run_alone(
-        self,
-        caller: Caller,
-        transaction_id: str,
-        call: wire.MethodCall,
-        options: wire.TransactionOptions,
-        method: Method,
+        self, caller: Caller, request: wire.CallRequest, call: wire.MethodCall, method: Method
     ) -> None:
         """Gives one call a transaction of its own. Such methods tend to make nested calls."""
-        size_bytes = call.ByteSize()
+        options, size_bytes = request.options, call.ByteSize()
         is_asked = options.context.read_only or method.read_only
         options.context.read_only = is_asked or method.only_reads_alone
         options.context.exclusive |= method.exclusive
-        if transaction := self._open(caller, transaction_id, options, size_bytes, None):
+        if transaction := self._open(caller, request.new_transaction_id, options, size_bytes, None):
             one_shot = OneShot([call], only_reads_alone=method.only_reads_alone and not is_asked)
             self.one_shots.run(transaction, one_shot, size_bytes)
 
     def on_commit(self, caller: Caller, request: wire.CommitRequest) -> None:
         transaction = self.transactions.open.get(request.transaction_id)
-        if transaction is None:
-            self.outcomes.answer_late(caller, request.transaction_id)
-            return
-        if transaction.phase is Phase.STARTING and not transaction.one_shot:
+        if transaction and transaction.phase is Phase.STARTING and not transaction.one_shot:
             message = "Commit was requested before Begin had answered."
             self.transactions.abort(transaction, fail(reasons.REASON_ORPHAN_CALL, message))
-            self.outcomes.answer_late(caller, transaction.id)
-            return
-        self._wait(caller, transaction)
-        if transaction.phase is not Phase.ACTIVE or transaction.one_shot:
+        self.outcomes.answer(caller, request.transaction_id)
+        if transaction is None or transaction.phase is not Phase.ACTIVE or transaction.one_shot:
             return
         if result_json := request.result_json:
             transaction.results_json = [""]
@@ -170,22 +153,10 @@ class Lifecycle(Part):
         self.voting.prepare(transaction)
 
     def on_abort(self, caller: Caller, request: wire.AbortRequest) -> None:
-        transaction = self.transactions.open.get(request.transaction_id)
-        if transaction is None:
-            self.outcomes.answer_late(caller, request.transaction_id)
-            return
-        if request.HasField("cause"):
-            failure = reported(request.cause, "the caller")
-        else:
-            failure = fail(reasons.REASON_REQUESTED, "The caller asked to abort.")
-        self.transactions.abort(transaction, failure)
-        if transaction.phase is Phase.ABORTED:
-            self.outcomes.answer_late(caller, transaction.id)
-        else:
-            self._wait(caller, transaction)
-
-    def _wait(self, caller: Caller, transaction: Transaction) -> None:
-        if len(transaction.waiters) < MAX_WAITERS_PER_TRANSACTION:
-            transaction.waiters.append(caller)
-        else:
-            self.effects.fail(caller, in_use(transaction.id))
+        if transaction := self.transactions.open.get(request.transaction_id):
+            if request.HasField("cause"):
+                failure = methods.reported(request.cause, "the caller")
+            else:
+                failure = fail(reasons.REASON_REQUESTED, "The caller asked to abort.")
+            self.transactions.abort(transaction, failure)
+        self.outcomes.answer(caller, request.transaction_id)

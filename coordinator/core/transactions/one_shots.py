@@ -3,23 +3,29 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from coordinator.core.base.part import Part
 from coordinator.core.participants import methods
-from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.participants.registry import Attachment, ParticipantRecord
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.early_release import may_depend
 from coordinator.core.transactions.operations import Operations
 from coordinator.core.transactions.routing import Router
 from coordinator.core.transactions.transaction import Branch, Invocation, OneShot, Transaction
 from txcoord.v1.coordinator_pb2 import TransactionOptions
+from txcoord.v1.participant_pb2 import TRANSACTION_OPTION_CREATE, Method
 from txcoord.wire import limits
 from txcoord.wire.failures import Refused
 
 
+def find_listable(attachment: Attachment, name: str) -> Method:
+    """A one-shot call cannot leave its transaction, or no operation id would cover it (rule 6)."""
+    method = methods.find_method(attachment, name)
+    if method.option not in methods.JOINING and method.option != TRANSACTION_OPTION_CREATE:
+        raise methods.not_allowed(attachment, method)
+    return method
+
+
 @dataclass
-class OneShots(Part):
-    participants: Participants
-    transactions: Transactions
+class OneShots(TransactionPart):
     operations: Operations
     router: Router
     # Methods that `run_own` has seen make nested calls, by participant and name.
@@ -37,8 +43,7 @@ class OneShots(Part):
     ) -> None:
         """For one checked call that has no caller but its hooks. Raises Refused."""
         self.transactions.check_room(size_bytes, options)
-        transaction = self.transactions.add(self.history.new_id(), options)
-        transaction.identity = identity
+        transaction = self.transactions.add(self.history.new_id(), options, identity)
         [call] = one_shot.calls
         one_shot.one_round = (call.participant, call.method) not in self._nesting
         one_shot.can_rerun = True
@@ -58,8 +63,8 @@ class OneShots(Part):
                 age=old.age,
                 no_wait=not old.waits_for_duplicate,
             )
-            new = self.transactions.add(self.history.new_id(), options)
-            new.waiters, new.identity = waiters, old.identity
+            new = self.transactions.add(self.history.new_id(), options, old.identity)
+            new.waiters = waiters
             # A caller's deadline stands. The coordinator's own work gets a whole timeout again.
             if not one_shot.hooks:
                 new.began_s, new.deadline_s = old.began_s, old.deadline_s
@@ -90,7 +95,7 @@ class OneShots(Part):
                 # It must not let go of a lock before the others have taken theirs (rule 23).
                 one_shot.one_round = False
             for slot in own:
-                external |= methods.find_listable(attachment, calls[slot].method).external
+                external |= find_listable(attachment, calls[slot].method).external
         if external:
             # A nested call would end a one-round attempt, and this one cannot be run again.
             one_shot.one_round = False

@@ -8,10 +8,9 @@ from functools import partial
 
 import msgspec
 
-from coordinator.core.base.part import Part
 from coordinator.core.base.principals import scoped, unscoped
 from coordinator.core.base.records import Decision, Findings
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.replies import already_committed, tell_committed
 from coordinator.core.transactions.transaction import CommitHook, Phase, Transaction
 from txcoord.v1.coordinator_pb2 import BeginRequest, MethodCall
@@ -91,8 +90,7 @@ def operation_id_of(transaction: Transaction) -> str:
 
 
 @dataclass
-class Operations(Part):
-    transactions: Transactions
+class Operations(TransactionPart):
     # The attempts at each operation id. The first holds it, and the rest wait their turn.
     attempts: dict[str, dict[Claim, None]] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Answers questions about transactions that are no longer, or not yet, open (rules 2, 4, 5)."""
+"""Tells callers how transactions ended, and never more than is certain (rules 2, 4 and 5)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,16 +6,17 @@ from functools import partial
 
 from coordinator.core.base.effects import Caller, Unfenced
 from coordinator.core.base.history import Verdict
-from coordinator.core.base.part import Part
 from coordinator.core.base.principals import Role, not_yours, scoped
 from coordinator.core.base.records import Decision, Findings
+from coordinator.core.base.settings import MAX_WAITERS_PER_TRANSACTION
 from coordinator.core.transactions import external_effects
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.operations import Operations
 from coordinator.core.transactions.replies import already_committed, tell_aborted, tell_committed
+from coordinator.core.transactions.transaction import Phase, Transaction
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire import limits
-from txcoord.wire.failures import Failure, fail, is_abort, note_external, reasons
+from txcoord.wire.failures import Failure, Refused, fail, is_abort, note_external, reasons
 
 # A commit, a definite abort, or a failure with OUTCOME_UNKNOWN.
 Ending = Decision | Failure
@@ -24,8 +25,7 @@ _WORK = ("call", "issue_ticket")
 
 
 @dataclass
-class Outcomes(Part):
-    transactions: Transactions
+class Outcomes(TransactionPart):
     operations: Operations
 
     def _find_for(
@@ -83,9 +83,28 @@ class Outcomes(Part):
             case Verdict.MISSING:
                 return unknown(transaction_id, "this log does not hold the history of its epoch")
 
-    def answer_late(self, caller: Caller, transaction_id: str) -> None:
-        """Answers a request that names a transaction which is not open."""
-        self._find_for(caller, transaction_id, partial(self._answer_late, caller))
+    def answer(self, caller: Caller, transaction_id: str) -> None:
+        """Tells the caller how the transaction ended. If it is open, that waits for its end."""
+        transaction = self.transactions.open.get(transaction_id)
+        if transaction is None:
+            self._find_for(caller, transaction_id, partial(self._answer_late, caller))
+        elif len(transaction.waiters) < MAX_WAITERS_PER_TRANSACTION:
+            transaction.waiters.append(caller)
+        else:
+            self.effects.fail(caller, in_use(transaction_id))
+
+    def doom(self, transaction: Transaction, failure: Failure) -> Failure:
+        """Aborts for a failed piece of work, and says what to tell its sender."""
+        if transaction.phase is Phase.DECIDING:
+            return too_late(transaction.id)
+        self.transactions.abort(transaction, failure)
+        return failure
+
+    def refuse(self, caller: Caller, transaction: Transaction | None, refusal: Refused) -> None:
+        """A refusal is definite, which it cannot be for an id that may commit."""
+        if not (transaction and (transaction.one_shot or transaction.phase > Phase.ACTIVE)):
+            raise refusal
+        self.effects.fail(caller, in_use(transaction.id))
 
     def _answer_late(self, caller: Caller, ending: Ending) -> None:
         if isinstance(ending, Failure):
@@ -106,27 +125,26 @@ class Outcomes(Part):
         elif self.history.may_start(transaction_id):
             return True
         else:
-            self._answer_unstartable(caller, transaction_id, digest)
+            answer = partial(self._answer_unstartable, caller, transaction_id, digest)
+            self._find_for(caller, transaction_id, answer)
         return False
 
-    def _answer_unstartable(self, caller: Caller, transaction_id: str, digest: str | None) -> None:
+    def _answer_unstartable(
+        self, caller: Caller, transaction_id: str, digest: str | None, ending: Ending
+    ) -> None:
         """Answers a request to start under an id that is used, barred or stale."""
-
-        def answer(ending: Ending) -> None:
-            if isinstance(ending, Failure):
-                if is_abort(ending) and not (
-                    ending.external or self.history.recent_abort(transaction_id)
-                ):
-                    stale = fail(reasons.REASON_STALE_ID, f"Id {transaction_id} is too old.")
-                    self.effects.fail(caller, stale, Unfenced.LOGGED)
-                else:
-                    self._answer_late(caller, ending)
-            elif digest is not None and ending.fingerprint == digest:
-                tell_committed(self.effects, caller, transaction_id, ending.results_json)
+        if isinstance(ending, Failure):
+            if is_abort(ending) and not (
+                ending.external or self.history.recent_abort(transaction_id)
+            ):
+                stale = fail(reasons.REASON_STALE_ID, f"Id {transaction_id} is too old.")
+                self.effects.fail(caller, stale, Unfenced.LOGGED)
             else:
-                self.effects.fail(caller, in_use(transaction_id))
-
-        self._find_for(caller, transaction_id, answer)
+                self._answer_late(caller, ending)
+        elif digest is not None and ending.fingerprint == digest:
+            tell_committed(self.effects, caller, transaction_id, ending.results_json)
+        else:
+            self.effects.fail(caller, in_use(transaction_id))
 
     def on_query(self, caller: Caller, query: wire.GetOutcomeRequest) -> None:
         if bool(query.transaction_id) == bool(query.operation_id):
@@ -182,6 +200,10 @@ def unknown(transaction_id: str, cause: str) -> Failure:
 
 def in_use(transaction_id: str) -> Failure:
     return unknown(transaction_id, "an earlier request used this id, so ask GetOutcome")
+
+
+def too_late(transaction_id: str) -> Failure:
+    return limits.invalid(f"Transaction {transaction_id[:64]!r} is not open to work.").failure
 
 
 def _no_commit(transaction_id: str, cause: str) -> Failure:

@@ -1,28 +1,19 @@
 """The branches that an attached participant finds left over, or has applied (rules 12-14)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from coordinator.core.base.effects import ProtocolViolation
 from coordinator.core.base.history import Verdict
-from coordinator.core.base.part import Part
 from coordinator.core.base.records import Findings, Heuristic
 from coordinator.core.base.settings import MAX_HEURISTICS
-from coordinator.core.participants import verdicts
 from coordinator.core.participants.registry import Attachment, ParticipantRecord
-from coordinator.core.participants.verdicts import Marker
-from coordinator.core.transactions.confirmations import Confirmations
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
 
 
-@dataclass
-class Recovery(Part):
-    transactions: Transactions
-    confirmations: Confirmations
-
+class Recovery(TransactionPart):
     def on_inquiry(
         self, attachment: Attachment, transaction_ids: Sequence[str], skip_pending: bool = False
     ) -> None:
@@ -43,9 +34,7 @@ class Recovery(Part):
     def _decide(self, attachment: Attachment, transaction_id: str, verdict: Verdict) -> None:
         if not attachment.accepted:
             return
-        verdict = verdicts.of_prepared(
-            self.history, attachment.participant, transaction_id, verdict
-        )
+        verdict = self.participants.verdict_at(attachment.participant.name, transaction_id, verdict)
         if verdict is Verdict.COMMITTED:
             self.confirmations.send_commit(attachment, transaction_id)
         elif verdict is Verdict.ABORTED:
@@ -78,18 +67,18 @@ class Recovery(Part):
         """Deals with evidence of a commit that the coordinator is not waiting for."""
         forget = partial(self.confirmations.send_forget, attachment, transaction_id)
         attachment.participant.applied_unlogged.pop(transaction_id, None)
-        marker = verdicts.of_applied(verdict)
-        if marker is Marker.HEURISTIC:
+        if verdict is Verdict.ABORTED:
             # Past the bound the participant keeps its evidence, and reports it again later.
             if len(self.confirmations.heuristics) >= MAX_HEURISTICS:
                 return
             heuristic = Heuristic(transaction_id, attachment.participant.name, committed=False)
             self.confirmations.add_heuristic(heuristic)
             self.effects.after_write(forget)
-        elif marker is Marker.FORGET:
-            forget()
-        else:
+        elif verdict is Verdict.MISSING:
+            # With history missing, it is all that an operator has to go by.
             _keep_evidence(attachment.participant, transaction_id)
+        else:
+            forget()
 
     def check_began(self, transaction_id: str) -> None:
         limits.check_transaction_id(transaction_id)

@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from coordinator.core.base.effects import Caller, ProtocolViolation, Unfenced
-from coordinator.core.base.part import Part
 from coordinator.core.base.principals import not_yours
 from coordinator.core.base.settings import MAX_CALLS_PER_TRANSACTION
 from coordinator.core.participants import methods
-from coordinator.core.participants.methods import reported
-from coordinator.core.participants.registry import Attachment, Participants
-from coordinator.core.transactions.deciding import Transactions
-from coordinator.core.transactions.outcomes import Outcomes
+from coordinator.core.participants.registry import Attachment
+from coordinator.core.transactions.deciding import TransactionPart
+from coordinator.core.transactions.outcomes import Outcomes, too_late
 from coordinator.core.transactions.replies import tell_aborted
 from coordinator.core.transactions.routing import Router
 from coordinator.core.transactions.standalone import StandaloneCalls
@@ -31,9 +29,7 @@ from txcoord.wire.failures import Failure, Refused, fail, reasons
 
 
 @dataclass
-class Relay(Part):
-    participants: Participants
-    transactions: Transactions
+class Relay(TransactionPart):
     outcomes: Outcomes
     router: Router
     voting: Voting
@@ -45,7 +41,7 @@ class Relay(Part):
             return
         transaction = self.transactions.open.get(request.transaction_id)
         if transaction is None:
-            self.outcomes.answer_late(caller, request.transaction_id)
+            self.outcomes.answer(caller, request.transaction_id)
             return
         try:
             size_bytes = request.ByteSize()
@@ -55,7 +51,7 @@ class Relay(Part):
                 self._note_call_id(transaction, request.call_id)
             participant = self.participants.known(request.participant)
         except Refused as refusal:
-            tell_aborted(self.effects, caller, self._doom(transaction, refusal.failure))
+            tell_aborted(self.effects, caller, self.outcomes.doom(transaction, refusal.failure))
             return
         invocation = Invocation(participant, caller)
         self._route(caller, transaction, next(self.router.numbers), invocation, request)
@@ -106,7 +102,7 @@ class Relay(Part):
                 invoke.number = number
                 invoke.calls.add(method=request.method, arguments_json=request.arguments_json)
         except Refused as refusal:
-            tell_aborted(self.effects, caller, self._doom(transaction, refusal.failure))
+            tell_aborted(self.effects, caller, self.outcomes.doom(transaction, refusal.failure))
             return
         transaction.invocations[number] = invocation
 
@@ -133,13 +129,6 @@ class Relay(Part):
         raise Refused(
             reasons.REASON_ORPHAN_CALL, "Work arrived when the transaction was not open to it."
         )
-
-    def _doom(self, transaction: Transaction, failure: Failure) -> Failure:
-        """Aborts for a failed piece of work, and says what to tell its sender."""
-        if transaction.phase is Phase.DECIDING:
-            return _too_late(transaction.id)
-        self.transactions.abort(transaction, failure)
-        return failure
 
     def _count(self, transaction: Transaction, size_bytes: int) -> None:
         transaction.call_count += 1
@@ -172,11 +161,9 @@ class Relay(Part):
         if transaction is None:
             return
         invocation = transaction.invocations.get(result.number)
-        branch = transaction.branches.get(attachment.participant.name)
+        branch = transaction.branches.get(name := attachment.participant.name)
         if branch is not None and branch.attachment is attachment and result.HasField("failure"):
-            self.transactions.abort(
-                transaction, reported(result.failure, attachment.participant.name)
-            )
+            self.transactions.abort(transaction, methods.reported(result.failure, name))
         elif invocation is None or branch is None or invocation.attachment is not attachment:
             raise ProtocolViolation(f"A result that nobody asked for, in {transaction.id}.")
         elif invocation.caller is not None:
@@ -194,7 +181,7 @@ class Relay(Part):
     def on_issue_ticket(self, caller: Caller, request: wire.IssueTicketRequest) -> None:
         transaction = self.transactions.open.get(request.transaction_id)
         if transaction is None:
-            self.outcomes.answer_late(caller, request.transaction_id)
+            self.outcomes.answer(caller, request.transaction_id)
             return
         ticket = request.ticket or ids.new_ticket(self.random)
         tickets = transaction.tickets = transaction.tickets or Tickets()
@@ -205,7 +192,7 @@ class Relay(Part):
             self._check_active(transaction)
             self._count(transaction, 256)
         except Refused as refusal:
-            tell_aborted(self.effects, caller, self._doom(transaction, refusal.failure))
+            tell_aborted(self.effects, caller, self.outcomes.doom(transaction, refusal.failure))
             return
         tickets.issue(ticket, methods.narrow(transaction.context, request.context), caller.who)
         reply = wire.Reply(number=caller.number)
@@ -213,22 +200,25 @@ class Relay(Part):
         self.effects.reply(caller, reply, Unfenced.PROVISIONAL)
 
     def on_join(self, attachment: Attachment, join: attach.Join) -> None:
-        joined = attach.Joined(number=join.number)
+        name, joined = attachment.participant.name, attach.Joined(number=join.number)
         transaction = self.transactions.open.get(join.transaction_id)
         if transaction is None or (join.ticket and join.ticket not in (transaction.tickets or ())):
             # A forged ticket must not disturb the transaction that it names.
-            name = attachment.participant.name
             joined.failure.CopyFrom(self._unknown_ticket(name, join.transaction_id, transaction))
-        elif not join.ticket and not _takes_part(attachment.participant.name, transaction):
+        elif not join.ticket and not _takes_part(name, transaction):
             # Knowing an id is no invitation.
             joined.failure.CopyFrom(not_yours(transaction.id).failure)
         else:
-            joined.turn = transaction.turn
+            joined.turn, context = transaction.turn, transaction.context
             try:
-                if context := self._admit(transaction, attachment, join.ticket):
+                if join.ticket and transaction.tickets:
+                    context = transaction.tickets.use(join.ticket, name)
+                self._check_active(transaction)
+                self._add_call(transaction, attachment)
+                if context:
                     joined.context.CopyFrom(context)
             except Refused as refusal:
-                joined.failure.CopyFrom(self._doom(transaction, refusal.failure))
+                joined.failure.CopyFrom(self.outcomes.doom(transaction, refusal.failure))
         self.effects.send(attachment.peer, attach.ToParticipant(joined=joined))
 
     def _unknown_ticket(
@@ -238,22 +228,8 @@ class Relay(Part):
             ids.is_transaction_id(transaction_id) and self.history.may_start(transaction_id)
         ):
             return fail(reasons.REASON_UNKNOWN_TICKET, "Nobody issued this txcoord-context header.")
-        return self.history.abort_as_told_to(name, transaction_id) or _too_late(transaction_id)
-
-    def _admit(
-        self, transaction: Transaction, attachment: Attachment, ticket: str
-    ) -> wire.CallContext | None:
-        context = transaction.context
-        if ticket and transaction.tickets:
-            context = transaction.tickets.use(ticket, attachment.participant.name)
-        self._check_active(transaction)
-        self._add_call(transaction, attachment)
-        return context
+        return self.history.abort_as_told_to(name, transaction_id) or too_late(transaction_id)
 
 
 def _takes_part(name: str, transaction: Transaction) -> bool:
     return transaction.identity in ("", name) or name in transaction.branches
-
-
-def _too_late(transaction_id: str) -> Failure:
-    return limits.invalid(f"Transaction {transaction_id[:64]!r} is not open to work.").failure

@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.core.base.effects import Caller, Unfenced
-from coordinator.core.base.part import Part
 from coordinator.core.participants import methods
-from coordinator.core.participants.methods import reported
-from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.participants.registry import Attachment, ParticipantRecord
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.lifecycle import Lifecycle
 from coordinator.core.transactions.routing import Router
 from coordinator.core.transactions.transaction import Routed
@@ -31,9 +29,7 @@ class StandaloneCall(Routed):
 
 
 @dataclass
-class StandaloneCalls(Part):
-    participants: Participants
-    transactions: Transactions
+class StandaloneCalls(TransactionPart):
     lifecycle: Lifecycle
     router: Router
     open: dict[int, StandaloneCall] = field(default_factory=dict)
@@ -64,8 +60,7 @@ class StandaloneCalls(Part):
                 )
             if method.option in methods.CREATING:
                 options.timeout_ms = max(1, round((entry.deadline_s - self.clock.now_s) * 1000))
-                new_id = request.new_transaction_id
-                self.lifecycle.run_alone(entry.caller, new_id, call, options, method)
+                self.lifecycle.run_alone(entry.caller, request, call, method)
                 return
         self.transactions.check_room(entry.size_bytes, options)
         self.participants.check_room(participant)
@@ -95,7 +90,7 @@ class StandaloneCalls(Part):
         if entry is None or entry.attachment is not attachment:
             return
         if result.HasField("failure"):
-            self._fail(result.number, reported(result.failure, entry.participant.name))
+            self._fail(result.number, methods.reported(result.failure, entry.participant.name))
             return
         try:
             reply = methods.call_reply(entry.caller, result)

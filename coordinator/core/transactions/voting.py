@@ -1,23 +1,18 @@
 """Asks for votes, and checks each one against the work that it must cover (rules 7 to 9)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from coordinator.core.base.effects import ProtocolViolation
-from coordinator.core.base.part import Part
 from coordinator.core.participants.methods import reported
 from coordinator.core.participants.registry import Attachment
-from coordinator.core.transactions.deciding import Transactions
+from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.transaction import Phase, Transaction
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
 from txcoord.wire.failures import Refused, fail, reasons
 
 
-@dataclass
-class Voting(Part):
-    transactions: Transactions
-
+class Voting(TransactionPart):
     def prepare(self, transaction: Transaction) -> None:
         """Closes the transaction to new work, and asks for votes."""
         if orphan := _orphan(transaction):

@@ -5,7 +5,7 @@ import aiohttp
 import pytest
 
 from coordinator.core import Stats
-from coordinator.core.base.histogram import Histogram
+from coordinator.core.base.stats import Histogram
 from coordinator.server.web import samples
 from participant_sdk import Call, Command, TransactionAborted
 from tests.integration.operating.browser import visit

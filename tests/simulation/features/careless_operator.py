@@ -30,14 +30,14 @@ class CarelessOperator(Feature):
         _mutant(
             "accept a store that the operator has not seen",
             f"{_OPERATOR}.accept",
-            "self._check_unchanged(participant, seen_version)",
+            "self._check_unchanged(participant, request.seen_version)",
             "pass",
             "WipedStore",
         ),
         _mutant(
             "retire a participant that the operator has not seen",
             f"{_OPERATOR}.retire",
-            "self._check_unchanged(participant, seen_version)",
+            "self._check_unchanged(participant, request.seen_version)",
             "pass",
             "RetiredTooSoon",
         ),
@@ -58,14 +58,14 @@ class CarelessOperator(Feature):
         _mutant(
             "force an abort past evidence that the operator has not seen",
             f"{_OPERATOR}.resolve",
-            "elif is_outdated(seen_version, evidence.version):",
+            "elif is_outdated(request.seen_version, known.version):",
             "elif False:",
             "RestoredLog",
         ),
         _mutant(
             "clear a heuristic outcome that the operator has not seen",
             f"{_OPERATOR}.clear_heuristic",
-            "if is_outdated(seen_version, evidence_of(self.parts, transaction_id).version):",
+            "if is_outdated(request.seen_version, known.version):",
             "if False:",
             "WorkLeftBehind",
         ),

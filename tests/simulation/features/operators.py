@@ -76,8 +76,9 @@ class RetiredTooSoon(_Disaster):
         Mutant(
             "retire a participant without a heuristic outcome",
             "coordinator.core.transactions.confirmations:Confirmations.give_up_on",
-            "self.add_heuristic(",
-            "(",
+            "self.acknowledge(confirmation, participant, vanished=True)",
+            "confirmation.retention_s = _FOR_GOOD_S; "
+            "self.acknowledge(confirmation, participant, vanished=False)",
             needs=("RetiredTooSoon",),
         ),
     )
