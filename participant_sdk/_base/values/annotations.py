@@ -76,13 +76,9 @@ def unannotated_container(kind: Any) -> str | None:
         if isinstance(part, type) and (
             dataclasses.is_dataclass(part) or issubclass(part, msgspec.Struct)
         ):
-            annotated = {name for base in part.__mro__ for name in _annotated(base)}
+            annotated = {n for base in part.__mro__ for n in getattr(base, "__annotations__", ())}
             for name in dir(part):
                 is_exempt = name in annotated or name.startswith("__") or name.isupper()
                 if not is_exempt and isinstance(getattr(part, name, None), list | dict | set):
                     return f"{part.__name__}.{name}"
     return None
-
-
-def _annotated(kind: type) -> Iterable[str]:
-    return getattr(kind, "__annotations__", ())

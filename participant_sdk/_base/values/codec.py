@@ -1,7 +1,7 @@
 """Arguments, results and state as JSON, within the limits."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -19,18 +19,14 @@ def _dump_model(value: Any) -> Any:
     kind = type(value)
     if not round_trip.is_model(kind):
         raise TypeError(f"Encoding objects of type {kind.__name__} is unsupported")
-    plain = round_trip.dump_model(value)
+    plain = round_trip.mark_unset(round_trip.dump_model(value), value)
     try:
         read = decoder(kind).decode(_encode(plain).decode())
     except msgspec.DecodeError as error:
-        raise _Changes(f"this {kind.__name__} would not read back: {error}") from None
+        raise WouldChange("", f"this {kind.__name__} would not read back: {error}") from None
     if change := SAME.change(value, read):
-        raise _Changes(round_trip.loss(value) or f"in {kind.__name__}, {change}")
+        raise WouldChange("", round_trip.loss(value) or f"in {kind.__name__}, {change}")
     return plain
-
-
-class _Changes(Exception):
-    pass
 
 
 class WouldChange(InvalidRequest):
@@ -42,6 +38,7 @@ class WouldChange(InvalidRequest):
 
 
 _encode = msgspec.json.Encoder(enc_hook=_dump_model).encode
+_to_builtins = partial(msgspec.to_builtins, enc_hook=round_trip.dump_model)
 _decode_plain = msgspec.json.Decoder().decode
 
 
@@ -61,10 +58,10 @@ def _write(value: object, what: str) -> str:
             limits.check_size(len(data), what)
             limits.check_depth(text, what)
         # msgspec writes NaN and the infinities as null.
-        if "null" in text and not _is_finite(msgspec.to_builtins(value, enc_hook=_dump_model)):
+        if "null" in text and not _is_finite(_to_builtins(value)):
             raise ValueError("JSON has no NaN or infinity")
-    except _Changes as change:
-        raise WouldChange(what, str(change)) from None
+    except WouldChange as change:
+        raise WouldChange(what, change.cause) from None
     except Refused as refusal:
         raise InvalidRequest(str(refusal)) from None
     except RecursionError:
@@ -78,16 +75,16 @@ def _write(value: object, what: str) -> str:
 
 def encode_bound(value: object, what: str) -> str:
     """For arguments that an operation id is bound to, which another process may repeat."""
-    return _sort_sets(value, encode(value, what), what)
+    return _sort_sets(value, encode(value, what))
 
 
 def encode_request(value: object, what: str) -> str:
     """For `request=`, which is only compared, and never read back."""
-    return _sort_sets(value, _write(value, what), what)
+    return _sort_sets(value, _write(value, what))
 
 
-def _sort_sets(value: object, text: str, what: str) -> str:
-    return _write(round_trip.with_sorted_sets(value), what) if "[" in text else text
+def _sort_sets(value: object, text: str) -> str:
+    return _encode(round_trip.with_sorted_sets(value)).decode() if "[" in text else text
 
 
 def _is_finite(value: object) -> bool:

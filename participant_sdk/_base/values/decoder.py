@@ -12,8 +12,6 @@ import msgspec
 from participant_sdk._base.values import annotations, round_trip
 
 _encode = msgspec.json.Encoder().encode
-# Takes any number, as a Decimal may be past the range of a float.
-_decode_plain = msgspec.json.Decoder(float_hook=str).decode
 _decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
 _LONG_INT = re.compile(r"(?<![\d.])\d{16}")
 
@@ -80,10 +78,10 @@ def _whole(text: str, value: Any) -> Any:
 
 
 def check_fields(text: str, value: Any) -> None:
-    if field := round_trip.unknown_field(_decode_plain(text), value):
+    if field := round_trip.unknown_field(round_trip.decode_plain(text), value):
         raise msgspec.ValidationError(f"Object contains unknown field `{field}`")
 
 
 def check_floats(text: str, value: Any) -> None:
-    if _LONG_INT.search(text) and round_trip.has_rounded_int(_decode_plain(text), value):
+    if _LONG_INT.search(text) and round_trip.has_rounded_int(round_trip.decode_plain(text), value):
         raise msgspec.ValidationError("An int has more digits than a `float` can hold")

@@ -6,7 +6,7 @@ import annotated_types
 import msgspec
 import pydantic
 
-from participant_sdk._base.values import annotations
+from participant_sdk._base.values import annotations, round_trip
 
 _OLDEST_VERSION = (2, 12)
 
@@ -49,6 +49,7 @@ class Reader:
             first = error.errors()[0]
             path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"][1:])
             raise msgspec.ValidationError(first["msg"] + (path and f" - at `${path}`")) from None
+        round_trip.restore_unset(text, value)
         return value
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
 from datetime import datetime, time, timedelta
 from decimal import Decimal
@@ -15,11 +15,13 @@ import msgspec
 
 # JSON carries these as they are.
 _ATOMS = frozenset((str, int, float, bool, type(None)))
-_SEQUENCES = (list, tuple)
+_SEQUENCES = (list, tuple, deque)
 _UNORDERED = (dict, set, frozenset)
-_COLLECTIONS = (list, tuple, set, frozenset)
+_COLLECTIONS = (*_SEQUENCES, set, frozenset)
 _MINUTE = timedelta(minutes=1)
 _MISSING = object()
+# Precedes the value of a model's field that was not set. Any other reader sees only white space.
+_UNSET = "\t \t"
 
 
 def loss(value: Any) -> str | None:
@@ -38,6 +40,8 @@ def loss(value: Any) -> str | None:
             if type(item) not in _ATOMS and (found := loss(item)):
                 return found
         return None
+    elif isinstance(value, set | frozenset) and any(map(_unset, _walk(value))):
+        return "a model in a set would not keep which of its fields are unset. Use a list"
     elif isinstance(value, _COLLECTIONS):
         items = value
     else:
@@ -81,36 +85,74 @@ def _loss_in_time(value: datetime | time) -> str | None:
 
 def unknown_field(plain: Any, typed: Any) -> str | None:
     """A field that some JSON has when decoded as `plain`, and loses when decoded as `typed`."""
-    pairs: Any = ()
-    if isinstance(plain, dict) and isinstance(typed, dict) and len(plain) <= len(typed):
-        # By position, since typed keys need not be strings.
-        pairs = zip(plain.values(), typed.values(), strict=False)
-    elif isinstance(plain, dict) and (known := _by_json_name(typed)) is not None:
-        if unknown := [name for name in plain if name not in known]:
-            return str(unknown[0])
-        pairs = ((value, known[name]) for name, value in plain.items())
-    elif isinstance(plain, list) and isinstance(typed, list | tuple):
-        pairs = zip(plain, typed, strict=False)
-    elif isinstance(plain, list) and isinstance(typed, set | frozenset) and typed:
-        # A set has lost the order, so an item passes if any of the set's classes knows all of it.
-        kinds = {type(item): item for item in typed}.values()
-        found = ([unknown_field(item, kind) for kind in kinds] for item in plain)
-        return next((fields[0] for fields in found if all(fields)), None)
-    for inner, inner_typed in pairs:
-        if isinstance(inner, dict | list) and (field := unknown_field(inner, inner_typed)):
-            return field
+    for part, read, known in _pairs(plain, typed):
+        if known is not None:
+            if unknown := [name for name in part if name not in known]:
+                return str(unknown[0])
+        elif isinstance(part, list) and isinstance(read, set | frozenset) and read:
+            # A set has lost the order, so an item passes if any of the set's classes knows it all.
+            kinds = {type(item): item for item in read}.values()
+            for item in part:
+                if all(fields := [unknown_field(item, kind) for kind in kinds]):
+                    return fields[0]
     return None
 
 
-def _by_json_name(typed: Any) -> dict[Any, Any] | None:
+def _pairs(plain: Any, typed: Any) -> Iterator[tuple[Any, Any, dict[Any, Any] | None]]:
+    """The arrays and objects of some JSON, inner ones first, each with what it stands for."""
+    typed = typed.root if getattr(typed, "__pydantic_root_model__", False) else typed
+    inner: Iterable[tuple[Any, Any]] = ()
+    if known := _by_json_name(plain, typed) if isinstance(plain, dict) else None:
+        inner = ((item, known.get(name.removesuffix("\0"))) for name, item in plain.items())
+    elif isinstance(plain, list) and isinstance(typed, _SEQUENCES):
+        inner = zip(plain, typed, strict=False)
+    for item, read in inner:
+        if isinstance(item, dict | list):
+            yield from _pairs(item, read)
+    yield plain, typed, known
+
+
+def _by_json_name(plain: dict[str, Any], typed: Any) -> dict[Any, Any] | None:
+    if isinstance(typed, dict):
+        # By position, where the keys became something other than strings.
+        has_names = len(plain) > len(typed) or all(type(key) is str for key in typed)
+        return typed if has_names else dict(zip(plain, typed.values(), strict=False))
     if isinstance(typed, msgspec.Struct):
         values = zip(typed.__struct_encode_fields__, msgspec.structs.astuple(typed), strict=True)
         return {typed.__struct_config__.tag_field: None, **dict(values)}
-    if names := _fields(type(typed)):
-        return {name: getattr(typed, name, None) for name in names}
-    if dataclasses.is_dataclass(typed):
-        return {}
-    return typed if isinstance(typed, dict) else None
+    known = {key: getattr(typed, name, None) for key, name in _names(typed).items()}
+    return known if known or dataclasses.is_dataclass(typed) else None
+
+
+def _names(value: Any) -> dict[str, str]:
+    """The field that each key of its JSON may stand for."""
+    fields = value.__pydantic_fields__ if is_model(type(value)) else {}
+    aliases = {field.serialization_alias or name: name for name, field in fields.items()}
+    return aliases | {name: name for name in _fields(type(value))}
+
+
+def _unset(value: Any) -> set[str]:
+    has_names = is_model(type(value)) and not value.__pydantic_root_model__
+    return value.__pydantic_fields__.keys() - value.model_fields_set if has_names else set()
+
+
+def mark_unset(plain: Any, model: Any) -> Any:
+    """Every value is still written: a default may be random, changed in place, or another later."""
+    for part, typed, known in _pairs(plain, model):
+        if known and (unset := _unset(typed)):
+            for key in part.keys() & {key for key, name in _names(typed).items() if name in unset}:
+                part[key] = msgspec.Raw(_UNSET.encode() + msgspec.json.encode(part[key]))
+    return plain
+
+
+def restore_unset(text: str, value: Any) -> None:
+    if _UNSET in text:
+        # No JSON string holds a bare tab. This moves each mark into its key, as a final NUL.
+        plain = decode_plain(text.replace(f'":{_UNSET}', '\\u0000":'))
+        for part, typed, known in _pairs(plain, value):
+            if known and is_model(type(typed)):
+                unset = {name for key, name in _names(typed).items() if f"{key}\0" in part}
+                typed.model_fields_set.difference_update(unset)
 
 
 def has_rounded_decimal(plain: Any, typed: Any) -> bool:
@@ -140,9 +182,8 @@ def _walk(value: Any) -> Iterator[Any]:
         value = list(value.values())
     elif names := _fields(type(value)):
         value = [getattr(value, name, None) for name in names]
-    if isinstance(value, _COLLECTIONS):
-        for item in value:
-            yield from _walk(item)
+    for item in value if isinstance(value, _COLLECTIONS) else ():
+        yield from _walk(item)
 
 
 class Before:
@@ -252,6 +293,8 @@ class Comparison:
             # With the same JSON, it is the decoding that changed it, and not the class.
             if change and not (_differ(ours, theirs) and self._is_computed(given, name, theirs)):
                 return f"in `{name}`, {change}"
+        if names := _unset(given) ^ _unset(read):
+            return f"whether `{min(names)}` is set would be lost. Give it a value, under its name"
         for name, ours in _attributes(given).items():
             if name not in fields and not self._is_made_again(given, name, ours, read):
                 return (
@@ -297,7 +340,7 @@ def with_sorted_sets(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(with_sorted_sets, value))
     if is_model(type(value)):
-        return _sorted_like(value.model_dump(round_trip=True), dump_model(value))
+        return mark_unset(_sorted_like(value.model_dump(round_trip=True), dump_model(value)), value)
     is_struct = isinstance(value, msgspec.Struct)
     if is_struct or dataclasses.is_dataclass(value):
         assign: Any = msgspec.structs.force_setattr if is_struct else object.__setattr__
@@ -341,5 +384,7 @@ def _find_fields(kind: Any) -> tuple[str, ...]:
 
 
 _fields: Callable[[type], tuple[str, ...]] = lru_cache(maxsize=1024)(_find_fields)
+# Takes any number, as a Decimal may be past the range of a float.
+decode_plain = msgspec.json.Decoder(float_hook=str).decode
 EXACT = Comparison(exact=True)
 SAME = Comparison()

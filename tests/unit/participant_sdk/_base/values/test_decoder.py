@@ -150,6 +150,22 @@ async def test_a_model_is_an_argument_a_result_a_request_and_state(client, order
         assert placed == Order(lines=[Model(n=2)])
 
 
+async def test_unset_fields_stay_unset_and_others_see_plain_json(client, orders):
+    order = Order(at=None, lines=[Model()])
+    echoed = await client.send(Call("a", "echo", {"order": order}, returns=Order))
+    assert echoed.model_dump(exclude_unset=True, round_trip=True) == {"at": None, "lines": [{}]}
+    plain = {"unit_price": "1", "tags": [], "at": None, "lines": [{"n": 1}]}
+    assert await client.call("a", "echo", order=order) == plain
+
+    async def place() -> Order:
+        await orders["k"].update(lambda stored: setattr(stored, "at", None))
+        return await orders["k"].read()
+
+    for request in (plain, order):
+        placed = await client.run(place, operation_id="place", request=request)
+        assert placed.model_fields_set == {"at"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [

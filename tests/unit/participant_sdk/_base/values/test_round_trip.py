@@ -11,7 +11,7 @@ import functools
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, NamedTuple, TypedDict
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import attrs
@@ -70,6 +70,24 @@ class Model(pydantic.BaseModel):
     at: datetime
 
 
+class Address(pydantic.BaseModel, frozen=True, serialize_by_alias=True):
+    zip_code: str | None = pydantic.Field(None, alias="zipCode")
+
+
+class Patch(pydantic.BaseModel):
+    id: UUID = pydantic.Field(default_factory=uuid4)
+    note: str | None = None
+    home: Address = Address()
+    others: list[Address] = []
+    by_year: pydantic.RootModel[dict[int, Address]] | None = None
+
+
+def patch(fields, appended):
+    made = Patch(**fields)
+    made.others.extend(appended)
+    return made
+
+
 class Text(str):
     pass
 
@@ -87,6 +105,19 @@ def seen_line(count, seen):
 FIXED = [UTC, ZoneInfo("UTC"), timezone(timedelta(hours=5, minutes=30))]
 ZONES = st.sampled_from([None, *FIXED, ZoneInfo("Europe/Oslo"), timezone(timedelta(seconds=90))])
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
+ADDRESSES = st.sampled_from([{}, {"zipCode": None}, {"zipCode": '":\t \t'}]).map(
+    Address.model_validate
+)
+PATCH_FIELDS = {
+    "id": st.uuids(),
+    "note": st.none() | st.text(max_size=3),
+    "home": ADDRESSES,
+    "others": st.lists(ADDRESSES, max_size=2),
+    "by_year": st.dictionaries(st.integers(), ADDRESSES, max_size=2),
+}
+PATCHES = st.builds(
+    patch, st.fixed_dictionaries({}, optional=PATCH_FIELDS), st.lists(ADDRESSES, max_size=2)
+)
 # No value of these is ever refused, so a product that refused everything would fail.
 SAFE_KEYS = {
     str: st.text(max_size=3),
@@ -119,6 +150,7 @@ RISKY = {
     time: st.times(timezones=ZONES),
     Line: st.builds(TaxedLine),
     Model: st.builds(Model, amount=st.decimals(-9, 9), at=st.datetimes(timezones=ZONES)),
+    frozenset[Address]: st.frozensets(ADDRESSES),
     Annotated[bytes, pydantic.Field(max_length=3)]: st.binary(max_size=4),
     Annotated[timedelta, pydantic.Field(ge=timedelta.min)]: st.timedeltas(),
     Annotated[Decimal, pydantic.Field(ge=0)]: st.decimals(),
@@ -177,7 +209,9 @@ def describe(value):
         return type(value), sorted(repr(describe(item)) for item in value)
     if dataclasses.is_dataclass(value):
         return type(value), [describe(getattr(value, f.name)) for f in dataclasses.fields(value)]
-    return type(value), describe(dict(value)) if isinstance(value, Model) else repr(value)
+    if isinstance(value, pydantic.BaseModel):
+        return type(value), describe(dict(value)), sorted(value.model_fields_set)
+    return type(value), repr(value)
 
 
 def through_state(kind, value):
@@ -194,6 +228,11 @@ def through_argument(kind, value):
     request = one_shot.call_request(Call("bank", "method", {"item": value}))
     method = method_of(lambda item: None, item=kind)
     return method.read_arguments(request.call.arguments_json)["item"]
+
+
+def through_bound_argument(kind, value):
+    text = codec.encode_bound({"item": value}, "The arguments")
+    return method_of(lambda item: None, item=kind).read_arguments(text)["item"]
 
 
 def through_result(kind, value):
@@ -213,7 +252,7 @@ def through_replay(kind, value):
     return codec.decode_replay(codec.encode_for_replay(value, kind), kind)
 
 
-WAYS = [through_state, through_argument, through_result, through_replay]
+WAYS = [through_state, through_argument, through_bound_argument, through_result, through_replay]
 quickly = settings(max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
 
 
@@ -228,6 +267,15 @@ def check_same_or_refused(way, kind, value):
 @quickly
 @given(cases(*SAFE.items()))
 def test_an_ordinary_value_of_its_declared_type_reads_back_the_same(case):
+    for way in WAYS:
+        assert describe(way(*case)) == describe(case[1]), way
+
+
+@quickly
+@given(
+    st.just((Patch, PATCHES)).flatmap(containers).flatmap(lambda c: st.tuples(st.just(c[0]), c[1]))
+)
+def test_a_model_keeps_its_values_and_which_of_them_are_set(case):
     for way in WAYS:
         assert describe(way(*case)) == describe(case[1]), way
 
