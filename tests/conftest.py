@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,9 @@ pytest_plugins = ["tests.support.databases"]
 # A developer's own settings must not send a test to their deployment.
 for _name in [name for name in os.environ if name.startswith("TXCOORD_")]:
     del os.environ[_name]
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _STDERR = sys.stderr
 

@@ -161,15 +161,11 @@ def test_ctrl_c_aborts_frees_the_locks_and_leaves_the_client_usable(blocking, fo
         blocking.call("a", "add", amount=1)
         blocking.call("a", "interrupt")
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            if form == "run":
-                blocking.run(work)
-            with blocking.transaction():
-                work()
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        if form == "run":
+            blocking.run(work)
+        with blocking.transaction():
+            work()
     assert current_transaction() is None
     assert blocking.send(Call("a", "get"), timeout=60) == 0
 

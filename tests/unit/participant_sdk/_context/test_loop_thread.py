@@ -56,12 +56,8 @@ def test_ctrl_c_cancels_the_work_and_waits_for_its_clean_up():
             cleaned.append(True)
 
     # Under xdist too, tests run in the main thread.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            run(work(), background_loop())
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        run(work(), background_loop())
     assert cleaned
 
 
