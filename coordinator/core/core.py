@@ -21,7 +21,6 @@ from coordinator.core.parts import Parts
 from coordinator.core.transactions.timeouts import abort_overdue
 from txcoord.v1.coordinator_pb2 import Reply, Request
 from txcoord.v1.participant_pb2 import AttachRequest
-from txcoord.wire import ids
 from txcoord.wire.failures import Refused, fail, reasons
 
 
@@ -155,10 +154,7 @@ class Core:
         """Take these together with `take_write`, and run them after that write."""
         if not self._effects.questions:
             return None
-        lookups = self._effects.take_lookups()
-        epoch_ids = map(ids.epoch_of, lookups.transaction_ids)
-        lookups.entry_names += self._parts.history.entries_to_recall(epoch_ids)
-        return lookups
+        return self._effects.take_lookups()
 
     def found(self, findings: Findings) -> None:
         self._effects.found(findings)

@@ -90,10 +90,6 @@ create temp trigger on_write instead of insert on do_write begin
         select json_extract(value, '$[0]'), value from json_each(new.heuristics);
     delete from heuristics where transaction_id in (select value from json_each(new.cleared));
     update epochs set whole = 0 where epoch_id in (select value from json_each(new.incomplete));
-    update epochs set watermark_ms = (select max(watermark_ms) from epochs older
-        where older.number <= epochs.number)
-    where new.pruned_epochs <> '[]' and number = (select min(number) from epochs
-        where epoch_id not in (select value from json_each(new.pruned_epochs)));
     delete from epochs where epoch_id in (select value from json_each(new.pruned_epochs));
     insert into entries (key, kind, body, expires_ms, alias)
         select json_extract(value, '$[0]'), json_extract(value, '$[1]'),
@@ -110,10 +106,6 @@ create temp trigger on_prune instead of insert on do_prune begin
     update epochs set watermark_ms = max(
         watermark_ms, (select value from json_each(new.watermarks) where key = epoch_id)
     ) where epoch_id in (select key from json_each(new.watermarks));
-    update epochs set watermark_ms = max(watermark_ms, (
-        select coalesce(max(value), 0) from json_each(new.watermarks)
-        where key not in (select epoch_id from epochs)
-    )) where number = (select min(number) from epochs);
     delete from entries where key in (select value from json_each(new.keys));
 end;
 """
@@ -130,10 +122,8 @@ _FIND = f"""
 select
     (select {_RECORDS} from decisions where transaction_id in (select value from json_each(?))),
     (select {_RECORDS} from decisions where operation_id in (select value from json_each(?))),
-    (select json_group_object(value, coalesce(
-        (select watermark_ms from epochs where epoch_id = value),
-        (select watermark_ms from epochs order by number limit 1)
-    )) from json_each(?))
+    (select json_group_object(epoch_id, watermark_ms) from epochs
+        where epoch_id in (select value from json_each(?)))
 """
 _ENTRY = "key, kind, body, expires_ms, alias"
 _FIND_ENTRIES = f"""

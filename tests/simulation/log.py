@@ -31,13 +31,7 @@ class LogData:
     pruned_epochs: set = field(default_factory=set)
     kept_epochs: int = Recovered.kept_epochs
 
-    def listed(self, epoch_id):
-        """The epoch whose watermark holds for this one. A log that was just wiped has none."""
-        listed = [e for e in self.epochs if e not in self.pruned_epochs]
-        return epoch_id if epoch_id in listed or not listed else listed[0]
-
     def raise_watermark(self, epoch_id, watermark_ms):
-        epoch_id = self.listed(epoch_id)
         self.watermarks_ms[epoch_id] = max(self.watermarks_ms.get(epoch_id, 0), watermark_ms)
 
 
@@ -101,8 +95,6 @@ class SimulatedLog:
             for incomplete in write.incomplete_epochs:
                 data.epochs[incomplete].whole = False
             data.pruned_epochs.update(write.pruned_epochs)
-            for pruned in write.pruned_epochs:
-                data.raise_watermark(pruned, data.watermarks_ms.pop(pruned, 0))
             data.entries.update(write.entries)
             self._world.note(self._disk, "holds {}", _Brief(write))
             self._world.emit("log written", self._disk, write)
@@ -132,7 +124,7 @@ class SimulatedLog:
                 {t: copy.copy(found[t]) for t in transaction_ids if t in found},
                 {d.operation_id: copy.copy(d) for d in wanted if d.operation_id in operation_ids},
                 {
-                    epoch_id: data.watermarks_ms.get(data.listed(epoch_id), 0)
+                    epoch_id: data.watermarks_ms.get(epoch_id, 0)
                     for epoch_id in map(ids.epoch_of, transaction_ids)
                 },
             )

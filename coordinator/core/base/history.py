@@ -1,22 +1,20 @@
 """Which ids may start, and what the absence of a commit record means (rules 2, 4 and 5)."""
 
-import re
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from enum import Enum, auto
 from random import Random
 
 from coordinator.core.base.clock import Clock
 from coordinator.core.base.effects import Effects
-from coordinator.core.base.old_epochs import OldEpochs, entry_key
-from coordinator.core.base.records import Findings, Recovered
+from coordinator.core.base.records import Entry, Findings, Recovered
 from coordinator.core.base.settings import GENERATION_BYTES, GENERATION_S, PRUNE_BATCH
 from txcoord.v1.participant_pb2 import LogMark
 from txcoord.wire import ids
 from txcoord.wire.failures import Failure, reasons
 
 _ENTRY_BYTES = 150
-_is_epoch_id = re.compile("[0-9a-f]{16}").fullmatch
+_NAMED = "epochs named"
+_GAPS = "forgotten gaps"
 
 
 class Verdict(Enum):
@@ -38,14 +36,18 @@ class History:
         self._effects = effects
         self._random = random
         self.log_id = recovered.log_id
-        # Those that the start read, and the old ones that were recalled since.
         self.epochs = {epoch.epoch_id: epoch for epoch in recovered.epochs}
         self.epoch = recovered.epochs[-1]
-        self._old_epochs = OldEpochs(recovered.entries, effects)
-        self._to_prune = deque(recovered.epochs[: -recovered.kept_epochs])
+        self._kept_epochs = recovered.kept_epochs
+        # By participant: the epochs that its store may still name, with the latest last.
+        self._named = {
+            entry.key.partition("/")[2]: entry.body.split()
+            for entry in recovered.entries
+            if entry.kind == _NAMED
+        }
+        forgotten_gaps = sum(int(entry.body) for entry in recovered.entries if entry.key == _GAPS)
         # Rises with each restore, whether it was declared or detected.
-        self.gaps = sum(not epoch.whole for epoch in recovered.epochs)
-        self.gaps += self._old_epochs.summary.gaps
+        self.gaps = forgotten_gaps + sum(not epoch.whole for epoch in recovered.epochs)
         # Ids that ended lately, each with its owner and abort, or nothing for a commit. An id that
         # has left both generations is stamped below the floor, so it can never start again.
         self._young: dict[str, bytes] = {}
@@ -54,7 +56,7 @@ class History:
         self._floor_ms = 0
         self._rotated_ms = -1
         self._rotate_s = clock.now_s + GENERATION_S
-        self._prune_epochs()
+        self._forget_epochs(recovered, forgotten_gaps)
 
     @property
     def stamp_ms(self) -> int:
@@ -113,14 +115,11 @@ class History:
         return entry.partition(b"\0")[0].decode()
 
     def verdict(self, transaction_id: str, findings: Findings) -> Verdict:
-        """The look-up must have asked for the `entries_to_recall` of the transaction's epoch."""
-        epoch_id = ids.epoch_of(transaction_id)
-        self._recall(epoch_id, findings)
         if decision := findings.by_transaction.get(transaction_id):
             return Verdict.COMMITTED if decision.committed else Verdict.ABORTED
         if not self.holds_whole(transaction_id):
             return Verdict.MISSING
-        watermark_ms = findings.watermarks_ms.get(epoch_id, 0)
+        watermark_ms = findings.watermarks_ms.get(ids.epoch_of(transaction_id), 0)
         return Verdict.PRUNED if ids.stamp_of(transaction_id) < watermark_ms else Verdict.ABORTED
 
     def holds_whole(self, transaction_id: str) -> bool:
@@ -128,7 +127,7 @@ class History:
         return epoch is not None and epoch.whole
 
     def is_behind(self, mark: LogMark) -> bool:
-        """Whether a store has seen more of this log than is here. See `before_judging`."""
+        """Whether a store has seen more of this log than is here. Ask only after the fence."""
         if not mark.epoch_id:
             return False
         epoch = self.epochs.get(mark.epoch_id)
@@ -143,48 +142,34 @@ class History:
             if epoch.whole and epoch is not self.epoch:
                 epoch.whole = False
                 self.gaps += 1
-                if epoch.epoch_id in self._old_epochs:
-                    self._old_epochs.save(epoch)
-                else:
-                    self._effects.write.incomplete_epochs.append(epoch.epoch_id)
-                    self._effects.write_is_due = True
-        if known is None and self._old_epochs.distrust_all():
-            self.gaps += 1
+                self._effects.write.incomplete_epochs.append(epoch.epoch_id)
+                self._effects.write_is_due = True
 
-    def entries_to_recall(self, epoch_ids: Iterable[str]) -> list[str]:
-        """What a look-up must find before anything is said about these epochs."""
-        if not self._old_epochs.summary.count:
-            return []
-        return [entry_key(e) for e in dict.fromkeys(epoch_ids) if e not in self.epochs]
+    def keep_for(self, participant: str, epoch_ids: Iterable[str] = ()) -> None:
+        """Keeps these epochs and this one for a store, however long it then stays away.
 
-    def before_judging(self, mark: LogMark, then: Callable[[], None]) -> None:
-        """Continues once `is_behind` can be trusted for a store's mark.
-
-        It may be the mark of a successor, or of an epoch that the start did not read. Either would
-        pass for lost history.
+        It would pass for a witness of lost history if it named a forgotten one (rule 15). Its last
+        few stay too, for a prepare that lands late or a replica that read the mark a while ago.
         """
+        before = self._named.get(participant, [])
+        earlier = before if self.epoch.epoch_id in before else before[-self._kept_epochs :]
+        latest = dict.fromkeys(e for e in (*epoch_ids, self.epoch.epoch_id) if e in self.epochs)
+        named = self._named[participant] = [*(e for e in earlier if e not in latest), *latest]
+        if named != before:
+            self._effects.put_entry(Entry(f"{_NAMED}/{participant}", _NAMED, " ".join(named)))
 
-        def recall() -> None:
-            if _is_epoch_id(mark.epoch_id) and (names := self.entries_to_recall([mark.epoch_id])):
-                self._effects.find(found, entry_names=names)
-            else:
-                then()
-
-        def found(findings: Findings) -> None:
-            self._recall(mark.epoch_id, findings)
-            then()
-
-        self._effects.after_fence(recall)
-
-    def _recall(self, epoch_id: str, findings: Findings) -> None:
-        if epoch_id not in self.epochs and (entry := findings.entries.get(entry_key(epoch_id))):
-            self.epochs[epoch_id] = self._old_epochs.read(epoch_id, entry)
-
-    def _prune_epochs(self) -> None:
-        for _ in range(min(len(self._to_prune), PRUNE_BATCH)):
-            self._old_epochs.add(self._to_prune.popleft())
-        if self._to_prune:
-            self._effects.after_write(self._prune_epochs)
+    def _forget_epochs(self, recovered: Recovered, forgotten_gaps: int) -> None:
+        for registration in recovered.registrations:
+            # A store that has no list could name any.
+            if registration.name not in self._named:
+                self.keep_for(registration.name, self.epochs)
+        needed = set().union(*self._named.values())
+        old = [e for e in recovered.epochs[: -self._kept_epochs] if e.epoch_id not in needed]
+        for epoch in old[:PRUNE_BATCH]:
+            del self.epochs[epoch.epoch_id]
+            self._effects.write.pruned_epochs.append(epoch.epoch_id)
+            forgotten_gaps += not epoch.whole
+            self._effects.put_entry(Entry(_GAPS, _GAPS, str(forgotten_gaps)))
 
     def sweep(self) -> None:
         if self._clock.is_due(self._rotate_s):

@@ -85,7 +85,7 @@ class Recovered:
     entries: list[Entry] = field(default_factory=list)
     # Whether another daemon could open a newer epoch while this one runs.
     is_shared: bool = False
-    # How many of `epochs` the next start should have to read. At least 1.
+    # How many of the latest epochs are kept, for the log and for each store. At least 1.
     kept_epochs: int = 100
 
 
@@ -102,8 +102,7 @@ class LogWrite:
     heuristics: list[Heuristic] = field(default_factory=list)
     cleared_heuristics: list[str] = field(default_factory=list)
     incomplete_epochs: list[str] = field(default_factory=list)
-    # The oldest few. They leave the list of epochs, and from then on share the watermark of the
-    # oldest that is left. Their decisions stay.
+    # Their rows are deleted, and their decisions stay.
     pruned_epochs: list[str] = field(default_factory=list)
     # By key. Each replaces the entry with that key, if there is one.
     entries: dict[str, Entry] = field(default_factory=dict)

@@ -29,7 +29,7 @@ class Reconciling(TransactionPart):
     def begin(self) -> None:
         """Fills in the response, and gives it to `done` once all that it rests on is durable."""
         _check(self.request)
-        self.history.before_judging(self.request.store.log, self._judge_store)
+        self.effects.after_fence(self._judge_store)
 
     def _judge_store(self) -> None:
         request, response, store = self.request, self.response, self.request.store

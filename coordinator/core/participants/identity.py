@@ -16,6 +16,7 @@ from coordinator.core.participants.registry import (
     spell,
 )
 from txcoord.v1 import participant_pb2 as wire
+from txcoord.wire import ids
 
 
 @dataclass
@@ -39,6 +40,9 @@ class Identities(Part):
             rivals = [a for a in rivals if a.hello.store_id == hello.store_id]
         if len(participant.attachments) + len(rivals) >= MAX_ATTACHMENTS_PER_NAME:
             raise ProtocolViolation(f"A name takes at most {MAX_ATTACHMENTS_PER_NAME} processes.")
+
+    def keep_epochs(self, hello: wire.Hello) -> None:
+        self.history.keep_for(hello.name, [*map(ids.epoch_of, hello.prepared), hello.log.epoch_id])
 
     def vet(self, attachment: Attachment) -> None:
         """Quarantines a new attachment if its store may not hold the name."""
@@ -106,6 +110,7 @@ class Identities(Part):
             participant.name, hello.store_id, attachment.position, mark, replaced_ms=replaced_ms
         )
         self._changed[participant.name] = participant.registration
+        self.keep_epochs(hello)
         self.effects.write_is_due = True
 
     def retire(self, participant: ParticipantRecord) -> None:

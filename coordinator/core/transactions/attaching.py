@@ -35,12 +35,14 @@ class Attaching(TransactionPart):
     held: dict[int, wire.AttachRequest] = field(default_factory=dict)
     # Names whose accept is on its way to the log.
     accepting: set[str] = field(default_factory=set)
+    # Names for which the log keeps this epoch. No other is welcomed, as its store would save it.
+    expected: set[str] = field(default_factory=set)
 
     def on_batch(self, peer: int, batch: wire.AttachRequest, who: Principal) -> None:
         greetings = (message.hello for message in batch.messages if message.HasField("hello"))
         if peer not in self.participants.attachments and (hello := next(greetings, None)):
             self.held[peer] = batch
-            self.history.before_judging(hello.log, partial(self._judge, peer, batch, who, hello))
+            self.effects.after_fence(partial(self._judge, peer, batch, who, hello))
         else:
             self._deliver(peer, batch, who)
 
@@ -65,7 +67,9 @@ class Attaching(TransactionPart):
                 if kind == "hello":
                     if attachment is not None:
                         raise ProtocolViolation("Hello came twice.")
-                    self._on_hello(peer, message.hello, batch.position, who)
+                    self._on_hello(peer, message.hello, batch, who)
+                    if peer in self.held:
+                        return
                 elif attachment is None or not attachment.accepted:
                     raise ProtocolViolation("Send Hello first, and wait for Welcome.")
                 else:
@@ -76,11 +80,13 @@ class Attaching(TransactionPart):
             self.effects.notice("warning", "participant broke the protocol", cause=str(violation))
             self.hang_up(peer, str(violation))
 
-    def _on_hello(self, peer: int, hello: wire.Hello, position: int, who: Principal) -> None:
+    def _on_hello(
+        self, peer: int, hello: wire.Hello, batch: wire.AttachRequest, who: Principal
+    ) -> None:
         if who.identity not in ("", hello.name):
             raise Impostor(f'The token is for participant "{who.identity}", not this one.')
         self.turned_away.forget(hello.name)
-        reached = self.identities.position_of(hello)
+        position, reached = batch.position, self.identities.position_of(hello)
         if (hello.shared or hello.rereads) and reached > position:
             # Only a position that was known before the store was read proves an older copy.
             if not hello.known_position or (position >= hello.known_position and not hello.shared):
@@ -94,6 +100,14 @@ class Attaching(TransactionPart):
                 self.recovery.check_began(transaction_id)
         self.identities.check_room(hello)
         attachment = self.participants.greet(peer, hello, position)
+        if not self.identities.objection(hello, position):
+            self.identities.keep_epochs(hello)
+            if hello.name not in self.expected:
+                del self.participants.attachments[peer]
+                self.held[peer] = batch
+                self.effects.after_write(partial(self.expected.add, hello.name))
+                self.effects.after_write(partial(self._judge, peer, batch, who, hello))
+                return
         self.identities.vet(attachment)
         if not attachment.quarantine:
             self.welcome(attachment)

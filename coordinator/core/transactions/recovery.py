@@ -10,7 +10,7 @@ from coordinator.core.base.settings import MAX_HEURISTICS
 from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.transactions.deciding import TransactionPart
 from txcoord.v1 import participant_pb2 as wire
-from txcoord.wire import limits
+from txcoord.wire import ids, limits
 
 
 class Recovery(TransactionPart):
@@ -52,7 +52,8 @@ class Recovery(TransactionPart):
     def on_acknowledge(self, attachment: Attachment, message: wire.Acknowledge) -> None:
         pending = self.confirmations.pending
         participant, vanished = attachment.participant, message.vanished
-        if not vanished:
+        if attachment.unreported and not vanished:
+            self.history.keep_for(participant.name, map(ids.epoch_of, message.transaction_ids))
             attachment.unreported = max(0, attachment.unreported - len(message.transaction_ids))
         for transaction_id in message.transaction_ids:
             if confirmation := pending.get(transaction_id):

@@ -78,17 +78,11 @@ with fence as (
 ), cleared as (
     delete from txcoord_log_heuristics where transaction_id = any($14) and {_FENCE}
 ), pruned as (
-    delete from txcoord_log_epochs where epoch_id = any($21) and {_FENCE} returning watermark_ms
-), heir as (
-    select epoch_id from txcoord_log_epochs
-    where cardinality($21::text[]) > 0 and epoch_id <> all($21) order by number limit 1
-), amended as (
+    delete from txcoord_log_epochs where epoch_id = any($21) and {_FENCE}
+), distrusted as (
     -- One statement can change a row only once.
-    update txcoord_log_epochs
-    set whole = whole and epoch_id <> all($15::text[]), watermark_ms = greatest(
-        watermark_ms,
-        case when epoch_id = (table heir) then (select max(watermark_ms) from pruned) end
-    ) where epoch_id = any($15::text[] || array(table heir)) and epoch_id <> all($21) and {_FENCE}
+    update txcoord_log_epochs set whole = false
+    where epoch_id = any($15) and epoch_id <> all($21) and {_FENCE}
 ), entered as (
     insert into txcoord_log_entries
     select * from unnest($16::bytea[], $17::text[], $18::bytea[], $19::bigint[], $20::bytea[])
@@ -97,15 +91,6 @@ with fence as (
 )
 table fence
 """
-
-
-def _listed(column: str, epoch_id: str) -> str:
-    """A column of an epoch's row, or of the oldest row if that one was pruned."""
-    return f"""coalesce(
-        (select {column} from txcoord_log_epochs where epoch_id = {epoch_id}),
-        (select {column} from txcoord_log_epochs order by number limit 1)
-    )"""
-
 
 # Taking the lock is a write, so it is taken only if something has expired.
 PRUNE = f"""
@@ -125,11 +110,9 @@ with due as (
 ), watermarks as (
     update txcoord_log_epochs set watermark_ms = greatest(watermark_ms, stamp_ms + 1)
     from (
-        select {_listed("epoch_id", "own_id")} as id, max(stamp_ms) as stamp_ms from (
-            select left(transaction_id, 16) as own_id,
-                max(('x' || substr(transaction_id, 18, 12))::bit(48)::bigint) as stamp_ms
-            from expired group by 1
-        ) by_epoch group by 1
+        select left(transaction_id, 16) as id,
+            max(('x' || substr(transaction_id, 18, 12))::bit(48)::bigint) as stamp_ms
+        from expired group by 1
     ) pruned where epoch_id = pruned.id
 ), entries as (
     delete from txcoord_log_entries where key = any(array(table due_entries)) and {_FENCE}
@@ -158,10 +141,10 @@ RECOVER = _if_leading(f"""
     array(select record from txcoord_log_heuristics),
     {_entries("expires_ms is null")}
 """)
-FIND = _if_leading(f"""
+FIND = _if_leading("""
     array(select record from txcoord_log_decisions where transaction_id = any($2)),
     array(select record from txcoord_log_decisions where operation_id = any($3)),
-    array(select (id, {_listed("watermark_ms", "id")}) from unnest($4::text[]) id)
+    array(select (epoch_id, watermark_ms) from txcoord_log_epochs where epoch_id = any($4))
 """)
 FIND_ENTRIES = _if_leading(f"{_entries('key = any($2)')} || {_entries('alias = any($2)')}")
 LIST_ENTRIES = _if_leading(

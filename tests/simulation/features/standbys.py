@@ -30,9 +30,9 @@ class Standbys(Feature):
     mutants = (
         Mutant(
             "judge a hello without checking the lead",
-            "coordinator.core.base.history:History.before_judging",
-            "self._effects.after_fence(recall)",
-            "recall()",
+            "coordinator.core.transactions.attaching:Attaching.on_batch",
+            "self.effects.after_fence(partial(self._judge, peer, batch, who, hello))",
+            "self._judge(peer, batch, who, hello)",
             needs=_NEEDS,
         ),
         Mutant(

@@ -107,18 +107,13 @@ class LogContract:
         assert await log.log.prune(5, 10) == 1
         assert await log.present(waiting, finished) == [waiting]
 
-    async def test_a_pruned_epoch_keeps_a_watermark_that_goes_on_rising(self, log):
+    async def test_a_pruned_epoch_leaves_the_watermarks_of_others_alone(self, log):
         await log.write(decisions=[decision(10, expires_ms=1), decision(20, expires_ms=2)])
         await log.log.prune(1, 10)
         await log.open(SECOND)
-        await log.open(THIRD)
-        await log.write(incomplete_epochs=[SECOND], pruned_epochs=[FIRST])
-        assert await log.watermark_ms() == 11
-        await log.log.prune(2, 10)
-        assert (await log.watermark_ms(), await log.watermark_ms(THIRD)) == (21, 0)
-        assert [epoch.whole for epoch in (await log.open("d" * 16)).epochs] == [False, True, True]
-        await log.write(pruned_epochs=[SECOND, THIRD])
-        assert await log.watermark_ms() == 21
+        await log.write(pruned_epochs=[FIRST])
+        assert await log.log.prune(2, 10) == 1
+        assert await log.watermark_ms(SECOND) == 0
 
     async def test_a_decision_is_found_by_either_id_exactly_as_written(self, log):
         results = ['{"b": 1.10, "a": 123456789012345678901234567890}', '"\\u0000 é"']

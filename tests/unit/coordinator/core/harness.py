@@ -212,7 +212,8 @@ def _records(write):
     yield from (f"heuristic {h.transaction_id} at {h.participant}" for h in write.heuristics)
     yield from (f"cleared {transaction_id}" for transaction_id in write.cleared_heuristics)
     yield from ("an epoch is incomplete" for _ in write.incomplete_epochs)
-    yield from sorted(map(_entry, write.entries.values()), key=lambda text: (text == "audit", text))
+    entries = [entry for entry in write.entries.values() if entry.kind != "epochs named"]
+    yield from sorted(map(_entry, entries), key=lambda text: (text == "audit", text))
 
 
 def _entry(entry):

@@ -1,20 +1,23 @@
-"""A start reads few epochs however many there were, and the old ones lose none of their meaning."""
+"""The log keeps few epochs however many there were, and all that a store may still name."""
 
+from functools import partialmethod
 from random import Random
 
 import grpc
 import pytest
 
-from coordinator.core import LogWrite, Recovered
+from coordinator.core import LogWrite, Recovered, Registration
 from coordinator.log.postgres import PostgresLog
 from coordinator.log.sqlite import SqliteLog
 from participant_sdk import Call, Outcome
 from tests.support.waiting import until
 from txcoord.v1.operator_pb2 import ReconcileRequest
 from txcoord.v1.operator_pb2_grpc import OperatorStub
-from txcoord.v1.participant_pb2 import Hello, LogMark
+from txcoord.v1.participant_pb2 import AttachRequest, Hello, LogMark
+from txcoord.v1.participant_pb2_grpc import ParticipantsStub
 from txcoord.wire import ids
 
+KEPT = 3
 ADD = [Call("a", "add", {"amount": 1})]
 
 
@@ -22,26 +25,26 @@ class Restarts:
     def __init__(self, world, new_log):
         self.world, self.new_log, self._random = world, new_log, Random(0)
 
-    async def crash(self, times, restored=False):
+    async def crash(self, times, restored=False, **written):
         """Opens epochs as any release does, with no daemon that could prune."""
         await self.world.stop_daemon()
         log = self.new_log()
         for _ in range(times):
             await log.close()
             recovered = await log.open(ids.new_identity(self._random), "1" * 16, restored=restored)
-        await log.write(LogWrite(1, recovered.elapsed_ms))
+        await log.write(LogWrite(1, recovered.elapsed_ms, **written))
         await log.close()
         return recovered
 
     async def serve(self):
         await self.world.start_daemon(self.new_log())
         await until(lambda: self.world.daemon.engine.is_ready)
-        await until(lambda: not self.world.core.history._to_prune)
+        await until(lambda: self.world.core.position or not self.world.core._effects.write_is_due)
         return self.world.core.history
 
     async def age(self):
-        """Afterwards a daemon serves, and its start has read none of the epochs so far."""
-        await self.crash(Recovered.kept_epochs)
+        """Afterwards a daemon serves, and the epochs so far are gone unless a store needs them."""
+        await self.crash(KEPT)
         await self.serve()
         return await self.serve()
 
@@ -57,35 +60,64 @@ def mark_of(history):
 
 
 @pytest.fixture
-def restarts(world):
+def restarts(world, monkeypatch):
+    init = Recovered.__init__
+    monkeypatch.setattr(Recovered, "__init__", partialmethod(init, kept_epochs=KEPT))
     return Restarts(world, lambda: SqliteLog(world.folder / "log"))
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-async def test_a_start_is_bounded_and_a_long_absence_changes_nothing(
-    request, restarts, world, monkeypatch, kind
-):
-    monkeypatch.setattr("coordinator.core.base.history.PRUNE_BATCH", 2)
+async def test_rows_level_off_and_a_long_absence_changes_nothing(request, restarts, world, kind):
     if kind == "postgresql":
         url = request.getfixturevalue("postgres_schema")
         restarts.new_log = lambda: PostgresLog(url)
     history = await restarts.serve()
-    participant = await world.start(world.counter("a"))
+    away = await world.start(world.counter("a"))
     client = await world.client()
     async with client.transaction() as committed:
         await client.call("a", "add", amount=1)
-    await world.stop(participant)
+    await world.stop(away)
     mark, aborted = mark_of(history), history.new_id()
-    await restarts.crash(5)
-    history = await restarts.age()
-    assert len(history.epochs) == Recovered.kept_epochs + 1
-    await world.start(world.counter("a"))
-    assert await (await world.client()).transact(ADD) == [2]
-    await restarts.serve()
-    answer = await restarts.reconcile(mark, [committed.id, aborted])
+    sizes, forgotten = [], []
+    for _ in range(4 * KEPT):
+        forgotten.append((await restarts.serve()).new_id())
+        await world.stop(await world.start(world.counter("busy")))
+        recovered = await restarts.crash(1)
+        sizes.append((len(recovered.epochs), sum(len(e.body) for e in recovered.entries)))
+    assert len(set(sizes[2 * KEPT :])) == 1
+    assert sizes[-1][0] <= 2 * KEPT + 2
+    await restarts.age()
+    answer = await restarts.reconcile(mark, [committed.id, aborted, forgotten[0]])
     assert (answer.objection, answer.commit, answer.abort) == ("", [committed.id], [aborted])
-    assert (await restarts.serve()).gaps == 0
-    assert await (await world.client()).outcome(transaction_id=aborted) is Outcome.ABORTED
+    assert answer.in_doubt == forgotten[:1]
+    await world.start(world.counter("a"))
+    client = await world.client()
+    assert await client.transact(ADD) == [2]
+    assert await client.outcome(transaction_id=forgotten[0]) is Outcome.UNKNOWN
+    assert world.core.history.gaps == 0
+
+
+async def test_a_branch_keeps_its_epoch_for_as_long_as_its_store_reports_it(restarts, world):
+    history = await restarts.serve()
+    prepared = history.new_id()
+    for _ in range(3 * KEPT):
+        mark, history = mark_of(history), await restarts.serve()
+        hello = Hello(name="b", store_id="store", log=mark, prepared=[prepared])
+        async with grpc.aio.insecure_channel(world.address) as channel:
+            stream = ParticipantsStub(channel).Attach()
+            await stream.write(AttachRequest(messages=[{"hello": hello}]))
+            assert (await stream.read()).messages[0].HasField("welcome")
+    await restarts.age()
+    assert (await restarts.reconcile(mark, [prepared])).abort == [prepared]
+
+
+async def test_a_store_that_has_no_list_keeps_the_epochs_so_far_and_no_more(restarts):
+    first = await restarts.crash(3 * KEPT, registrations=[Registration("b", "store")])
+    await restarts.serve()
+    await restarts.crash(3 * KEPT)
+    assert len((await restarts.age()).epochs) == len(first.epochs) + 1 + KEPT
+    mark = LogMark(log_id=first.log_id, epoch_id=first.epochs[0].epoch_id)
+    assert (await restarts.reconcile(mark)).objection == ""
 
 
 async def test_an_old_epoch_that_a_restore_cut_short_stays_missing(restarts, world):
@@ -99,6 +131,7 @@ async def test_an_old_epoch_that_a_restore_cut_short_stays_missing(restarts, wor
 @pytest.mark.parametrize("has_the_epoch", [True, False])
 async def test_a_late_witness_still_reveals_a_restore(restarts, world, has_the_epoch):
     history = await restarts.serve()
+    await world.start(world.counter("a"))
     lost, mark = history.new_id(), mark_of(history)
     await world.stop_daemon()
     if has_the_epoch:
