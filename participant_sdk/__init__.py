@@ -37,8 +37,8 @@ from participant_sdk._base.saga_values import (
 )
 from participant_sdk._client.client import Client
 from participant_sdk._client.sagas import Saga
+from participant_sdk._context.scope import Transaction, current_transaction
 from participant_sdk._context.steps import Step, UndoneStep, current_step
-from participant_sdk._context.transaction import Transaction, current_transaction
 from participant_sdk._participant.participant import Participant
 from participant_sdk.state import Entry, State, StateStore
 from txcoord.wire.credentials import Tls

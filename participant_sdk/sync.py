@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import name_of
@@ -14,8 +14,7 @@ from participant_sdk._client import client, sagas
 from participant_sdk._client.block import Block
 from participant_sdk._context import loop_thread
 from participant_sdk._context.loop_thread import BlockingCall, background_loop
-from participant_sdk._context.scope import ambient_transaction
-from participant_sdk._context.transaction import Transaction
+from participant_sdk._context.scope import Transaction, ambient, ambient_transaction
 from txcoord.process import forking
 
 __all__ = ["Client", "Saga", "wait"]
@@ -108,10 +107,10 @@ class Client:
             options["function_name"] = options.get("function_name") or name_of(function)
 
         async def attempt() -> T:
-            outcome: _Raised | T = await call.hand_over()
-            if isinstance(outcome, _Raised):
-                raise outcome.error
-            return outcome
+            result, error = await call.hand_over()
+            if error is not None:
+                raise error
+            return cast(T, result)
 
         async def attempts() -> T:
             return await self._client.run(attempt, **options)
@@ -119,7 +118,7 @@ class Client:
         with BlockingCall[T](background_loop()) as call:
             call.start(attempts())
             while turn := call.next_turn():
-                with turn.ambient():
+                with ambient(turn.scope):
                     call.hand_back(turn, _attempt(function))
             return call.result()
 
@@ -148,16 +147,12 @@ class Saga:
         return _in_background(self._saga.report)
 
 
-class _Raised(NamedTuple):
-    error: Exception
-
-
-def _attempt(function: Callable[[], T]) -> T | _Raised:
+def _attempt(function: Callable[[], T]) -> tuple[T | None, Exception | None]:
     try:
         result = function()
     except Exception as error:
-        return _Raised(error)
+        return None, error
     if inspect.iscoroutine(result):
         result.close()
-        return _Raised(InvalidRequest("sync.Client.run takes a plain function, not an async one."))
-    return result
+        return None, InvalidRequest("sync.Client.run takes a plain function, not an async one.")
+    return result, None

@@ -108,6 +108,8 @@ class Connection:
         self.namespace = namespace
         self.random = random
         self.budget = RetryBudget()
+        # Lists of calls that were seen to make nested calls, and so need their own prepare round.
+        self.nesting: set[tuple[tuple[str, str], ...]] = set()
         # Set if it is the connection of a participant's own client.
         self.participant_name = ""
         # The coordinator's settings, once it has been heard.

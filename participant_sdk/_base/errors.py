@@ -1,7 +1,6 @@
 """The SDK's exceptions, and how they cross the wire."""
 
 from enum import StrEnum, auto
-from typing import ClassVar
 
 from txcoord.wire.failures import Failure, Refused, as_abort, fail, is_abort, reason_name, reasons
 
@@ -29,8 +28,6 @@ class AbortReason(StrEnum):
 
 class TransactionError(Exception):
     """The base of every error about a transaction."""
-
-    _reason: ClassVar[reasons.Reason.ValueType] = reasons.REASON_APPLICATION_ERROR
 
 
 class TransactionAborted(TransactionError):
@@ -104,61 +101,41 @@ class OperationInProgress(TransactionError):
 class TransactionRequired(TransactionError):
     """Something that needs a transaction, such as a JOIN method, was used outside one."""
 
-    _reason = reasons.REASON_TRANSACTION_REQUIRED
-
 
 class TransactionNotAllowed(TransactionError):
     """Something that cannot be part of a transaction was used inside one."""
-
-    _reason = reasons.REASON_TRANSACTION_NOT_ALLOWED
 
 
 class TransactionEnded(TransactionError):
     """A task outlived the block or method whose transaction it inherited."""
 
-    _reason = reasons.REASON_ORPHAN_CALL
-
 
 class UnknownMethod(TransactionError):
     """The participant has no such method."""
-
-    _reason = reasons.REASON_UNKNOWN_METHOD
 
 
 class UnknownParticipant(UnknownMethod):
     """No participant of that name has ever attached."""
 
-    _reason = reasons.REASON_UNKNOWN_PARTICIPANT
-
 
 class InvalidRequest(TransactionError):
     """Malformed, past a limit, or arguments that do not fit. Nothing changed."""
-
-    _reason = reasons.REASON_INVALID_REQUEST
 
 
 class Overloaded(TransactionError):
     """A limit on open work is reached. Nothing changed; try later."""
 
-    _reason = reasons.REASON_OVERLOADED
-
 
 class CoordinatorUnavailable(TransactionError):
     """No coordinator could be reached before the deadline. Nothing was sent."""
-
-    _reason = reasons.REASON_INTERRUPTED
 
 
 class PermissionDenied(TransactionError):
     """The token's role or limit forbids it, or the work is another identity's."""
 
-    _reason = reasons.REASON_PERMISSION_DENIED
-
 
 class Unauthenticated(PermissionDenied):
     """The token is missing, wrong or revoked."""
-
-    _reason = reasons.REASON_UNAUTHENTICATED
 
 
 class UnreadableResult(TransactionError):
@@ -208,17 +185,23 @@ class ResourceUnusable(Exception):
     """A participant's store cannot be used, and trying again will not help."""
 
 
-_REFUSALS: dict[int, type[TransactionError]] = {
-    reasons.REASON_INVALID_REQUEST: InvalidRequest,
+_BOTH_WAYS: dict[type[TransactionError], reasons.Reason.ValueType] = {
+    InvalidRequest: reasons.REASON_INVALID_REQUEST,
+    UnknownParticipant: reasons.REASON_UNKNOWN_PARTICIPANT,
+    UnknownMethod: reasons.REASON_UNKNOWN_METHOD,
+    TransactionRequired: reasons.REASON_TRANSACTION_REQUIRED,
+    TransactionNotAllowed: reasons.REASON_TRANSACTION_NOT_ALLOWED,
+    Overloaded: reasons.REASON_OVERLOADED,
+    PermissionDenied: reasons.REASON_PERMISSION_DENIED,
+    Unauthenticated: reasons.REASON_UNAUTHENTICATED,
+}
+_SENT = _BOTH_WAYS | {
+    TransactionEnded: reasons.REASON_ORPHAN_CALL,
+    CoordinatorUnavailable: reasons.REASON_INTERRUPTED,
+}
+_REFUSALS = {reason: kind for kind, reason in _BOTH_WAYS.items()} | {
     reasons.REASON_UNKNOWN_TICKET: InvalidRequest,
-    reasons.REASON_UNKNOWN_PARTICIPANT: UnknownParticipant,
-    reasons.REASON_UNKNOWN_METHOD: UnknownMethod,
-    reasons.REASON_TRANSACTION_REQUIRED: TransactionRequired,
-    reasons.REASON_TRANSACTION_NOT_ALLOWED: TransactionNotAllowed,
     reasons.REASON_UNKNOWN_SAGA: UnknownSaga,
-    reasons.REASON_OVERLOADED: Overloaded,
-    reasons.REASON_PERMISSION_DENIED: PermissionDenied,
-    reasons.REASON_UNAUTHENTICATED: Unauthenticated,
     reasons.REASON_OPERATION_ID_CONFLICT: OperationIdConflict,
     reasons.REASON_OPERATION_IN_PROGRESS: OperationInProgress,
 }
@@ -269,9 +252,10 @@ def to_failure(error: BaseException) -> Failure:
         )
         failure.age = error._age
         return failure
-    reason = error._reason if isinstance(error, TransactionError) else TransactionError._reason
-    is_application = reason == reasons.REASON_APPLICATION_ERROR
-    return fail(reason, text_of(error), error_type=type(error).__name__ if is_application else "")
+    for kind in type(error).__mro__:
+        if kind in _SENT:
+            return fail(_SENT[kind], text_of(error))
+    return fail(reasons.REASON_APPLICATION_ERROR, text_of(error), error_type=type(error).__name__)
 
 
 def text_of(error: BaseException) -> str:

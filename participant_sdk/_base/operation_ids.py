@@ -22,15 +22,6 @@ class _Omitted(Enum):
 NO_REQUEST: object = _Omitted.REQUEST
 
 
-def check_request(operation_id: str | None, request: object) -> None:
-    if operation_id is not None and request is NO_REQUEST:
-        raise InvalidRequest(
-            "An operation id needs request=, the value that it stands for, so that other work "
-            "under the same id is refused and not skipped. If the id alone says what the work "
-            "is, pass request=None."
-        )
-
-
 class FullId(str):
     """An operation id that is already unique to its application, and so gets no namespace."""
 

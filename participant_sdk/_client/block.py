@@ -4,7 +4,6 @@ import contextlib
 import typing
 from collections.abc import Awaitable, Callable
 from contextvars import Token
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from participant_sdk._base.connection import Connection
@@ -23,8 +22,13 @@ from participant_sdk._client.outcomes import may_have_run_external
 from participant_sdk._client.retry import Retries
 from participant_sdk._context import tracing
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction
-from participant_sdk._context.scope import Scope, SuppressedScope, scope_variable
-from participant_sdk._context.transaction import Transaction, handle_of
+from participant_sdk._context.scope import (
+    Scope,
+    SuppressedScope,
+    Transaction,
+    handle_of,
+    scope_variable,
+)
 from txcoord.wire.failures import Failure, fail, reasons
 
 if TYPE_CHECKING:
@@ -78,12 +82,7 @@ class Block:
         # None only for options that the caller chose in order to have no transaction.
         return typing.cast(Transaction, scope.transaction and handle_of(scope.transaction))
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         # An async generator may be closed from another task. Its block must still end.
         with contextlib.suppress(ValueError):
             if self._token is not None:

@@ -52,7 +52,6 @@ class Client:
             random or SystemRandom(),
             Namespace(namespace),
         )
-        self._nesting: one_shot.Nesting = set()
 
     async def __aenter__(self) -> Self:
         self._connection.is_closed = False
@@ -130,10 +129,8 @@ class Client:
         transaction = scope.transaction
         if transaction is None:
             return await one_shot.call_outside(self._connection, call, timeout_s, scope)
-        transaction.check_usable()
-        transaction.check_may_call()
         # A call that was made outside the transaction is not counted yet.
-        transaction.start_work()
+        transaction.start_call()
         try:
             try:
                 interactive.check_timeout(timeout_s)
@@ -166,9 +163,7 @@ class Client:
             check_attempts(attempts)
             listed = list(calls)
             options = Options(timeout, read_only, exclusive, operation_id, None, wait)
-            return await one_shot.transact(
-                self._connection, listed, options, attempts, self._nesting
-            )
+            return await one_shot.transact(self._connection, listed, options, attempts)
 
         return promised(start)
 

@@ -17,7 +17,7 @@ from participant_sdk._base.errors import (
     to_abort,
     to_error,
 )
-from participant_sdk._base.operation_ids import check_request
+from participant_sdk._base.operation_ids import NO_REQUEST
 from participant_sdk._base.options import TransactionOption
 from participant_sdk._base.values import codec
 from participant_sdk._client import standing
@@ -47,7 +47,12 @@ class Options:
         check_timeout(self.timeout_s)
         if self.operation_id is not None:
             codec.check_name(self.operation_id, "operation id")
-            check_request(self.operation_id, self.request)
+            if self.request is NO_REQUEST:
+                raise InvalidRequest(
+                    "An operation id needs request=, the value that it stands for, so that other "
+                    "work under the same id is refused and not skipped. If the id alone says what "
+                    "the work is, pass request=None."
+                )
 
     def scope(self, outer: Scope, transaction: LocalTransaction | None) -> Scope:
         outside = outer.outside()

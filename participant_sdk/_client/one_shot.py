@@ -30,22 +30,16 @@ from txcoord.v1.saga_pb2 import SagaStep
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, fail, is_abort, reasons
 
-# Lists of calls that were seen to make nested calls, and so need a prepare round of their own.
-Nesting = set[tuple[tuple[str, str], ...]]
 _MAX_SHAPES = 1000
 
 
 async def transact(
-    connection: Connection,
-    calls: list[Call],
-    options: Options,
-    attempts: int | None,
-    nesting: Nesting,
+    connection: Connection, calls: list[Call], options: Options, attempts: int | None
 ) -> list[Any]:
     scope, operation_id = scope_variable.get(), options.operation_id
     full_id = operation_id and connection.namespace.full(operation_id)
     request = transact_request(calls, full_id)
-    if nesting and _shape(calls) in nesting:
+    if connection.nesting and _shape(calls) in connection.nesting:
         request.transact.separate_prepare = True
     began_s, retries = connection.now_s(), None
     while True:
@@ -63,8 +57,8 @@ async def transact(
         request = copy.deepcopy(request)
         if ending.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:
             request.transact.separate_prepare = True
-            if len(nesting) < _MAX_SHAPES:
-                nesting.add(_shape(calls))
+            if len(connection.nesting) < _MAX_SHAPES:
+                connection.nesting.add(_shape(calls))
             if not ending.external:
                 continue
         retries = retries or Retries(connection, attempts, options.timeout_s, began_s)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from participant_sdk._base.connection import Connection
@@ -33,20 +34,14 @@ _BUSY_S = 1.0
 _SILENT_ON_EARLIER = (reasons.REASON_OVERLOADED, reasons.REASON_PERMISSION_DENIED)
 
 
+@dataclass(eq=False, repr=False)
 class Saga:
     """A saga that the coordinator runs. It goes on whatever happens to this object."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        saga_id: str,
-        operation_id: str | None,
-        returns: Sequence[Any] = (),
-    ) -> None:
-        self.id = saga_id
-        self.operation_id = operation_id
-        self._connection = connection
-        self._returns = returns
+    _connection: Connection
+    id: str
+    operation_id: str | None
+    _returns: Sequence[Any] = ()
 
     def __repr__(self) -> str:
         return f"<Saga {self.id}>"

@@ -1,43 +1,78 @@
-"""Keeps a process's calls from reaching another holder of a name that the process runs itself.
+"""Whether the coordinator has accepted each participant that runs in this process (rule 15).
 
 A second copy of an application, on another database, is quarantined. A call to its own name would
-then commit in the first copy's database.
+then commit in the first copy's database, so the process's clients `check` first.
 """
 
 import asyncio
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import AbortReason, TransactionAborted
+from participant_sdk._base.logs import logger
+from participant_sdk._base.metrics import ParticipantMetrics
+from txcoord.v1.participant_pb2 import FromParticipant
+from txcoord.wire.failures import Failure, fail, reasons
 
 _POLL_S = 0.01
 
 
 class Standing:
-    """What the coordinator last said of a participant that runs in this process."""
-
-    def __init__(self, name: str, connection: Connection) -> None:
+    def __init__(self, name: str, connection: Connection, metrics: ParticipantMetrics) -> None:
         self.name = name
         # That of the participant's own client.
         self.connection = connection
-        # Kept while it dials again.
+        self._metrics = metrics
+        # Set while it is accepted and takes work.
+        self.send: Callable[[FromParticipant], None] | None = None
+        self.attached = asyncio.Event()
+        self.ping_interval_s = 60.0
+        # Why the coordinator has not accepted it. Kept while it dials again.
         self.quarantine = ""
+        # Set while the coordinator refuses its token.
+        self.refusal: Failure | None = None
+        # Set once starting need not wait any longer.
+        self.settled = asyncio.Event()
+        self.is_stopping = False
+        self._last_complaint = ""
 
     def start(self) -> None:
         _running[self] = unaccepted[self] = None
 
-    def note_accepted(self) -> None:
-        self.quarantine = ""
-        unaccepted.pop(self, None)
-
-    def note_quarantined(self, message: str) -> None:
-        self.quarantine = message
-        unaccepted[self] = None
-
     def stop(self) -> None:
         _running.pop(self, None)
         unaccepted.pop(self, None)
+
+    def on_attached(self, send: Callable[[FromParticipant], None]) -> None:
+        self.send, self.quarantine, self.refusal, self._last_complaint = send, "", None, ""
+        unaccepted.pop(self, None)
+        self.attached.set()
+        self.settled.set()
+        self._metrics.attached.set(1)
+        logger.info('Participant "%s" is attached to %s.', self.name, self.connection.dialer)
+
+    def on_quarantine(self, message: str) -> None:
+        self.quarantine, self.refusal = message, None
+        unaccepted[self] = None
+        self.settled.set()
+        logger.error("%s", message)
+
+    def on_detach(self) -> None:
+        self.send = None
+        self.attached.clear()
+        self._metrics.attached.set(0)
+
+    def complain(self, text: str) -> None:
+        if text != self._last_complaint:
+            self._last_complaint = text
+            logger.warning('Participant "%s" %s', self.name, text)
+
+    def detached_failure(self) -> Failure:
+        message = self.quarantine or f'Participant "{self.name}" is not attached.'
+        if self.refusal is not None:
+            message += f" {self.refusal.message}"
+        return fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, message)
 
 
 _running: dict[Standing, None] = {}

@@ -82,7 +82,19 @@ class LocalTransaction:
             self.check_open()
             raise self.error()
 
-    def check_may_call(self) -> None:
+    def start_call(self) -> None:
+        """`start_work`, for a nested call."""
+        self.check_usable()
+        self._check_may_call()
+        self._pending += 1
+
+    def note_leaving(self) -> None:
+        """For work that it waits for without including it."""
+        self._check_may_call()
+        self.has_called_out = True
+
+    def _check_may_call(self) -> None:
+        """A nested call, work that leaves and a header could each leak undecided data (rule 18)."""
         for branch in list(self.branches.values()):
             if branch.predecessors and (failure := branch.call_refusal()):
                 self.doom(failure)
@@ -125,6 +137,8 @@ class LocalTransaction:
 
     def issue_ticket(self, context: CallContext | None) -> str:
         """Returns at once. `settle` waits until the coordinator knows of it."""
+        self.check_open()
+        self._check_may_call()
         ticket = ids.new_ticket(self.connection.random)
         issuing = self._issue(ticket, context)
         self.tickets.append(asyncio.run_coroutine_threadsafe(issuing, self.loop))

@@ -12,12 +12,12 @@ import sys
 import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import uvloop
 
 from participant_sdk._base.logs import logger
-from participant_sdk._context.scope import Scope, ambient_transaction, scope_variable
+from participant_sdk._context.scope import Scope, ambient, ambient_transaction, scope_variable
 from txcoord.process import forking
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ def entered(
         if turn is None:
             raise RuntimeError("The block ended before it began.")
         try:
-            with turn.ambient():
+            with ambient(turn.scope):
                 yield turn.value
         except BaseException as error:
             call.hand_back(turn, error)
@@ -123,32 +123,20 @@ class Turn(NamedTuple):
     scope: Scope
     answer: asyncio.Future[Any]
 
-    @contextlib.contextmanager
-    def ambient(self) -> Iterator[None]:
-        token = scope_variable.set(self.scope)
-        try:
-            yield
-        finally:
-            # A generator may be closed from another thread.
-            with contextlib.suppress(ValueError):
-                scope_variable.reset(token)
 
-
-class BlockingCall(Generic[T]):
+class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic[T]):
     """A coroutine that takes turns with a blocked thread. Leaving the `with` cancels it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._turns: queue.SimpleQueue[Turn | None] = queue.SimpleQueue()
-        self._task: asyncio.Task[T] | None = None
+        # Set on the loop, ahead of anything else that this sends there.
+        self._task: asyncio.Task[T]
         self._is_running = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._is_running and self._can_be_served():
-            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+            self._loop.call_soon_threadsafe(lambda: self._task.cancel())
             with contextlib.suppress(queue.Empty):
                 while self._turns.get(timeout=_CLEAN_UP_S) is not None:
                     pass
@@ -203,14 +191,9 @@ class BlockingCall(Generic[T]):
             except queue.Empty:
                 if not self._can_be_served():
                     raise RuntimeError("The event loop ended during the call.") from None
-        self._ended().result()
+        self._task.result()
         return None
 
     def result(self) -> T:
         self.next_turn()
-        return self._ended().result()
-
-    def _ended(self) -> asyncio.Task[T]:
-        if self._task is None or not self._task.done():
-            raise RuntimeError("The coroutine is still waiting for its thread.")
-        return self._task
+        return self._task.result()

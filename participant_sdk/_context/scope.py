@@ -1,6 +1,8 @@
 """The ambient transaction: the one that the running code is part of, without naming it."""
 
-from collections.abc import Callable, Coroutine
+import contextlib
+import weakref
+from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from participant_sdk._base.errors import TransactionNotAllowed
 from participant_sdk._context.accounting import LocalTransaction
 from txcoord.v1.coordinator_pb2 import CallContext
+from txcoord.wire import ids
 
 T = TypeVar("T")
 
@@ -43,8 +46,7 @@ class Scope(NamedTuple):
         """The scope of work that leaves the transaction."""
         if self.transaction is None:
             return Scope(depth=self.depth, parent_id=self.parent_id, suppressed=self.suppressed)
-        self.transaction.check_may_call()
-        self.transaction.has_called_out = True
+        self.transaction.note_leaving()
         return Scope(depth=self.depth, parent_id=self.transaction.id)
 
     def check_inside(self, transaction: LocalTransaction, complaint: str = _RUN_OUTSIDE) -> None:
@@ -64,6 +66,17 @@ class Scope(NamedTuple):
 
 TOP = Scope()
 scope_variable: ContextVar[Scope] = ContextVar("txcoord_scope", default=TOP)
+
+
+@contextlib.contextmanager
+def ambient(scope: Scope) -> Iterator[None]:
+    token = scope_variable.set(scope)
+    try:
+        yield
+    finally:
+        # A generator may be closed from another thread.
+        with contextlib.suppress(ValueError):
+            scope_variable.reset(token)
 
 
 def ambient_transaction() -> LocalTransaction | None:
@@ -93,3 +106,50 @@ async def _keep(transaction: LocalTransaction, start: Callable[[], Coroutine[Any
         return await start()
     finally:
         transaction.end_work()
+
+
+class Transaction:
+    """What a transaction's block gives, and what `current_transaction()` returns inside it."""
+
+    __slots__ = ("__weakref__", "_local")
+
+    def __init__(self, local: LocalTransaction) -> None:
+        self._local = local
+
+    def __repr__(self) -> str:
+        return f"<Transaction {self.id}>"
+
+    @property
+    def id(self) -> str:
+        """What `Client.outcome` and the command line know it by."""
+        return self._local.id
+
+    def abort(self) -> None:
+        """Lets nothing commit. The block or `run` that began the transaction ends without error.
+
+        From inside a method, the caller gets TransactionAborted with the reason REQUESTED.
+        """
+        self._local.check_open()
+        self._local.wants_abort = True
+
+    def headers(self) -> dict[str, str]:
+        """Headers that let one request join. Call it once for each request, and send each one."""
+        local, scope = self._local, scope_variable.get()
+        ticket = local.issue_ticket(scope.to_wire() if scope.transaction is local else None)
+        return {ids.HEADER_NAME: ids.format_header(local.id, ticket)}
+
+
+def handle_of(local: LocalTransaction) -> Transaction:
+    """The same one for as long as anybody holds it."""
+    handle: Transaction | None = None if local.handle is None else local.handle()
+    if handle is None:
+        handle = Transaction(local)
+        # Weak, since a cycle would leave each transaction to the garbage collector.
+        local.handle = weakref.ref(handle)
+    return handle
+
+
+def current_transaction() -> Transaction | None:
+    """The transaction that the running code is part of, or None."""
+    local = scope_variable.get().transaction
+    return None if local is None else handle_of(local)

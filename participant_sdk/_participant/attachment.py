@@ -1,21 +1,72 @@
-"""One stream from a participant to the coordinator, on which each names itself (rule 15)."""
+"""Keeps a participant attached, by a stream on which each end names itself (rules 12 and 15)."""
 
 import asyncio
 from collections.abc import Callable
 
+from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._base.logs import logger
 from participant_sdk._participant.branches import acknowledge
 from participant_sdk._participant.host import ParticipantHost
 from participant_sdk.resource import Inventory, LogMark
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import fail, reasons
-from txcoord.wire.link import Link, LinkRefused, Stream
+from txcoord.wire.link import Link, LinkClosed, LinkRefused, Stream
 
 _Link = Link[wire.AttachRequest, wire.AttachResponse]
 
 _WELCOME_TIMEOUT_S = 10.0
 # Ids in all, so that Hello fits a message.
 _MAX_DEPENDENCIES = 30_000
+# Starting waits this long for a coordinator that is down.
+_START_WAIT_S = 1.0
+
+
+class Attacher:
+    def __init__(self, host: ParticipantHost) -> None:
+        self._host = host
+        # The open stream, accepted or not.
+        self.attachment: Attachment | None = None
+        self._known_position = 0
+
+    async def stay_attached(self) -> None:
+        loop, standing, connection = self._host.loop, self._host.standing, self._host.connection
+        began_s, failures = loop.time(), 0
+        while not standing.is_stopping:
+            tried_s = loop.time()
+            try:
+                cause = await self._attach()
+            except LinkRefused as refusal:
+                # Once started it keeps trying: its token file may be replaced.
+                cause, standing.refusal = str(refusal), refusal.failure
+                standing.settled.set()
+            except LinkClosed as error:
+                cause = str(error)
+            except ResourceUnusable:
+                raise
+            except Exception as error:
+                cause = f"its store failed: {error}"
+            if standing.is_stopping:
+                return
+            if loop.time() - began_s >= _START_WAIT_S:
+                standing.settled.set()
+            if standing.settled.is_set():
+                dialer = connection.dialer
+                standing.complain(f"is not attached to {dialer} ({cause}), and keeps trying.")
+            failures = 1 if loop.time() - tried_s > 1 else failures + 1
+            await asyncio.sleep(connection.redial_delay_s(failures))
+
+    async def _attach(self) -> str:
+        host = self._host
+        inventory = await host.resource.scan()
+        host.branches.adopt(inventory.prepared)
+        host.log = inventory.log
+        hello = make_hello(host, inventory, self._known_position)
+        link = await host.connection.dialer.dial_participant()
+        self.attachment = attachment = Attachment(link, host, inventory)
+        try:
+            return await attachment.run(hello)
+        finally:
+            self.attachment, self._known_position = None, attachment.known_position
 
 
 def make_hello(host: ParticipantHost, inventory: Inventory, known_position: int) -> wire.Hello:
@@ -50,6 +101,7 @@ class Attachment:
         self.end = self._stream.end
         self.finish = self._stream.finish
         self._welcomed = False
+        self._quarantined = False
         self._denied = False
         # For the next Hello, if the coordinator asks for the position to be read again.
         self.known_position = 0
@@ -73,15 +125,15 @@ class Attachment:
             self._branches.on_detach()
             self._bound.set()
             self._host.joins.on_detach()
-            self._host.presence.on_detach()
+            self._host.standing.on_detach()
 
     def _give_up(self) -> None:
-        if not (self._welcomed or self._host.presence.quarantine):
+        if not (self._welcomed or self._quarantined):
             self.end("no answer")
 
     def on_scan(self, log: LogMark) -> None:
         """A sibling may have been accepted, and have bound the store anew, just after our Hello."""
-        if self._host.presence.quarantine and self._inventory.log[:2] != log[:2]:
+        if self._quarantined and not self._bound.is_set() and self._inventory.log[:2] != log[:2]:
             self.end("its store's log mark has changed")
 
     def _on_batch(self, batch: wire.AttachResponse) -> None:
@@ -107,7 +159,8 @@ class Attachment:
                 case "welcome":
                     self._on_welcome(message.welcome)
                 case "quarantine":
-                    self._host.presence.on_quarantine(message.quarantine.message)
+                    self._quarantined = True
+                    self._host.standing.on_quarantine(message.quarantine.message)
                 case "goodbye":
                     self.known_position = message.goodbye.position
                     self._denied = message.goodbye.denied
@@ -118,7 +171,7 @@ class Attachment:
 
     def _on_welcome(self, welcome: wire.Welcome) -> None:
         self._welcomed = True
-        self._host.presence.ping_interval_s = welcome.ping_interval_ms / 1000
+        self._host.standing.ping_interval_s = welcome.ping_interval_ms / 1000
         self._host.relaxed = welcome.relaxed
         self._host.log = LogMark(welcome.log.log_id, welcome.log.epoch_id, welcome.log.position)
         acknowledge(self.send, self._inventory.applied)
@@ -134,4 +187,4 @@ class Attachment:
         else:
             if not self._bound.is_set():
                 self._bound.set()
-                self._host.presence.on_attached(self.send)
+                self._host.standing.on_attached(self.send)

@@ -5,20 +5,48 @@ from collections.abc import Mapping, Sequence
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import TransactionAborted, to_failure
+from participant_sdk._base.logs import logger
 from participant_sdk._base.metrics import ParticipantMetrics
-from participant_sdk._participant.branches import Branches
+from participant_sdk._client.standing import Standing
+from participant_sdk._participant.branches import Branches, Send
 from participant_sdk._participant.invocations import Invocations
-from participant_sdk._participant.joins import Joins
-from participant_sdk._participant.left_behind import LeftBehind
+from participant_sdk._participant.joins import Joins, Work
 from participant_sdk._participant.methods import Method
-from participant_sdk._participant.presence import Presence
-from participant_sdk._participant.work import Work
 from participant_sdk.resource import LogMark, Resource, Wait
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
 from txcoord.wire.failures import not_undone
 
 _MAX_WAITS = 5_000
+_MAX_REPORTS = 1_000
+_MAX_MESSAGE_LENGTH = 300
+
+
+class LeftBehind:
+    """Reports of work that cannot be undone, kept until the coordinator has them in its log."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # By transaction id.
+        self.unnoted: dict[str, wire.FromParticipant] = {}
+
+    def report(self, transaction_id: str, message: str, send: Send | None) -> None:
+        if transaction_id in self.unnoted:
+            return
+        text = message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+        # All that remains if the process dies now, or if too many reports wait.
+        logger.error('"%s" cannot undo all of transaction %s: %r', self._name, transaction_id, text)
+        report = wire.FromParticipant(
+            left_behind=wire.LeftBehind(transaction_id=transaction_id, message=text)
+        )
+        if len(self.unnoted) < _MAX_REPORTS:
+            self.unnoted[transaction_id] = report
+        if send is not None:
+            send(report)
+
+    def resend(self, send: Send) -> None:
+        for report in self.unnoted.values():
+            send(report)
 
 
 class ParticipantHost:
@@ -33,10 +61,10 @@ class ParticipantHost:
         self.loop = asyncio.get_running_loop()
         self.methods = methods
         self.connection = connection
-        self.presence = Presence(name, connection, self.metrics)
+        self.standing = Standing(name, connection, self.metrics)
         self.branches = Branches(name, resource, self.metrics)
         self.invocations = Invocations(self, methods, self.branches, connection)
-        self.joins = Joins(self.branches, self.presence, connection)
+        self.joins = Joins(self.branches, self.standing, connection)
         self.left_behind = LeftBehind(name)
         # Done once the resource must be closed and opened again.
         self.fault: asyncio.Future[Exception] = self.loop.create_future()
@@ -52,13 +80,13 @@ class ParticipantHost:
         limits.check_transaction_id(transaction_id)
         branch = self.branches.table.get(transaction_id)
         # A branch can open before the store is bound, and the report must precede its vote.
-        send = (branch.send if branch else None) or self.presence.send
+        send = (branch.send if branch else None) or self.standing.send
         self.left_behind.report(transaction_id, message, send)
         if branch is not None:
             self.branches.fail(branch, not_undone(self.name, message))
 
     def report_waits(self, waits: Sequence[Wait]) -> None:
-        if self.presence.send is not None:
+        if self.standing.send is not None:
             report = wire.Waits()
             for transaction_id, blockers, key, upgrade in waits[:_MAX_WAITS]:
                 # A long report is cut short to fit a message. Later ones cover the rest.
@@ -68,7 +96,7 @@ class ParticipantHost:
                     key=key[:80],
                     upgrade=upgrade,
                 )
-            self.presence.send(wire.FromParticipant(waits=report))
+            self.standing.send(wire.FromParticipant(waits=report))
 
     def restart(self, error: Exception) -> None:
         if not self.fault.done():

@@ -1,15 +1,14 @@
 """Looks after prepared branches: rescans, inquiries and the in-doubt report (rules 10 and 12)."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import replace
 
 from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._base.logs import logger
-from participant_sdk._participant.branch import Stage
-from participant_sdk._participant.branches import acknowledge
+from participant_sdk._participant.attachment import Attacher
+from participant_sdk._participant.branches import Stage, acknowledge
 from participant_sdk._participant.host import ParticipantHost
-from participant_sdk.resource import Inventory, LogMark
+from participant_sdk.resource import Inventory
 from txcoord.process.backoff import Backoff
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
@@ -34,12 +33,12 @@ async def inquire(host: ParticipantHost) -> None:
         overdue = [t for t in prepared if t in since_s]
         since_s = {t: since_s.get(t, now_s) for t in prepared}
         host.metrics.in_doubt.set(len(overdue))
-        if host.presence.send and (set(overdue) != asked or (asked and now_s >= ask_s)):
+        if host.standing.send and (set(overdue) != asked or (asked and now_s >= ask_s)):
             repeats = repeats + 1 if asked.issuperset(overdue) else 0
-            pause_s = Backoff(_ASK_AGAIN_S, host.presence.ping_interval_s).delay_s(repeats)
+            pause_s = Backoff(_ASK_AGAIN_S, host.standing.ping_interval_s).delay_s(repeats)
             asked, ask_s = set(overdue), now_s + pause_s - _TICK_S
             message = wire.Inquire(transaction_ids=overdue[: MAX_IDS_PER_MESSAGE * 4])
-            host.presence.send(wire.FromParticipant(inquire=message))
+            host.standing.send(wire.FromParticipant(inquire=message))
         if overdue and now_s >= log_s and now_s - since_s[overdue[0]] >= _LOG_AFTER_S:
             log_s = now_s + _LOG_EVERY_S
             logger.warning(
@@ -51,13 +50,13 @@ async def inquire(host: ParticipantHost) -> None:
             )
 
 
-async def rescan(host: ParticipantHost, on_scan: Callable[[LogMark], None]) -> None:
+async def rescan(host: ParticipantHost, attacher: Attacher) -> None:
     """A prepare can land late, a replica can die, and a Forget can be lost."""
     seen: set[str] = set()
     while True:
         await asyncio.sleep(_RESCAN_S)
-        if host.presence.send:
-            host.left_behind.resend(host.presence.send)
+        if host.standing.send:
+            host.left_behind.resend(host.standing.send)
         try:
             inventory = await _scan(host)
         except ResourceUnusable as error:
@@ -66,9 +65,10 @@ async def rescan(host: ParticipantHost, on_scan: Callable[[LogMark], None]) -> N
             logger.debug('"%s" could not scan: %r', host.name, error)
         else:
             host.branches.adopt(inventory.prepared)
-            on_scan(inventory.log)
-            if host.presence.send:
-                acknowledge(host.presence.send, [t for t in inventory.applied if t in seen])
+            if attacher.attachment is not None:
+                attacher.attachment.on_scan(inventory.log)
+            if host.standing.send:
+                acknowledge(host.standing.send, [t for t in inventory.applied if t in seen])
             seen = set(inventory.applied)
 
 

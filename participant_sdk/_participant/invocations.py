@@ -12,8 +12,7 @@ from participant_sdk._context import tracing
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import Scope, SuppressedScope, scope_variable
 from participant_sdk._context.steps import external_variable, step_variable
-from participant_sdk._participant.branch import Branch, Send, Stage
-from participant_sdk._participant.branches import Branches
+from participant_sdk._participant.branches import Branch, Branches, Send, Stage
 from participant_sdk._participant.methods import Method, Misfit
 from participant_sdk.resource import Host
 from txcoord.v1 import participant_pb2 as wire

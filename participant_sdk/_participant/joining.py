@@ -8,12 +8,11 @@ from typing import Any
 from participant_sdk._base.errors import InvalidRequest, to_abort
 from participant_sdk._context import loop_thread
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._context.scope import Scope, scope_variable
-from participant_sdk._context.transaction import Transaction, handle_of
-from participant_sdk._participant.branch import Branch
+from participant_sdk._context.scope import Scope, Transaction, handle_of, scope_variable
+from participant_sdk._participant.branches import Branch
 from participant_sdk._participant.host import ParticipantHost
 from txcoord.wire import ids
-from txcoord.wire.failures import Failure
+from txcoord.wire.failures import Failure, fail, reasons
 
 
 class Joining:
@@ -27,8 +26,7 @@ class Joining:
         self._branch: Branch | None = None
         self.transaction: LocalTransaction
         self._blocking = ExitStack()
-        #: After `finish`: why the transaction cannot commit, if that is known here.
-        self.failure: Failure | None = None
+        self._failure: Failure | None = None
 
     def __enter__(self) -> Transaction:
         return self._blocking.enter_context(loop_thread.entered(self, self._host.loop))
@@ -51,15 +49,21 @@ class Joining:
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._token is not None:
             scope_variable.reset(self._token)
-        await self.finish(error)
+        if self._branch is not None and (failure := await self.finish(error)) and error is None:
+            raise to_abort(failure)
 
-    async def finish(self, error: BaseException | None = None) -> None:
+    async def fail(self, message: str) -> Failure | None:
+        """Ends the call for an error status. An earlier failure stays the cause."""
+        self.transaction.doom(fail(reasons.REASON_APPLICATION_ERROR, message))
+        return await self.finish()
+
+    async def finish(self, error: BaseException | None = None) -> Failure | None:
         """Ends the call, which must happen before its caller can learn that it succeeded.
 
-        Raises TransactionAborted if there is no `error` but the call failed all the same.
+        Returns why the transaction cannot commit, if that is known here. Repeating it is harmless.
         """
         if self._branch is None:
-            return
+            return self._failure
         transaction, branch, self._branch = self.transaction, self._branch, None
         if error is not None:
             transaction.fail_with(error)
@@ -75,6 +79,5 @@ class Joining:
             branch.calls += 1
             if transaction.failure is not None:
                 self._host.branches.fail(branch, transaction.failure)
-            self.failure = branch.failure
-        if error is None and branch.failure is not None:
-            raise to_abort(branch.failure)
+            self._failure = branch.failure
+        return self._failure

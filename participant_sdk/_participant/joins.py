@@ -1,15 +1,26 @@
-"""Asks the coordinator for a branch, for work that it did not relay itself (rule 9)."""
+"""How work that the coordinator did not relay gets into a branch, and is counted (rule 9)."""
 
 import asyncio
 import contextlib
 import math
+from collections.abc import Mapping
+from typing import Self
 
 from participant_sdk._base.connection import Connection
-from participant_sdk._base.errors import PermissionDenied, to_error
+from participant_sdk._base.errors import (
+    AbortReason,
+    PermissionDenied,
+    TransactionAborted,
+    TransactionEnded,
+    TransactionRequired,
+    to_abort,
+    to_error,
+)
+from participant_sdk._client.standing import Standing
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._participant.branch import Branch, Send
-from participant_sdk._participant.branches import Branches
-from participant_sdk._participant.presence import Presence
+from participant_sdk._context.scope import scope_variable
+from participant_sdk._participant.branches import Branch, Branches, Send, Stage
+from participant_sdk.resource import Host
 from txcoord.process.backoff import Backoff
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import CallContext
@@ -23,9 +34,9 @@ Granted = tuple[Branch, CallContext]
 
 
 class Joins:
-    def __init__(self, branches: Branches, presence: Presence, connection: Connection) -> None:
+    def __init__(self, branches: Branches, standing: Standing, connection: Connection) -> None:
         self.branches = branches
-        self._presence = presence
+        self._standing = standing
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         # The open stream's unanswered requests, by number.
@@ -63,17 +74,17 @@ class Joins:
         return result
 
     async def _ask(self, transaction_id: str, ticket: str, deadline_s: float) -> Granted | Failure:
-        presence = self._presence
-        if presence.send is None and not (presence.is_stopping or presence.refusal):
+        standing = self._standing
+        if standing.send is None and not (standing.is_stopping or standing.refusal):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(presence.attached.wait(), deadline_s - self._loop.time())
-        if presence.send is None:
-            return presence.detached_failure()
+                await asyncio.wait_for(standing.attached.wait(), deadline_s - self._loop.time())
+        if standing.send is None:
+            return standing.detached_failure()
         future: asyncio.Future[Granted | Failure] = self._loop.create_future()
         self._number += 1
         self._asked[self._number] = (transaction_id, future)
         join = wire.Join(number=self._number, transaction_id=transaction_id, ticket=ticket)
-        presence.send(wire.FromParticipant(join=join))
+        standing.send(wire.FromParticipant(join=join))
         return await future
 
     def on_joined(self, joined: wire.Joined, send: Send) -> None:
@@ -96,4 +107,78 @@ class Joins:
         asked, self._asked, self._number = self._asked, {}, 0
         for _, future in asked.values():
             if not future.done():
-                future.set_result(self._presence.detached_failure())
+                future.set_result(self._standing.detached_failure())
+
+
+class Work:
+    """One use of a resource, in the ambient transaction. It counts as pending from creation."""
+
+    __slots__ = ("_branch", "_host", "_joins", "_local", "exclusive", "read_only", "transaction_id")
+
+    def __init__(self, host: Host, joins: Joins) -> None:
+        transaction, self.read_only, self.exclusive = scope_variable.get()[:3]
+        if transaction is None:
+            raise TransactionRequired(
+                f'The data of "{host.name}" can be used only inside a transaction.'
+            )
+        transaction.start_work()
+        self._host = host
+        self._joins = joins
+        self._local = transaction
+        self._branch: Branch
+        self.transaction_id = transaction.id
+
+    async def __aenter__(self) -> Self:
+        transaction = self._local
+        try:
+            transaction.check_usable()
+            branch = transaction.branches.get(self._host) or await self._join()
+            self._branch = branch
+            self.check()
+        except BaseException as error:
+            self._local.end_work(error)
+            raise
+        branch.running += 1
+        return self
+
+    async def _join(self) -> Branch:
+        transaction = self._local
+        await transaction.started()
+        branch = await self._joins.join_ambient(transaction)
+        # The transaction accounts for the work from here on.
+        branch.running -= 1
+        branch.calls += 1
+        transaction.branches[self._host] = branch
+        return branch
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._branch.running -= 1
+        if error is not None and self._branch.failure is not None:
+            self._local.doom(self._branch.failure)
+        self._local.end_work(error)
+
+    @property
+    def turn(self) -> int:
+        return self._branch.turn
+
+    @property
+    def may_follow(self) -> bool:
+        return self._branch.may_follow
+
+    def follow(self, predecessors: Mapping[str, bool]) -> None:
+        self._joins.branches.follow(self._branch, predecessors)
+
+    def check(self) -> None:
+        branch = self._branch
+        if branch.stage is not Stage.ACTIVE:
+            if branch.failure is not None:
+                raise to_abort(branch.failure)
+            raise TransactionEnded(f"Transaction {branch.id} is already committing.")
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise TransactionAborted(
+                AbortReason.READ_ONLY_VIOLATED,
+                f'Read-only work tried to write at "{self._host.name}".',
+                transaction_id=self.transaction_id,
+            )

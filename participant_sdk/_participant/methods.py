@@ -22,8 +22,12 @@ from txcoord.v1 import participant_pb2 as wire
 _MAX_THREADS = 128
 
 
-@dataclass(frozen=True)
-class Declaration:
+class Misfit(InvalidRequest):
+    """The arguments do not fit, so the function was not called."""
+
+
+@dataclass(eq=False)
+class Method:
     name: str
     function: Callable[..., Any]
     option: TransactionOption | None
@@ -31,31 +35,22 @@ class Declaration:
     exclusive: bool
     external: bool
 
-
-class Misfit(InvalidRequest):
-    """The arguments do not fit, so the function was not called."""
-
-
-class Method:
-    """Built when the participant starts, by which time postponed annotations can be resolved."""
-
-    def __init__(self, participant: str, declaration: Declaration) -> None:
-        self.read_only = declaration.read_only
-        self.exclusive = declaration.exclusive
-        option = declaration.option or TransactionOption.CREATE_OR_JOIN
+    def start(self, participant: str) -> None:
+        """As the participant starts, by which time postponed annotations can be resolved."""
+        option = self.option or TransactionOption.CREATE_OR_JOIN
         self.wire = wire.Method(
-            name=declaration.name,
+            name=self.name,
             option=wire.TransactionOption.ValueType(option.value),
-            only_reads_alone=declaration.option is None,
-            read_only=declaration.read_only,
-            exclusive=declaration.exclusive,
-            external=declaration.external,
+            only_reads_alone=self.option is None,
+            read_only=self.read_only,
+            exclusive=self.exclusive,
+            external=self.external,
         )
-        self._title = f"{participant}.{declaration.name}"
-        self._function = function = declaration.function
+        self._title = f"{participant}.{self.name}"
+        function = self.function
         self._is_async = inspect.iscoroutinefunction(function)
         # The loop's few threads could all wait for a lock whose holder needs one for its next call.
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{declaration.name}")
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{self.name}")
         try:
             hints = typing.get_type_hints(inspect.unwrap(function), include_extras=True)
             parameters = inspect.signature(function).parameters
@@ -99,9 +94,9 @@ class Method:
         if self._has_defaults:
             arguments = {k: v for k, v in arguments.items() if v is not msgspec.UNSET}
         if self._is_async:
-            result = await self._function(**arguments)
+            result = await self.function(**arguments)
         else:
-            call = partial(contextvars.copy_context().run, _call_plain, self._function, arguments)
+            call = partial(contextvars.copy_context().run, _call_plain, self.function, arguments)
             result = await asyncio.get_running_loop().run_in_executor(self._threads, call)
             # A plain wrapper around an async function.
             if inspect.isawaitable(result):

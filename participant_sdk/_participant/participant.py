@@ -16,7 +16,7 @@ from participant_sdk._client.client import Client, connection_of
 from participant_sdk._context import loop_thread
 from participant_sdk._participant.host import ParticipantHost
 from participant_sdk._participant.joining import Joining
-from participant_sdk._participant.methods import Declaration, Method
+from participant_sdk._participant.methods import Method
 from participant_sdk._participant.runner import Runner
 from participant_sdk.resource import Resource
 from txcoord.process import forking, systemd
@@ -53,7 +53,7 @@ class Participant:
         #: Makes calls from inside a method.
         self.client = Client(namespace=namespace, dialer=dialer, random=random)
         connection_of(self.client).participant_name = name
-        self._declarations: dict[str, Declaration] = {}
+        self._methods: dict[str, Method] = {}
         self._host: ParticipantHost | None = None
         self._runner: Runner
 
@@ -95,11 +95,9 @@ class Participant:
             codec.check_name(title, "method name")
             if self._host is not None:
                 raise RuntimeError(f'Declare "{title}" before participant "{self.name}" starts.')
-            if title in self._declarations:
+            if title in self._methods:
                 raise ValueError(f'Participant "{self.name}" already has a method "{title}".')
-            self._declarations[title] = Declaration(
-                title, function, option, read_only, exclusive, external
-            )
+            self._methods[title] = Method(title, function, option, read_only, exclusive, external)
             return function
 
         return declare
@@ -115,18 +113,16 @@ class Participant:
     @property
     def is_attached(self) -> bool:
         """Whether the coordinator has accepted it, and it takes work."""
-        return self._host is not None and self._host.presence.is_attached
-
-    def _running(self) -> Runner:
-        host_of(self)
-        return self._runner
+        return self._host is not None and self._host.standing.send is not None
 
     async def __aenter__(self) -> Self:
         """Returns once it has recovered and attached, or after a short wait. It keeps trying."""
         forking.check()
         if self._host is not None:
             raise RuntimeError(f'Participant "{self.name}" is already running.')
-        methods = {name: Method(self.name, d) for name, d in self._declarations.items()}
+        methods = self._methods
+        for method in methods.values():
+            method.start(self.name)
         await self.client.__aenter__()
         self._host = ParticipantHost(self.name, self.resource, methods, connection_of(self.client))
         self._runner = Runner(self._host)
@@ -142,7 +138,8 @@ class Participant:
         if forking.is_tainted():
             # It runs in the parent, which will stop it.
             return
-        runner = self._running()
+        host_of(self)
+        runner = self._runner
         try:
             await runner.stop()
         finally:
@@ -162,7 +159,8 @@ class Participant:
 
     async def wait(self) -> None:
         """Waits while it runs. Raises ResourceUnusable if its store is lost for good."""
-        await asyncio.shield(self._running().serving)
+        host_of(self)
+        await asyncio.shield(self._runner.serving)
 
     def run(self, *, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
         """Serves on an event loop of its own, until SIGTERM or Ctrl-C."""
@@ -184,7 +182,7 @@ class Participant:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         async with systemd.watchdog(), self:
-            self._running().serving.add_done_callback(lambda _: stop.set())
+            self._runner.serving.add_done_callback(lambda _: stop.set())
             systemd.notify("READY=1")
             await stop.wait()
             systemd.notify("STOPPING=1")

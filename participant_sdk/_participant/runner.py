@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 from participant_sdk._base.errors import ResourceUnusable, to_error
 from participant_sdk._base.logs import logger
 from participant_sdk._participant import in_doubt
-from participant_sdk._participant.attacher import Attacher
-from participant_sdk._participant.branch import Stage
+from participant_sdk._participant.attachment import Attacher
+from participant_sdk._participant.branches import Stage
 from participant_sdk._participant.host import ParticipantHost
 from txcoord.v1 import participant_pb2 as wire
 
@@ -26,7 +26,7 @@ class Runner:
     def __init__(self, host: ParticipantHost) -> None:
         self._host = host
         self._resource = host.resource
-        self._presence = host.presence
+        self._standing = host.standing
         self._branches = host.branches
         self._calls = host.invocations.tasks
         self.attacher = Attacher(host)
@@ -43,37 +43,37 @@ class Runner:
             )
         _users[key] = self._host
         try:
-            await self._resource.open(self._host)
+            await self._open()
         except BaseException:
             del _users[key]
-            await self._resource.close()
             raise
-        self._presence.standing.start()
+        self._standing.start()
         self.serving = asyncio.create_task(self._serve())
-        self.serving.add_done_callback(lambda _: self._presence.standing.stop())
+        self.serving.add_done_callback(lambda _: self._standing.stop())
         self.serving.add_done_callback(lambda _: _users.pop(key, None))
-        self.serving.add_done_callback(lambda _: self._presence.settled.set())
+        self.serving.add_done_callback(lambda _: self._standing.settled.set())
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._presence.settled.wait(), _START_LIMIT_S)
+                await asyncio.wait_for(self._standing.settled.wait(), _START_LIMIT_S)
             if self.serving.done():
                 self.serving.result()
-            if self._presence.refusal is not None:
-                raise to_error(self._presence.refusal)
+            if self._standing.refusal is not None:
+                raise to_error(self._standing.refusal)
         except BaseException:
             await self.stop()
             raise
 
     async def stop(self) -> None:
         """Lets open branches finish for a moment. Prepared ones stay prepared (rule 10)."""
-        self._presence.is_stopping = True
+        self._standing.is_stopping = True
+        attached = self._standing.attached
         try:
-            if self._presence.is_attached and (attachment := self.attacher.attachment):
+            if attached.is_set() and (attachment := self.attacher.attachment):
                 attachment.send(wire.FromParticipant(leave=wire.Leave()))
                 loop = self._host.loop
                 deadline_s = loop.time() + _STOP_GRACE_S
                 await asyncio.sleep(0.01)
-                while self._presence.is_attached and self._is_busy() and loop.time() < deadline_s:
+                while attached.is_set() and self._is_busy() and loop.time() < deadline_s:
                     await asyncio.sleep(0.01)
                 attachment.finish()
                 await asyncio.wait([self.serving], timeout=1)
@@ -91,35 +91,36 @@ class Runner:
             or any(b.send and b.stage is not Stage.FAILED for b in self._branches.table.values())
         )
 
-    async def _serve(self) -> None:
-        while error := await self._serve_while_open():
-            failures = 0
-            while error is not None:
-                if isinstance(error, ResourceUnusable):
-                    logger.error('Participant "%s" has stopped: %s', self._host.name, error)
-                    raise error
-                self._presence.complain(f"will open its store again, after this error: {error}")
-                failures += 1
-                await asyncio.sleep(self._host.connection.redial_delay_s(failures + 2))
-                error = await self._reopen()
-
-    async def _reopen(self) -> Exception | None:
+    async def _open(self) -> None:
         self._host.fault = self._host.loop.create_future()
         try:
             await self._resource.open(self._host)
-        except BaseException as error:
+        except BaseException:
             await self._resource.close()
-            if isinstance(error, Exception):
-                return error
             raise
-        return None
+
+    async def _serve(self) -> None:
+        error, failures = await self._serve_while_open(), 0
+        while error is not None:
+            if isinstance(error, ResourceUnusable):
+                logger.error('Participant "%s" has stopped: %s', self._host.name, error)
+                raise error
+            self._standing.complain(f"will open its store again, after this error: {error}")
+            failures += 1
+            await asyncio.sleep(self._host.connection.redial_delay_s(failures + 2))
+            try:
+                await self._open()
+            except Exception as again:
+                error = again
+            else:
+                error, failures = await self._serve_while_open(), 0
 
     async def _serve_while_open(self) -> Exception | None:
         """Closes the resource, and returns its fault, or None after `stop`."""
         loops = (
             self.attacher.stay_attached(),
             in_doubt.inquire(self._host),
-            in_doubt.rescan(self._host, self.attacher.on_scan),
+            in_doubt.rescan(self._host, self.attacher),
         )
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:

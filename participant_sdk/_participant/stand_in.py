@@ -4,7 +4,7 @@ from random import SystemRandom
 
 from participant_sdk._client.client import Client, connection_of
 from participant_sdk._context.scope import Scope
-from participant_sdk._participant.branch import Stage
+from participant_sdk._participant.branches import Stage
 from participant_sdk._participant.host import ParticipantHost
 from participant_sdk.resource import Resource
 from txcoord.wire import ids

@@ -1,8 +1,8 @@
 """The service's side of one request that came with a txcoord-context header (rules 8 and 9)."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
-from enum import Enum, auto
+from collections.abc import AsyncIterator, Sequence
+from enum import Enum
 
 from participant_sdk._base.errors import (
     AbortReason,
@@ -13,17 +13,19 @@ from participant_sdk._base.errors import (
     TransactionRequired,
     to_failure,
 )
-from participant_sdk._context.scope import TOP, scope_variable
+from participant_sdk._context.scope import TOP, ambient, scope_variable
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.participant import Participant
-from txcoord.wire.failures import Failure, fail, reasons
+from txcoord.wire.failures import fail, reasons
 
 
 class Fault(Enum):
-    NO_HEADER = auto()
-    BAD_HEADER = auto()
-    ABORTED = auto()
-    UNAVAILABLE = auto()
+    """The values are HTTP statuses."""
+
+    NO_HEADER = 428
+    BAD_HEADER = 400
+    ABORTED = 409
+    UNAVAILABLE = 503
 
 
 class NotJoined(Exception):
@@ -45,36 +47,14 @@ class NotJoined(Exception):
         self.failure.age = cause.age
 
 
-class IncomingCall:
-    def __init__(self, joining: Joining) -> None:
-        self._joining = joining
-        self.transaction = joining.transaction
-
-    async def finish(self, error: BaseException | None = None) -> Failure | None:
-        """Ends the call, if it is still open. Returns why the transaction is doomed, if it is."""
-        with contextlib.suppress(TransactionAborted):
-            await self._joining.finish(error)
-        return self._joining.failure
-
-    async def fail(self, message: str) -> Failure | None:
-        """Ends the call for an error status. An earlier failure stays the cause."""
-        self.transaction.doom(fail(reasons.REASON_APPLICATION_ERROR, message))
-        return await self.finish()
-
-
-@contextlib.contextmanager
-def fresh_scope() -> Iterator[None]:
+def fresh_scope() -> contextlib.AbstractContextManager[None]:
     """A server may hand one request's context on to the next on that connection."""
     scope = scope_variable.get()
-    token = scope_variable.set(TOP if scope.transaction and scope.transaction.is_closed else scope)
-    try:
-        yield
-    finally:
-        scope_variable.reset(token)
+    return ambient(TOP if scope.transaction and scope.transaction.is_closed else scope)
 
 
 @contextlib.asynccontextmanager
-async def joined(participant: Participant, headers: Sequence[str]) -> AsyncIterator[IncomingCall]:
+async def joined(participant: Participant, headers: Sequence[str]) -> AsyncIterator[Joining]:
     """Raises NotJoined. A call that the body does not finish dooms the transaction."""
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -90,7 +70,7 @@ async def joined(participant: Participant, headers: Sequence[str]) -> AsyncItera
             await stack.enter_async_context(joining)
         except TransactionError as error:
             raise NotJoined(error) from None
-        yield (call := IncomingCall(joining))
-        await call.finish(
+        yield joining
+        await joining.finish(
             TransactionAborted(AbortReason.ORPHAN_CALL, "A handler ended before its reply did.")
         )

@@ -2,12 +2,11 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Self
+from contextlib import AbstractContextManager
 
 from participant_sdk._base.errors import TransactionNotAllowed
-from participant_sdk._context.scope import ambient_transaction
+from participant_sdk._context.scope import ambient_transaction, handle_of
 from participant_sdk._context.steps import external_variable
-from participant_sdk._context.transaction import handle_of
 from participant_sdk.integrations import _failure_header
 from txcoord.wire.failures import fail, reasons
 
@@ -30,7 +29,7 @@ def check_may_leave(method: str, origin: str, hosts: Sequence[str]) -> None:
     transaction.refuse(error)
 
 
-class OutgoingCall:
+class OutgoingCall(AbstractContextManager["OutgoingCall"]):
     """One request in the ambient transaction, which cannot commit until the call has ended well.
 
     Use it as a `with` block around the request, and send `headers` along. Outside a transaction
@@ -45,9 +44,6 @@ class OutgoingCall:
                 transaction.check_usable()
                 self.headers = handle_of(transaction).headers()
                 transaction.start_work()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.end(error)

@@ -13,9 +13,6 @@ class Cache:
         self._old: dict[str, str] = {}
         self._young_bytes = 0
 
-    def __len__(self) -> int:
-        return len(self._young) + len(self._old)
-
     def get(self, key: str) -> str | None:
         value = self._young.get(key)
         if value is None and (value := self._old.get(key)) is not None:

@@ -9,6 +9,7 @@ conflict joins a chain while someone waits for it, as the waiter has the lock in
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import islice
 
 from txcoord.wire.limits import MAX_PREDECESSORS
@@ -32,13 +33,11 @@ class _Chain:
         self.writers: OrderedDict[str, str | None] = OrderedDict()
 
 
+@dataclass(slots=True)
 class _Released:
-    __slots__ = ("keys", "turn", "users")
-
-    def __init__(self, turn: float, keys: Mapping[str, bool]) -> None:
-        self.turn = turn
-        self.keys = keys
-        self.users: dict[str, None] = {}
+    turn: float
+    keys: Mapping[str, bool]
+    users: dict[str, None]
 
 
 class Chains:
@@ -63,7 +62,7 @@ class Chains:
                 # Its dependents would take it for a writer, and could not tell how it ended.
                 if key not in writes:
                     turn = SEALED
-        self.released[owner] = _Released(turn, keys)
+        self.released[owner] = _Released(turn, keys, {})
 
     def try_pass(self, owner: str, turn: int, key: str, exclusive: bool) -> dict[str, bool] | None:
         """Those that the owner now follows, and whether it uses their writes. None: it must wait.

@@ -11,10 +11,9 @@ from participant_sdk._base.errors import AbortReason, InvalidRequest, Transactio
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.state._cache import Cache
 from participant_sdk.state._chains import SEALED
-from participant_sdk.state._journal import Journal
 from participant_sdk.state._listings import Listings, lock_of
 from participant_sdk.state._waiting import Locks, LockSettings
-from participant_sdk.state.storage import StateStorage, Stored
+from participant_sdk.state.storage import Journal, StateStorage, Stored
 
 MAX_BRANCH_KEYS = 100_000
 MAX_BRANCH_BYTES = 64 << 20
@@ -50,7 +49,6 @@ class OpenStore:
     ) -> None:
         self.host = host
         self._storage = storage
-        self._store_id = stored.store_id
         self.locks = Locks(lock_settings, host)
         self.listings = Listings()
         # Keys whose writers wait for a lister.
@@ -218,7 +216,12 @@ class OpenStore:
         applied = list(self.applied)
         await self.journal.settled()
         prepared, uses = list(self.prepared), dict(self._uses)
-        return Inventory(self._store_id, self.journal.log, prepared, applied, uses)
+        return Inventory(self.journal.store_id, self.journal.log, prepared, applied, uses)
+
+    async def bind(self) -> None:
+        # A new attachment begins. What an earlier one left may stay in doubt for long (rule 18).
+        self.locks.seal()
+        await self.journal.flush()
 
     async def prepare(self, transaction_id: str) -> bool:
         """Lets others pass before the record lands, as theirs land with it or after it."""

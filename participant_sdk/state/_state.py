@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar, overload
 
 import msgspec
@@ -107,9 +107,6 @@ class State(Generic[T]):
             raise self._mismatch(key, "stored", str(error)) from None
         return value
 
-    def _before(self, value: T, text: str, key: str) -> round_trip.Before | None:
-        return round_trip.Before(value, lambda: self._load(text, key)) if self._computes else None
-
     def _dump(self, value: T, key: str, before: round_trip.Before | None) -> str:
         try:
             text = codec.encode(value, "The state")
@@ -183,7 +180,9 @@ class Entry(Generic[T]):
                 store.write(work.transaction_id, key, "")
                 return None
             value = state._load(text, key)
-            before = state._before(value, text, key) if writes else None
+            before = None
+            if writes and state._computes:
+                before = round_trip.Before(value, partial(state._load, text, key))
             result = function(value)
             if inspect.iscoroutine(result):
                 result.close()

@@ -102,10 +102,7 @@ class StateStore:
         return await self._opened().scan()
 
     async def bind(self, log: LogMark) -> None:
-        # A new attachment begins. What an earlier one left may stay in doubt for long.
-        self._opened().locks.seal()
-        # Every write stores the host's mark.
-        await self._opened().journal.flush()
+        await self._opened().bind()
 
     async def prepare(self, transaction_id: str) -> bool:
         return await self._opened().prepare(transaction_id)

@@ -38,12 +38,10 @@ class FaultyEngine(Engine):
         return fault, transaction_id
 
     def _committing(self, request: wire.Request) -> str:
-        if request.call.new_transaction_id and self._gets_a_transaction(request.call):
-            return request.call.new_transaction_id
+        call, epoch = request.call, self.epoch
+        if epoch and epoch.core.gives_transaction(call.participant, call.method):
+            return call.new_transaction_id
         return request.commit.transaction_id or request.transact.transaction_id
-
-    def _gets_a_transaction(self, call: wire.CallRequest) -> bool:
-        return bool(self.epoch and self.epoch.core.gives_transaction(call.participant, call.method))
 
 
 class _FaultyLink:

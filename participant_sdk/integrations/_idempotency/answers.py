@@ -11,7 +11,7 @@ from participant_sdk.integrations._http import plain_text
 MAX_RESPONSE_BYTES = 512 << 10
 REPEAT = "Repeat the request with the same Idempotency-Key."
 # An abort says nothing of what the handler did to something that is no participant.
-_EFFECTS = "Any effects that the request had outside the transaction remain."
+EFFECTS = "Any effects that the request had outside the transaction remain."
 
 
 class Response(msgspec.Struct):
@@ -43,21 +43,8 @@ class Rejected(Exception):
         self.response = Response(status, headers, body)
 
 
-def request_too_large(limit_bytes: int) -> Rejected:
-    what = "The body of a request with an Idempotency-Key"
-    return Rejected(413, f"{what} is over the limit of {limit_bytes:,} bytes.")
-
-
-def response_too_large() -> Rejected:
-    return Rejected(
-        500,
-        f"The response is over the limit of {MAX_RESPONSE_BYTES >> 10} KiB that can be saved for "
-        f"an Idempotency-Key, so the transaction aborted. {_EFFECTS}",
-    )
-
-
 def not_committed(error: TransactionError) -> Rejected:
     if not isinstance(error, TransactionAborted):
         return Rejected(503, f"The request may or may not have taken effect. {REPEAT}")
-    text = f"The transaction aborted: {error.reason.name}. {_EFFECTS}"
+    text = f"The transaction aborted: {error.reason.name}. {EFFECTS}"
     return Rejected(503, f"{text} {REPEAT}") if error.retryable else Rejected(500, text)

@@ -85,7 +85,7 @@ class _Ending:
         if message["type"] == "http.response.start":
             self._start = message
         self._body_bytes += len(message.get("body", b""))
-        if not _is_last(message):
+        if message["type"] not in BODY_TYPES or message.get("more_body"):
             await self._send(message)
         elif self._start.get("status", 0) >= 400 or not self._is_starlette():
             await self._send_last(message)
@@ -128,7 +128,3 @@ class _Ending:
             await task()
         else:
             self.put_off.append((task, copy_context()))
-
-
-def _is_last(message: Message) -> bool:
-    return message["type"] in BODY_TYPES and not message.get("more_body")

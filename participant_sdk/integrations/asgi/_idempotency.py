@@ -5,10 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from participant_sdk._client.client import Client
 from participant_sdk._context.scope import TOP, scope_variable
-from participant_sdk.integrations._idempotency import answers
 from participant_sdk.integrations._idempotency.answers import Rejected, Response
-from participant_sdk.integrations._idempotency.attempt import Attempt
-from participant_sdk.integrations._idempotency.keys import Keys
+from participant_sdk.integrations._idempotency.keys import Attempt, Keys
 from participant_sdk.integrations._idempotency.request import Request
 from participant_sdk.integrations._incoming import fresh_scope
 from participant_sdk.integrations.asgi._ending import run_to_end
@@ -80,7 +78,9 @@ class IdempotencyMiddleware:
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
             if len(body) > self._max_request_bytes:
-                raise answers.request_too_large(self._max_request_bytes)
+                what = "The body of a request with an Idempotency-Key"
+                limit = self._max_request_bytes
+                raise Rejected(413, f"{what} is over the limit of {limit:,} bytes.")
             if not message.get("more_body"):
                 return bytes(body)
         return None

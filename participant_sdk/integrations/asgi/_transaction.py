@@ -4,28 +4,17 @@ from collections.abc import Callable
 
 from participant_sdk._base.errors import to_abort
 from participant_sdk._context.scope import ambient_transaction
+from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.participant import Participant
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._http import SAFE_METHODS, plain_text
-from participant_sdk.integrations._incoming import (
-    Fault,
-    IncomingCall,
-    NotJoined,
-    fresh_scope,
-    joined,
-)
+from participant_sdk.integrations._incoming import Fault, NotJoined, fresh_scope, joined
 from participant_sdk.integrations.asgi._ending import run_to_end
 from participant_sdk.integrations.asgi._types import BODY_TYPES, App, Message, Receive, Scope, Send
 from txcoord.wire import ids, limits
 from txcoord.wire.failures import Failure
 
 _HEADER = ids.HEADER_NAME.encode()
-_STATUSES = {
-    Fault.NO_HEADER: 428,
-    Fault.BAD_HEADER: 400,
-    Fault.ABORTED: 409,
-    Fault.UNAVAILABLE: 503,
-}
 _MAX_HELD_BYTES = limits.MAX_VALUE_BYTES
 
 
@@ -72,14 +61,14 @@ class TransactionMiddleware:
                 title = f"{scope['method']} {scope['path']} at {self._participant.name}"
                 await run_to_end(self.app, scope, receive, _Response(call, send, title).send)
         except NotJoined as refusal:
-            await _send_error(send, _STATUSES[refusal.fault], str(refusal), refusal.failure)
+            await _send_error(send, refusal.fault, str(refusal), refusal.failure)
         return None
 
 
 class _Response:
     """Holds a successful response back until the call has finished, so that it can still fail."""
 
-    def __init__(self, call: IncomingCall, send: Send, title: str) -> None:
+    def __init__(self, call: Joining, send: Send, title: str) -> None:
         self._call = call
         self._send = send
         self._title = title
@@ -128,7 +117,7 @@ class _Response:
             # The status has gone out. The server breaks off a response whose app raises.
             raise to_abort(failure)
         text = f"The transaction aborted: {to_abort(failure).reason.name}."
-        await _send_error(self._send, _STATUSES[Fault.ABORTED], text, failure)
+        await _send_error(self._send, Fault.ABORTED, text, failure)
 
     async def _release(self) -> None:
         start, body = self._start, bytes(self._body)
@@ -143,8 +132,8 @@ def _header(failure: Failure) -> tuple[bytes, bytes]:
     return _failure_header.NAME.encode(), _failure_header.encode(failure).encode()
 
 
-async def _send_error(send: Send, status: int, text: str, failure: Failure) -> None:
+async def _send_error(send: Send, fault: Fault, text: str, failure: Failure) -> None:
     headers, body = plain_text(text)
     headers.append(_header(failure))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.start", "status": fault.value, "headers": headers})
     await send({"type": "http.response.body", "body": body})

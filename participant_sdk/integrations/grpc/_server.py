@@ -4,15 +4,17 @@ import contextlib
 import contextvars
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from participant_sdk._base.errors import text_of, to_abort
 from participant_sdk._context import loop_thread
+from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.participant import Participant, host_of
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._incoming import Fault, IncomingCall, NotJoined, joined
+from participant_sdk.integrations._incoming import Fault, NotJoined, joined
 from txcoord.wire.failures import Failure
 from txcoord.wire.ids import HEADER_NAME
 
@@ -42,7 +44,18 @@ class _Interceptor:
         headers = [value for key, value in details.invocation_metadata or () if key == HEADER_NAME]
         if handler is None or not (headers or self._needs_header(details.method)):
             return handler
-        return _wrap(handler, self._participant, headers, details.method)
+        sides = (handler.request_streaming, handler.response_streaming)
+        kind = "_".join("stream" if streams else "unary" for streams in sides)
+        behaviour = getattr(handler, kind)
+        rpc = _Rpc(self._participant, headers, details.method, behaviour)
+        wrapper: Any
+        if inspect.isasyncgenfunction(behaviour) or inspect.iscoroutinefunction(behaviour):
+            wrapper = rpc.serve
+        else:
+            wrapper = rpc.stream_blocking if handler.response_streaming else rpc.serve_blocking
+        return getattr(grpc, f"{kind}_rpc_method_handler")(
+            wrapper, handler.request_deserializer, handler.response_serializer
+        )
 
 
 class ServerInterceptor(_Interceptor, grpc.aio.ServerInterceptor):
@@ -62,29 +75,12 @@ class SyncServerInterceptor(_Interceptor, grpc.ServerInterceptor):
         return self._intercept(continuation(handler_call_details), handler_call_details)
 
 
-def _wrap(handler: Any, participant: Participant, headers: Sequence[str], method: str) -> Any:
-    sides = (handler.request_streaming, handler.response_streaming)
-    kind = "_".join("stream" if streams else "unary" for streams in sides)
-    behaviour = getattr(handler, kind)
-    rpc = _Rpc(participant, headers, method, behaviour)
-    wrapper: Any
-    if inspect.isasyncgenfunction(behaviour) or inspect.iscoroutinefunction(behaviour):
-        wrapper = rpc.serve
-    else:
-        wrapper = rpc.stream_blocking if handler.response_streaming else rpc.serve_blocking
-    return getattr(grpc, f"{kind}_rpc_method_handler")(
-        wrapper, handler.request_deserializer, handler.response_serializer
-    )
-
-
+@dataclass(eq=False)
 class _Rpc:
-    def __init__(
-        self, participant: Participant, headers: Sequence[str], method: str, behaviour: Any
-    ) -> None:
-        self._participant = participant
-        self._headers = headers
-        self._method = method
-        self._behaviour = behaviour
+    _participant: Participant
+    _headers: Sequence[str]
+    _method: str
+    _behaviour: Any
 
     async def serve(self, request: Any, inner: Any) -> Any:
         context = _Context(inner)
@@ -142,9 +138,7 @@ class _Rpc:
     def _joined_blocking(self, context: "_Context") -> contextlib.AbstractContextManager[None]:
         return loop_thread.entered(self._joined(context), host_of(self._participant).loop)
 
-    async def _finish(
-        self, call: IncomingCall, context: "_Context", error: Exception | None
-    ) -> None:
+    async def _finish(self, call: Joining, context: "_Context", error: Exception | None) -> None:
         if context.has_failed:
             code, text = context.code(), context.details()
             failure = await call.fail(f"{self._method} ended with {code.name}: {text}")

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import httpx
 
-from participant_sdk.integrations.httpx._hop import Hop
-from participant_sdk.integrations.httpx._hosts import Hosts
+from participant_sdk.integrations.httpx._hop import Hop, Hosts
 
 
 class TransactionTransport(httpx.BaseTransport):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from participant_sdk._context.scope import scope_variable
-from participant_sdk._participant.branch import Stage
+from participant_sdk._participant.branches import Stage
 from participant_sdk._participant.stand_in import StandIn
 from participant_sdk.resource import Inventory, LogMark, Resource
 from participant_sdk.testing.contracts._expect import expect, require

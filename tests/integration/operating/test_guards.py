@@ -88,7 +88,7 @@ async def test_accept_refuses_a_store_that_came_during_the_prompt(world, at_prom
     async def ask_for_the_name(folder):
         store = StateStore(world.folder / folder)
         stranger = await world.start(world.counter("a", store), attached=False)
-        await until(lambda: stranger._host.presence.quarantine)
+        await until(lambda: stranger._host.standing.quarantine)
         await world.stop(stranger)
         await until(lambda: not world.core.participants.attachments)
 
@@ -182,7 +182,7 @@ async def test_a_participant_that_is_newer_than_the_backup_shows_and_bars_an_abo
             return await cli(world, *words, token=world.admin)
 
         b = await world.start(world.counter("b"), attached=False)
-        await until(lambda: b._host.presence.quarantine)
+        await until(lambda: b._host.standing.quarantine)
         await run("participants", "accept", "b", "-y")
         await until(lambda: b.is_attached and world.core.gauges().in_doubt)
         # Even before it has tried to attach.
@@ -196,7 +196,7 @@ async def test_a_participant_that_is_newer_than_the_backup_shows_and_bars_an_abo
             await world.ask(world.admin, "Operator.Resolve", request)
 
         a = await world.start(await world.counter_of("a"), attached=False)
-        await until(lambda: a._host.presence.quarantine)
+        await until(lambda: a._host.standing.quarantine)
         assert "calls itself" not in (await run("status")).stdout
     finally:
         await world.close()

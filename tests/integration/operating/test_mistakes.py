@@ -19,7 +19,7 @@ async def a(world):
 
 async def start_and_accept(world, participant):
     await world.start(participant, attached=False)
-    await until(lambda: participant._host.presence.quarantine)
+    await until(lambda: participant._host.standing.quarantine)
     assert (await cli(world, "participants", "accept", participant.name, "-y")).exit_code == 0
     await until(lambda: participant.is_attached)
     return participant
@@ -45,7 +45,7 @@ async def test_resolve_will_not_abort_before_every_participant_is_heard(world, c
     [transaction_id] = await die_prepared(world, client)
     await lose_log(world)
     await start_and_accept(world, world.counter("b"))
-    await until(lambda: a._host.presence.quarantine and world.daemon.engine.gauges().in_doubt)
+    await until(lambda: a._host.standing.quarantine and world.daemon.engine.gauges().in_doubt)
     refusal = await cli(world, "resolve", transaction_id, "abort", "-y")
     assert (refusal.exit_code, 'accept "a"' in refusal.stderr) == (1, True)
     assert (await cli(world, "resolve", transaction_id, "abort", "-y", "--force")).exit_code == 0
@@ -58,7 +58,7 @@ async def test_an_empty_store_that_took_a_name_does_not_speak_for_the_real_one(w
     await world.start(world.counter("a", StateStore(world.folder / "empty")))
     real = await world.start(world.counter("a"), attached=False)
     await start_and_accept(world, world.counter("b"))
-    await until(lambda: real._host.presence.quarantine and world.daemon.engine.gauges().in_doubt)
+    await until(lambda: real._host.standing.quarantine and world.daemon.engine.gauges().in_doubt)
     assert (await report(world, "show", transaction_id))["commands"] == []
 
 
@@ -68,7 +68,7 @@ async def test_a_participant_that_changes_after_the_look_up_is_not_acted_on_unas
 ):
     await world.stop(a)
     wiped = await world.start(world.counter("a", StateStore(world.folder / "new")), attached=False)
-    await until(lambda: wiped._host.presence.quarantine)
+    await until(lambda: wiped._host.standing.quarantine)
     await world.stop(wiped)
     await until(lambda: not world.core.participants.attachments)
     module = sys.modules["coordinator.cli.participants"]

@@ -72,7 +72,7 @@ async def test_one_trace_spans_client_coordinator_and_participants(
             async with client.transaction():
                 await client.call("a", "relay", key=SECRET)
         elif form == "transact":
-            client._nesting.add((("a", "relay"),))
+            client._connection.nesting.add((("a", "relay"),))
             await client.transact([Call("a", "relay", {"key": SECRET})])
         elif form == "call":
             await client.call("a", "relay", key=SECRET)

@@ -209,7 +209,7 @@ async def test_the_client_of_a_quarantined_copy_refuses_work(world, client, work
 
 async def test_any_client_beside_a_quarantined_copy_refuses_calls_to_its_name(world, bank):
     # The rightful holder stands for one in another process.
-    bank._host.presence.standing.stop()
+    bank._host.standing.stop()
     async with (
         Participant("a", StateStore(world.folder / "copy"), address=world.address),
         Client(world.address) as client,

@@ -56,7 +56,7 @@ class BankAndLists(Feature):
         ),
         Mutant(
             "read the disk past a commit that is not yet written",
-            "participant_sdk.state._journal:Journal.load",
+            "participant_sdk.state.storage:Journal.load",
             "elif key in self.next.values:",
             "elif False:",
         ),

@@ -122,7 +122,7 @@ class _CarelessClient:
         try:
             async with participant.join(header):
                 self._world.count("path: a header joined")
-                sightings = await participant._declarations["join"].function(**call.arguments)
+                sightings = await participant._methods["join"].function(**call.arguments)
         except (TransactionError, Planned, Overdrawn):
             sightings = None
         if self._world.chance(0.02):

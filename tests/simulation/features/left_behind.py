@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from participant_sdk._participant.branch import Stage
+from participant_sdk._participant.branches import Stage
 from tests.simulation.feature import Feature
 from tests.simulation.features.operators import at_coordinator
 from tests.simulation.mutation import Mutant
@@ -19,7 +19,7 @@ class WorkLeftBehind(Feature):
     mutants = (
         Mutant(
             "report what was left behind only once",
-            "participant_sdk._participant.left_behind:LeftBehind.report",
+            "participant_sdk._participant.host:LeftBehind.report",
             "if len(self.unnoted) < _MAX_REPORTS:",
             "if False:",
             needs=_NEEDS,

@@ -171,7 +171,8 @@ async def test_a_store_can_be_larger_than_its_cache(client, open_state):
                 await accounts[str(key)].update(deposit)
     async with client.transaction():
         assert {(await accounts[str(key)].read()).balance for key in range(100)} == {30}
-    assert len(accounts._opened().cache) < 20
+    cache = accounts._opened().cache
+    assert len(cache._young) + len(cache._old) < 20
 
 
 async def test_a_read_only_transaction_writes_nothing_anywhere(world, client):

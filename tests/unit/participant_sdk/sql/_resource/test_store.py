@@ -15,7 +15,7 @@ only_postgres = pytest.mark.parametrize("driver", ["Postgres"])
 
 async def quarantine_of(world, participant):
     await world.start(participant, attached=False)
-    return await until(lambda: participant._host.presence.quarantine)
+    return await until(lambda: participant._host.standing.quarantine)
 
 
 async def commit_and_report(site, client):
@@ -49,7 +49,7 @@ async def test_a_database_restored_under_a_running_participant_is_quarantined(si
     await site.start()
     await commit_and_report(site, client)
     site.database.query("update txcoord_stores set store_position = 0")
-    assert "older copy" in await until(lambda: site.last._host.presence.quarantine)
+    assert "older copy" in await until(lambda: site.last._host.standing.quarantine)
     world.daemon.engine.epoch.step(world.core.operator.accept, "db", lambda _: None)
     await until(lambda: site.last.is_attached)
     await client.call("db", "add", amount=1)
@@ -65,7 +65,7 @@ async def test_a_wiped_database_is_quarantined_and_its_lost_branch_is_heuristic(
     del site.last.resource.commit
     site.database.drop()
     site.database.server.create_database(site.database.name)
-    assert "belongs to store" in await until(lambda: site.last._host.presence.quarantine)
+    assert "belongs to store" in await until(lambda: site.last._host.standing.quarantine)
     world.daemon.engine.epoch.step(world.core.operator.accept, "db", lambda _: None)
     [heuristic] = await until(lambda: world.core.confirmations.heuristics)
     assert heuristic.participant == "db"
@@ -121,7 +121,7 @@ async def test_a_replica_whose_hello_crosses_the_operators_accept_gets_in(site, 
     await site.start()
     first, late = site.last, site.participant()
     await world.start_daemon(SqliteLog(world.folder / "empty"))
-    await until(lambda: first._host.presence.quarantine)
+    await until(lambda: first._host.standing.quarantine)
     scan, scans = late.resource.scan, []
 
     async def overtaken_scan():
