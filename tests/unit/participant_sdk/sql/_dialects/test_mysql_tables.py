@@ -125,9 +125,9 @@ async def test_looking_for_a_hidden_write_takes_one_round_trip(site, client, mod
     db = await site.start()
     asked = "show session status like 'Questions'"
     with pytest.raises(TransactionAborted, match="Look at old"):
-        async with client.transaction():
+        async with client.transaction() as transaction:
             [(_, before)] = await execute(db, f"set sql_mode = '{mode}'", add(1), asked)
-            [(_, after)] = await execute(db, asked)
+            # Not in a block, whose own savepoint would be counted too.
+            [(_, after)] = await db._open.branches[transaction.id].connection.rows(asked)
             await execute(db, "execute immediate 'insert into old values (1)'")
-    # The look that ends the first block, the mark that starts the second, and the question itself.
-    assert int(after) - int(before) == 3
+    assert int(after) - int(before) == 2
