@@ -58,8 +58,7 @@ def recover(url: str, dry_run: bool, address: str, as_json: bool) -> None:
     Exits with 3 if something is left for you to do.
     """
     from coordinator.cli.databases.connection import Database, DatabaseFailed
-    from coordinator.cli.databases.recovery import Recovery
-    from coordinator.cli.databases.recovery_report import show
+    from coordinator.cli.databases.recovery import Recovery, show
 
     with Database(url) as database:
         try:

@@ -4,22 +4,18 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import click
 
-from participant_sdk.sql._base.connection import Pool, Reserved, Rows, SqlConnection
+from participant_sdk.sql._base.connection import Reserved, Rows, SqlConnection
 from participant_sdk.sql._dialects.dialect import Dialect
 from participant_sdk.sql._dialects.ledger import Ledger
 from participant_sdk.sql._dialects.mysql import Mysql
+from participant_sdk.sql._dialects.mysql_session import backquote
 from participant_sdk.sql._dialects.postgresql import Postgresql
-from txcoord.storage.database_url import (
-    UnusableOption,
-    connect_asyncpg,
-    describe_error,
-    without_password,
-)
+from participant_sdk.sql._resource.explaining import Explainer
+from txcoord.storage.database_url import describe_error, without_password
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -95,7 +91,7 @@ class Database:
         if self.dialect.name == "postgresql":
             return str(self.rows("select quote_ident(current_user)")[0][0])
         [(account,)] = self.rows("select current_user()")
-        return "@".join(f"`{part.replace('`', '``')}`" for part in account.rsplit("@", 1))
+        return "@".join(map(backquote, account.rsplit("@", 1)))
 
     def do(
         self,
@@ -120,7 +116,8 @@ class Database:
 
     @contextlib.asynccontextmanager
     async def connection(self) -> AsyncIterator[SqlConnection]:
-        self._reserved = self._reserved or Reserved(self._new_pool(), self.dialect.set_up)
+        if self._reserved is None:
+            self._reserved = Reserved(self.new_resource()._new_pool(), self.dialect.set_up)
         async with self._reserved.connection() as connection:
             self._has_connected = True
             yield connection
@@ -128,7 +125,7 @@ class Database:
     def new_resource(self) -> "Postgres | SQLAlchemy":
         """What an application makes of this URL."""
         if not self._driver:
-            from participant_sdk.sql import Postgres
+            from participant_sdk.sql._postgres.resource import Postgres
 
             return Postgres(self._url, **_ASYNCPG)
         from sqlalchemy.ext.asyncio import AsyncEngine
@@ -137,15 +134,6 @@ class Database:
 
         engine = self._new_engine()
         return SQLAlchemy(AsyncEngine(engine) if engine.dialect.is_async else engine)
-
-    def _new_pool(self) -> Pool:
-        if not self._driver:
-            from participant_sdk.sql._drivers.asyncpg import AsyncpgPool
-
-            return AsyncpgPool(partial(connect_asyncpg, self._url, **_ASYNCPG), 1)
-        from participant_sdk.sql._drivers.engine import EnginePool
-
-        return EnginePool(self._new_engine())
 
     def _new_engine(self) -> "Engine":
         import sqlalchemy
@@ -159,7 +147,8 @@ class Database:
         # SQLAlchemy wraps the driver's error, which has the code.
         error = getattr(error, "orig", None) or error
         cause = " ".join(describe_error(error, self._url).split()).rstrip(".") + "."
-        advice = self.dialect.advice(error)
+        explainer = Explainer("", self._url, self.dialect)
+        advice = explainer.way_out(error, connecting=not self._has_connected)
         if isinstance(error, TimeoutError):
             cause = "No answer came in time."
         if isinstance(error, ModuleNotFoundError):
@@ -167,6 +156,4 @@ class Database:
             advice = f'In the txcoord folder, run: pip install ".[{extra}]"'
             if self._driver not in ("", "pymysql", "asyncmy"):
                 advice += f", and take +{self._driver} out of the URL."
-        elif not (advice or self._has_connected or isinstance(error, UnusableOption)):
-            advice = "Check the URL, and that the server runs and can be reached from here."
         return DatabaseFailed(cause, advice)

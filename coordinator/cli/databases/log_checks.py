@@ -5,6 +5,7 @@ import contextlib
 import asyncpg
 
 from coordinator.cli.databases.findings import Finding, judge
+from coordinator.cli.databases.postgres_checks import judge_standbys
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import TURN_FSYNC_ON, PostgresLog
 from txcoord.storage.database_url import describe_error, without_password
@@ -46,14 +47,8 @@ def _replication(names: str, is_synchronous: bool, states: list[str | None]) -> 
         return Finding("replication", "warn", detail, "Add a synchronous standby.")
     if not names:
         return Finding("replication", "warn", f"Asynchronous: {_RISK}.", NAME_THE_STANDBYS)
-    if not {"sync", "quorum", None}.intersection(states):
-        detail = f"Commits wait for the standby {names}, which is not connected."
-        fix = "Start it, or correct synchronous_standby_names."
-        return Finding("replication", "fail", detail, fix)
-    if not is_synchronous:
-        detail = (
-            f"Not synchronous, since a client that is no standby, such as pg_receivewal, can "
-            f"satisfy {names}: {_RISK}."
-        )
-        return Finding("replication", "warn", detail, NAME_THE_STANDBYS)
-    return Finding("replication", "ok", f"Synchronous, with the standby {names}.")
+    doubt = (
+        f"Not synchronous, since a client that is no standby, such as pg_receivewal, can "
+        f"satisfy {names}: {_RISK}."
+    )
+    return judge_standbys(names, states, "" if is_synchronous else doubt)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from coordinator.cli.databases.connection import Database
 from coordinator.cli.databases.findings import Finding, some
 from participant_sdk.sql._base.gids import Gid
+from participant_sdk.sql._dialects.mysql_session import backquote
 
 _WITHOUT_TRANSACTIONS = """
 select t.table_name, t.engine from information_schema.tables t
@@ -23,8 +24,7 @@ def _show(database: Database, what: str, *names: str) -> list[str]:
 def durability(database: Database) -> Iterator[Finding]:
     if rows := database.rows(_WITHOUT_TRANSACTIONS):
         listed = some([f"{table} ({engine})" for table, engine in rows])
-        quoted = rows[0][0].replace("`", "``")
-        fix = f"If transactions write to them: ALTER TABLE `{quoted}` ENGINE=InnoDB;"
+        fix = f"If transactions write to them: ALTER TABLE {backquote(rows[0][0])} ENGINE=InnoDB;"
         yield Finding("durability", "warn", f"These tables cannot roll back: {listed}", fix)
 
 

@@ -68,15 +68,19 @@ def replication(database: Database) -> Iterator[Finding]:
         yield Finding(
             "replication", "warn", detail, "ALTER ROLE CURRENT_USER SET synchronous_commit = on;"
         )
-    elif not {"sync", "quorum", None}.intersection(states):
+    else:
+        [(is_synchronous,)] = database.rows(f"select {IS_SYNCHRONOUS}")
+        doubt = f"Not only a standby can satisfy synchronous_standby_names = '{names}': {risk}."
+        yield judge_standbys(names, states, "" if is_synchronous else doubt)
+
+
+def judge_standbys(names: str, states: list[str | None], doubt: str) -> Finding:
+    if not {"sync", "quorum", None}.intersection(states):
         detail = f"Commits wait for the standby {names}, which is not connected."
         fix = "Start it, or correct synchronous_standby_names."
-        yield Finding("replication", "fail", detail, fix)
-    elif not database.rows(f"select {IS_SYNCHRONOUS}")[0][0]:
-        detail = f"Not only a standby can satisfy synchronous_standby_names = '{names}': {risk}."
-        yield Finding("replication", "warn", detail, NAME_THE_STANDBYS)
-    else:
-        yield Finding("replication", "ok", f"Synchronous, with the standby {names}.")
+        return Finding("replication", "fail", detail, fix)
+    detail = doubt or f"Synchronous, with the standby {names}."
+    return judge("replication", not doubt, detail, NAME_THE_STANDBYS, "warn")
 
 
 def ownership(database: Database) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from random import SystemRandom
 from typing import TYPE_CHECKING
 
@@ -73,14 +74,13 @@ def _failure(database: Database, check: str, error: DatabaseFailed) -> Finding:
     return Finding(check, "fail", detail, fix)
 
 
+@dataclass(eq=False, repr=False)
 class Trial:
     """Its branches write only to txcoord's own table, under the trial's own store id."""
 
-    resource: "Postgres | SQLAlchemy"
-
-    def __init__(self, database: Database, name: str) -> None:
-        self._database = database
-        self._name = name
+    _database: Database
+    _name: str
+    resource: "Postgres | SQLAlchemy" = field(init=False)
 
     async def start(self) -> None:
         self.resource = self._database.new_resource()

@@ -30,7 +30,7 @@ def remove(database: Database, name: str) -> None:
         return
     held = set(do(ledger.prepared, store.store_id))
     for _ in range(_ROLLBACK_TRIES):
-        held = held and do(ledger.rollback, store.store_id, held)
+        held = held and held.difference(do(ledger.settle, store.store_id, rollbacks=held))
     if held:
         raise DatabaseFailed("A connection still holds its prepared branch.", "")
     do(ledger.forget, store.store_id, do(ledger.applied, store.store_id))

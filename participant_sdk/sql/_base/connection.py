@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
+T = TypeVar("T")
 Notes = dict[Any, Any]
 Rows = Sequence[Sequence[Any]]
 
@@ -15,6 +16,8 @@ PATIENCE_S = 15.0
 UNREPLICATED = "is_unreplicated"
 # In a new connection's notes: each SetUpStatement that the application ran on it.
 SET_UP = "set_up"
+# What its dialect has learnt from those, which then takes their place.
+SESSION = "session"
 # Behind a pooler: what must be awaited after each BEGIN, to repeat the pool's checkout events.
 ON_BEGIN = "on_begin"
 
@@ -72,6 +75,16 @@ class SqlConnection(Protocol):
         """Closes it, even in mid-statement, and frees its place in the pool."""
 
 
+async def learn_once(
+    learn: Callable[[SqlConnection], Awaitable[T]], connection: SqlConnection
+) -> T:
+    """How the connection was set up. The first call must come right after the set-up."""
+    if SESSION not in connection.notes:
+        connection.notes[SESSION] = await learn(connection)
+        connection.notes.pop(SET_UP, None)
+    return cast(T, connection.notes[SESSION])
+
+
 class Pool(Protocol):
     async def acquire(self) -> SqlConnection: ...
 
@@ -98,13 +111,10 @@ class Reserved:
                         await self._set_up(self._connection)
                     yield self._connection
             except BaseException:
-                self._drop()
+                if self._connection is not None:
+                    self._connection.discard()
+                self._connection = None
                 raise
-
-    def _drop(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.discard()
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None

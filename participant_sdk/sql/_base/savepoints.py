@@ -1,22 +1,21 @@
 """A branch's savepoints, and whose work a rollback to each would undo."""
 
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk.sql._base.statements import Statement
 
 
+@dataclass(eq=False, slots=True)
 class Savepoint:
-    __slots__ = ("covers_others", "is_open", "maker", "name", "serial")
-
-    def __init__(self, name: str, maker: object, serial: int) -> None:
-        self.name = name
-        # The block and the statement that made it. Those with no block are guarded by `Units`.
-        self.maker = maker
-        self.serial = serial
-        # Code outside it has run a statement since, which a rollback would silently undo.
-        self.covers_others = False
-        self.is_open = True
+    name: str
+    # The block and the statement that made it. Those with no block are guarded by `Units`.
+    maker: object
+    serial: int
+    # Code outside it has run a statement since, which a rollback would silently undo.
+    covers_others: bool = False
+    is_open: bool = True
 
 
 # The savepoints that the running code is inside. The tasks that it starts are inside them too.
@@ -57,16 +56,15 @@ class Savepoints:
             if verb == "SAVEPOINT":
                 inside = [s for s in savepoints_variable.get() if s.is_open]
                 savepoints_variable.set((*inside, self.push(name, serial, block)))
-            elif (index := self._find(name)) is not None:
-                self.drop(index + (verb == "ROLLBACK"))
+            elif savepoint := self.get(name):
+                self.drop(self.stack.index(savepoint) + (verb == "ROLLBACK"))
 
     def push(self, name: str, serial: int, block: object = None) -> Savepoint:
         self.stack.append(Savepoint(name, block, serial))
         return self.stack[-1]
 
     def get(self, name: str) -> Savepoint | None:
-        index = self._find(name)
-        return None if index is None else self.stack[index]
+        return next((s for s in reversed(self.stack) if s.name == name), None)
 
     def release(self, savepoint: Savepoint) -> None:
         if savepoint.is_open:
@@ -75,7 +73,3 @@ class Savepoints:
     def drop(self, start: int = 0) -> None:
         while len(self.stack) > start:
             self.stack.pop().is_open = False
-
-    def _find(self, name: str) -> int | None:
-        found = [i for i, savepoint in enumerate(self.stack) if savepoint.name == name]
-        return found[-1] if found else None

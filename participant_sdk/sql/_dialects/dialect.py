@@ -33,6 +33,8 @@ class Dialect(Protocol):
     # The tables' full names, which hold whatever a branch does to its search path.
     stores: str
     applied: str
+    # A query whose last column sums to a number that each write of a branch changes.
+    write_count: str
 
     # The database as a whole
 
@@ -106,8 +108,8 @@ class Dialect(Protocol):
         """Sets `branch.left_behind`. True if it is certain that a rollback would leave that."""
         return False
 
-    def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
-        """A query, and how to tell from its rows whether the branch has changed anything."""
+    async def has_written(self, connection: SqlConnection) -> bool:
+        """Whether its branch has changed anything."""
 
     async def prepare(self, connection: SqlConnection, branch: Branch) -> None: ...
 

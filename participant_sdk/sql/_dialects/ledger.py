@@ -99,6 +99,11 @@ class Ledger:
     async def store(self, connection: SqlConnection, name: str) -> Store | None:
         return next(iter(await self._stores(connection, self._named(name))), None)
 
+    async def reread(self, connection: SqlConnection, store: Store) -> Store | None:
+        """None if another store has taken its name."""
+        now = await self.store(connection, store.name)
+        return now if now and now.store_id == store.store_id else None
+
     async def stores(self, connection: SqlConnection) -> list[Store]:
         return await self._stores(connection, "") if self.dialect.has_tables else []
 
@@ -152,40 +157,50 @@ class Ledger:
         rows = await self.dialect.read(connection, query)
         return [_text(transaction_id) for (transaction_id,) in rows]
 
-    async def commit(
-        self, connection: SqlConnection, store_id: str, transaction_ids: Collection[str]
+    async def settle(
+        self,
+        connection: SqlConnection,
+        store_id: str,
+        commits: Collection[str] = (),
+        rollbacks: Collection[str] = (),
+        *,
+        dry_run: bool = False,
     ) -> dict[str, bool]:
-        """Answers as `Resource.commit` does, and goes by the marker alone (rule 13)."""
-        held = await self._finish(connection, store_id, set(transaction_ids), commit=True)
+        """Carries out decisions, for a participant or for `txcoord recover`.
+
+        Answers whether each branch has followed its decision, which for a commit goes by the marker
+        alone (rule 13). A branch that another connection holds gets no answer.
+        """
+        decisions = dict.fromkeys(rollbacks, False) | dict.fromkeys(commits, True)
+        prepared = await self.prepared(connection, store_id)
+        listed = {t: decisions[t] for t in prepared if t in decisions}
+        held = set() if dry_run else await self._finish(connection, store_id, listed)
         answers = {}
-        for transaction_id in transaction_ids:
-            if transaction_id not in held:
-                answer = await self.dialect.is_applied(connection, Gid(store_id, transaction_id))
-                if answer is not None:
-                    answers[transaction_id] = answer
-        if any(answers.values()):
+        for transaction_id in (t for t in decisions if t not in held):
+            if not decisions[transaction_id] or (dry_run and transaction_id in listed):
+                answers[transaction_id] = True
+                continue
+            answer = await self.dialect.is_applied(connection, Gid(store_id, transaction_id))
+            if answer is not None:
+                answers[transaction_id] = answer
+        if any(map(answers.get, commits)) and not dry_run:
             # A marker shows as soon as its commit stops waiting, whether or not it was replicated.
             await self.dialect.await_standby(connection)
         return answers
 
-    async def rollback(
-        self, connection: SqlConnection, store_id: str, transaction_ids: Collection[str]
+    async def _finish(
+        self, connection: SqlConnection, store_id: str, decisions: dict[str, bool]
     ) -> set[str]:
         """Returns the branches that are still prepared, since another connection holds them."""
-        return await self._finish(connection, store_id, set(transaction_ids), commit=False)
-
-    async def _finish(
-        self, connection: SqlConnection, store_id: str, wanted: set[str], *, commit: bool
-    ) -> set[str]:
         dialect = self.dialect
-        listed = [t for t in await self.prepared(connection, store_id) if t in wanted]
-        if listed and dialect.pins_prepared:
+        if decisions and dialect.pins_prepared:
             await asyncio.sleep(_LET_GO_S)
         refused = set()
-        for transaction_id in listed:
+        # Rollbacks go first, since a commit may wait for a standby.
+        for transaction_id in sorted(decisions, key=decisions.__getitem__):
             gid = Gid(store_id, transaction_id)
             try:
-                await dialect.finish_orphan(connection, gid, commit=commit)
+                await dialect.finish_orphan(connection, gid, commit=decisions[transaction_id])
             except Exception as error:
                 if not dialect.is_not_ours_to_finish(error):
                     raise

@@ -108,6 +108,7 @@ class Mysql(Dialect):
 
     async def survey(self, connection: SqlConnection) -> None:
         self._plainly = (await mysql_session.session_of(connection)).plainly
+        self.write_count = self._plainly + _WRITE_COUNT
         [(database, version, count)] = await self.read(connection, _SURVEY)
         if database is None:
             raise Unfit("the URL names no database. Add one, as in mysql://host/shop.")
@@ -117,7 +118,7 @@ class Mysql(Dialect):
         # Before 8.0.30, MySQL's XA does not agree with its binary log after a crash.
         oldest = (10, 5) if "MariaDB" in version else (8, 0, 30)
         self._is_too_old = tuple(map(int, re.findall(r"\d+", version)[:3])) < oldest
-        schema = "`" + database.replace("`", "``") + "`"
+        schema = mysql_session.backquote(database)
         self.stores, self.applied = f"{schema}.{tables.STORES}", f"{schema}.{tables.APPLIED}"
 
     async def check(self, connection: SqlConnection) -> None:
@@ -265,8 +266,8 @@ class Mysql(Dialect):
     async def look_back(self, connection: SqlConnection, branch: Branch) -> bool:
         return await self._unsafe_tables.look_back(connection, branch)
 
-    def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
-        return self._plainly + _WRITE_COUNT, lambda rows: _total(rows) != 0
+    async def has_written(self, connection: SqlConnection) -> bool:
+        return _total(await self.read(connection, _WRITE_COUNT)) != 0
 
     async def prepare(self, connection: SqlConnection, branch: Branch) -> None:
         try:

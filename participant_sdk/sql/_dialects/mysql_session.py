@@ -7,13 +7,13 @@ the difference that this makes to a new connection.
 import contextlib
 import re
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
-from participant_sdk.sql._base.connection import SET_UP, SqlConnection
+from participant_sdk.sql._base.connection import SESSION, SET_UP, SqlConnection, learn_once
 
 NO_LIMITS = "sql_select_limit = 18446744073709551615, sql_big_selects = 1"
 
-_NOTE = "session"
 # The server changes these by itself.
 _VOLATILE = re.compile(
     r"timestamp|rand_seed.|(last_)?insert_id|identity|(warning|error)_count|last_gtid"
@@ -46,16 +46,8 @@ class Session(NamedTuple):
     plainly: str
 
 
-async def session_of(connection: SqlConnection) -> Session:
-    """The first call must come right after the set-up."""
-    if _NOTE not in connection.notes:
-        connection.notes[_NOTE] = await _learn(connection)
-        connection.notes.pop(SET_UP, None)
-    return known_session(connection)
-
-
 def known_session(connection: SqlConnection) -> Session:
-    session: Session = connection.notes[_NOTE]
+    session: Session = connection.notes[SESSION]
     return session
 
 
@@ -70,7 +62,7 @@ async def restore(connection: SqlConnection, assignments: str, expression: str) 
     if role != session.role:
         await connection.run(session.set_role)
     if database != session.database:
-        await connection.run(f"USE {_name(session.database or '')}")
+        await connection.run(f"USE {backquote(session.database or '')}")
     return True
 
 
@@ -83,7 +75,12 @@ async def _learn(connection: SqlConnection) -> Session:
     wanted, limits = await _variables(connection, no_time_limit)
     assignments = await _user_variables(connection)
     can_reset = not any(int(count) for _, count in await connection.rows(_IRREPLACEABLE))
-    if can_reset := can_reset and await _try_reset(connection):
+    try:
+        if can_reset:
+            await connection.reset()
+    except AttributeError:
+        can_reset = False
+    if can_reset:
         cleared, _ = await _variables(connection, no_time_limit)
         names = [n for n in sorted(wanted) if wanted[n] != cleared.get(n) or _ALWAYS(n)]
         limits = [name for name in limits if name not in names]
@@ -96,7 +93,7 @@ async def _learn(connection: SqlConnection) -> Session:
         database=database,
         role=role,
         # MySQL gives a list of quoted names.
-        set_role=f"SET ROLE {_name(role) if role and is_mariadb else role or 'NONE'}",
+        set_role=f"SET ROLE {backquote(role) if role and is_mariadb else role or 'NONE'}",
         default_isolation=isolation.replace("-", " "),
         backslash_escapes="NO_BACKSLASH_ESCAPES" not in wanted["sql_mode"],
         no_time_limit=no_time_limit,
@@ -104,12 +101,7 @@ async def _learn(connection: SqlConnection) -> Session:
     )
 
 
-async def _try_reset(connection: SqlConnection) -> bool:
-    try:
-        await connection.reset()
-    except AttributeError:
-        return False
-    return True
+session_of = partial(learn_once, _learn)
 
 
 async def _variables(
@@ -135,7 +127,7 @@ async def _user_variables(connection: SqlConnection) -> list[str]:
         )
         names.update(name.lower() for (name,) in listed)
     assignments = []
-    for name in map(_name, sorted(names)):
+    for name in map(backquote, sorted(names)):
         [(value,)] = await connection.rows(f"SELECT @{name}")
         assignments.append(f"@{name} = {_literal(value)}")
     return assignments
@@ -155,7 +147,7 @@ def _literal(value: object) -> str:
     return "NULL" if value is None else f"{value:.17e}" if isinstance(value, float) else str(value)
 
 
-def _name(name: str) -> str:
+def backquote(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 

@@ -2,7 +2,7 @@
 
 import random
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from participant_sdk._base.errors import AbortReason
 from participant_sdk.resource import Wait
@@ -12,10 +12,10 @@ from participant_sdk.sql._base.connection import ON_BEGIN, UNREPLICATED, Notes, 
 from participant_sdk.sql._base.gids import Gid, labelled_transaction
 from participant_sdk.sql._base.statements import Statement, Syntax, read
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
-from participant_sdk.sql._dialects.postgresql_owner import as_owner_of
 from participant_sdk.sql._dialects.postgresql_session import (
     LOGIN,
     Session,
+    as_owner_of,
     become,
     quote,
     session_of,
@@ -71,6 +71,15 @@ SELECT pg_current_xact_id_if_assigned() IS NOT NULL OR CASE
         WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock')
     ELSE false END"""
 
+# Within a transaction, a write changes it. Row locks and sequences do not.
+_WRITE_COUNT = """
+SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN 0 ELSE (
+    SELECT coalesce(sum(pg_stat_get_xact_tuples_inserted(relation)
+        + pg_stat_get_xact_tuples_updated(relation) + pg_stat_get_xact_tuples_deleted(relation)
+        + (mode <> 'RowExclusiveLock' OR current_setting('track_counts') = 'off')::int), 0)
+    FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'
+        AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')) END"""
+
 # A login that acts as another role is shown no state or wait event, even of its own sessions.
 _WAITERS = """
 SELECT pid, application_name,
@@ -124,6 +133,7 @@ _UNCODED = (("authentication failed", "28"), ("FATAL:  database", "3D000"))
 class Postgresql(Dialect):
     name = "postgresql"
     prepare_keeps_locks = True
+    write_count = _WRITE_COUNT
 
     def __init__(self, after_begin: str = "") -> None:
         """`after_begin` starts with a semicolon, and rides with each branch's BEGIN."""
@@ -282,8 +292,8 @@ class Postgresql(Dialect):
         await connection.run("RELEASE txcoord_read_only")
         return True
 
-    def wrote(self, branch: Branch) -> tuple[str, Callable[[Rows], bool]]:
-        return _WROTE, lambda rows: bool(rows[0][0])
+    async def has_written(self, connection: SqlConnection) -> bool:
+        return bool((await connection.rows(_WROTE))[0][0])
 
     async def prepare(self, connection: SqlConnection, branch: Branch) -> None:
         """Also puts the session back, since a pooler may give it away right after this message."""

@@ -4,12 +4,21 @@ A direct connection keeps its settings in the session. Behind a pooler the sessi
 other clients, so what the application set up is applied to each transaction and ends with it.
 """
 
+import asyncio
+import contextlib
 import re
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import NamedTuple
 
-from participant_sdk.sql._base.connection import SET_UP, SqlConnection
+from participant_sdk.sql._base.connection import (
+    PATIENCE_S,
+    SET_UP,
+    SqlConnection,
+    learn_once,
+)
+from participant_sdk.sql._base.gids import Gid
 
-_NOTE = "session"
 LOGIN = "RESET SESSION AUTHORIZATION;RESET ROLE"
 _SETTINGS = """
 SELECT name, current_setting(name) FROM pg_settings
@@ -39,6 +48,14 @@ SELECT 'pg_advisory_lock' || CASE mode WHEN 'ShareLock' THEN '_shared' ELSE '' E
     objsubid WHEN 1 THEN format('(%s)', (classid::bigint << 32) | objid::bigint)
     ELSE format('(%s, %s)', classid::int, objid::int) END
 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"""
+_TAKE_ON = """
+SELECT pg_backend_pid(), current_setting('role'), set_config('role', owner::text, false)
+FROM pg_prepared_xacts WHERE gid = '{gid}'"""
+# No row once that session has closed.
+_PUT_BACK = """
+SELECT CASE WHEN pid = pg_backend_pid() THEN set_config('role', {role}, false) END
+FROM pg_stat_get_activity({pid:d})"""
+_RETRY_S = 0.001
 
 
 class Session(NamedTuple):
@@ -58,15 +75,6 @@ class Session(NamedTuple):
     default_isolation: str
     # A bare COMMIT PREPARED may not wait for the standby, or not warn that it stopped waiting.
     hides_standby_wait: bool
-
-
-async def session_of(connection: SqlConnection) -> Session:
-    """The first call must come right after the set-up."""
-    if _NOTE not in connection.notes:
-        connection.notes[_NOTE] = await _learn(connection)
-        connection.notes.pop(SET_UP, None)
-    session: Session = connection.notes[_NOTE]
-    return session
 
 
 async def is_pooled(connection: SqlConnection) -> bool:
@@ -117,6 +125,9 @@ async def _learn(connection: SqlConnection) -> Session:
     )
 
 
+session_of = partial(learn_once, _learn)
+
+
 async def _pairs(connection: SqlConnection, query: str) -> dict[str, str]:
     return {row[0]: row[1] for row in await connection.rows(query)}
 
@@ -149,3 +160,25 @@ def become(user: str, role: str, verb: str = "SET") -> str:
 def quote(text: str) -> str:
     """In ASCII, and the same under any `standard_conforming_strings`."""
     return "E'" + re.sub(r"[^A-Za-z0-9_ ./-]", lambda m: f"\\U{ord(m[0]):08x}", text) + "'"
+
+
+@contextlib.asynccontextmanager
+async def as_owner_of(connection: SqlConnection, gid: Gid) -> AsyncIterator[None]:
+    """Takes on the role that prepared a branch, since no other may finish it. Raises if it may not.
+
+    COMMIT PREPARED cannot share a transaction with SET LOCAL ROLE, so the session itself changes.
+    """
+    changed = await connection.rows(_TAKE_ON.format(gid=gid))
+    try:
+        yield
+    finally:
+        for pid, role, _ in changed:
+            await _put_back(connection, pid, role)
+
+
+async def _put_back(connection: SqlConnection, pid: int, role: str) -> None:
+    """Behind a pooler, asks until it is given that session again."""
+    query = _PUT_BACK.format(pid=pid, role=quote(role))
+    async with asyncio.timeout(PATIENCE_S):
+        while any(result is None for (result,) in await connection.rows(query)):
+            await asyncio.sleep(_RETRY_S)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
 import asyncpg
@@ -158,11 +159,11 @@ class Savepoint:
                 branch.doom = branch.doom or failure
 
 
+@dataclass(eq=False, repr=False)
 class PreparedStatement:
-    def __init__(self, block: Block, statement: Statement, prepared: Any) -> None:
-        self._block = block
-        self._statement = statement
-        self._prepared = prepared
+    _block: Block
+    _statement: Statement
+    _prepared: Any
 
     def cursor(self, *args: Any, **options: Any) -> "Cursor":
         return Cursor(self._block, self._statement, self._prepared.cursor(*args, **options))
@@ -174,14 +175,14 @@ class PreparedStatement:
         return functools.partial(_gated, self._block, self._statement, method)
 
 
+@dataclass(eq=False, repr=False)
 class Cursor:
     """Iterate over it, or await it and then fetch."""
 
-    def __init__(self, block: Block, statement: Statement, factory: Any) -> None:
-        self._block = block
-        self._statement = statement
-        self._factory = factory
-        self._cursor: Any = None
+    _block: Block
+    _statement: Statement
+    _factory: Any
+    _cursor: Any = None
 
     async def __aiter__(self) -> AsyncIterator[asyncpg.Record]:
         rows = aiter(self._factory)

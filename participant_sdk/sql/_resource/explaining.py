@@ -1,16 +1,27 @@
 """Turns a driver's errors into aborts and messages, none of which holds the password."""
 
+import asyncio
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
+from participant_sdk._base.logs import logger
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from txcoord.storage.database_url import UnusableOption, describe_error, without_password
 
+# One or two failures are a lost connection.
+_FAILURES_BEFORE_WARNING = 3
+_WARN_EVERY_S = 60.0
 
+
+@dataclass(eq=False, repr=False)
 class Explainer:
-    def __init__(self, name: str, url: str, dialect: Dialect) -> None:
-        self._name = name
-        self._url = url
-        self._dialect = dialect
+    _name: str
+    _url: str
+    _dialect: Dialect
 
     def transient_abort(
         self, branch: Branch, error: BaseException, read_only: bool
@@ -29,12 +40,14 @@ class Explainer:
         return TransactionAborted(reason, f'The database of "{self._name}": {self.advise(error)}')
 
     def describe(self, error: Exception, *, connecting: bool = False) -> str:
-        text = self.advise(error)
-        if connecting and not (
-            isinstance(error, Unfit | UnusableOption) or self._dialect.advice(error)
-        ):
-            text += " Check the URL, and that the server runs and can be reached from here."
+        text = f"{self.text(error)} {self.way_out(error, connecting=connecting)}".strip()
         return f'Participant "{self._name}" cannot use {without_password(self._url)}: {text}'
+
+    def way_out(self, error: Exception, *, connecting: bool) -> str:
+        advice = self._dialect.advice(error)
+        if connecting and not (advice or isinstance(error, Unfit | UnusableOption)):
+            return "Check the URL, and that the server runs and can be reached from here."
+        return advice
 
     def advise(self, error: BaseException) -> str:
         return f"{self.text(error)} {self._dialect.advice(error)}".strip()
@@ -44,3 +57,34 @@ class Explainer:
             return "no answer came in time."
         text = describe_error(error, self._url).strip()
         return text if text.endswith((".", ";", "?")) else f"{text}."
+
+
+@dataclass(eq=False)
+class Chore:
+    """Reports background work that keeps failing, since no caller would hear of it."""
+
+    _purpose: str
+    _explainer: Explainer
+    _failures: int = 0
+    _warned_s: float = -math.inf
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed(error)
+            raise
+        self._failures = 0
+
+    def _failed(self, error: Exception) -> None:
+        self._failures += 1
+        now_s = asyncio.get_running_loop().time()
+        if self._failures >= _FAILURES_BEFORE_WARNING and now_s >= self._warned_s + _WARN_EVERY_S:
+            self._warned_s = now_s
+            logger.warning(
+                "Failed %d times in a row to %s. %s",
+                self._failures,
+                self._purpose,
+                self._explainer.describe(error),
+            )

@@ -23,8 +23,7 @@ from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from participant_sdk.sql._dialects.ledger import Ledger
 from participant_sdk.sql._resource.branch_pool import BranchPool, make_exclusive
-from participant_sdk.sql._resource.chores import Chore
-from participant_sdk.sql._resource.explaining import Explainer
+from participant_sdk.sql._resource.explaining import Chore, Explainer
 from participant_sdk.sql._resource.orphans import Orphans
 from participant_sdk.sql._resource.store import OpenStore
 from participant_sdk.sql._resource.waits import Waits
@@ -66,7 +65,8 @@ class OpenDatabase:
         self.turns = self._pool.turns
         self._finishing = Reserved(finishing, dialect.set_up)
         self.upkeep = Reserved(upkeep, dialect.set_up)
-        self._waits = Waits(self.branches, dialect, self.upkeep, self.explainer)
+        reading = Chore("read lock waits", self.explainer)
+        self._waits = Waits(self.branches, dialect, self.upkeep, reading)
         self._tasks: list[asyncio.Task[None]] = []
         self._is_closed = False
 
@@ -86,7 +86,8 @@ class OpenDatabase:
             if is_connected and not isinstance(error, Unfit):
                 raise Unfit(self.explainer.advise(error)) from None
             raise
-        self._orphans = Orphans(self.dialect, self._finishing, self.store, self.explainer)
+        committing = Chore("commit prepared branches", self.explainer)
+        self._orphans = Orphans(self._ledger, self._finishing, self.store, committing)
         # Now, while the server has a connection to spare.
         await self._orphans.connect()
         chores = (self.store.keep_forgetting(), self._waits.keep_reporting(self.host, self.turns))
@@ -234,10 +235,8 @@ class OpenDatabase:
             branch.running.release()
 
     async def _prepare(self, connection: SqlConnection, branch: Branch) -> None:
-        if not branch.wrote:
-            query, shows_a_write = self.dialect.wrote(branch)
-            if not shows_a_write(await connection.rows(query)):
-                return
+        if not (branch.wrote or await self.dialect.has_written(connection)):
+            return
         branch.is_preparing = True
         began_s = self.loop.time()
         await self.dialect.prepare(connection, branch)
@@ -329,12 +328,9 @@ class OpenDatabase:
                 self._end(branch)
         await self._orphans.retry()
         try:
-            inventory = await self.store.scan()
-        except Exception as error:
-            if isinstance(error, Unfit):
-                # New ones are checked, so work is refused until the server is fit again.
-                self._pool.replace_connections()
-            self._scanning.failed(error)
+            with self._scanning.attempt():
+                return await self.store.scan()
+        except Unfit:
+            # New ones are checked, so work is refused until the server is fit again.
+            self._pool.replace_connections()
             raise
-        self._scanning.worked()
-        return inventory

@@ -1,31 +1,28 @@
 """Carries out decisions on branches whose connection is gone, or is another replica's."""
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from participant_sdk.sql._base.connection import Notes, Reserved
 from participant_sdk.sql._base.gids import Gid
-from participant_sdk.sql._dialects.dialect import Dialect
 from participant_sdk.sql._dialects.ledger import Ledger
-from participant_sdk.sql._resource.chores import Chore
-from participant_sdk.sql._resource.explaining import Explainer
+from participant_sdk.sql._resource.explaining import Chore
 from participant_sdk.sql._resource.store import OpenStore, is_verified
 
 # Past this, a rescan finds whatever is prepared.
 _MAX_OWED_ROLLBACKS = 10_000
 
 
+@dataclass(eq=False, repr=False)
 class Orphans:
-    def __init__(
-        self, dialect: Dialect, reserved: Reserved, store: OpenStore, explainer: Explainer
-    ) -> None:
-        self._committing = Chore("commit prepared branches", explainer)
-        self._dialect = dialect
-        self._ledger = Ledger(dialect)
-        self._reserved = reserved
-        self._store = store
-        # What could not be done yet. Each rollback has its connection's notes, if known.
-        self._owed_commits: set[str] = set()
-        self._owed_rollbacks: dict[str, Notes] = {}
+    _ledger: Ledger
+    _reserved: Reserved
+    _store: OpenStore
+    _committing: Chore
+    # What could not be done yet. Each rollback has its connection's notes, if known.
+    _owed_commits: set[str] = field(default_factory=set)
+    _owed_rollbacks: dict[str, Notes] = field(default_factory=dict)
 
     async def connect(self) -> None:
         await self._settle([])
@@ -33,13 +30,9 @@ class Orphans:
     async def commit(self, transaction_ids: Sequence[str]) -> dict[str, bool]:
         """Answers as `Resource.commit` does. After an error, the answer is empty."""
         self._owed_commits.update(transaction_ids)
-        try:
-            answers = await self._settle(transaction_ids)
-        except Exception as error:
-            self._committing.failed(error)
-            return {}
-        self._committing.worked()
-        return answers
+        with contextlib.suppress(Exception), self._committing.attempt():
+            return await self._settle(transaction_ids)
+        return {}
 
     async def rollback(self, transaction_id: str, notes: Notes) -> None:
         if len(self._owed_rollbacks) < _MAX_OWED_ROLLBACKS:
@@ -59,16 +52,17 @@ class Orphans:
             return await self._settle_once(commits)
 
     async def _settle_once(self, commits: Sequence[str]) -> dict[str, bool]:
-        store_id, answers = self._store.id, {}
+        store_id, dialect = self._store.id, self._ledger.dialect
         async with self._reserved.connection() as connection:
             if not is_verified(connection):
                 await self._store.verify(connection)
-            if rollbacks := dict(self._owed_rollbacks):
-                for transaction_id, notes in rollbacks.items():
-                    await self._dialect.interrupt(connection, Gid(store_id, transaction_id), notes)
-                    del self._owed_rollbacks[transaction_id]
-                await self._ledger.rollback(connection, store_id, rollbacks)
-            if commits:
-                answers = await self._ledger.commit(connection, store_id, commits)
-                self._owed_commits.difference_update(answers)
+            rollbacks = dict(self._owed_rollbacks)
+            for transaction_id, notes in rollbacks.items():
+                await dialect.interrupt(connection, Gid(store_id, transaction_id), notes)
+                del self._owed_rollbacks[transaction_id]
+            if not (commits or rollbacks):
+                return {}
+            answers = await self._ledger.settle(connection, store_id, commits, rollbacks)
+        answers = {t: answers[t] for t in commits if t in answers}
+        self._owed_commits.difference_update(answers)
         return answers

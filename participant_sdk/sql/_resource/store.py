@@ -1,14 +1,14 @@
 """A participant's row and markers: its identity, its position, and their upkeep (rules 13, 15)."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 
 from participant_sdk.resource import Host, Inventory, LogMark
 from participant_sdk.sql._base.connection import Reserved, SqlConnection
 from participant_sdk.sql._dialects.dialect import Unfit
 from participant_sdk.sql._dialects.ledger import Ledger, Store
-from participant_sdk.sql._resource.chores import Chore
-from participant_sdk.sql._resource.explaining import Explainer
+from participant_sdk.sql._resource.explaining import Chore, Explainer
 
 # Markers are deleted together, at most this often.
 _FORGET_EVERY_S = 0.2
@@ -27,6 +27,7 @@ class OpenStore:
         self._ledger = ledger
         self._reserved = reserved
         self._host = host
+        self._enrolled = store
         self.id = store.store_id
         # Rises after commits, and only to a value that is durable.
         self.position = 0
@@ -40,8 +41,8 @@ class OpenStore:
         """A database that was swapped or restored drops its connections, so each new one asks."""
         floor = self.position
         is_same = is_verified(connection) or await self._ledger.is_same_database(connection)
-        store = await self._ledger.store(connection, self._host.name) if is_same else None
-        if store is None or store.store_id != self.id or store.position < floor:
+        store = await self._ledger.reread(connection, self._enrolled) if is_same else None
+        if store is None or store.position < floor:
             error = Unfit("the database was replaced by another one, or by an older copy.")
             self._host.restart(error)
             raise error
@@ -94,7 +95,7 @@ class OpenStore:
         self._forgets_due.clear()
         if not self._forgets:
             return
-        try:
+        with contextlib.suppress(Exception), self._forgetting.attempt():
             async with self._reserved.connection() as connection:
                 forgets, self._forgets = self._forgets, []
                 # An older copy must not catch up with the position that gives it away.
@@ -104,7 +105,3 @@ class OpenStore:
                 store = await self.verify(connection)
                 if store.position == self.position + 1:
                     self.position = store.position
-        except Exception as error:
-            self._forgetting.failed(error)
-        else:
-            self._forgetting.worked()

@@ -1,6 +1,7 @@
 """Tells the coordinator what this participant's branches wait for (rule 17)."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,8 +9,7 @@ from participant_sdk.resource import Host, Wait
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Reserved
 from participant_sdk.sql._dialects.dialect import Dialect
-from participant_sdk.sql._resource.chores import Chore
-from participant_sdk.sql._resource.explaining import Explainer
+from participant_sdk.sql._resource.explaining import Chore
 from participant_sdk.sql._resource.turns import Turns
 from txcoord.process.backoff import Backoff
 
@@ -24,12 +24,11 @@ class Waits:
     _branches: Mapping[str, Branch]
     _dialect: Dialect
     _upkeep: Reserved
-    _explainer: Explainer
+    _reading: Chore
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def keep_reporting(self, host: Host, turns: Turns) -> None:
         branches = self._branches
-        chore = Chore("read lock waits", self._explainer)
         running: dict[str, int] = {}
         reported: list[Wait] = []
         holders: list[str] = []
@@ -43,7 +42,7 @@ class Waits:
             running = {t: b.serial for t, b in branches.items() if b.running.locked()}
             slow = {t for t, serial in running.items() if before.get(t) == serial}
             began_s = host.loop.time()
-            waits = await self._lock_waits(slow, chore) if slow else []
+            waits = await self._lock_waits(slow) if slow else []
             # On a busy server all statements are slow, and asking would only add to that.
             needless_asks = needless_asks + 1 if slow and not waits else 0
 
@@ -59,16 +58,12 @@ class Waits:
             if waits != reported:
                 host.report_waits(reported := waits)
 
-    async def _lock_waits(self, transaction_ids: set[str], chore: Chore) -> list[Wait]:
+    async def _lock_waits(self, transaction_ids: set[str]) -> list[Wait]:
         if not self._dialect.shows_waits:
             return []
         if rest_s := self._dialect.rest_before_waits_s():
             await asyncio.sleep(rest_s)
-        try:
+        with contextlib.suppress(Exception), self._reading.attempt():
             async with self._upkeep.connection() as connection:
-                waits = await self._dialect.waits(connection, transaction_ids, self._branches)
-        except Exception as error:
-            chore.failed(error)
-            return []
-        chore.worked()
-        return waits
+                return await self._dialect.waits(connection, transaction_ids, self._branches)
+        return []

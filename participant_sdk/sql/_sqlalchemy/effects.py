@@ -35,15 +35,6 @@ _WRITING = re.compile(
 )
 _CALL = re.compile(r"(?<![\w$])([\w$]++)\s*\(")
 
-# Within a transaction, a write changes it. Row locks and sequences do not.
-POSTGRESQL_WRITE_COUNT = """
-SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN 0 ELSE (
-    SELECT coalesce(sum(pg_stat_get_xact_tuples_inserted(relation)
-        + pg_stat_get_xact_tuples_updated(relation) + pg_stat_get_xact_tuples_deleted(relation)
-        + (mode <> 'RowExclusiveLock' OR current_setting('track_counts') = 'off')::int), 0)
-    FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'
-        AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')) END"""
-
 # On PostgreSQL only a volatile function can write. Neither query lists the server's own.
 _WRITERS = {
     "postgresql": "SELECT lower(proname) FROM pg_proc WHERE provolatile = 'v' "

@@ -16,7 +16,7 @@ from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import PATIENCE_S
 from participant_sdk.sql._drivers.engine import EngineConnection
 from participant_sdk.sql._resource.open_database import OpenDatabase
-from participant_sdk.sql._sqlalchemy.effects import POSTGRESQL_WRITE_COUNT, Effect, Functions
+from participant_sdk.sql._sqlalchemy.effects import Effect, Functions
 from participant_sdk.sql._sqlalchemy.units import Units, left_open
 
 T = TypeVar("T")
@@ -72,8 +72,7 @@ class OpenEngine:
         """None if the server cannot say. The caller has claimed the branch's connection."""
         if self.is_postgres and branch.failure is not None:
             return None
-        dialect = self.database.dialect
-        query = POSTGRESQL_WRITE_COUNT if self.is_postgres else dialect.wrote(branch)[0]
+        query = self.database.dialect.write_count
         _, rows = cast(EngineConnection, branch.connection).execute(query)
         return sum(int(row[-1]) for row in rows)
 
@@ -98,16 +97,13 @@ class OpenEngine:
 
     # On the event loop
 
-    def has_joined(self, transaction: LocalTransaction) -> bool:
-        return self.database.host in transaction.branches
-
     def note_uncommitted(
         self, transaction: LocalTransaction, is_open: Callable[[], bool], *, will_commit: bool
     ) -> None:
         """The transaction's code has ended, and has left a session with uncommitted changes."""
         if transaction.failure is not None or not (will_commit or transaction.serves_request):
             return
-        if will_commit or transaction.is_root or not self.has_joined(transaction):
+        if will_commit or transaction.is_root or self.database.host not in transaction.branches:
             transaction.doom_by(left_open())
         else:
             # Only the request's clean-up shows whether they were meant to be kept.
@@ -133,13 +129,11 @@ class OpenEngine:
                 await cast(EngineConnection, branch.connection).call(undo)
         except Exception as error:
             branch.is_broken = branch.is_broken or isinstance(error, TimeoutError)
-            branch.doom = error if isinstance(error, TransactionError) else self._lost(error)
+            message = self.database.explainer.describe(error)
+            lost = TransactionAborted(AbortReason.RESOURCE_ERROR, message)
+            branch.doom = error if isinstance(error, TransactionError) else lost
         finally:
             branch.running.release()
-
-    def _lost(self, error: Exception) -> TransactionAborted:
-        message = self.database.explainer.describe(error)
-        return TransactionAborted(AbortReason.RESOURCE_ERROR, message)
 
     def released(self) -> set[str]:
         """The transactions that it keeps something for, although their connections are gone."""

@@ -27,11 +27,13 @@ async def test_no_kill_half_commits_or_leaves_a_branch_prepared(tmp_path, pair):
 
 
 def roll_back_what_others_prepared():
-    async def commit(ledger, line, store_id, transaction_ids):
-        await ledger.rollback(line, store_id, transaction_ids)
-        return dict.fromkeys(transaction_ids, True)
+    settle = Ledger.settle
 
-    Ledger.commit = commit
+    async def settle_wrongly(ledger, connection, store_id, commits, rollbacks):
+        await settle(ledger, connection, store_id, rollbacks=[*commits, *rollbacks])
+        return dict.fromkeys(commits, True)
+
+    Ledger.settle = settle_wrongly
 
 
 async def test_a_trial_fails_when_replicas_finish_branches_wrongly(tmp_path, monkeypatch):
