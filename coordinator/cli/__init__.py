@@ -4,19 +4,17 @@ import sys
 
 import click
 
-from coordinator.cli.audit import audit
+from coordinator.cli.access import audit, token
 from coordinator.cli.backup import backup, restore
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
-from coordinator.cli.mark_restored import mark_restored
 from coordinator.cli.monitor import list_, show, status
-from coordinator.cli.move_log import move_log
 from coordinator.cli.participants import participants
 from coordinator.cli.ready import ready
 from coordinator.cli.resolve import abort, clear_heuristic, resolve
 from coordinator.cli.sagas import sagas
 from coordinator.cli.serve import serve
-from coordinator.cli.tokens import token
+from coordinator.cli.stopped_log import mark_restored, move_log
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -4,28 +4,25 @@ from pathlib import Path
 
 import click
 
-from coordinator.cli.remote import address_option, ask_for_stream
+from coordinator.cli.remote import address_option, ask
 from coordinator.log import backup as backups
 from coordinator.log.sqlite import FILE_NAME
 from txcoord.storage.sqlite_copy import CopyFailed, new_file
 from txcoord.v1.operator_pb2 import BackupRequest
 
-_FOLDER = {
-    "type": click.Path(path_type=Path, file_okay=False),
-    "callback": lambda _, __, folder: folder.expanduser(),
-}
+_FOLDER = click.Path(path_type=Path, file_okay=False)
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", **_FOLDER)  # type: ignore[arg-type]
+@click.argument("folder", metavar="DIR", type=_FOLDER)
 @address_option
 def backup(folder: Path, address: str) -> None:
     """Copy the log of a serving coordinator into DIR, on this machine."""
-    path = folder / FILE_NAME
+    path = folder.expanduser() / FILE_NAME
     try:
         with new_file(path) as part:
             with part.open("wb") as file:
-                ask_for_stream(address, "Backup", BackupRequest(), lambda r: file.write(r.chunk))
+                ask(address, "Backup", BackupRequest(), lambda r: file.write(r.chunk))
             backups.check(part, "The copy")
     except CopyFailed as error:
         raise click.ClickException(str(error)) from None
@@ -33,12 +30,13 @@ def backup(folder: Path, address: str) -> None:
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", **_FOLDER)  # type: ignore[arg-type]
-@click.argument("data_dir", **_FOLDER)  # type: ignore[arg-type]
+@click.argument("folder", metavar="DIR", type=_FOLDER)
+@click.argument("data_dir", type=_FOLDER)
 def restore(folder: Path, data_dir: Path) -> None:
     """Put the backup in DIR into DATA_DIR, which must hold no log."""
+    data_dir = data_dir.expanduser()
     try:
-        backups.restore(folder, data_dir)
+        backups.restore(folder.expanduser(), data_dir)
     except CopyFailed as error:
         raise click.ClickException(str(error)) from None
     click.echo(

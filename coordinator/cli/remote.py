@@ -1,7 +1,7 @@
 """What the commands that talk to the daemon share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -83,27 +83,10 @@ def _credentials() -> Credentials:
         raise click.UsageError(str(error)) from None
 
 
-def ask(address: str, method: str, request: Message) -> Any:
-    return _call(address, method, request, _TIMEOUT_S, lambda call: call)
-
-
-def ask_for_stream(
-    address: str, method: str, request: Message, receive: Callable[[Any], object]
-) -> None:
-    async def read(call: Any) -> None:
-        async for response in call:
-            receive(response)
-
-    _call(address, method, request, _STREAM_TIMEOUT_S, read)
-
-
-def _call(
-    address: str,
-    method: str,
-    request: Message,
-    timeout_s: float,
-    finish: Callable[[Any], Awaitable[Any]],
+def ask(
+    address: str, method: str, request: Message, receive: Callable[[Any], object] | None = None
 ) -> Any:
+    """For a method that answers with a stream, `receive` is given each response."""
     credentials = _credentials()
     services: Any = request.DESCRIPTOR.file.services_by_name.values()
     [descriptor] = [m for service in services for m in service.methods if m.name == method]
@@ -111,7 +94,13 @@ def _call(
     async def call() -> Any:
         async with open_channel(await _leader(address, credentials), credentials) as channel:
             rpc = bind(channel, descriptor)
-            return await finish(rpc(request, timeout=timeout_s, metadata=credentials.metadata()))
+            timeout_s = _STREAM_TIMEOUT_S if receive else _TIMEOUT_S
+            answer = rpc(request, timeout=timeout_s, metadata=credentials.metadata())
+            if receive is None:
+                return await answer
+            async for response in answer:
+                receive(response)
+            return None
 
     try:
         return asyncio.run(call())

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import click
 import structlog
@@ -17,7 +18,6 @@ from click.core import ParameterSource
 
 from coordinator.cli import config
 from coordinator.cli.text import print_table
-from coordinator.cli.tracing import collector_url, traced
 from coordinator.cli.values import ADDRESS_TO_BIND, DURATION, POSTGRES_URL, TIMEOUT, Parsed
 from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable, whereabouts
@@ -59,6 +59,29 @@ def _refuse_restored(_: click.Context, __: click.Parameter, is_set: bool) -> Non
             "which could be left on. Take it out. If the log has just been put back from a copy, "
             "run `txcoord mark-restored DATA_DIR|URL` once, before you start the daemon."
         )
+
+
+def _collector_url(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text.strip())
+        if url.username is not None:
+            raise click.BadParameter("Put credentials in OTEL_EXPORTER_OTLP_HEADERS instead.")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url._replace(path=url.path.rstrip("/") or "/v1/traces").geturl()
+    raise click.BadParameter("Give a URL such as http://127.0.0.1:4318.")
+
+
+def _traced(engine: Engine, endpoint: str | None) -> contextlib.AbstractAsyncContextManager[None]:
+    """OpenTelemetry is imported only if there is an endpoint."""
+    if endpoint is None:
+        return contextlib.nullcontext()
+    try:
+        from coordinator.server.tracing import exporting
+    except ModuleNotFoundError:
+        raise click.UsageError(
+            '--otlp-endpoint needs OpenTelemetry. In the txcoord folder, run: pip install ".[otel]"'
+        ) from None
+    return exporting(engine.stats.traces, endpoint)
 
 
 @click.command()
@@ -106,7 +129,7 @@ def _refuse_restored(_: click.Context, __: click.Parameter, is_set: bool) -> Non
 @_option(
     "--otlp-endpoint",
     "Send spans to this OpenTelemetry collector, over OTLP/HTTP.",
-    type=Parsed("url", collector_url),
+    type=Parsed("url", _collector_url),
 )
 @_option(
     "--log-format",
@@ -133,9 +156,8 @@ def serve(
     _configure_logs(log_format)
     for variable, close in config.misspelt_variables(context.command, credentials.VARIABLES):
         structlog.get_logger().warning("ignored a variable", variable=variable, did_you_mean=close)
-    protection = {name: settings.pop(name) for name in _SECURITY_OPTIONS}
     try:
-        security = _security(data_dir, **protection)
+        security = _take_security(settings, data_dir)
         security.auth_at({"--listen": listen, "--http-listen": http_listen}, dev=settings["dev"])
     except ValueError as error:
         raise click.UsageError(str(error)) from None
@@ -148,9 +170,11 @@ def serve(
     if log and context.get_parameter_source("grace_period_s") is ParameterSource.DEFAULT:
         grace_period_s = context.params["grace_period_s"] = _HANDOVER_GRACE_S
     try:
-        decision_log, on_open = (
-            _postgres_log(log, data_dir, dev=settings["dev"]) if log else _sqlite_log(data_dir)
-        )
+        if log:
+            decision_log, on_open = _postgres_log(log, data_dir, dev=settings["dev"])
+        else:
+            whereabouts.check_is_here(data_dir)
+            decision_log, on_open = SqliteLog(data_dir), lambda: None
     except LogUnusable as error:
         raise click.ClickException(str(error)) from None
     if check:
@@ -162,18 +186,13 @@ def serve(
     async def run() -> None:
         engine = Engine(decision_log, Settings(**settings))
         daemon = Daemon(engine, listen, http_listen, grace_period_s, security)
-        async with traced(engine, otlp_endpoint):
+        async with _traced(engine, otlp_endpoint):
             await _run_until_signalled(daemon, str(decision_log), on_open)
 
     try:
         uvloop.run(run())
     except (CannotStart, LogUnusable) as error:
         raise click.ClickException(str(error)) from None
-
-
-def _sqlite_log(data_dir: Path) -> tuple[DecisionLog, Callable[[], None]]:
-    whereabouts.check_is_here(data_dir)
-    return SqliteLog(data_dir), lambda: None
 
 
 def _postgres_log(url: str, data_dir: Path, *, dev: bool) -> tuple[DecisionLog, Callable[[], None]]:
@@ -198,27 +217,17 @@ def serve_options(arguments: list[str]) -> dict[str, Any]:
     return serve.make_context("serve", arguments).params
 
 
-_SECURITY_OPTIONS = ("auth", "tls_cert", "tls_key", "tls_client_ca", "allow_plaintext", "http_host")
-
-
-def _security(
-    data_dir: Path,
-    auth: str,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-    tls_client_ca: Path | None,
-    allow_plaintext: bool,
-    http_host: tuple[str, ...],
-) -> Security:
-    certificates = None
-    if tls_cert and tls_key:
-        certificates = Certificates(tls_cert, tls_key, tls_client_ca)
-    elif tls_cert or tls_key or tls_client_ca:
+def _take_security(options: dict[str, Any], data_dir: Path) -> Security:
+    """Takes its own out of `options`."""
+    cert, key, client_ca = map(options.pop, ("tls_cert", "tls_key", "tls_client_ca"))
+    if (cert or key or client_ca) and not (cert and key):
         raise ValueError("TLS needs both --tls-cert and --tls-key.")
-    hosts = tuple(name for names in http_host for name in names.lower().replace(",", " ").split())
+    certificates = Certificates(cert, key, client_ca) if cert else None
+    hosts = tuple(" ".join(options.pop("http_host")).lower().replace(",", " ").split())
     if odd := [name for name in hosts if "/" in name or ":" in name]:
         raise ValueError(f"--http-host {odd[0]!r}: give only the name, with no scheme or port.")
-    return Security(Auth(auth), certificates, allow_plaintext, hosts, data_dir)
+    auth, allow_plaintext = Auth(options.pop("auth")), options.pop("allow_plaintext")
+    return Security(auth, certificates, allow_plaintext, hosts, data_dir)
 
 
 async def _run_until_signalled(daemon: Daemon, log: str, on_open: Callable[[], None]) -> None:

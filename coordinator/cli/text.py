@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable, Sequence
 
 import click
-from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from coordinator.server.web.pages import to_dict
 
 
 def safe(text: str, width: int = 2_000) -> str:
@@ -33,10 +34,7 @@ def print_facts(facts: dict[str, object]) -> None:
 
 
 def print_json(message: Message) -> None:
-    fields = MessageToDict(
-        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-    )
-    click.echo(json.dumps(fields, indent=2))
+    click.echo(json.dumps(to_dict(message), indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -100,10 +100,8 @@ def _name(address: str) -> str:
 def _check_free(address: str, option: str) -> None:
     """gRPC reports a failed bind only by a line of its own on stderr, and without the cause."""
     try:
-        for family, _, _, _, target in socket.getaddrinfo(
-            *split_address(address), type=socket.SOCK_STREAM
-        )[:1]:
-            socket.create_server(target, family=family).close()
+        family, *_, target = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)[0]
+        socket.create_server(target, family=family).close()
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise CannotStart(f"Cannot listen on {address} ({option}): {cause}.") from None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
 from pathlib import Path
 
 from coordinator.core import ANONYMOUS, RULES, Principal, Tokens, authorize, id_in
@@ -12,6 +13,9 @@ from coordinator.server.bootstrap import Inbox
 from coordinator.server.local_users import Connection, owner_finder
 from coordinator.server.security import Auth
 from txcoord.wire.failures import Refused, reasons
+
+# Who made the call or the request that the running task serves.
+admitted: ContextVar[Principal] = ContextVar("admitted")
 
 _COLLECT_INTERVAL_S = 1.0
 
@@ -70,6 +74,7 @@ class Gate:
         except Refused as refusal:
             self._engine.stats.refusals[refusal.failure.reason] += 1
             raise
+        admitted.set(who)
         return who
 
     def _identify(self, token: str | None) -> Principal:

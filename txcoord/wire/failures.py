@@ -1,20 +1,10 @@
 """Builds the wire's `Failure` messages."""
 
-from txcoord.v1 import failure_pb2 as reasons
-from txcoord.v1.failure_pb2 import Failure, Reason
+from txcoord.v1 import failure_pb2
+from txcoord.v1.failure_pb2 import Failure as Failure
+from txcoord.v1.failure_pb2 import Reason
 
-__all__ = [
-    "Failure",
-    "Refused",
-    "as_abort",
-    "fail",
-    "is_abort",
-    "is_not_undone",
-    "not_undone",
-    "note_external",
-    "reason_name",
-    "reasons",
-]
+reasons = failure_pb2
 
 MAX_MESSAGE_BYTES = 1000
 _RETRYABLE = frozenset(

@@ -12,13 +12,8 @@ from coordinator.server.rpc.status import Context
 from txcoord.v1 import access_pb2 as wire
 from txcoord.wire import limits
 
-_WIRE_ROLES = {
-    Role.CLIENT: wire.ROLE_CLIENT,
-    Role.PARTICIPANT: wire.ROLE_PARTICIPANT,
-    Role.MONITOR: wire.ROLE_MONITOR,
-    Role.ADMIN: wire.ROLE_ADMIN,
-}
-_ROLES = {number: role for role, number in _WIRE_ROLES.items()}
+_ROLES = {number: Role[name.removeprefix("ROLE_")] for name, number in wire.Role.items() if number}
+_WIRE_ROLES = {role: number for number, role in _ROLES.items()}
 # These keep a reply within gRPC's 4 MiB.
 _TOKENS_PER_PAGE = 100
 _MAX_LISTED_RECORDS = 1_000

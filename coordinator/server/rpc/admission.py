@@ -3,22 +3,18 @@
 import inspect
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from google.protobuf.descriptor import MethodDescriptor
 
 from coordinator.core import RULES, Actor, Principal
-from coordinator.server.gate import Gate
+from coordinator.server.gate import Gate, admitted
 from coordinator.server.local_users import Connection
 from coordinator.server.rpc.status import Context, abort_with
 from txcoord.wire.addresses import split_address
 from txcoord.wire.failures import Failure, Refused, reasons
 from txcoord.wire.grpc_link import ADMITTED, CLAIMED_NAME
-
-# Who made the call that the running task serves.
-admitted: ContextVar[Principal] = ContextVar("admitted")
 
 
 def actor(context: Context) -> Actor:
@@ -47,16 +43,14 @@ def guarded(
         return handler
 
     def admit(context: Context) -> Principal:
-        who = gate.admit(_token(context), action, lambda: _connection(context, *listening()))
-        admitted.set(who)
-        return who
+        return gate.admit(_token(context), action, lambda: _connection(context, *listening()))
 
     async def unary(message: Any, context: Context) -> Any:
         try:
             admit(context)
+            return await handler(message, context)
         except Refused as refusal:
             await refuse(context, refusal.failure, message)
-        return await handler(message, context)
 
     async def stream(messages: Any, context: Context) -> None:
         try:

@@ -5,21 +5,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from coordinator.runtime.engine import Engine
-from coordinator.runtime.epoch import Epoch, EpochEnded
-from coordinator.server.rpc.admission import admitted, refuse
+from coordinator.runtime.epoch import EpochEnded
+from coordinator.server.gate import admitted
+from coordinator.server.rpc.admission import refuse
 from coordinator.server.rpc.status import Context, abort_in_doubt, abort_with
 from txcoord.v1.coordinator_pb2 import Request
-from txcoord.wire.failures import fail, reasons
+from txcoord.wire.failures import Refused, reasons
 from txcoord.wire.grpc_link import GrpcLink
 
 Handler = Callable[[Any, Context], Awaitable[Any]]
-
-
-async def serving(engine: Engine, context: Context) -> Epoch:
-    epoch = engine.serving()
-    if epoch is None:
-        await abort_with(context, fail(reasons.REASON_NOT_SERVING, engine.why_not_serving()))
-    return epoch
 
 
 def client_handlers(engine: Engine) -> dict[str, Handler]:
@@ -28,8 +22,7 @@ def client_handlers(engine: Engine) -> dict[str, Handler]:
             epoch = engine.serving()
             # Without the log, nothing definite can be said about an id that may have committed.
             if epoch is None:
-                failure = fail(reasons.REASON_NOT_SERVING, engine.why_not_serving())
-                await refuse(context, failure, message)
+                raise Refused(reasons.REASON_NOT_SERVING, engine.why_not_serving())
             try:
                 reply = await epoch.ask(Request(**{kind: message}), admitted.get())
             except EpochEnded:
@@ -47,23 +40,12 @@ def client_handlers(engine: Engine) -> dict[str, Handler]:
         return handle
 
     async def exchange(_: object, context: Context) -> None:
-        await serving(engine, context)
         await engine.serve_client(GrpcLink(context), admitted.get())
 
     async def attach(_: object, context: Context) -> None:
-        await serving(engine, context)
         await engine.serve_participant(GrpcLink(context), admitted.get())
 
-    return {
-        "Begin": unary("begin"),
-        "Call": unary("call"),
-        "Commit": unary("commit"),
-        "Abort": unary("abort"),
-        "Transact": unary("transact"),
-        "GetOutcome": unary("get_outcome"),
-        "IssueTicket": unary("issue_ticket"),
-        "Exchange": exchange,
-        "StartSaga": unary("start_saga"),
-        "GetSaga": unary("get_saga"),
-        "Attach": attach,
-    }
+    # Each kind of request on the stream is also a method: get_outcome is GetOutcome.
+    kinds = [field.name for field in Request.DESCRIPTOR.oneofs_by_name["kind"].fields]
+    handlers = {kind.title().replace("_", ""): unary(kind) for kind in kinds}
+    return handlers | {"Exchange": exchange, "Attach": attach}

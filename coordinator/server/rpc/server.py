@@ -15,9 +15,8 @@ from coordinator.server.certificates import Certificates
 from coordinator.server.gate import Gate
 from coordinator.server.rpc.access import access_handlers
 from coordinator.server.rpc.admission import guarded
-from coordinator.server.rpc.backup import backup_handler
 from coordinator.server.rpc.clients import Handler, client_handlers
-from coordinator.server.rpc.operators import command, get_status
+from coordinator.server.rpc.operators import backup_handler, command, get_status
 from txcoord.v1 import (
     access_pb2,
     coordinator_pb2,

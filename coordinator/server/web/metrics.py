@@ -1,6 +1,7 @@
 """Exports the engine's counts to Prometheus. Every known series starts at zero."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
@@ -26,9 +27,9 @@ _SAGA_GAUGES = {
 }
 
 
+@dataclass(eq=False)
 class EngineCollector(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    _engine: Engine
 
     def collect(self) -> Iterator[Metric]:
         stats, gauges = self._engine.stats, self._engine.gauges()

@@ -16,8 +16,8 @@ from coordinator.core import Command, GetOverview, Overview
 from coordinator.runtime.engine import Engine, Role
 from coordinator.runtime.epoch import EpochEnded
 from coordinator.runtime.leadership import leadership
+from coordinator.server.gate import admitted
 from coordinator.server.web import samples
-from coordinator.server.web.protection import admitted
 from txcoord.v1 import monitor_pb2, saga_pb2
 from txcoord.wire import ids
 from txcoord.wire.failures import Failure
@@ -80,7 +80,7 @@ class Pages:
 
     async def _get_overview(self, _: web.Request) -> web.Response:
         view = leadership(self._engine)
-        shared = {"leadership": _plain(view)} if view else {}
+        shared = {"leadership": to_dict(view)} if view else {}
         if self._engine.role is Role.STANDBY:
             return _json(shared)
         if self._engine.serving() is None or time.monotonic() > self._overview_s + _FRESH_S:
@@ -95,7 +95,7 @@ class Pages:
         else:
             identity = request.query.get("identity", "")
             query = monitor_pb2.GetTransactionRequest(operation_id=name, identity=identity)
-        return _json(_plain(await self._ask(Command(query, admitted.get()))))
+        return _json(to_dict(await self._ask(Command(query, admitted.get()))))
 
 
 def _overview(overview: Overview) -> dict[str, Any]:
@@ -115,10 +115,10 @@ def _overview(overview: Overview) -> dict[str, Any]:
         for saga in overview.sagas
     ]
     return {
-        "status": _plain(overview.status),
-        "participants": [_plain(participant) for participant in participants],
+        "status": to_dict(overview.status),
+        "participants": [to_dict(participant) for participant in participants],
         "participant_count": overview.participant_count,
-        "listing": _plain(overview.listing),
+        "listing": to_dict(overview.listing),
         "sagas": sagas,
     }
 
@@ -128,7 +128,7 @@ async def _file(body: bytes, content_type: str, _: web.Request) -> web.Response:
     return web.Response(body=body, content_type=content_type, charset="utf-8", headers=headers)
 
 
-def _plain(message: Message) -> dict[str, Any]:
+def to_dict(message: Message) -> dict[str, Any]:
     return MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )

@@ -3,20 +3,16 @@
 import contextlib
 import logging
 from collections.abc import Collection
-from contextvars import ContextVar
 
 from aiohttp import BasicAuth, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from coordinator.core import RULES, Principal
+from coordinator.core import RULES
 from coordinator.server.gate import Gate
 from coordinator.server.local_users import Connection
 from txcoord.wire.addresses import is_loopback
 from txcoord.wire.failures import Refused, reasons
-
-# Who made the request, for a route that shows roles different things.
-admitted: ContextVar[Principal] = ContextVar("admitted")
 
 # A route may set its own in place of any of these.
 _HEADERS = {
@@ -54,7 +50,7 @@ def protect(app: web.Application, gate: Gate, hosts: Collection[str] | None) -> 
         elif RULES[action].is_public:
             return await handler(request)
         try:
-            admitted.set(who := gate.admit(_token(request), action, lambda: _connection(request)))
+            who = gate.admit(_token(request), action, lambda: _connection(request))
             async with gate.while_welcome(who):
                 return await handler(request)
         except Refused as refusal:

@@ -274,3 +274,11 @@ async def test_empty_token_and_tls_off_override_the_shells_settings(world, monke
     monkeypatch.setenv("TXCOORD_CA_FILE", "/no/such/file")
     async with Client(world.address, token="", tls=False) as client:
         assert await client.outcome(operation_id="none") is Outcome.UNKNOWN
+
+
+@pytest.mark.parametrize("fields", [{"name": "web"}, {"name": "", "role": wire.ROLE_CLIENT}])
+async def test_a_token_with_no_role_or_no_name_is_an_invalid_request(secured, fields):
+    code = await secured.code(
+        secured.admin, "Access.CreateToken", wire.CreateTokenRequest(**fields)
+    )
+    assert code is grpc.StatusCode.INVALID_ARGUMENT

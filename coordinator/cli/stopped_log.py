@@ -1,8 +1,10 @@
-"""`txcoord mark-restored`. It is a command and no option, so that it cannot be left on."""
+"""`txcoord mark-restored` and `move-log`, which change a log while no daemon serves it."""
 
 import asyncio
 import os
+from collections.abc import Coroutine
 from pathlib import Path
+from typing import Any
 
 import click
 import structlog
@@ -15,6 +17,7 @@ from coordinator.runtime.engine import Engine
 from txcoord.storage.database_url import describe_error, without_password
 
 
+# It is a command and no option, so that it cannot be left on.
 @click.command("mark-restored")
 @click.argument("log", metavar="DATA_DIR|URL", envvar="TXCOORD_LOG")
 def mark_restored(log: str) -> None:
@@ -24,14 +27,18 @@ def mark_restored(log: str) -> None:
     A copy that `txcoord backup` made does not need this.
     """
     mark = _in_postgres(POSTGRES_URL(log)) if "://" in log else _in_folder(Path(log).expanduser())
-    try:
-        asyncio.run(mark)
-    except Exception as error:
-        raise click.ClickException(" ".join(describe_error(error, log).split())) from None
+    _run(mark, log)
     click.echo(
         f"The log in {without_password(log)} is marked as restored. Start the daemon as "
         "usual, and then follow `txcoord status`."
     )
+
+
+def _run(change: Coroutine[Any, Any, object], url: str) -> object:
+    try:
+        return asyncio.run(change)
+    except Exception as error:
+        raise click.ClickException(" ".join(describe_error(error, url).split())) from None
 
 
 async def _in_folder(folder: Path) -> None:
@@ -58,3 +65,21 @@ async def _mark(log: DecisionLog) -> None:
     silent = structlog.wrap_logger(structlog.ReturnLogger())
     await Engine(log, Settings(), restored=True, logger=silent).start()
     await log.close()
+
+
+@click.command("move-log")
+@click.argument("data_dir", type=click.Path(path_type=Path, file_okay=False))
+@click.argument("url", envvar="TXCOORD_LOG", type=POSTGRES_URL)
+def move_log(data_dir: Path, url: str) -> None:
+    """Move the log of a stopped daemon from DATA_DIR into PostgreSQL, for good.
+
+    URL defaults to TXCOORD_LOG. If the move is interrupted, run the same command again.
+    """
+    # asyncpg is an extra, which `POSTGRES_URL` has checked for.
+    from coordinator.log import move
+
+    log_id = _run(move.move_log(data_dir.expanduser(), url), url)
+    click.echo(
+        f"Log {log_id} is now in {without_password(url)}, and {data_dir} cannot serve again.\n"
+        "Start the daemons with --log and that URL."
+    )
