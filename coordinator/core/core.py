@@ -152,9 +152,7 @@ class Core:
 
     def take_lookups(self) -> Lookups | None:
         """Take these together with `take_write`, and run them after that write."""
-        if not self._effects.questions:
-            return None
-        return self._effects.take_lookups()
+        return self._effects.take_lookups() if self._effects.questions else None
 
     def found(self, findings: Findings) -> None:
         self._effects.found(findings)

@@ -16,6 +16,7 @@ from coordinator.runtime.epoch import Epoch, LogFailed
 from coordinator.runtime.standby import POLL_S, Standby
 from txcoord.process.backoff import Backoff
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse
+from txcoord.v1.monitor_pb2 import Leadership
 from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse
 from txcoord.wire import ids
 from txcoord.wire.link import Link
@@ -68,6 +69,20 @@ class Engine:
         if self.epoch is not None:
             return Role.LEADER
         return Role.STANDBY if self.standby and self.standby.lease else Role.WAITING
+
+    def leadership(self) -> Leadership | None:
+        """What an operator is shown of a log that can have standbys."""
+        if (standby := self.standby) is None:
+            return None
+        lease = standby.lease
+        return Leadership(
+            role=self.role.value,
+            name=standby.name,
+            leader=lease.holder if lease else standby.name,
+            lease_s=lease.duration_s if lease else self.settings.lease_s,
+            synchronous=standby.log.is_synchronous,
+            takeovers=self.stats.takeovers,
+        )
 
     def gauges(self) -> Gauges:
         if self.epoch is None:

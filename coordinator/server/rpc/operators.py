@@ -8,7 +8,6 @@ from coordinator.log.backup import snapshot
 from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.epoch import EpochEnded
-from coordinator.runtime.leadership import leadership
 from coordinator.server.gate import admitted
 from coordinator.server.rpc.admission import actor
 from coordinator.server.rpc.clients import Handler
@@ -35,7 +34,7 @@ async def command(engine: Engine, request: object, context: Context) -> Any:
 
 async def get_status(engine: Engine, request: object, context: Context) -> Any:
     report = await command(engine, request, context)
-    report.MergeFrom(GetStatusResponse(leadership=leadership(engine)))
+    report.MergeFrom(GetStatusResponse(leadership=engine.leadership()))
     return report
 
 

@@ -15,7 +15,6 @@ from google.protobuf.message import Message
 from coordinator.core import Command, GetOverview, Overview
 from coordinator.runtime.engine import Engine, Role
 from coordinator.runtime.epoch import EpochEnded
-from coordinator.runtime.leadership import leadership
 from coordinator.server.gate import admitted
 from coordinator.server.web import samples
 from txcoord.v1 import monitor_pb2, saga_pb2
@@ -79,7 +78,7 @@ class Pages:
         return answer
 
     async def _get_overview(self, _: web.Request) -> web.Response:
-        view = leadership(self._engine)
+        view = self._engine.leadership()
         shared = {"leadership": to_dict(view)} if view else {}
         if self._engine.role is Role.STANDBY:
             return _json(shared)
