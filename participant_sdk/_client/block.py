@@ -161,7 +161,7 @@ class Block:
             except TransactionAborted:
                 await self._root.announce(committed=False)
                 raise
-            if self._root.on_outcome or self._root.on_abort:
+            if self._root.follow_ups or self._root.on_abort:
                 await self._root.announce(committed=self._root.failure is None)
         elif self._root is not None and error is not None:
             # The block's own error is no reason to retry, even if it is another's retryable abort.

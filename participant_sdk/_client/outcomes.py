@@ -38,6 +38,12 @@ async def may_have_run_external(
     return True
 
 
+async def has_committed(connection: Connection, transaction_id: str) -> bool:
+    """Raises TransactionInDoubt."""
+    response = await resolve(connection, transaction_id, None, connection.timeout_s)
+    return response.outcome == wire.OUTCOME_COMMITTED
+
+
 async def resolve(
     connection: Connection, transaction_id: str, operation_id: str | None, timeout_s: float
 ) -> wire.GetOutcomeResponse:

@@ -3,12 +3,13 @@
 import asyncio
 import concurrent.futures
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from participant_sdk._base.connection import Connection, Session
 from participant_sdk._base.errors import TransactionEnded, TransactionError, to_error, to_failure
+from participant_sdk._context.follow_ups import FollowUp, announce
 from txcoord.v1.coordinator_pb2 import CallContext, IssueTicketRequest, Reply, Request
 from txcoord.wire import ids
 from txcoord.wire.failures import Failure, fail, reasons
@@ -40,8 +41,8 @@ class LocalTransaction:
     serves_request: bool = False
     # Called when its code has ended without an error. They may still doom it.
     on_close: list[Callable[[], None]] = field(default_factory=list)
-    # Only for the root: awaited with whether it committed, if that becomes known.
-    on_outcome: list[Callable[[bool], Awaitable[None]]] = field(default_factory=list)
+    # The root's own, or else those of the branch that it runs in.
+    follow_ups: list[FollowUp] = field(default_factory=list)
     # Only for the root: called once it has aborted, even if its task was cancelled.
     on_abort: list[Callable[[], None]] = field(default_factory=list)
     # One for each header that was made. It is done once the coordinator knows of its ticket.
@@ -57,7 +58,7 @@ class LocalTransaction:
     @property
     def is_unused(self) -> bool:
         has_worked = self.branches or self.has_called_out or self.tickets or self._pending
-        return not (has_worked or self.wants_abort or self.failure is not None)
+        return not (has_worked or self.follow_ups or self.wants_abort or self.failure is not None)
 
     # Work
 
@@ -69,6 +70,15 @@ class LocalTransaction:
         self._pending -= 1
         if error is not None:
             self.doom_by(error)
+
+    def follow_with(self, follow_up: FollowUp) -> None:
+        """From any thread. It counts as work, so that a commit meanwhile cannot leave it out."""
+        self.start_work()
+        try:
+            self.check_open()
+            self.follow_ups.append(follow_up)
+        finally:
+            self.end_work()
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -223,9 +233,8 @@ class LocalTransaction:
             self.on_abort.clear()
         else:
             self.note_abort()
-        callbacks, self.on_outcome = self.on_outcome, []
-        for callback in callbacks:
-            await callback(committed)
+        follow_ups, self.follow_ups = self.follow_ups, []
+        await announce(follow_ups, self.id, committed)
 
 
 def lost() -> Failure:

@@ -10,13 +10,14 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import uvloop
 
 from participant_sdk._base.logs import logger
+from participant_sdk._context import waiting_thread
 from participant_sdk._context.scope import Scope, ambient, ambient_transaction, scope_variable
 from txcoord.process import forking
 
@@ -129,7 +130,7 @@ class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._turns: queue.SimpleQueue[Turn | None] = queue.SimpleQueue()
+        self._turns: queue.SimpleQueue[Turn | Callable[[], None] | None] = queue.SimpleQueue()
         # Set on the loop, ahead of anything else that this sends there.
         self._task: asyncio.Task[T]
         self._is_running = False
@@ -144,7 +145,12 @@ class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic
     def start(self, coroutine: Coroutine[Any, Any, T]) -> None:
         def begin() -> None:
             self._task = self._loop.create_task(coroutine)
-            self._task.add_done_callback(lambda _: self._turns.put(None))
+            waiting_thread.waiting[self._task] = self._turns.put
+            self._task.add_done_callback(end)
+
+        def end(task: asyncio.Task[T]) -> None:
+            del waiting_thread.waiting[task]
+            self._turns.put(None)
 
         try:
             forking.check()
@@ -185,9 +191,13 @@ class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic
         """Blocks until the thread's turn. Once the coroutine has ended: None, or its error."""
         while self._is_running:
             try:
-                if turn := self._turns.get(timeout=_LOOP_CHECK_S):
+                turn = self._turns.get(timeout=_LOOP_CHECK_S)
+                if turn is None:
+                    self._is_running = False
+                elif callable(turn):
+                    turn()
+                else:
                     return turn
-                self._is_running = False
             except queue.Empty:
                 if not self._can_be_served():
                     raise RuntimeError("The event loop ended during the call.") from None

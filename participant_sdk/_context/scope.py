@@ -1,14 +1,18 @@
 """The ambient transaction: the one that the running code is part of, without naming it."""
 
+import asyncio
 import contextlib
+import inspect
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from participant_sdk._base.errors import TransactionNotAllowed
+from participant_sdk._context import waiting_thread
 from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk._context.follow_ups import FollowUp, call_on
 from txcoord.v1.coordinator_pb2 import CallContext
 from txcoord.wire import ids
 
@@ -83,6 +87,13 @@ def ambient_transaction() -> LocalTransaction | None:
     return scope_variable.get().transaction
 
 
+def context_outside() -> Context:
+    """A copy of the running code's context variables, in no transaction."""
+    context = copy_context()
+    context.run(scope_variable.set, TOP)
+    return context
+
+
 def refuse_inside(message: str) -> None:
     """For what can never be part of a transaction."""
     if transaction := scope_variable.get().transaction:
@@ -131,6 +142,26 @@ class Transaction:
         """
         self._local.check_open()
         self._local.wants_abort = True
+
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        """Calls it in this process after the commit, outside the transaction. A crash loses it.
+
+        Given on an event loop it runs there, and otherwise in a thread. It may be async. Its error
+        is logged. A rollback to an enclosing savepoint drops it.
+        """
+        if not callable(callback):
+            self._local.refuse(TypeError(f"on_commit() takes a function, not {callback!r:.80}."))
+        context, loop = context_outside(), asyncio._get_running_loop()
+
+        async def listen(committed: bool) -> None:
+            if committed and loop is not None:
+                await call_on(loop, context, callback)
+            elif committed:
+                result = await waiting_thread.call(lambda: context.run(callback))
+                if inspect.isawaitable(result):
+                    await call_on(asyncio.get_running_loop(), context, lambda: result)
+
+        self._local.follow_with(FollowUp(listen).tie_to_savepoints())
 
     def headers(self) -> dict[str, str]:
         """Headers that let one request join. Call it once for each request, and send each one."""

@@ -1,14 +1,24 @@
 """A participant's branches, from the first call to the acknowledgement (rules 7, 10, 13, 14)."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from participant_sdk._base.errors import TransactionAborted, text_of, to_abort, to_failure
+from participant_sdk._base.connection import Connection
+from participant_sdk._base.errors import (
+    TransactionAborted,
+    TransactionError,
+    text_of,
+    to_abort,
+    to_failure,
+)
 from participant_sdk._base.logs import logger
 from participant_sdk._base.metrics import ParticipantMetrics
+from participant_sdk._client.outcomes import has_committed
+from participant_sdk._context.follow_ups import FollowUp, announce
 from participant_sdk.resource import Resource
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import Failure, fail, reasons
@@ -53,6 +63,7 @@ class Branch:
     may_follow: bool = False
     # Until it votes: the branches that it passed, and whether it used their writes.
     predecessors: "dict[Branch, bool] | None" = None
+    follow_ups: list[FollowUp] = field(default_factory=list)
 
     def call_refusal(self) -> Failure | None:
         """Undecided data must not leave the method. Run in two rounds, it gets none."""
@@ -73,8 +84,11 @@ class Branch:
 
 
 class Branches:
-    def __init__(self, name: str, resource: Resource, metrics: ParticipantMetrics) -> None:
+    def __init__(
+        self, name: str, resource: Resource, metrics: ParticipantMetrics, connection: Connection
+    ) -> None:
         self.name = name
+        self._connection = connection
         self._resource = resource
         self._doom: Callable[[str], None] | None = getattr(resource, "doom", None)
         self._metrics = metrics
@@ -100,6 +114,7 @@ class Branches:
         for branch in list(self.table.values()):
             if branch.send is None and branch.id not in listed:
                 del self.table[branch.id]
+                self._announce(branch, committed=None)
         for transaction_id in prepared:
             if transaction_id not in self.table:
                 self.table[transaction_id] = Branch(transaction_id, None, Stage.PREPARED)
@@ -110,6 +125,23 @@ class Branches:
             # One that has left the table is being undone, or was read-only and has committed.
             predecessor = self.table.get(passed_id) or Branch(passed_id, None, Stage.FAILED)
             predecessors[predecessor] = uses or predecessors.get(predecessor, False)
+
+    def _announce(self, branch: Branch, *, committed: bool | None) -> None:
+        """Tells the branch's listeners, once. With None, the coordinator is asked how it ended."""
+        if not branch.follow_ups:
+            return
+        listeners = [f for f in branch.follow_ups if f.listener is not None]
+        branch.follow_ups = []
+
+        async def tell() -> None:
+            with contextlib.suppress(TransactionError):
+                outcome = committed
+                if outcome is None:
+                    outcome = await has_committed(self._connection, branch.id)
+                await announce(listeners, branch.id, outcome)
+
+        if listeners:
+            self.spawn(tell())
 
     # Aborting
 
@@ -141,6 +173,7 @@ class Branches:
             for task in branch.tasks:
                 task.cancel()
             self.spawn(self._rollback(branch.id))
+        self._announce(branch, committed=branch.commits)
 
     async def _rollback(self, transaction_id: str) -> None:
         try:
@@ -166,6 +199,8 @@ class Branches:
             branch.send = None
             if branch.stage is not Stage.PREPARED:
                 del self.table[branch.id]
+                if branch.stage is Stage.READ_ONLY:
+                    self._announce(branch, committed=None)
                 self._undo(branch, failure, here=True)
 
     # Voting
@@ -225,6 +260,7 @@ class Branches:
             if branch is not None and branch.stage is Stage.READ_ONLY:
                 del self.table[transaction_id]
                 self.spawn(self._rollback(transaction_id))
+                self._announce(branch, committed=True)
             elif transaction_id not in self._committing:
                 self._committing.add(transaction_id)
                 writers.append(transaction_id)
@@ -240,7 +276,9 @@ class Branches:
             return
         finally:
             self._committing.difference_update(transaction_ids)
-        for transaction_id in applied:
+        for transaction_id, found in applied.items():
+            if branch := self.table.get(transaction_id):
+                self._announce(branch, committed=found)
             self.table.pop(transaction_id, None)
         acknowledge(send, [t for t, found in applied.items() if found])
         acknowledge(send, [t for t, found in applied.items() if not found], vanished=True)

@@ -62,7 +62,7 @@ class ParticipantHost:
         self.methods = methods
         self.connection = connection
         self.standing = Standing(name, connection, self.metrics)
-        self.branches = Branches(name, resource, self.metrics)
+        self.branches = Branches(name, resource, self.metrics, connection)
         self.invocations = Invocations(self, methods, self.branches, connection)
         self.joins = Joins(self.branches, self.standing, connection)
         self.left_behind = LeftBehind(name)

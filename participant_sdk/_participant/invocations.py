@@ -65,7 +65,10 @@ class Invocations:
 
     def enter(self, branch: Branch) -> LocalTransaction:
         """The transaction, as one call or join of the branch sees it."""
-        return LocalTransaction(branch.id, self._connection, self._loop, {self._host: branch})
+        branches: dict[object, Branch] = {self._host: branch}
+        return LocalTransaction(
+            branch.id, self._connection, self._loop, branches, follow_ups=branch.follow_ups
+        )
 
     async def _run_inside(
         self, invoke: wire.Invoke, branch: Branch, send: Send, bound: asyncio.Event

@@ -1,9 +1,9 @@
 """A branch's savepoints, and whose work a rollback to each would undo."""
 
-from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted
+from participant_sdk._context.follow_ups import FollowUp, savepoints_variable
 from participant_sdk.sql._base.statements import Statement
 
 
@@ -16,10 +16,15 @@ class Savepoint:
     # Code outside it has run a statement since, which a rollback would silently undo.
     covers_others: bool = False
     is_open: bool = True
+    follow_ups: list[FollowUp] = field(default_factory=list)
 
+    def enter(self) -> None:
+        """Puts the running code inside it."""
+        savepoints_variable.set((*[s for s in savepoints_variable.get() if s.is_open], self))
 
-# The savepoints that the running code is inside. The tasks that it starts are inside them too.
-savepoints_variable: ContextVar[tuple[Savepoint, ...]] = ContextVar("txcoord_sql", default=())
+    def drop_follow_ups(self) -> None:
+        while self.follow_ups:
+            self.follow_ups.pop().is_dropped = True
 
 
 class Savepoints:
@@ -54,9 +59,10 @@ class Savepoints:
     def note_success(self, statement: Statement, block: object, serial: int) -> None:
         for verb, name in statement.savepoints:
             if verb == "SAVEPOINT":
-                inside = [s for s in savepoints_variable.get() if s.is_open]
-                savepoints_variable.set((*inside, self.push(name, serial, block)))
+                self.push(name, serial, block).enter()
             elif savepoint := self.get(name):
+                if verb == "ROLLBACK":
+                    savepoint.drop_follow_ups()
                 self.drop(self.stack.index(savepoint) + (verb == "ROLLBACK"))
 
     def push(self, name: str, serial: int, block: object = None) -> Savepoint:

@@ -11,7 +11,7 @@ import asyncpg
 from asyncpg.transaction import ISOLATION_LEVELS
 
 from participant_sdk._context import loop_thread
-from participant_sdk.sql._base.savepoints import savepoints_variable
+from participant_sdk._context.follow_ups import savepoints_variable
 from participant_sdk.sql._base.statements import Statement
 from participant_sdk.sql._drivers.asyncpg import AsyncpgConnection
 from participant_sdk.sql._resource.block import CONTINUATION, Block

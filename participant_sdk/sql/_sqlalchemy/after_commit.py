@@ -5,16 +5,15 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from participant_sdk._base.logs import logger
+from participant_sdk._context import waiting_thread
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._context.scope import TOP, ambient_transaction, scope_variable
-from participant_sdk.sql._sqlalchemy.dbapi import GatedConnection
+from participant_sdk._context.follow_ups import FollowUp, call_on
+from participant_sdk._context.scope import ambient_transaction, context_outside
 from participant_sdk.sql._sqlalchemy.engine import BlockConnection, EngineHooks
 
 
@@ -55,36 +54,25 @@ class AfterCommit:
     ) -> None:
         if transaction.id not in self._held:
             if isinstance(session.bind, BlockConnection):
-                gated = session.bind.gated
+                open_engine = session.bind.gated.open_engine
             else:
-                gated = GatedConnection(hooks.open_engine(transaction), transaction)
-            context = contextvars.copy_context()
-            context.run(scope_variable.set, TOP)
-            is_root = transaction.is_root
-            fire = functools.partial(self._fire, session, transaction.id, is_root)
-            loop = gated.open_engine.database.loop if gated.open_engine.is_async else None
-            callback = functools.partial(_run_outside, fire, context, loop)
-            if is_root:
-                transaction.on_outcome.append(callback)
-            else:
-                # Only a participant with a branch is told the outcome.
-                gated.join()
-                gated.open_engine.on_outcome(transaction.id, callback)
+                open_engine = hooks.open_engine(transaction)
+            fire = functools.partial(self._fire, session, transaction.id, transaction.is_root)
+            loop = open_engine.database.loop if open_engine.is_async else None
+            listener = functools.partial(_run_outside, fire, context_outside(), loop)
+            transaction.follow_with(FollowUp(listener))
         held = self._held.setdefault(transaction.id, {})
         for state in session.identity_map.all_states():
             held.setdefault(state, {}).update(state.dict)
 
     def _fire(self, session: Session, transaction_id: str, is_root: bool, committed: bool) -> None:
         held = self._held.pop(transaction_id, {})
-        try:
-            if committed:
-                # Unless the root waits for this, the session may be serving other code by now.
-                with _readable({s: v for s, v in held.items() if is_root or s.detached}):
-                    self._listeners(session)
-            else:
-                session.dispatch.after_rollback(session)
-        except Exception:
-            logger.exception("A session's listener failed after transaction %s.", transaction_id)
+        if committed:
+            # Unless the root waits for this, the session may be serving other code by now.
+            with _readable({s: v for s, v in held.items() if is_root or s.detached}):
+                self._listeners(session)
+        else:
+            session.dispatch.after_rollback(session)
 
 
 @contextlib.contextmanager
@@ -112,13 +100,7 @@ async def _run_outside(
     loop: asyncio.AbstractEventLoop | None,
     committed: bool,
 ) -> None:
-    if loop is not None:
-        running = context.run(
-            asyncio.run_coroutine_threadsafe, greenlet_spawn(fire, committed), loop
-        )
+    if loop is None:
+        await waiting_thread.call(lambda: context.run(fire, committed))
     else:
-        # Not the loop's own threads, which may all be waiting for their commits.
-        threads = ThreadPoolExecutor(1, "txcoord-after-commit")
-        running = threads.submit(context.run, fire, committed)
-        threads.shutdown(wait=False)
-    await asyncio.shield(asyncio.wrap_future(running))
+        await call_on(loop, context, lambda: greenlet_spawn(fire, committed))

@@ -1,7 +1,7 @@
-"""An open database as SQLAlchemy's sessions share it: their units, and what awaits the outcome."""
+"""An open database as SQLAlchemy's sessions share it: their units of work."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -20,7 +20,6 @@ from participant_sdk.sql._sqlalchemy.effects import Effect, Functions
 from participant_sdk.sql._sqlalchemy.units import Units, left_open
 
 T = TypeVar("T")
-Listener = Callable[[bool], Awaitable[None]]
 
 # How long a vote waits for a request's clean-up to close a session that has uncommitted changes.
 _CLEAN_UP_S = 1.0
@@ -38,8 +37,6 @@ class OpenEngine:
         # All by transaction id.
         self._units: dict[str, Units] = {}
         self._lingering: dict[str, list[tuple[LocalTransaction, Callable[[], bool]]]] = {}
-        self._on_outcome: dict[str, list[Listener]] = {}
-        self._announcing: set[asyncio.Task[None]] = set()
 
     # For the application's thread or greenlet
 
@@ -90,11 +87,6 @@ class OpenEngine:
             units.undo_dropped(partial(self.run, cast(EngineConnection, branch.connection)))
             branch.failure = None
 
-    def on_outcome(self, transaction_id: str, callback: Listener) -> None:
-        self._on_outcome.setdefault(transaction_id, []).append(callback)
-        if transaction_id not in self.database.branches:
-            self._on_outcome.pop(transaction_id, None)
-
     # On the event loop
 
     def note_uncommitted(
@@ -137,27 +129,13 @@ class OpenEngine:
 
     def released(self) -> set[str]:
         """The transactions that it keeps something for, although their connections are gone."""
-        return {*self._units, *self._on_outcome} - self.database.branches.keys()
+        return self._units.keys() - self.database.branches.keys()
 
     def on_scan(self, inventory: Inventory, released_before: set[str]) -> None:
         """Another replica may finish a prepared branch, and then this one is told nothing."""
-        for transaction_id in inventory.applied:
-            self.announce(self.end(transaction_id), committed=True)
-        for transaction_id in released_before.difference(inventory.prepared):
-            # Its marker may have come and gone, so no listener can be told how it ended.
+        for transaction_id in (*inventory.applied, *released_before.difference(inventory.prepared)):
             self.end(transaction_id)
 
-    def end(self, transaction_id: str) -> list[Listener]:
-        """Returns those who await the outcome."""
+    def end(self, transaction_id: str) -> None:
         self._units.pop(transaction_id, None)
         self._lingering.pop(transaction_id, None)
-        return self._on_outcome.pop(transaction_id, [])
-
-    def announce(self, listeners: list[Listener], *, committed: bool) -> None:
-        async def tell() -> None:
-            for listener in listeners:
-                await listener(committed)
-
-        if listeners:
-            self._announcing.add(task := asyncio.create_task(tell()))
-            task.add_done_callback(self._announcing.discard)

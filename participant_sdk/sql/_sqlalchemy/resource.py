@@ -147,19 +147,13 @@ class SQLAlchemy(SqlResource):
 
     async def commit(self, transaction_ids: Sequence[str]) -> Mapping[str, bool]:
         answers = await super().commit(transaction_ids)
-        for transaction_id, is_applied in answers.items():
-            self._open_engine.announce(self._open_engine.end(transaction_id), committed=is_applied)
+        for transaction_id in answers:
+            self._open_engine.end(transaction_id)
         return answers
 
     async def rollback(self, transaction_id: str) -> None:
-        branch = self._opened().branches.get(transaction_id)
-        committed = branch is not None and branch.was_committed
-        # Taken now, or a scan during the rollback would drop them.
-        listeners = self._open_engine.end(transaction_id)
-        try:
-            await super().rollback(transaction_id)
-        finally:
-            self._open_engine.announce(listeners, committed=committed)
+        self._open_engine.end(transaction_id)
+        await super().rollback(transaction_id)
 
     async def close(self) -> None:
         if self._open is not None and not self._refused_opens:

@@ -11,6 +11,7 @@ from sqlalchemy.orm.attributes import instance_state
 
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction
+from participant_sdk.sql._base.savepoints import Savepoint
 from participant_sdk.sql._sqlalchemy.after_commit import AfterCommit
 from participant_sdk.sql._sqlalchemy.engine import (
     BlockConnection,
@@ -113,6 +114,7 @@ def follow_sessions() -> None:
     event.listen(Session, "after_flush", _after_flush)
     event.listen(Session, "persistent_to_transient", _on_transient)
     event.listen(Session, "before_commit", _before_commit)
+    event.listen(Session, "after_soft_rollback", _on_rollback)
     event.listen(Session, "after_transaction_end", _on_end)
 
 
@@ -136,6 +138,10 @@ def _will_commit(session: Session) -> bool:
 
 
 def _on_create(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.nested and ambient_transaction() is not None:
+        # Its SAVEPOINT is sent only with its first statement, and a follow-up may come sooner.
+        savepoint = vars(transaction)["_txcoord"] = Savepoint("", None, 0)
+        savepoint.enter()
     if transaction.parent is not None:
         return
     trail, identities = _trail(session), session.identity_map
@@ -200,7 +206,14 @@ def _before_commit(session: Session) -> None:
         AfterCommit.install(session, lambda bind: trail.hooks or hooks_of(bind))
 
 
+def _on_rollback(session: Session, transaction: SessionTransaction) -> None:
+    if savepoint := vars(transaction).get("_txcoord"):
+        savepoint.drop_follow_ups()
+
+
 def _on_end(session: Session, transaction: SessionTransaction) -> None:
+    if savepoint := vars(transaction).get("_txcoord"):
+        savepoint.is_open = False
     if transaction.parent is None:
         trail = _trail(session)
         trail.changed_in = None

@@ -1,7 +1,5 @@
 """Nothing is kept for a transaction whose branch another replica has finished."""
 
-import asyncio
-
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -38,7 +36,8 @@ async def test_a_branch_that_was_finished_elsewhere_leaves_nothing(site, world, 
     await client.transact([Call("db", "work")])
     [branch] = db._open.branches.values()
     await by_hand(site, branch.gid, verb)
-    await until(lambda: not (db._open_engine._units or db._open_engine._on_outcome))
-    await asyncio.gather(*db._open_engine._announcing)
-    assert heard == ["commit"] * (verb == "commit")
+    await until(lambda: not db._open_engine._units)
     go_on()
+    branches = participant._host.branches
+    await until(lambda: not (branches.table or branches.chores))
+    assert heard == ["commit"] * (verb == "commit")

@@ -1,0 +1,48 @@
+"""A rollback to a savepoint drops what was to follow the commit."""
+
+import contextlib
+
+import pytest
+import sqlalchemy as sa
+
+from participant_sdk import current_transaction
+from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import Number, engines, in_session
+
+
+def note(heard, what):
+    current_transaction().on_commit(lambda: heard.append(what))
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_a_savepoint_takes_its_callbacks_with_it(site, client):
+    db, heard = await site.start(), []
+    async with client.transaction(), db.connection() as connection:
+        note(heard, "before")
+        with contextlib.suppress(KeyError):
+            async with connection.transaction():
+                async with connection.transaction():
+                    note(heard, "released, inside one that is undone")
+                raise KeyError
+        async with connection.transaction():
+            note(heard, "released")
+    assert heard == ["before", "released"]
+
+
+@engines
+async def test_so_does_a_nested_session_that_has_run_nothing_yet(site, client):
+    db, heard = await site.start(), []
+
+    def work(session):
+        with contextlib.suppress(sa.exc.IntegrityError), session.begin_nested():
+            note(heard, "duplicate")
+            session.add(Number(k="a", n=1))
+        with contextlib.suppress(KeyError), session.begin_nested():
+            note(heard, "raised")
+            raise KeyError
+        with session.begin_nested():
+            note(heard, "new")
+            session.add(Number(k="new", n=1))
+
+    async with client.transaction():
+        await in_session(db, work)
+    assert heard == ["new"]
