@@ -3,6 +3,7 @@
 An id is `<epoch: 16>-<stamp: 12>-<random: 20>` in lower-case hex. At 50 bytes it fits an XA gtrid.
 """
 
+import hashlib
 import re
 from random import Random
 
@@ -43,6 +44,12 @@ def stamp_of(transaction_id: str) -> int:
 def new_saga_id(stamp_ms: int, random: Random) -> str:
     """These sort by age."""
     return f"saga-{stamp_ms:012x}-{random.randbytes(10).hex()}"
+
+
+def saga_id_in(transaction_id: str, operation_id: str) -> str:
+    """The id of a saga that a transaction starts, which its caller can know before the commit."""
+    digest = hashlib.sha256(f"{transaction_id}/{operation_id}".encode()).hexdigest()
+    return f"saga-{stamp_of(transaction_id):012x}-{digest[:20]}"
 
 
 def stamp_of_saga(saga_id: str) -> int:

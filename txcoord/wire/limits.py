@@ -18,7 +18,14 @@ MAX_IDS_PER_MESSAGE = 10_000
 # Of one branch, under early release.
 MAX_PREDECESSORS = 1_000
 MAX_TIMEOUT_S = 24 * 3600.0
+# Of a list, and of one group.
 MAX_STEPS = 100
+MAX_FUNCTION_STEPS = 1_000
+MAX_SIGNALS = 1_000
+# Enqueued calls and sagas of one transaction.
+MAX_FOLLOW_UPS = 1_000
+# Of a sleep, a wait's timeout and a call's delay.
+MAX_DELAY_S = 366 * 24 * 3600.0
 DEFAULT_SAGA_TIMEOUT_S = 24 * 3600.0
 MAX_SAGA_TIMEOUT_S = 30 * 24 * 3600.0
 

@@ -39,6 +39,8 @@ RULES: dict[str, Rule] = {
     "Sagas.StartSaga": _CALLERS,
     # Only a saga's own identity is shown its arguments and results.
     "Sagas.GetSaga": _ANYONE,
+    "Sagas.SignalSaga": _CALLERS,
+    "Sagas.CancelOwnSaga": _CALLERS,
     "Participants.Attach": _PARTICIPANTS,
     "Monitor.GetStatus": _READERS,
     "Monitor.ListTransactions": _READERS,
@@ -56,6 +58,7 @@ RULES: dict[str, Rule] = {
     "SagaOperator.ResumeSagas": _OPERATORS,
     "SagaOperator.CancelSaga": _OPERATORS,
     "SagaOperator.MarkStepDone": _OPERATORS,
+    "SagaOperator.DiscardCall": _OPERATORS,
     "Access.CreateToken": _ADMINS,
     "Access.ListTokens": _ADMINS,
     "Access.RevokeToken": _ADMINS,

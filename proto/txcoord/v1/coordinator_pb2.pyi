@@ -286,16 +286,23 @@ class CommitRequest(google.protobuf.message.Message):
 
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     RESULT_JSON_FIELD_NUMBER: builtins.int
+    FOLLOW_UPS_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     result_json: builtins.str
     """Stored with the commit, and replayed to a duplicate of the operation id."""
+    @property
+    def follow_ups(self) -> txcoord.v1.saga_pb2.FollowUps:
+        """A repeat of the request adds none."""
+
     def __init__(
         self,
         *,
         transaction_id: builtins.str = ...,
         result_json: builtins.str = ...,
+        follow_ups: txcoord.v1.saga_pb2.FollowUps | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["result_json", b"result_json", "transaction_id", b"transaction_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["follow_ups", b"follow_ups"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["follow_ups", b"follow_ups", "result_json", b"result_json", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___CommitRequest = CommitRequest
 
@@ -363,6 +370,7 @@ class TransactRequest(google.protobuf.message.Message):
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     SEPARATE_PREPARE_FIELD_NUMBER: builtins.int
+    FOLLOW_UPS_FIELD_NUMBER: builtins.int
     operation_id: builtins.str
     """Commits at most once within its retention, and is bound to these calls."""
     transaction_id: builtins.str
@@ -379,6 +387,10 @@ class TransactRequest(google.protobuf.message.Message):
 
     @property
     def options(self) -> global___TransactionOptions: ...
+    @property
+    def follow_ups(self) -> txcoord.v1.saga_pb2.FollowUps:
+        """With these, `calls` may be empty. The operation id is bound to them too."""
+
     def __init__(
         self,
         *,
@@ -387,9 +399,10 @@ class TransactRequest(google.protobuf.message.Message):
         transaction_id: builtins.str = ...,
         options: global___TransactionOptions | None = ...,
         separate_prepare: builtins.bool = ...,
+        follow_ups: txcoord.v1.saga_pb2.FollowUps | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "operation_id", b"operation_id", "options", b"options", "separate_prepare", b"separate_prepare", "transaction_id", b"transaction_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["follow_ups", b"follow_ups", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "follow_ups", b"follow_ups", "operation_id", b"operation_id", "options", b"options", "separate_prepare", b"separate_prepare", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___TransactRequest = TransactRequest
 
@@ -533,6 +546,8 @@ class Request(google.protobuf.message.Message):
     ISSUE_TICKET_FIELD_NUMBER: builtins.int
     START_SAGA_FIELD_NUMBER: builtins.int
     GET_SAGA_FIELD_NUMBER: builtins.int
+    SIGNAL_SAGA_FIELD_NUMBER: builtins.int
+    CANCEL_OWN_SAGA_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Above 0, and chosen by the client. The reply repeats it."""
     @property
@@ -553,6 +568,10 @@ class Request(google.protobuf.message.Message):
     def start_saga(self) -> txcoord.v1.saga_pb2.StartSagaRequest: ...
     @property
     def get_saga(self) -> txcoord.v1.saga_pb2.GetSagaRequest: ...
+    @property
+    def signal_saga(self) -> txcoord.v1.saga_pb2.SignalSagaRequest: ...
+    @property
+    def cancel_own_saga(self) -> txcoord.v1.saga_pb2.CancelOwnSagaRequest: ...
     def __init__(
         self,
         *,
@@ -566,10 +585,12 @@ class Request(google.protobuf.message.Message):
         issue_ticket: global___IssueTicketRequest | None = ...,
         start_saga: txcoord.v1.saga_pb2.StartSagaRequest | None = ...,
         get_saga: txcoord.v1.saga_pb2.GetSagaRequest | None = ...,
+        signal_saga: txcoord.v1.saga_pb2.SignalSagaRequest | None = ...,
+        cancel_own_saga: txcoord.v1.saga_pb2.CancelOwnSagaRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga"] | None: ...
 
 global___Request = Request
 
@@ -591,6 +612,8 @@ class Reply(google.protobuf.message.Message):
     ISSUE_TICKET_FIELD_NUMBER: builtins.int
     START_SAGA_FIELD_NUMBER: builtins.int
     GET_SAGA_FIELD_NUMBER: builtins.int
+    SIGNAL_SAGA_FIELD_NUMBER: builtins.int
+    CANCEL_OWN_SAGA_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     number: builtins.int
     @property
@@ -612,6 +635,10 @@ class Reply(google.protobuf.message.Message):
     @property
     def get_saga(self) -> txcoord.v1.saga_pb2.GetSagaResponse: ...
     @property
+    def signal_saga(self) -> txcoord.v1.saga_pb2.SignalSagaResponse: ...
+    @property
+    def cancel_own_saga(self) -> txcoord.v1.saga_pb2.CancelOwnSagaResponse: ...
+    @property
     def failure(self) -> txcoord.v1.failure_pb2.Failure: ...
     def __init__(
         self,
@@ -626,11 +653,13 @@ class Reply(google.protobuf.message.Message):
         issue_ticket: global___IssueTicketResponse | None = ...,
         start_saga: txcoord.v1.saga_pb2.StartSagaResponse | None = ...,
         get_saga: txcoord.v1.saga_pb2.GetSagaResponse | None = ...,
+        signal_saga: txcoord.v1.saga_pb2.SignalSagaResponse | None = ...,
+        cancel_own_saga: txcoord.v1.saga_pb2.CancelOwnSagaResponse | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "failure"] | None: ...
 
 global___Reply = Reply
 
@@ -664,6 +693,7 @@ class ExchangeResponse(google.protobuf.message.Message):
     PREPARE_TIMEOUT_MS_FIELD_NUMBER: builtins.int
     MAX_OPEN_FIELD_NUMBER: builtins.int
     MAX_OPEN_PER_PARTICIPANT_FIELD_NUMBER: builtins.int
+    TAKES_FOLLOW_UPS_FIELD_NUMBER: builtins.int
     id_prefix: builtins.str
     """Add 20 random lower-case hex digits to make a transaction id. Use it within a second or so."""
     transaction_timeout_ms: builtins.int
@@ -673,6 +703,10 @@ class ExchangeResponse(google.protobuf.message.Message):
     max_open: builtins.int
     """Its limits on open transactions. A client that has this many itself should refuse new ones."""
     max_open_per_participant: builtins.int
+    takes_follow_ups: builtins.bool
+    """It knows `follow_ups`, and every field of `StartSagaRequest`. An older coordinator would ignore
+    them, so do not send them without this.
+    """
     @property
     def replies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reply]: ...
     def __init__(
@@ -684,7 +718,8 @@ class ExchangeResponse(google.protobuf.message.Message):
         prepare_timeout_ms: builtins.int = ...,
         max_open: builtins.int = ...,
         max_open_per_participant: builtins.int = ...,
+        takes_follow_ups: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "max_open", b"max_open", "max_open_per_participant", b"max_open_per_participant", "prepare_timeout_ms", b"prepare_timeout_ms", "replies", b"replies", "transaction_timeout_ms", b"transaction_timeout_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "max_open", b"max_open", "max_open_per_participant", b"max_open_per_participant", "prepare_timeout_ms", b"prepare_timeout_ms", "replies", b"replies", "takes_follow_ups", b"takes_follow_ups", "transaction_timeout_ms", b"transaction_timeout_ms"]) -> None: ...
 
 global___ExchangeResponse = ExchangeResponse

@@ -96,6 +96,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """
     REASON_PERMISSION_DENIED: _Reason.ValueType  # 115
     """PERMISSION_DENIED: the token's role or limit forbids it, or it concerns another identity's work."""
+    REASON_SAGA_FINISHED: _Reason.ValueType  # 140
+    """FAILED_PRECONDITION: the saga has ended or turned back, so the request comes too late."""
     REASON_OUTCOME_UNKNOWN: _Reason.ValueType  # 200
     """The request did nothing, but its transaction id may have committed: the history is pruned or
     missing, or another request used the id. NOT_FOUND, with no ErrorInfo, because it is in doubt.
@@ -179,6 +181,8 @@ the request names a transaction, since an earlier request may have committed it.
 """
 REASON_PERMISSION_DENIED: Reason.ValueType  # 115
 """PERMISSION_DENIED: the token's role or limit forbids it, or it concerns another identity's work."""
+REASON_SAGA_FINISHED: Reason.ValueType  # 140
+"""FAILED_PRECONDITION: the saga has ended or turned back, so the request comes too late."""
 REASON_OUTCOME_UNKNOWN: Reason.ValueType  # 200
 """The request did nothing, but its transaction id may have committed: the history is pruned or
 missing, or another request used the id. NOT_FOUND, with no ErrorInfo, because it is in doubt.

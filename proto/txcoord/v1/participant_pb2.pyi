@@ -12,6 +12,7 @@ import google.protobuf.message
 import sys
 import txcoord.v1.coordinator_pb2
 import txcoord.v1.failure_pb2
+import txcoord.v1.saga_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -97,6 +98,9 @@ class Method(google.protobuf.message.Message):
     EXCLUSIVE_FIELD_NUMBER: builtins.int
     EXTERNAL_FIELD_NUMBER: builtins.int
     ONLY_READS_ALONE_FIELD_NUMBER: builtins.int
+    SAGA_FIELD_NUMBER: builtins.int
+    COMPENSATE_FIELD_NUMBER: builtins.int
+    IRREVERSIBLE_FIELD_NUMBER: builtins.int
     name: builtins.str
     option: global___TransactionOption.ValueType
     read_only: builtins.bool
@@ -109,6 +113,12 @@ class Method(google.protobuf.message.Message):
     """For CREATE_OR_JOIN. A call from outside any transaction gets a read-only one, and a write in it
     fails as TRANSACTION_REQUIRED. This catches a caller that has lost its transaction by accident.
     """
+    saga: builtins.bool
+    """It is a saga's function. It runs only by `Replay`, and `option` must be NOT_ALLOWED."""
+    compensate: builtins.str
+    """The method of this participant that undoes it, for steps with `as_declared`."""
+    irreversible: builtins.bool
+    """For such steps too: it cannot be undone."""
     def __init__(
         self,
         *,
@@ -118,8 +128,11 @@ class Method(google.protobuf.message.Message):
         exclusive: builtins.bool = ...,
         external: builtins.bool = ...,
         only_reads_alone: builtins.bool = ...,
+        saga: builtins.bool = ...,
+        compensate: builtins.str = ...,
+        irreversible: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exclusive", b"exclusive", "external", b"external", "name", b"name", "only_reads_alone", b"only_reads_alone", "option", b"option", "read_only", b"read_only"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compensate", b"compensate", "exclusive", b"exclusive", "external", b"external", "irreversible", b"irreversible", "name", b"name", "only_reads_alone", b"only_reads_alone", "option", b"option", "read_only", b"read_only", "saga", b"saga"]) -> None: ...
 
 global___Method = Method
 
@@ -255,10 +268,13 @@ class Welcome(google.protobuf.message.Message):
     LOG_FIELD_NUMBER: builtins.int
     PING_INTERVAL_MS_FIELD_NUMBER: builtins.int
     RELAXED_FIELD_NUMBER: builtins.int
+    TAKES_FOLLOW_UPS_FIELD_NUMBER: builtins.int
     ping_interval_ms: builtins.int
     """The longest pause between inquiries about an in-doubt branch."""
     relaxed: builtins.bool
     """The coordinator runs with --dev: make timeouts long enough for a breakpoint."""
+    takes_follow_ups: builtins.bool
+    """It knows `Vote.follow_ups`. An older coordinator would ignore that, so vote NO instead."""
     @property
     def log(self) -> global___LogMark: ...
     def __init__(
@@ -267,9 +283,10 @@ class Welcome(google.protobuf.message.Message):
         log: global___LogMark | None = ...,
         ping_interval_ms: builtins.int = ...,
         relaxed: builtins.bool = ...,
+        takes_follow_ups: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["log", b"log", "ping_interval_ms", b"ping_interval_ms", "relaxed", b"relaxed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["log", b"log", "ping_interval_ms", b"ping_interval_ms", "relaxed", b"relaxed", "takes_follow_ups", b"takes_follow_ups"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -328,7 +345,7 @@ class Invoke(google.protobuf.message.Message):
 
     @property
     def step(self) -> global___StepContext:
-        """Set if the one call is a saga's step or compensation."""
+        """Set if the one call is a saga's step or compensation, or was enqueued."""
 
     def __init__(
         self,
@@ -369,7 +386,9 @@ class StepContext(google.protobuf.message.Message):
     """Set for a compensation: the idempotency key of its step."""
     @property
     def results_json(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Of the steps that have committed. A compensation's own step is missing if its result is unknown."""
+        """As in `Saga.results_json`. A compensation's own step is missing, or null, if its result is
+        unknown. A step of a group sees only those before the group.
+        """
 
     def __init__(
         self,
@@ -408,7 +427,7 @@ global___CheckedCall = CheckedCall
 
 @typing.final
 class Check(google.protobuf.message.Message):
-    """Before a saga starts: say whether the arguments fit. Run nothing."""
+    """Before a saga starts, or a call is enqueued: say whether the arguments fit. Run nothing."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -429,7 +448,7 @@ global___Check = Check
 
 @typing.final
 class Checked(google.protobuf.message.Message):
-    """The answer to `Check`. A failure refuses the saga."""
+    """The answer to `Check`. A failure refuses the saga, or aborts the transaction."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -448,6 +467,127 @@ class Checked(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["failure", b"failure", "number", b"number"]) -> None: ...
 
 global___Checked = Checked
+
+@typing.final
+class PastStep(google.protobuf.message.Message):
+    """A step that a saga's function asked for, and how it ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    RESULT_JSON_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    result_json: builtins.str
+    @property
+    def step(self) -> txcoord.v1.saga_pb2.SagaStep:
+        """As it was asked for, but that `as_declared` may have become `compensate`."""
+
+    @property
+    def error(self) -> txcoord.v1.saga_pb2.SagaError:
+        """It changed nothing. The reason is an abort's, or WAIT_TIMEOUT."""
+
+    def __init__(
+        self,
+        *,
+        step: txcoord.v1.saga_pb2.SagaStep | None = ...,
+        result_json: builtins.str = ...,
+        error: txcoord.v1.saga_pb2.SagaError | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "outcome", b"outcome", "result_json", b"result_json", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "outcome", b"outcome", "result_json", b"result_json", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["result_json", "error"] | None: ...
+
+global___PastStep = PastStep
+
+@typing.final
+class Replay(google.protobuf.message.Message):
+    """Run a saga's function from its start, outside any transaction. Answer each step that it asks for
+    from `history`, until it asks for more or ends. Keep nothing: any replica may get the next one.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    SAGA_ID_FIELD_NUMBER: builtins.int
+    OPERATION_ID_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
+    TRACESTATE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    saga_id: builtins.str
+    operation_id: builtins.str
+    method: builtins.str
+    arguments_json: builtins.str
+    traceparent: builtins.str
+    """As in `StartSagaRequest`."""
+    tracestate: builtins.str
+    @property
+    def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PastStep]:
+        """By index. It never ends inside a group."""
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        saga_id: builtins.str = ...,
+        operation_id: builtins.str = ...,
+        method: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+        history: collections.abc.Iterable[global___PastStep] | None = ...,
+        traceparent: builtins.str = ...,
+        tracestate: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "history", b"history", "method", b"method", "number", b"number", "operation_id", b"operation_id", "saga_id", b"saga_id", "traceparent", b"traceparent", "tracestate", b"tracestate"]) -> None: ...
+
+global___Replay = Replay
+
+@typing.final
+class Replayed(google.protobuf.message.Message):
+    """The answer to `Replay`. Set exactly one field besides `number`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    RESULT_JSON_FIELD_NUMBER: builtins.int
+    RAISED_FIELD_NUMBER: builtins.int
+    DEPARTURE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    result_json: builtins.str
+    """It used the whole history and returned this, so the saga completes. "null" for nothing."""
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[txcoord.v1.saga_pb2.SagaStep]:
+        """What it asks for next: one call, one group, or one wait."""
+
+    @property
+    def raised(self) -> txcoord.v1.saga_pb2.SagaError:
+        """It used the whole history and raised this, so the saga turns back. Pass on a `PastStep.error`
+        that it did not catch as it is. Otherwise give APPLICATION_ERROR, with the history's length as
+        the step.
+        """
+
+    @property
+    def departure(self) -> txcoord.v1.saga_pb2.SagaError:
+        """The code does not fit the saga, which is parked: the function is missing, its arguments or a
+        result do not fit, or it asked for another step than the history has, or ended before the
+        history did. Give the index of the step that differed, and a message that says how.
+        """
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        steps: collections.abc.Iterable[txcoord.v1.saga_pb2.SagaStep] | None = ...,
+        result_json: builtins.str = ...,
+        raised: txcoord.v1.saga_pb2.SagaError | None = ...,
+        departure: txcoord.v1.saga_pb2.SagaError | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["departure", b"departure", "raised", b"raised"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["departure", b"departure", "number", b"number", "raised", b"raised", "result_json", b"result_json", "steps", b"steps"]) -> None: ...
+
+global___Replayed = Replayed
 
 @typing.final
 class Result(google.protobuf.message.Message):
@@ -510,6 +650,7 @@ class Vote(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     USES_FIELD_NUMBER: builtins.int
     FOLLOWS_FIELD_NUMBER: builtins.int
+    FOLLOW_UPS_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     ballot: global___Ballot.ValueType
     calls: builtins.int
@@ -532,6 +673,12 @@ class Vote(google.protobuf.message.Message):
     def follows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """It passed only read locks of these. It is decided after them, however they end."""
 
+    @property
+    def follow_ups(self) -> txcoord.v1.saga_pb2.FollowUps:
+        """For PREPARED and READ_ONLY: those of the branch's methods and joined handlers. They
+        need not be durable here. They run as this participant's identity, within its token's reach.
+        """
+
     def __init__(
         self,
         *,
@@ -542,9 +689,10 @@ class Vote(google.protobuf.message.Message):
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
         uses: collections.abc.Iterable[builtins.str] | None = ...,
         follows: collections.abc.Iterable[builtins.str] | None = ...,
+        follow_ups: txcoord.v1.saga_pb2.FollowUps | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ballot", b"ballot", "calls", b"calls", "failure", b"failure", "follows", b"follows", "results_json", b"results_json", "transaction_id", b"transaction_id", "uses", b"uses"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "follow_ups", b"follow_ups"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ballot", b"ballot", "calls", b"calls", "failure", b"failure", "follow_ups", b"follow_ups", "follows", b"follows", "results_json", b"results_json", "transaction_id", b"transaction_id", "uses", b"uses"]) -> None: ...
 
 global___Vote = Vote
 
@@ -840,6 +988,7 @@ class FromParticipant(google.protobuf.message.Message):
     LEAVE_FIELD_NUMBER: builtins.int
     CHECKED_FIELD_NUMBER: builtins.int
     LEFT_BEHIND_FIELD_NUMBER: builtins.int
+    REPLAYED_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -860,6 +1009,8 @@ class FromParticipant(google.protobuf.message.Message):
     def checked(self) -> global___Checked: ...
     @property
     def left_behind(self) -> global___LeftBehind: ...
+    @property
+    def replayed(self) -> global___Replayed: ...
     def __init__(
         self,
         *,
@@ -873,10 +1024,11 @@ class FromParticipant(google.protobuf.message.Message):
         leave: global___Leave | None = ...,
         checked: global___Checked | None = ...,
         left_behind: global___LeftBehind | None = ...,
+        replayed: global___Replayed | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked", "left_behind"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "replayed", b"replayed", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "replayed", b"replayed", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked", "left_behind", "replayed"] | None: ...
 
 global___FromParticipant = FromParticipant
 
@@ -896,6 +1048,7 @@ class ToParticipant(google.protobuf.message.Message):
     GOODBYE_FIELD_NUMBER: builtins.int
     CHECK_FIELD_NUMBER: builtins.int
     NOTED_FIELD_NUMBER: builtins.int
+    REPLAY_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -916,6 +1069,8 @@ class ToParticipant(google.protobuf.message.Message):
     def check(self) -> global___Check: ...
     @property
     def noted(self) -> global___Noted: ...
+    @property
+    def replay(self) -> global___Replay: ...
     def __init__(
         self,
         *,
@@ -929,10 +1084,11 @@ class ToParticipant(google.protobuf.message.Message):
         goodbye: global___Goodbye | None = ...,
         check: global___Check | None = ...,
         noted: global___Noted | None = ...,
+        replay: global___Replay | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check", "noted"] | None: ...
+    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "replay", b"replay", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "replay", b"replay", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check", "noted", "replay"] | None: ...
 
 global___ToParticipant = ToParticipant
 

@@ -27,9 +27,10 @@ class _SagaStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     SAGA_STATUS_UNSPECIFIED: _SagaStatus.ValueType  # 0
     SAGA_STATUS_RUNNING: _SagaStatus.ValueType  # 1
+    """Also while it waits or sleeps."""
     SAGA_STATUS_COMPENSATING: _SagaStatus.ValueType  # 2
     SAGA_STATUS_STUCK: _SagaStatus.ValueType  # 3
-    """It keeps failing at something that it cannot simply give up. Retries go on."""
+    """It keeps failing at something that it cannot simply give up, or is parked. Retries go on."""
     SAGA_STATUS_PAUSED: _SagaStatus.ValueType  # 4
     """The log was restored, so it may have gone further than the log knows."""
     SAGA_STATUS_COMPLETED: _SagaStatus.ValueType  # 5
@@ -42,9 +43,10 @@ class SagaStatus(_SagaStatus, metaclass=_SagaStatusEnumTypeWrapper):
 
 SAGA_STATUS_UNSPECIFIED: SagaStatus.ValueType  # 0
 SAGA_STATUS_RUNNING: SagaStatus.ValueType  # 1
+"""Also while it waits or sleeps."""
 SAGA_STATUS_COMPENSATING: SagaStatus.ValueType  # 2
 SAGA_STATUS_STUCK: SagaStatus.ValueType  # 3
-"""It keeps failing at something that it cannot simply give up. Retries go on."""
+"""It keeps failing at something that it cannot simply give up, or is parked. Retries go on."""
 SAGA_STATUS_PAUSED: SagaStatus.ValueType  # 4
 """The log was restored, so it may have gone further than the log knows."""
 SAGA_STATUS_COMPLETED: SagaStatus.ValueType  # 5
@@ -67,6 +69,8 @@ class _SagaEventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     """An external method was called, and has given no definite result."""
     SAGA_EVENT_KIND_MARKED_DONE: _SagaEventKind.ValueType  # 4
     """An operator did the work."""
+    SAGA_EVENT_KIND_WOKE: _SagaEventKind.ValueType  # 40
+    """A wait got its signal, or a sleep ended."""
 
 class SagaEventKind(_SagaEventKind, metaclass=_SagaEventKindEnumTypeWrapper):
     """What an entry of the history reports."""
@@ -79,11 +83,13 @@ SAGA_EVENT_KIND_UNKNOWN: SagaEventKind.ValueType  # 3
 """An external method was called, and has given no definite result."""
 SAGA_EVENT_KIND_MARKED_DONE: SagaEventKind.ValueType  # 4
 """An operator did the work."""
+SAGA_EVENT_KIND_WOKE: SagaEventKind.ValueType  # 40
+"""A wait got its signal, or a sleep ended."""
 global___SagaEventKind = SagaEventKind
 
 @typing.final
 class SagaStep(google.protobuf.message.Message):
-    """One call, which runs as a transaction of its own."""
+    """One call, which runs as a transaction of its own. Or, with `wait` and nothing else, a wait."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -93,7 +99,10 @@ class SagaStep(google.protobuf.message.Message):
     COMPENSATE_FIELD_NUMBER: builtins.int
     IRREVERSIBLE_FIELD_NUMBER: builtins.int
     QUERY_FIELD_NUMBER: builtins.int
+    AS_DECLARED_FIELD_NUMBER: builtins.int
     TIMEOUT_MS_FIELD_NUMBER: builtins.int
+    WITH_PREVIOUS_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
     participant: builtins.str
     method: builtins.str
     arguments_json: builtins.str
@@ -104,8 +113,16 @@ class SagaStep(google.protobuf.message.Message):
     """The step cannot be undone. Once it commits, the saga only goes forward."""
     query: builtins.bool
     """The step runs read-only, so there is nothing to undo."""
+    as_declared: builtins.bool
+    """As the method's `Method` says: `compensate`, `irreversible`, or `read_only` for a query."""
     timeout_ms: builtins.int
     """For each attempt. 0 means the coordinator's transaction timeout."""
+    with_previous: builtins.bool
+    """The call runs side by side with the call before it. Such calls form a group of at most 100, and
+    the saga goes on when all have ended. Each keeps its own index and result.
+    """
+    @property
+    def wait(self) -> global___SagaWait: ...
     def __init__(
         self,
         *,
@@ -115,13 +132,149 @@ class SagaStep(google.protobuf.message.Message):
         compensate: builtins.str = ...,
         irreversible: builtins.bool = ...,
         query: builtins.bool = ...,
+        as_declared: builtins.bool = ...,
         timeout_ms: builtins.int = ...,
+        with_previous: builtins.bool = ...,
+        wait: global___SagaWait | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["compensate", b"compensate", "irreversible", b"irreversible", "query", b"query", "undo", b"undo"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "compensate", b"compensate", "irreversible", b"irreversible", "method", b"method", "participant", b"participant", "query", b"query", "timeout_ms", b"timeout_ms", "undo", b"undo"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["undo", b"undo"]) -> typing.Literal["compensate", "irreversible", "query"] | None: ...
+    def HasField(self, field_name: typing.Literal["as_declared", b"as_declared", "compensate", b"compensate", "irreversible", b"irreversible", "query", b"query", "undo", b"undo", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "as_declared", b"as_declared", "compensate", b"compensate", "irreversible", b"irreversible", "method", b"method", "participant", b"participant", "query", b"query", "timeout_ms", b"timeout_ms", "undo", b"undo", "wait", b"wait", "with_previous", b"with_previous"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["undo", b"undo"]) -> typing.Literal["compensate", "irreversible", "query", "as_declared"] | None: ...
 
 global___SagaStep = SagaStep
+
+@typing.final
+class SagaWait(google.protobuf.message.Message):
+    """A step that holds nothing, and ends with a signal or after a time."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIGNAL_FIELD_NUMBER: builtins.int
+    DURATION_MS_FIELD_NUMBER: builtins.int
+    signal: builtins.str
+    """Takes the oldest unused signal of this name, whose value is the step's result. Empty for a
+    sleep, whose result is null.
+    """
+    duration_ms: builtins.int
+    """How long to sleep, or how long to wait before the step fails as WAIT_TIMEOUT. At most 366 days.
+    Unset, a signal is awaited without end.
+    """
+    def __init__(
+        self,
+        *,
+        signal: builtins.str = ...,
+        duration_ms: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "duration_ms", b"duration_ms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "duration_ms", b"duration_ms", "signal", b"signal"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_duration_ms", b"_duration_ms"]) -> typing.Literal["duration_ms"] | None: ...
+
+global___SagaWait = SagaWait
+
+@typing.final
+class SagaFunction(google.protobuf.message.Message):
+    """A saga written as code. A participant declares it with `Method.saga`, and runs it on `Replay`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTICIPANT_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    participant: builtins.str
+    method: builtins.str
+    arguments_json: builtins.str
+    """An object, by parameter name. Empty means `{}`."""
+    def __init__(
+        self,
+        *,
+        participant: builtins.str = ...,
+        method: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "method", b"method", "participant", b"participant"]) -> None: ...
+
+global___SagaFunction = SagaFunction
+
+@typing.final
+class EnqueuedCall(google.protobuf.message.Message):
+    """A call that is made if, and only if, a transaction commits. It runs as a transaction of its own,
+    with an `Invoke.step`, and is retried until that commits.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTICIPANT_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    DELAY_MS_FIELD_NUMBER: builtins.int
+    ORDER_KEY_FIELD_NUMBER: builtins.int
+    TIMEOUT_MS_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
+    TRACESTATE_FIELD_NUMBER: builtins.int
+    participant: builtins.str
+    method: builtins.str
+    arguments_json: builtins.str
+    """An object, by parameter name. Empty means `{}`."""
+    delay_ms: builtins.int
+    """From the commit. At most 366 days."""
+    order_key: builtins.str
+    """Calls with the same key run one at a time, in commit order, whoever enqueued them and whatever
+    they call. Within a transaction, those of votes come first, by the order in which their
+    participants were first used, and then those of the request.
+    """
+    timeout_ms: builtins.int
+    """For each attempt. 0 means the coordinator's transaction timeout."""
+    traceparent: builtins.str
+    """Optional: the W3C trace context that its attempts belong to. The default is the transaction's."""
+    tracestate: builtins.str
+    def __init__(
+        self,
+        *,
+        participant: builtins.str = ...,
+        method: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+        delay_ms: builtins.int = ...,
+        order_key: builtins.str = ...,
+        timeout_ms: builtins.int = ...,
+        traceparent: builtins.str = ...,
+        tracestate: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "delay_ms", b"delay_ms", "method", b"method", "order_key", b"order_key", "participant", b"participant", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "tracestate", b"tracestate"]) -> None: ...
+
+global___EnqueuedCall = EnqueuedCall
+
+@typing.final
+class FollowUps(google.protobuf.message.Message):
+    """Work that is in a transaction's commit record, and so exists if, and only if, that commits.
+
+    A transaction may have 1,000 calls and sagas, 1 MiB in all. It aborts if it is read-only, if a
+    queue is full, if a method is unknown, or if arguments do not fit.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: builtins.int
+    SAGAS_FIELD_NUMBER: builtins.int
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EnqueuedCall]: ...
+    @property
+    def sagas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StartSagaRequest]:
+        """Each needs an operation id, by which `GetSaga` finds it. If that has started the same saga
+        before, none is added. If it has started another, the transaction aborts.
+
+        A new saga's id is "saga-", the 12 digits of the transaction id's stamp, "-", and the first 20
+        hex digits of the SHA-256 of "<transaction id>/<operation id>".
+        """
+
+    def __init__(
+        self,
+        *,
+        calls: collections.abc.Iterable[global___EnqueuedCall] | None = ...,
+        sagas: collections.abc.Iterable[global___StartSagaRequest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "sagas", b"sagas"]) -> None: ...
+
+global___FollowUps = FollowUps
 
 @typing.final
 class StartSagaRequest(google.protobuf.message.Message):
@@ -132,15 +285,27 @@ class StartSagaRequest(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     OPERATION_ID_FIELD_NUMBER: builtins.int
     TIMEOUT_MS_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
+    TRACESTATE_FIELD_NUMBER: builtins.int
     operation_id: builtins.str
     """Gives one saga however often it is sent, and is bound to these steps. Sagas and transactions
     do not share operation ids.
     """
     timeout_ms: builtins.int
-    """After this long the saga compensates. 0 means 24 hours, and the limit is 30 days."""
+    """After this long the saga compensates. The limit is 30 days. 0 means 24 hours, not counting the
+    time in waits and sleeps. Time for which the saga is parked never counts.
+    """
+    traceparent: builtins.str
+    """Optional: the W3C trace context that its steps belong to."""
+    tracestate: builtins.str
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SagaStep]:
-        """From 1 to 100 steps, 1 MiB in all."""
+        """From 1 to 100 steps, 1 MiB in all. Empty with `function`."""
+
+    @property
+    def function(self) -> global___SagaFunction:
+        """Says what the steps are as the saga goes. It may ask for 1,000, with 1 MiB of arguments in all."""
 
     def __init__(
         self,
@@ -148,8 +313,12 @@ class StartSagaRequest(google.protobuf.message.Message):
         steps: collections.abc.Iterable[global___SagaStep] | None = ...,
         operation_id: builtins.str = ...,
         timeout_ms: builtins.int = ...,
+        function: global___SagaFunction | None = ...,
+        traceparent: builtins.str = ...,
+        tracestate: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["operation_id", b"operation_id", "steps", b"steps", "timeout_ms", b"timeout_ms"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["function", b"function"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["function", b"function", "operation_id", b"operation_id", "steps", b"steps", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "tracestate", b"tracestate"]) -> None: ...
 
 global___StartSagaRequest = StartSagaRequest
 
@@ -173,6 +342,83 @@ class StartSagaResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["replayed", b"replayed", "saga_id", b"saga_id"]) -> None: ...
 
 global___StartSagaResponse = StartSagaResponse
+
+@typing.final
+class SignalSagaRequest(google.protobuf.message.Message):
+    """A saga takes 1,000 signals, 1 MiB in all. One that comes before its wait is kept."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAGA_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_JSON_FIELD_NUMBER: builtins.int
+    SIGNAL_ID_FIELD_NUMBER: builtins.int
+    saga_id: builtins.str
+    name: builtins.str
+    value_json: builtins.str
+    """Empty means null."""
+    signal_id: builtins.str
+    """Set it to make the request safe to repeat: a saga takes one signal with this id, and answers
+    a repeat with OK even after it has finished. Another name or value is OPERATION_ID_CONFLICT.
+    """
+    def __init__(
+        self,
+        *,
+        saga_id: builtins.str = ...,
+        name: builtins.str = ...,
+        value_json: builtins.str = ...,
+        signal_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "saga_id", b"saga_id", "signal_id", b"signal_id", "value_json", b"value_json"]) -> None: ...
+
+global___SignalSagaRequest = SignalSagaRequest
+
+@typing.final
+class SignalSagaResponse(google.protobuf.message.Message):
+    """The signal is durable."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLAYED_FIELD_NUMBER: builtins.int
+    replayed: builtins.bool
+    """The saga had this signal id already."""
+    def __init__(
+        self,
+        *,
+        replayed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replayed", b"replayed"]) -> None: ...
+
+global___SignalSagaResponse = SignalSagaResponse
+
+@typing.final
+class CancelOwnSagaRequest(google.protobuf.message.Message):
+    """Names a saga."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAGA_ID_FIELD_NUMBER: builtins.int
+    saga_id: builtins.str
+    def __init__(
+        self,
+        *,
+        saga_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["saga_id", b"saga_id"]) -> None: ...
+
+global___CancelOwnSagaRequest = CancelOwnSagaRequest
+
+@typing.final
+class CancelOwnSagaResponse(google.protobuf.message.Message):
+    """It has durably turned back. `GetSaga` can wait for the compensations."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CancelOwnSagaResponse = CancelOwnSagaResponse
 
 @typing.final
 class GetSagaRequest(google.protobuf.message.Message):
@@ -234,7 +480,7 @@ class SagaError(google.protobuf.message.Message):
     step: builtins.int
     """The index of the step."""
     reason: builtins.str
-    """A `Reason` without its prefix, or SAGA_TIMEOUT or CANCELLED."""
+    """A `Reason` without its prefix, or SAGA_TIMEOUT, WAIT_TIMEOUT or CANCELLED."""
     error_type: builtins.str
     """For APPLICATION_ERROR, the name of the error's type."""
     message: builtins.str
@@ -297,7 +543,9 @@ global___SagaEvent = SagaEvent
 
 @typing.final
 class Saga(google.protobuf.message.Message):
-    """A saga. In a listing, a finished one has only its ids, status and age."""
+    """A saga, or an enqueued call that is not yet delivered. In a listing, a finished saga has only its
+    ids, status and age.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -310,20 +558,35 @@ class Saga(google.protobuf.message.Message):
     HISTORY_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     NEXT_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    RESULT_JSON_FIELD_NUMBER: builtins.int
+    PARKED_FIELD_NUMBER: builtins.int
+    ENQUEUED_FIELD_NUMBER: builtins.int
+    ORDER_KEY_FIELD_NUMBER: builtins.int
+    UNUSED_SIGNALS_FIELD_NUMBER: builtins.int
     saga_id: builtins.str
     operation_id: builtins.str
     status: global___SagaStatus.ValueType
     age_ms: builtins.int
     """Counts only the time in which a coordinator ran."""
+    result_json: builtins.str
+    """What the function returned, once the saga has completed."""
+    parked: builtins.bool
+    """It is STUCK because the deployed code does not fit it: a method is missing, arguments do not
+    fit, or its function departs from its history. It goes on when the code does fit.
+    """
+    enqueued: builtins.bool
+    """It is an enqueued call, and has one step."""
+    order_key: builtins.str
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SagaStep]: ...
     @property
     def results_json(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """One for each step that has committed, in order. Not in a listing."""
+        """By index, up to the last step that has a result. "null" for one that has none. Not in a listing."""
 
     @property
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SagaEvent]:
-        """Oldest first. Of the entries that report failures, the last 20 are kept."""
+        """Oldest first. Of the entries that report failures, a step keeps its last 20."""
 
     @property
     def cause(self) -> global___SagaError:
@@ -331,7 +594,15 @@ class Saga(google.protobuf.message.Message):
 
     @property
     def next(self) -> global___NextAction:
-        """While it is unfinished: what it does next."""
+        """While it is unfinished: what it does next. In a group, the step that is in most trouble."""
+
+    @property
+    def function(self) -> global___SagaFunction:
+        """Set if it was started as a function. `steps` are then those that it has asked for so far."""
+
+    @property
+    def unused_signals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the signals that no wait has taken, oldest first."""
 
     def __init__(
         self,
@@ -345,9 +616,15 @@ class Saga(google.protobuf.message.Message):
         history: collections.abc.Iterable[global___SagaEvent] | None = ...,
         cause: global___SagaError | None = ...,
         next: global___NextAction | None = ...,
+        function: global___SagaFunction | None = ...,
+        result_json: builtins.str = ...,
+        parked: builtins.bool = ...,
+        enqueued: builtins.bool = ...,
+        order_key: builtins.str = ...,
+        unused_signals: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cause", b"cause", "next", b"next"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["age_ms", b"age_ms", "cause", b"cause", "history", b"history", "next", b"next", "operation_id", b"operation_id", "results_json", b"results_json", "saga_id", b"saga_id", "status", b"status", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cause", b"cause", "function", b"function", "next", b"next"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age_ms", b"age_ms", "cause", b"cause", "enqueued", b"enqueued", "function", b"function", "history", b"history", "next", b"next", "operation_id", b"operation_id", "order_key", b"order_key", "parked", b"parked", "result_json", b"result_json", "results_json", b"results_json", "saga_id", b"saga_id", "status", b"status", "steps", b"steps", "unused_signals", b"unused_signals"]) -> None: ...
 
 global___Saga = Saga
 
@@ -363,6 +640,8 @@ class NextAction(google.protobuf.message.Message):
     METHOD_FIELD_NUMBER: builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
     OBSTACLE_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    ASKS_FUNCTION_FIELD_NUMBER: builtins.int
     step: builtins.int
     """The index of the step."""
     compensation: builtins.bool
@@ -372,6 +651,12 @@ class NextAction(google.protobuf.message.Message):
     """What the method gets on every attempt."""
     obstacle: builtins.str
     """For people: why it has not happened yet, if something is in the way."""
+    asks_function: builtins.bool
+    """`method` is the saga's function, which is to say what step `step` is."""
+    @property
+    def wait(self) -> global___SagaWait:
+        """Set if it waits or sleeps, or is a delayed call. The duration is what is left."""
+
     def __init__(
         self,
         *,
@@ -381,8 +666,11 @@ class NextAction(google.protobuf.message.Message):
         method: builtins.str = ...,
         idempotency_key: builtins.str = ...,
         obstacle: builtins.str = ...,
+        wait: global___SagaWait | None = ...,
+        asks_function: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compensation", b"compensation", "idempotency_key", b"idempotency_key", "method", b"method", "obstacle", b"obstacle", "participant", b"participant", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["asks_function", b"asks_function", "compensation", b"compensation", "idempotency_key", b"idempotency_key", "method", b"method", "obstacle", b"obstacle", "participant", b"participant", "step", b"step", "wait", b"wait"]) -> None: ...
 
 global___NextAction = NextAction
 
@@ -395,10 +683,13 @@ class ListSagasRequest(google.protobuf.message.Message):
     STATUSES_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
     BEFORE_ID_FIELD_NUMBER: builtins.int
+    ENQUEUED_FIELD_NUMBER: builtins.int
     limit: builtins.int
     """0 means 100. At most 1,000."""
     before_id: builtins.str
     """To go on from an earlier listing: its last id."""
+    enqueued: builtins.bool
+    """List enqueued calls in place of sagas."""
     @property
     def statuses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___SagaStatus.ValueType]:
         """Empty means every unfinished one."""
@@ -409,8 +700,9 @@ class ListSagasRequest(google.protobuf.message.Message):
         statuses: collections.abc.Iterable[global___SagaStatus.ValueType] | None = ...,
         limit: builtins.int = ...,
         before_id: builtins.str = ...,
+        enqueued: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["before_id", b"before_id", "limit", b"limit", "statuses", b"statuses"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before_id", b"before_id", "enqueued", b"enqueued", "limit", b"limit", "statuses", b"statuses"]) -> None: ...
 
 global___ListSagasRequest = ListSagasRequest
 
@@ -544,8 +836,39 @@ class CancelSagaResponse(google.protobuf.message.Message):
 global___CancelSagaResponse = CancelSagaResponse
 
 @typing.final
+class DiscardCallRequest(google.protobuf.message.Message):
+    """Names an enqueued call, by its `Saga.saga_id`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAGA_ID_FIELD_NUMBER: builtins.int
+    saga_id: builtins.str
+    def __init__(
+        self,
+        *,
+        saga_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["saga_id", b"saga_id"]) -> None: ...
+
+global___DiscardCallRequest = DiscardCallRequest
+
+@typing.final
+class DiscardCallResponse(google.protobuf.message.Message):
+    """No further attempt is made."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DiscardCallResponse = DiscardCallResponse
+
+@typing.final
 class MarkStepDoneRequest(google.protobuf.message.Message):
-    """Refused unless `step` and `compensation` are still those of `Saga.next`."""
+    """Refused unless `step` and `compensation` are still those of `Saga.next`. If that is the saga's
+    function, the saga completes with the result.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -47,6 +47,16 @@ class SagasStub(object):
                 request_serializer=txcoord_dot_v1_dot_saga__pb2.GetSagaRequest.SerializeToString,
                 response_deserializer=txcoord_dot_v1_dot_saga__pb2.GetSagaResponse.FromString,
                 _registered_method=True)
+        self.SignalSaga = channel.unary_unary(
+                '/txcoord.v1.Sagas/SignalSaga',
+                request_serializer=txcoord_dot_v1_dot_saga__pb2.SignalSagaRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_saga__pb2.SignalSagaResponse.FromString,
+                _registered_method=True)
+        self.CancelOwnSaga = channel.unary_unary(
+                '/txcoord.v1.Sagas/CancelOwnSaga',
+                request_serializer=txcoord_dot_v1_dot_saga__pb2.CancelOwnSagaRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_saga__pb2.CancelOwnSagaResponse.FromString,
+                _registered_method=True)
 
 
 class SagasServicer(object):
@@ -69,6 +79,21 @@ class SagasServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SignalSaga(self, request, context):
+        """Answers once the signal is durable. SAGA_FINISHED if the saga has ended or turned back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelOwnSaga(self, request, context):
+        """Turns back a saga that the caller's identity started. Safe to repeat. SAGA_FINISHED if it has
+        completed, and INVALID_REQUEST past a step that cannot be undone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SagasServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -81,6 +106,16 @@ def add_SagasServicer_to_server(servicer, server):
                     servicer.GetSaga,
                     request_deserializer=txcoord_dot_v1_dot_saga__pb2.GetSagaRequest.FromString,
                     response_serializer=txcoord_dot_v1_dot_saga__pb2.GetSagaResponse.SerializeToString,
+            ),
+            'SignalSaga': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignalSaga,
+                    request_deserializer=txcoord_dot_v1_dot_saga__pb2.SignalSagaRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_saga__pb2.SignalSagaResponse.SerializeToString,
+            ),
+            'CancelOwnSaga': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelOwnSaga,
+                    request_deserializer=txcoord_dot_v1_dot_saga__pb2.CancelOwnSagaRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_saga__pb2.CancelOwnSagaResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -150,6 +185,60 @@ class Sagas(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def SignalSaga(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Sagas/SignalSaga',
+            txcoord_dot_v1_dot_saga__pb2.SignalSagaRequest.SerializeToString,
+            txcoord_dot_v1_dot_saga__pb2.SignalSagaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelOwnSaga(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Sagas/CancelOwnSaga',
+            txcoord_dot_v1_dot_saga__pb2.CancelOwnSagaRequest.SerializeToString,
+            txcoord_dot_v1_dot_saga__pb2.CancelOwnSagaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class SagaOperatorStub(object):
     """What operators do to sagas, mostly through `txcoord sagas`. Each change is durable when answered.
@@ -185,6 +274,11 @@ class SagaOperatorStub(object):
                 '/txcoord.v1.SagaOperator/MarkStepDone',
                 request_serializer=txcoord_dot_v1_dot_saga__pb2.MarkStepDoneRequest.SerializeToString,
                 response_deserializer=txcoord_dot_v1_dot_saga__pb2.MarkStepDoneResponse.FromString,
+                _registered_method=True)
+        self.DiscardCall = channel.unary_unary(
+                '/txcoord.v1.SagaOperator/DiscardCall',
+                request_serializer=txcoord_dot_v1_dot_saga__pb2.DiscardCallRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_saga__pb2.DiscardCallResponse.FromString,
                 _registered_method=True)
 
 
@@ -227,6 +321,13 @@ class SagaOperatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DiscardCall(self, request, context):
+        """Gives up an enqueued call, and lets the next one with its order key go.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SagaOperatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -254,6 +355,11 @@ def add_SagaOperatorServicer_to_server(servicer, server):
                     servicer.MarkStepDone,
                     request_deserializer=txcoord_dot_v1_dot_saga__pb2.MarkStepDoneRequest.FromString,
                     response_serializer=txcoord_dot_v1_dot_saga__pb2.MarkStepDoneResponse.SerializeToString,
+            ),
+            'DiscardCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.DiscardCall,
+                    request_deserializer=txcoord_dot_v1_dot_saga__pb2.DiscardCallRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_saga__pb2.DiscardCallResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -392,6 +498,33 @@ class SagaOperator(object):
             '/txcoord.v1.SagaOperator/MarkStepDone',
             txcoord_dot_v1_dot_saga__pb2.MarkStepDoneRequest.SerializeToString,
             txcoord_dot_v1_dot_saga__pb2.MarkStepDoneResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DiscardCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.SagaOperator/DiscardCall',
+            txcoord_dot_v1_dot_saga__pb2.DiscardCallRequest.SerializeToString,
+            txcoord_dot_v1_dot_saga__pb2.DiscardCallResponse.FromString,
             options,
             channel_credentials,
             insecure,
