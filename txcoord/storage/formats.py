@@ -23,4 +23,5 @@ class Format:
                 f"{subject} has format {found}, and this release reads format {self.version}. "
                 f"Use a txcoord that knows format version {found}."
             )
-        return "".join(self.migrations[found:])
+        # A migration may be empty, or end in a comment, and must still raise the version.
+        return "".join(sql.removesuffix("\n") + "\n" for sql in self.migrations[found:])

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from txcoord.storage.formats import Format
+import asyncpg
+
+from txcoord.storage.formats import Format, Unusable
 from txcoord.storage.postgres import FORMAT_SETTING, Database
 
 _UPGRADE_TIMEOUT_S = 600
@@ -42,7 +44,7 @@ class PostgresFormat(Format):
         return (
             f"create table {self.version_table} (version integer not null);\n"
             f"insert into {self.version_table} values ({self.version});\n"
-        ) + "".join(self.migrations)
+        ) + self.pending(None, "")
 
     async def migrate(self, database: Database, subject: str) -> None:
         """Creates the tables or brings them up to date, all or nothing. Raises Unusable."""
@@ -53,6 +55,19 @@ class PostgresFormat(Format):
             [(found,)] = await database.fetch(f"select max(version) from {self.version_table}")
             if not (pending := self.pending(found or 0, subject)):
                 return
-            async with database.connection() as connection:
-                upgrade = _UPGRADE.format(format=self, found=found, pending=pending)
-                await connection.execute(upgrade, timeout=_UPGRADE_TIMEOUT_S)
+            upgrade = _UPGRADE.format(format=self, found=found, pending=pending)
+            problem = f"{subject} cannot be migrated from format {found} to {self.version}"
+            try:
+                async with database.connection() as connection:
+                    await connection.execute(upgrade, timeout=_UPGRADE_TIMEOUT_S)
+            except asyncpg.InsufficientPrivilegeError as error:
+                raise Unusable(
+                    f"{problem}: {error.args[0]}. Start once as the role that owns its tables, "
+                    "and then grant this role its rights on any new ones."
+                ) from None
+            except asyncpg.LockNotAvailableError:
+                # Each try stalls the older processes that queue behind it, so there is only one.
+                raise Unusable(
+                    f"{problem}: another session, such as a backup, holds its tables. "
+                    "Start again when that has ended."
+                ) from None

@@ -51,7 +51,8 @@ def drop_unused_tables(database: Database) -> None:
     stores, applied = dialect.stores, dialect.applied
 
     def are_unused() -> bool:
-        return not any(database.rows(f"SELECT 1 FROM {t} LIMIT 1") for t in (stores, applied))
+        used = (f"{stores} WHERE length(name) > 0", applied)
+        return not any(database.rows(f"SELECT 1 FROM {rows} LIMIT 1") for rows in used)
 
     if not (dialect.has_tables and are_unused()):
         return

@@ -28,9 +28,24 @@ CREATE TABLE IF NOT EXISTS {APPLIED} (
 # MariaDB commits each DDL statement by itself, so each must be safe to repeat, and the version in
 # the stores' rows is set last. None may alter APPLIED, on which prepared branches hold locks.
 FORMAT = Format((_VERSION_1,))
+# The row with no name holds the version while no store does. Tables with no row have version 1.
+_SET_VERSION = f"""\
+INSERT INTO {STORES} (name, version, seed) VALUES ('', {{version}}, '') {{unless_there}};
+UPDATE {STORES} SET version = greatest(version, {{version}});
+"""
 _TYPES = {
-    "postgresql": {"text": "text", "id": 'text COLLATE "C"', "options": ""},
-    "mysql": {"text": "varbinary(256)", "id": "varbinary(50)", "options": " ENGINE=InnoDB"},
+    "postgresql": {
+        "text": "text",
+        "id": 'text COLLATE "C"',
+        "options": "",
+        "unless_there": "ON CONFLICT DO NOTHING",
+    },
+    "mysql": {
+        "text": "varbinary(256)",
+        "id": "varbinary(50)",
+        "options": " ENGINE=InnoDB",
+        "unless_there": "ON DUPLICATE KEY UPDATE name = name",
+    },
 }
 
 
@@ -40,10 +55,11 @@ def migration(dialect: str, found: int | None = None) -> list[str]:
     types = _TYPES.get({"postgres": "postgresql", "mariadb": "mysql"}.get(name, name))
     if types is None:
         raise ValueError(f"The dialect must be postgresql, mariadb or mysql, not {dialect!r}.")
-    statements = FORMAT.pending(found, STORES).format(**types).split(";\n")[:-1]
-    if found and statements:
-        statements.append(f"UPDATE {STORES} SET version = greatest(version, {FORMAT.version})")
-    return statements
+    scripts = [FORMAT.pending(found, STORES)]
+    if FORMAT.version > (found or 1):
+        scripts.append(_SET_VERSION)
+    script = ";\n".join(scripts).format(**types, version=FORMAT.version)
+    return [statement for statement in script.split(";\n") if statement.strip()]
 
 
 def ddl(dialect: str, role: str = "your_role") -> str:

@@ -81,7 +81,7 @@ class Ledger:
         if not dialect.has_tables:
             return tables.migration(dialect.name)
         rows = await dialect.read(connection, f"SELECT version, name FROM {dialect.stores}")
-        return self._migration(max(row[0] for row in rows)) if rows else []
+        return self._migration(max((row[0] for row in rows), default=1))
 
     def _migration(self, found: int) -> list[str]:
         try:
@@ -105,7 +105,8 @@ class Ledger:
         return now if now and now.store_id == store.store_id else None
 
     async def stores(self, connection: SqlConnection) -> list[Store]:
-        return await self._stores(connection, "") if self.dialect.has_tables else []
+        rows = await self._stores(connection, "") if self.dialect.has_tables else []
+        return [store for store in rows if store.name]
 
     def _named(self, name: str) -> str:
         return f"WHERE name = {self.dialect.literal(name)}"

@@ -9,11 +9,12 @@ import pytest
 from sqlalchemy import create_engine
 
 from participant_sdk import Client, Participant, ResourceUnusable, StateStore, TransactionAborted
-from participant_sdk.sql import SQLAlchemy
+from participant_sdk.sql import SQLAlchemy, ddl
 from participant_sdk.testing import LocalCoordinator
 from tests.integration.formats.daemons import ANY_PORTS, serving, txcoord
 from tests.integration.formats.next_release import migrations_with, program
 from tests.support.waiting import until
+from txcoord.storage import postgres_format
 from txcoord.storage.formats import Format
 
 # Fails if it runs twice.
@@ -104,6 +105,46 @@ async def test_a_state_file_is_created_with_every_migration_once(tmp_path, addre
     assert file_state(tmp_path / "state.sqlite") == (2, [(7,)])
 
 
+@pytest.mark.parametrize("sql", ["", "-- Only the records change."])
+@pytest.mark.parametrize("kind", ["SqliteFormat", "PostgresFormat"])
+async def test_a_migration_with_no_statement_still_shuts_out_the_older_release(
+    request, tmp_path, address, kind, sql
+):
+    place = tmp_path if kind == "SqliteFormat" else request.getfixturevalue("postgres").url
+    await start_store(place, address)
+    with next_release(kind, sql):
+        await start_store(place, address)
+    with pytest.raises(ResourceUnusable, match="has format 2"):
+        await start_store(place, address)
+
+
+async def start_store(place, address):
+    async with Participant("bank", StateStore(place), address=address):
+        pass
+
+
+async def test_a_role_that_may_not_migrate_is_told_who_may(postgres, address):
+    await start_store(postgres.url, address)
+    postgres.query("grant select on txcoord_state_format to pg_write_all_data")
+    with next_release("PostgresFormat", SECOND):
+        with pytest.raises(ResourceUnusable, match="once as the role that owns"):
+            await start_store(f"{postgres.url}?role=pg_write_all_data", address)
+        await start_store(postgres.url, address)
+
+
+async def test_a_migration_that_a_backup_blocks_says_so(postgres, address, monkeypatch):
+    monkeypatch.setattr(postgres_format, "_UPGRADE", postgres_format._UPGRADE.replace("5s", "50ms"))
+    await start_store(postgres.url, address)
+    with postgres.server.connect(postgres.name) as backup, backup.transaction():
+        backup.execute("table txcoord_state_stores")
+        with (
+            next_release("PostgresFormat", SECOND),
+            pytest.raises(ResourceUnusable, match="such as a backup"),
+        ):
+            await start_store(postgres.url, address)
+    assert postgres_state(postgres, "txcoord_state_format") == (1, None)
+
+
 def test_a_shared_log_is_not_migrated_under_an_older_leader(postgres, tmp_path):
     options, newer = ("--dev", "--log", postgres.url), program("PostgresFormat", SECOND)
     with serving(tmp_path, *options) as leader:
@@ -170,10 +211,13 @@ async def test_two_stores_that_start_at_once_migrate_once_and_depose_the_older(p
             assert await client.run(names["all"].read) == ["ida"]
 
 
-@pytest.mark.parametrize(("server", "driver"), [("postgres", "psycopg"), ("mariadb", "pymysql")])
-async def test_a_participants_tables_are_migrated(request, server, driver, address):
+REPEATABLE = "CREATE TABLE IF NOT EXISTS added (n integer);\n"
+
+
+@pytest.fixture(params=[("postgres", "psycopg"), ("mariadb", "pymysql")], ids=lambda p: p[0])
+def tables(request, address):
+    server, driver = request.param
     database = request.getfixturevalue(server)
-    repeatable = "CREATE TABLE IF NOT EXISTS added (n integer);\n"
 
     async def start(name):
         engine = create_engine(database.driver_url(driver))
@@ -183,19 +227,50 @@ async def test_a_participants_tables_are_migrated(request, server, driver, addre
         finally:
             engine.dispose()
 
+    def create_as_administrator():
+        for statement in ddl(server).split(";\n"):
+            if statement and not statement.startswith("GRANT"):
+                database.query(statement)
+
+    return database, start, create_as_administrator
+
+
+async def test_a_participants_tables_are_migrated(tables):
+    database, start, _ = tables
+
     def versions():
-        return [version for (version,) in database.query("select version from txcoord_stores")]
+        return {version for (version,) in database.query("select version from txcoord_stores")}
 
     await start("a")
     with (
-        next_release("Format", f"{repeatable}DROP TABLE absent;\n"),
+        next_release("Format", f"{REPEATABLE}DROP TABLE absent;\n"),
         pytest.raises(ResourceUnusable, match=r"(?s)could not be migrated.*run:\s+CREATE TABLE"),
     ):
         await start("a")
-    assert versions() == [1]
-    with next_release("Format", repeatable):
+    assert versions() == {1}
+    with next_release("Format", REPEATABLE):
         await asyncio.gather(start("a"), start("b"))
     assert database.query("select n from added") == []
     with pytest.raises(ResourceUnusable, match="has format 2"):
         await start("a-new-name")
-    assert versions() == [2, 2]
+    assert versions() == {2}
+
+
+async def test_tables_that_no_participant_has_used_are_migrated(tables):
+    database, start, create_as_administrator = tables
+    create_as_administrator()
+    # Its last statement has no semicolon.
+    with next_release("Format", REPEATABLE.rstrip(";\n")):
+        await start("a")
+    assert database.query("select n from added") == []
+
+
+async def test_unused_tables_of_the_next_release_are_known_as_such(tables):
+    database, start, create_as_administrator = tables
+    with next_release("Format", "CREATE TABLE added (n integer);\n"):
+        create_as_administrator()
+    with pytest.raises(ResourceUnusable, match="has format 2"):
+        await start("a")
+    with next_release("Format", "CREATE TABLE added (n integer);\n"):
+        await start("a")
+    assert database.value("select count(*) from txcoord_stores where name = 'a'") == 1
