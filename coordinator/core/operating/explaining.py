@@ -243,20 +243,19 @@ class _Explanation:
             self._note(None, "ended with no commit in the log: it aborted, or only read")
         self._conclude(wire.TRANSACTION_STATE_ABORTED, advice)
 
+    def _older_copies(self, evidence: Evidence) -> list[str]:
+        doubters = self._parts.participants.doubters(self._id, Verdict.PRUNED)
+        return [name for name in evidence.prepared if name in doubters]
+
     def _pruned(self, evidence: Evidence) -> None:
         self._note_stamp()
         advice = "It has ended, and its retention is over, so the log no longer says how."
-        doubters = self._parts.participants.doubters(self._id, Verdict.PRUNED)
-        prepared = [name for name in evidence.prepared if name in doubters]
-        if not prepared:
+        if not (prepared := self._older_copies(evidence)):
             self._conclude(wire.TRANSACTION_STATE_UNKNOWN, advice)
             return
         self._branches = dict.fromkeys(prepared, "in_doubt")
         self._report.waits.append("an operator's decision")
-        advice += (
-            f" An older copy of the store of {names(prepared)} still has it prepared. Commit it "
-            "if the other participants' data or its caller's records show it, and else abort it."
-        )
+        advice += f" {_older_copy(prepared)}"
         commands = (f"txcoord resolve {self._id} {word}" for word in ("commit", "abort"))
         self._conclude(wire.TRANSACTION_STATE_IN_DOUBT, advice, *commands)
 
@@ -275,6 +274,10 @@ class _Explanation:
             self._conclude(state, risk, commit)
         elif risk and risk != evidence.blind_spot:
             self._conclude(state, risk)
+        elif copies := self._older_copies(evidence):
+            # It may have committed so long ago that the others have dropped their evidence.
+            advice = f"{risk} {_older_copy(copies)}".lstrip()
+            self._conclude(state, advice, commit, abort + " --force" * bool(risk))
         else:
             caution = f"{risk} Then" if risk else "If none is missing from `txcoord participants`,"
             advice = (
@@ -302,3 +305,10 @@ class _Explanation:
             advice += "It may have done so after the backup of this log was made. "
         advice += "Check its data and put that right, then clear the record."
         self._conclude(wire.TRANSACTION_STATE_HEURISTIC, advice, f"txcoord clear {self._id}")
+
+
+def _older_copy(participants: list[str]) -> str:
+    return (
+        f"An older copy of the store of {names(participants)} still has it prepared. Commit it "
+        "if the other participants' data or its caller's records show it, and else abort it."
+    )

@@ -11,7 +11,9 @@ from coordinator.log.postgres import PostgresLog
 from coordinator.log.sqlite import SqliteLog
 from participant_sdk import Call, Outcome
 from tests.support.waiting import until
-from txcoord.v1.operator_pb2 import ReconcileRequest
+from txcoord.v1.monitor_pb2 import GetTransactionRequest
+from txcoord.v1.monitor_pb2_grpc import MonitorStub
+from txcoord.v1.operator_pb2 import AcceptParticipantRequest, ReconcileRequest
 from txcoord.v1.operator_pb2_grpc import OperatorStub
 from txcoord.v1.participant_pb2 import AttachRequest, Hello, LogMark
 from txcoord.v1.participant_pb2_grpc import ParticipantsStub
@@ -145,3 +147,34 @@ async def test_a_late_witness_still_reveals_a_restore(restarts, world, has_the_e
         assert (await restarts.reconcile(LogMark(), [lost])).in_doubt == [lost]
         # Another count would pause the sagas that were resumed.
         assert (await restarts.serve()).gaps == gaps > 0
+
+
+async def test_a_copy_from_a_forgotten_epoch_is_quarantined_and_no_abort_is_called_safe(
+    restarts, world
+):
+    async def greet(channel, position, mark, prepared=()):
+        hello = Hello(name="bänk/1", store_id="store", log=mark, prepared=prepared)
+        stream = ParticipantsStub(channel).Attach()
+        await stream.write(AttachRequest(messages=[{"hello": hello}], position=position))
+        return stream, (await stream.read()).messages[0]
+
+    history = await restarts.serve()
+    # For all that the log knows, it committed and was pruned.
+    prepared, copied = history.new_id(), mark_of(history)
+    mark = copied
+    for _ in range(KEPT + 3):
+        async with grpc.aio.insecure_channel(world.address) as channel:
+            mark = (await greet(channel, 5, mark))[1].welcome.log
+            await until(lambda: not world.core._effects.write_is_due)
+        history = await restarts.serve()
+    assert copied.epoch_id not in history.epochs
+    async with grpc.aio.insecure_channel(world.address) as channel:
+        stream, answer = await greet(channel, 1, copied, [prepared])
+        assert "its store is an older copy" in answer.quarantine.message
+        await OperatorStub(channel).AcceptParticipant(AcceptParticipantRequest(name="bänk/1"))
+        assert (await stream.read()).messages[0].HasField("welcome")
+        await until(lambda: world.core.participants.records["bänk/1"].all_in_doubt())
+        request = GetTransactionRequest(transaction_id=prepared)
+        report = await MonitorStub(channel).GetTransaction(request)
+    assert "keeps the data consistent" not in report.advice
+    assert "older copy" in report.advice
