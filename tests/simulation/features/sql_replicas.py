@@ -76,8 +76,8 @@ class SqlReplicas(bank_and_lists.BankAndLists):
         ),
         Mutant(
             "acknowledge a marker that the standby may lack",
-            "participant_sdk.sql._dialects.ledger:Ledger.commit",
-            "if any(answers.values()):",
+            "participant_sdk.sql._dialects.ledger:Ledger.settle",
+            "if any(map(answers.get, commits)) and not dry_run:",
             "if False:",
             needs=_NEEDS,
         ),
