@@ -1,4 +1,4 @@
-"""Real PostgreSQL and MariaDB servers in temporary folders, for tests, examples and benchmarks.
+"""Real databases and brokers in temporary folders, for tests, examples and benchmarks.
 
     with PostgresServer(max_prepared_transactions=0) as server:
         database = server.create_database()

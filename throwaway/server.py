@@ -1,4 +1,4 @@
-"""What a throwaway server of either kind does. Every call blocks."""
+"""What a throwaway server of any kind does. Every call blocks."""
 
 import abc
 import contextlib
@@ -73,7 +73,7 @@ class Database:
         self.server.drop_database(self.name)
 
 
-class Server(abc.ABC):
+class Service(abc.ABC):
     """Keywords are server settings. Changes to `settings` apply at the next start."""
 
     programs: ClassVar[tuple[str, ...]]
@@ -88,9 +88,8 @@ class Server(abc.ABC):
     def __init__(self, **settings: object) -> None:
         self.settings = self._defaults | settings
         self.password = secrets.token_hex(12)
-        self.port = _free_port()
+        self.port = free_port()
         self.process: subprocess.Popen[bytes] | None = None
-        self._numbers = itertools.count(1)
 
     @classmethod
     def is_installed(cls) -> bool:
@@ -130,7 +129,7 @@ class Server(abc.ABC):
         deadline_s = time.monotonic() + _PATIENCE_S
         while self.process.poll() is None and time.monotonic() < deadline_s:
             with contextlib.suppress(self._connection_error):
-                self.query("select 1")
+                self._log_in()
                 return
             time.sleep(0.02)
         raise ServerFailed(f"{self.programs[-1]} did not start:\n{self.log()[-2000:]}")
@@ -154,6 +153,46 @@ class Server(abc.ABC):
 
     def log(self) -> str:
         return (self.folder / "server.log").read_text(errors="replace")
+
+    @abc.abstractmethod
+    def _log_in(self) -> None:
+        """Raises `_connection_error` until the server is up. No other knows the password."""
+
+    @abc.abstractmethod
+    def _prepare_install(self) -> list[str]:
+        """Writes any files that it needs, and returns the command that fills the data folder."""
+
+    @abc.abstractmethod
+    def _command(self) -> list[str]: ...
+
+    def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
+        program = find_program(command[0]) or command[0]
+        # The user's own settings are for their own servers.
+        theirs = ("PG", "MYSQL", "RABBITMQ", "ERL_")
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(theirs)}
+        with (self.folder / "server.log").open("ab") as output:
+            return subprocess.Popen(
+                [sys.executable, "-IS", "-c", _LAUNCH, program, *command[1:]],
+                stdin=self._keeper.stdin,
+                stdout=output,
+                stderr=output,
+                cwd=self.folder,
+                env=environment | {"LC_ALL": "C"},
+                start_new_session=True,
+            )
+
+    def _reap(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            process.wait(_PATIENCE_S)
+
+
+class Server(Service):
+    """A database server."""
+
+    def __init__(self, **settings: object) -> None:
+        super().__init__(**settings)
+        self._numbers = itertools.count(1)
 
     def url(self, database: str) -> str:
         return f"{self.scheme}://{self.user}:{self.password}@127.0.0.1:{self.port}/{database}"
@@ -181,35 +220,11 @@ class Server(abc.ABC):
     def drop_database(self, name: str) -> None:
         """Also ends its connections, and rolls back what is prepared."""
 
-    @abc.abstractmethod
-    def _prepare_install(self) -> list[str]:
-        """Writes any files that it needs, and returns the command that fills the data folder."""
-
-    @abc.abstractmethod
-    def _command(self) -> list[str]: ...
-
-    def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
-        program = find_program(command[0]) or command[0]
-        # The user's own PG* and MYSQL_* settings are for their own servers.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(("PG", "MYSQL"))}
-        with (self.folder / "server.log").open("ab") as output:
-            return subprocess.Popen(
-                [sys.executable, "-IS", "-c", _LAUNCH, program, *command[1:]],
-                stdin=self._keeper.stdin,
-                stdout=output,
-                stderr=output,
-                cwd=self.folder,
-                env=environment | {"LC_ALL": "C"},
-                start_new_session=True,
-            )
-
-    def _reap(self) -> None:
-        process, self.process = self.process, None
-        if process is not None:
-            process.wait(_PATIENCE_S)
+    def _log_in(self) -> None:
+        self.query("select 1")
 
 
-def _free_port() -> int:
+def free_port() -> int:
     while True:
         port = secrets.choice(_PORTS)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
