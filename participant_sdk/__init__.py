@@ -25,6 +25,7 @@ from participant_sdk._base.errors import (
     UnknownSaga,
     UnreadableResult,
 )
+from participant_sdk._base.interfaces import method
 from participant_sdk._base.options import Call, Outcome, TransactionOption
 from participant_sdk._base.saga_values import (
     Command,
@@ -89,4 +90,5 @@ __all__ = [
     "UnreadableResult",
     "current_step",
     "current_transaction",
+    "method",
 ]

@@ -4,7 +4,8 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from random import Random
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import name_of
@@ -12,15 +13,23 @@ from participant_sdk._base.options import Call
 from participant_sdk._base.saga_values import Command, Query, SagaReport, SagaStatus
 from participant_sdk._client import client, sagas
 from participant_sdk._client.block import Block
+from participant_sdk._client.client import RunOptions, TransactOptions
+from participant_sdk._client.proxies import Proxy
 from participant_sdk._context import loop_thread
 from participant_sdk._context.loop_thread import BlockingCall, background_loop
 from participant_sdk._context.scope import Transaction, ambient, ambient_transaction
 from txcoord.process import forking
+from txcoord.wire.credentials import Tls
+from txcoord.wire.link import Dialer
+from txcoord.wire.pem import File
 
 __all__ = ["Client", "Saga", "wait"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
+W = TypeVar("W")
 
 
 def wait(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -64,8 +73,19 @@ class Client:
     It connects on first use, so it may be made before a fork.
     """
 
-    def __init__(self, address: str | None = None, **options: Any) -> None:
-        self._client = client.Client(address, **options)
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: File | None = None,
+        tls: Tls | bool | None = None,
+        namespace: str | None = None,
+        dialer: Dialer | None = None,
+        random: Random | None = None,
+    ) -> None:
+        self._client = client.Client(
+            address, token=token, tls=tls, namespace=namespace, dialer=dialer, random=random
+        )
 
     def __enter__(self) -> Self:
         client.connection_of(self._client).is_closed = False
@@ -81,26 +101,67 @@ class Client:
 
     transaction = _blocking_block(client.Client.transaction)
     call = _blocking(client.Client.call)
-    send = _blocking(client.Client.send)
+    _send = _blocking(client.Client.send)
     outcome = _blocking(client.Client.outcome)
-    _transact = _blocking(client.Client.transact)
     _start_saga = _blocking(client.Client.start_saga)
     _saga = _blocking(client.Client.saga)
 
-    def transact(self, calls: Iterable[Call], **options: Any) -> list[Any]:
+    def send(self, call: Call[T], *, timeout: float | None = None) -> T:
+        """`call`, with a typed result and a timeout of its own."""
+        return self._send(call, timeout=timeout)
+
+    def proxy(self, interface: Callable[..., T], name: str) -> T:
+        """An object with the interface's methods, each of which calls `name` and blocks."""
+        return cast(T, Proxy(interface, name, self.send, blocks=True))
+
+    @overload
+    def transact(  # type: ignore[overload-overlap]
+        self, calls: tuple[Call[T], Call[U]], **options: Unpack[TransactOptions]
+    ) -> tuple[T, U]: ...
+
+    @overload
+    def transact(  # type: ignore[overload-overlap]
+        self, calls: tuple[Call[T], Call[U], Call[V]], **options: Unpack[TransactOptions]
+    ) -> tuple[T, U, V]: ...
+
+    @overload
+    def transact(  # type: ignore[overload-overlap]
+        self, calls: tuple[Call[T], Call[U], Call[V], Call[W]], **options: Unpack[TransactOptions]
+    ) -> tuple[T, U, V, W]: ...
+
+    @overload
+    def transact(self, calls: Iterable[Call[T]], **options: Unpack[TransactOptions]) -> list[T]: ...
+
+    @overload
+    def transact(
+        self, calls: Iterable[Call[Any]], **options: Unpack[TransactOptions]
+    ) -> list[Any]: ...
+
+    def transact(self, calls: Iterable[Call], **options: Unpack[TransactOptions]) -> Any:
         """Runs the calls as one transaction, in one request, and returns their results."""
         # A generator may block, or belong to this thread.
-        return self._transact(list(calls), **options)
+        listed = list(calls)
 
-    def start_saga(self, steps: Iterable[Query | Command], **options: Any) -> "Saga":
+        async def transact() -> list[Any]:
+            return await self._client.transact(listed, **options)
+
+        return _in_background(transact)
+
+    def start_saga(
+        self,
+        steps: Iterable[Query | Command],
+        *,
+        operation_id: str | None = None,
+        timeout: float | None = None,
+    ) -> "Saga":
         """Hands the steps to the coordinator, and returns once the saga is durable."""
-        return Saga(self._start_saga(list(steps), **options))
+        return Saga(self._start_saga(list(steps), operation_id=operation_id, timeout=timeout))
 
     def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> "Saga":
         """Finds a saga again. Raises UnknownSaga."""
         return Saga(self._saga(saga_id, operation_id=operation_id))
 
-    def run(self, function: Callable[[], T], **options: Any) -> T:
+    def run(self, function: Callable[[], T], **options: Unpack[RunOptions]) -> T:
         """Runs `function` on this thread, in a transaction, and again after a retryable abort."""
         if options.get("operation_id") is not None:
             options["returns"] = options.get("returns") or client.return_type(function)

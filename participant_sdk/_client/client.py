@@ -4,7 +4,7 @@ import typing
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
 from random import Random, SystemRandom
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import InvalidRequest
@@ -16,6 +16,7 @@ from participant_sdk._client import block, interactive, one_shot, sagas
 from participant_sdk._client.block import Block
 from participant_sdk._client.interactive import Options
 from participant_sdk._client.outcomes import ask_outcome
+from participant_sdk._client.proxies import Proxy
 from participant_sdk._client.retry import check_attempts
 from participant_sdk._client.sagas import Saga
 from participant_sdk._context.scope import promised, refuse_inside, scope_variable
@@ -27,6 +28,25 @@ from txcoord.wire.link import Dialer
 from txcoord.wire.pem import File
 
 T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
+W = TypeVar("W")
+
+
+class TransactOptions(TypedDict, total=False):
+    operation_id: str | None
+    timeout: float | None
+    read_only: bool
+    exclusive: bool
+    wait: bool
+    attempts: int | None
+
+
+class RunOptions(TransactOptions, total=False):
+    option: TransactionOption
+    request: object
+    returns: Any
+    function_name: str | None
 
 
 class Client:
@@ -120,9 +140,14 @@ class Client:
         """Calls a method. Its option says whether it joins, gets a transaction, or has none."""
         return self.send(Call(participant, method, arguments))
 
-    def send(self, call: Call, *, timeout: float | None = None) -> Coroutine[Any, Any, Any]:
+    def send(self, call: Call[T], *, timeout: float | None = None) -> Coroutine[Any, Any, T]:
         """`call`, with a typed result and a timeout of its own."""
         return promised(partial(self._send, call, timeout))
+
+    # mypy refuses a Protocol for a `type[T]`.
+    def proxy(self, interface: Callable[..., T], name: str) -> T:
+        """An object with the interface's methods, each of which calls the participant `name`."""
+        return cast(T, Proxy(interface, name, self.send, blocks=False))
 
     async def _send(self, call: Call, timeout_s: float | None) -> Any:
         scope = scope_variable.get()
@@ -145,6 +170,32 @@ class Client:
         finally:
             transaction.end_work()
 
+    # As for asyncio.gather, only a tuple can give each result a type. The results are a list.
+    @overload
+    def transact(  # type: ignore[overload-overlap]
+        self, calls: tuple[Call[T], Call[U]], **options: Unpack[TransactOptions]
+    ) -> Coroutine[Any, Any, tuple[T, U]]: ...
+
+    @overload
+    def transact(  # type: ignore[overload-overlap]
+        self, calls: tuple[Call[T], Call[U], Call[V]], **options: Unpack[TransactOptions]
+    ) -> Coroutine[Any, Any, tuple[T, U, V]]: ...
+
+    @overload
+    def transact(  # type: ignore[overload-overlap]
+        self, calls: tuple[Call[T], Call[U], Call[V], Call[W]], **options: Unpack[TransactOptions]
+    ) -> Coroutine[Any, Any, tuple[T, U, V, W]]: ...
+
+    @overload
+    def transact(
+        self, calls: Iterable[Call[T]], **options: Unpack[TransactOptions]
+    ) -> Coroutine[Any, Any, list[T]]: ...
+
+    @overload
+    def transact(
+        self, calls: Iterable[Call[Any]], **options: Unpack[TransactOptions]
+    ) -> Coroutine[Any, Any, list[Any]]: ...
+
     def transact(
         self,
         calls: Iterable[Call],
@@ -155,7 +206,7 @@ class Client:
         exclusive: bool = False,
         wait: bool = True,
         attempts: int | None = None,
-    ) -> Coroutine[Any, Any, list[Any]]:
+    ) -> Coroutine[Any, Any, Any]:
         """Runs the calls as one transaction, in one request, and returns their results."""
 
         async def start() -> list[Any]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import inspect
-import typing
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from typing import Any
 import msgspec
 
 from participant_sdk._base.errors import InvalidRequest
+from participant_sdk._base.interfaces import check_parameter, hints_of
 from participant_sdk._base.options import TransactionOption
-from participant_sdk._base.values import annotations, codec
+from participant_sdk._base.values import codec
 from participant_sdk._base.values.decoder import Decoder, check_fields, check_floats
 from txcoord.v1 import participant_pb2 as wire
 
@@ -52,9 +52,13 @@ class Method:
         # The loop's few threads could all wait for a lock whose holder needs one for its next call.
         self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{self.name}")
         try:
-            hints = typing.get_type_hints(inspect.unwrap(function), include_extras=True)
+            hints = hints_of(function)
             parameters = inspect.signature(function).parameters
             decoders = {name: Decoder(hints[name]) for name in parameters if name in hints}
+            for name, decoder in decoders.items():
+                # One with a default may be there for direct callers alone.
+                if parameters[name].default is inspect.Parameter.empty:
+                    decoder.check_is_carried()
             # These are cut out of the arguments as JSON, and read one by one.
             self._validated = {name: d for name, d in decoders.items() if d.uses_pydantic}
             hints |= dict.fromkeys(self._validated, msgspec.Raw)
@@ -64,7 +68,9 @@ class Method:
             )
             self._decode = msgspec.json.Decoder(arguments).decode
             returns = hints.get("return", Any)
-            self._check = None if returns is Any else Decoder(returns).decode_whole
+            result = Decoder(returns)
+            result.check_is_carried()
+            self._check = None if returns is Any else result.decode_whole
         except (TypeError, NameError) as error:
             raise TypeError(f"{self._title} cannot be a method: {error}") from None
         self._has_floats = any(decoder.has_floats for decoder in decoders.values())
@@ -121,9 +127,6 @@ def _call_plain(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 
 
 def _field(parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
-    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-        raise TypeError(f"arguments are passed by name, which `{parameter}` does not allow")
-    if annotations.is_constraint(parameter.default) and hasattr(parameter.default, "metadata"):
-        raise TypeError(f"the Field of `{parameter.name}` belongs in Annotated[…], not its default")
+    check_parameter(parameter)
     field = (parameter.name, hints.get(parameter.name, Any))
     return field if parameter.default is parameter.empty else (*field, msgspec.UNSET)

@@ -15,6 +15,7 @@ from participant_sdk._base.values import codec
 from participant_sdk._client.client import Client, connection_of
 from participant_sdk._context import loop_thread
 from participant_sdk._participant.host import ParticipantHost
+from participant_sdk._participant.implementing import methods_of
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.methods import Method
 from participant_sdk._participant.runner import Runner
@@ -101,6 +102,14 @@ class Participant:
             return function
 
         return declare
+
+    def implement(self, interface: type, implementation: object) -> None:
+        """Declares each method of the interface, to be run by the object's method of that name.
+
+        Raises TypeError if the two do not match.
+        """
+        for function, options in methods_of(interface, implementation):
+            self.method(**options)(function)
 
     def join(self, header: str) -> Joining:
         """A `with` or `async with` block that joins the transaction in a txcoord-context header.

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 import msgspec
+import msgspec.inspect
+
+_PLAIN: tuple[object, ...] = ("", 0, 0.0, [], {})
 
 
 def parts(kind: Any) -> list[Any]:
@@ -40,6 +43,26 @@ def _inside(part: Any) -> Iterable[Any]:
 def _hints(kind: type) -> dict[str, Any]:
     variables = {each.__name__: each for each in getattr(kind, "__type_params__", ())}
     return typing.get_type_hints(kind, localns=variables or None, include_extras=True)
+
+
+def foreign_class(kind: Any) -> type | None:
+    """A class in `kind` that msgspec cannot make, and that no plain JSON is an instance of."""
+    seen = set()
+    stack: list[Any] = [msgspec.inspect.type_info(kind)]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, msgspec.inspect.CustomType):
+            named = typing.get_origin(node.cls) or node.cls
+            if not any(isinstance(plain, named) for plain in _PLAIN):
+                return named
+        elif isinstance(node, tuple):
+            stack += node
+        elif (
+            isinstance(node, msgspec.inspect.Type | msgspec.inspect.Field) and id(node) not in seen
+        ):
+            seen.add(id(node))
+            stack += msgspec.structs.astuple(node)
+    return None
 
 
 def is_constraint(part: Any) -> bool:

@@ -40,6 +40,13 @@ class Decoder:
             self.decode = partial(_check_and_read, reader.decode, msgspec.json.Decoder(kind).decode)
             self._pydantic = None
 
+    def check_is_carried(self) -> None:
+        """msgspec takes any class for an annotation, and refuses only its values."""
+        if self._pydantic is None and (kind := annotations.foreign_class(self._kind)):
+            raise TypeError(
+                f"JSON cannot carry a {kind.__name__}. Use a dataclass, a model or a built-in type"
+            )
+
     def decode_whole(self, text: str) -> Any:
         """Refuses an unknown field and a rounded number, which `decode` lets pass."""
         if self._pydantic is None:

@@ -1,0 +1,203 @@
+import asyncio
+import socket
+import threading
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Protocol
+
+import pytest
+from pydantic import Field
+
+from participant_sdk import (
+    Call,
+    InvalidRequest,
+    TransactionAborted,
+    TransactionOption,
+    TransactionRequired,
+    UnknownMethod,
+    method,
+    sync,
+)
+
+
+@dataclass
+class Hold:
+    sku: str
+    price: Decimal
+
+
+class Counting(Protocol):
+    @method(name="count", read_only=True)
+    async def held(self, sku: str = ...) -> int: ...
+
+
+class Stock(Counting, Protocol):
+    @method(TransactionOption.JOIN)
+    async def reserve(self, sku: str, count: Annotated[int, Field(gt=0)] = 1) -> Hold: ...
+
+    def thread(self) -> int: ...
+
+
+class Service:
+    def __init__(self, numbers=None):
+        self.numbers = numbers
+
+    async def reserve(self, sku: str, count: Annotated[int, Field(gt=0)] = 1) -> Hold:
+        await self.numbers[sku].update(lambda n: setattr(n, "value", n.value + count))
+        return Hold(sku, Decimal("1.10"))
+
+    async def held(self, sku="lamp"):
+        return (await self.numbers[sku].read()).value
+
+    def thread(self) -> int:
+        return threading.get_ident()
+
+    def undeclared(self) -> None: ...
+
+
+LAMP = Hold("lamp", Decimal("1.10"))
+
+
+@pytest.fixture
+async def stock(world, client):
+    participant = world.counter("stock")
+    participant.implement(Stock, Service(participant.numbers))
+    await world.start(participant)
+    return client.proxy(Stock, "stock")
+
+
+async def test_a_proxy_joins_the_transaction_and_gives_typed_results(client, stock):
+    async with client.transaction():
+        assert await stock.reserve("lamp", 2) == LAMP
+    with pytest.raises(KeyError):
+        async with client.transaction():
+            await stock.reserve(sku="lamp")
+            assert await stock.held() == 3
+            raise KeyError
+    assert await stock.held() == await client.call("stock", "count", sku="lamp") == 2
+
+
+async def test_the_interfaces_options_and_constraints_hold(client, stock):
+    with pytest.raises(TransactionRequired):
+        await stock.reserve("lamp")
+    with pytest.raises(InvalidRequest, match="greater than 0"):
+        await client.run(lambda: stock.reserve("lamp", -1))
+    # The implementation has no annotation there.
+    with pytest.raises(InvalidRequest, match="Expected `str`"):
+        await stock.held(5)
+    with pytest.raises(UnknownMethod, match="undeclared"):
+        await client.call("stock", "undeclared")
+
+
+async def test_a_call_that_is_never_awaited_stops_the_commit(client, stock):
+    with pytest.raises(TransactionAborted):
+        async with client.transaction():
+            forgotten = stock.reserve("lamp")
+    forgotten.close()
+
+
+async def test_typed_calls_make_one_transaction(client, stock):
+    calls = (Call.of(stock.reserve, "lamp", 2), Call.of(stock.held, "lamp"))
+    assert await client.transact(calls, operation_id="one") == [LAMP, 2]
+    calls = [Call.of(stock.reserve, count=2, sku="lamp"), Call.of(stock.held, "lamp")]
+    assert await client.transact(calls, operation_id="one") == [LAMP, 2]
+
+
+async def test_a_blocking_clients_proxy_blocks(world, stock):
+    def work():
+        with sync.Client(world.address) as client:
+            own = client.proxy(Stock, "stock")
+            with client.transaction():
+                assert own.reserve("lamp") == LAMP
+            assert client.transact([Call.of(own.held)]) == [1]
+            return own.thread()
+
+    assert await asyncio.to_thread(work) != threading.get_ident()
+
+
+async def test_a_misused_proxy_says_how_to_use_it(stock):
+    with pytest.raises(TypeError, match=r"Stock\.reserve: missing a required argument: 'sku'"):
+        stock.reserve()
+    with pytest.raises(TypeError, match=r"Stock\.thread is a plain `def`"):
+        stock.thread()
+    with pytest.raises(TypeError, match="takes a proxy's method"):
+        Call.of(Service().reserve, "lamp")
+    with pytest.raises(TypeError, match="no option `readonly`"):
+        method(readonly=True)
+
+
+class Inheriting(Stock):
+    async def reserve(self, item: str, count: int = 1): ...
+
+    @method(exclusive=True)
+    async def held(self, sku: bytes = b""): ...
+
+
+class Differing(Service):
+    async def reserve(self, sku, count=2) -> int: ...
+
+    async def held(self, sku): ...
+
+
+@pytest.mark.parametrize(
+    ("implementation", "faults"),
+    [
+        (Service, ["an instance of Service"]),
+        (Inheriting(), ["no method `thread`", "'item'", "options of its own", "bytes for `sku`"]),
+        (Differing(), ["default 2 for `count`", "int for `return`", "`held` cannot take"]),
+    ],
+)
+async def test_one_message_lists_how_an_implementation_differs(world, implementation, faults):
+    with pytest.raises(TypeError) as error:
+        world.participant("a").implement(Stock, implementation)
+    assert [fault for fault in faults if fault not in str(error.value)] == []
+
+
+@dataclass
+class Line:
+    sockets: dict[str, socket.socket | None]
+    next: "Line | None"
+
+
+async def foreign_argument(self, line: Line) -> None: ...
+async def foreign_result(self) -> list[socket.socket]: ...
+async def ambiguous(self, amount: Decimal | str) -> None: ...
+async def nameless(self, *amounts: int) -> None: ...
+
+
+@pytest.mark.parametrize(
+    ("member", "cause"),
+    [
+        (foreign_argument, "JSON cannot carry a socket"),
+        (foreign_result, "JSON cannot carry a socket"),
+        (ambiguous, "union"),
+        (nameless, "passed by name"),
+        (property(nameless), "`def`s"),
+    ],
+)
+async def test_an_interface_that_cannot_be_carried_fails_at_both_ends(world, client, member, cause):
+    interface = type("Odd", (), {"it": member})
+    with pytest.raises(TypeError, match=rf"Odd\.it cannot be a method: .*{cause}"):
+        client.proxy(interface, "a")
+    with pytest.raises(TypeError, match=rf"Odd\.it cannot be a method: .*{cause}"):
+        world.participant("a").implement(interface, Service())
+
+
+@pytest.mark.parametrize("function", [foreign_argument, foreign_result])
+async def test_a_method_that_cannot_be_carried_fails_at_start(world, function):
+    participant = world.participant("a")
+    participant.method(function)
+    with pytest.raises(TypeError, match="JSON cannot carry a socket"):
+        await world.start(participant)
+
+
+async def test_annotations_that_need_no_carrying_are_accepted(world, client):
+    participant = world.participant("a")
+
+    @participant.method
+    async def refuse(why: object, line: socket.socket | None = None) -> None:
+        raise ValueError(why)
+
+    await world.start(participant)
+    with pytest.raises(TransactionAborted, match="closed"):
+        await client.call("a", "refuse", why="closed")
