@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from functools import partial
 from typing import Any
 
 from participant_sdk.sql._dialects.postgresql import Postgresql
@@ -41,7 +40,7 @@ class Postgres(SqlResource):
         super().__init__(f"postgresql://{url[scheme.end() :]}", isolation, lock_acquire_timeout)
         self._pool_size = pool_size
         self._init = init
-        self._connect = partial(connect_asyncpg, self._settings.url, **connect_options)
+        self._connect_options = connect_options
 
     def connection(self) -> EitherBlock[BlockingConnection, Connection]:
         """The ambient transaction's connection, for `async with`, or for `with` in a thread."""
@@ -62,3 +61,7 @@ class Postgres(SqlResource):
 
     def _new_pool(self) -> AsyncpgPool:
         return AsyncpgPool(self._connect, self._pool_size, self._init)
+
+    async def _connect(self) -> Driver:
+        driver: Driver = await connect_asyncpg(self._settings.url, **self._connect_options)
+        return driver
