@@ -12,6 +12,7 @@ from participant_sdk._base.errors import (
     PermissionDenied,
     ResourceUnusable,
     SagaCompensated,
+    SagaFinished,
     StateMismatch,
     TransactionAborted,
     TransactionEnded,
@@ -29,17 +30,21 @@ from participant_sdk._base.interfaces import method
 from participant_sdk._base.options import Call, Outcome, TransactionOption
 from participant_sdk._base.saga_values import (
     Command,
+    Parallel,
     Query,
     SagaEvent,
     SagaEventKind,
     SagaFailure,
     SagaReport,
     SagaStatus,
+    Sleep,
+    Wait,
 )
 from participant_sdk._client.client import Client
 from participant_sdk._client.sagas import Saga
 from participant_sdk._context.scope import Transaction, current_transaction
 from participant_sdk._context.steps import Step, UndoneStep, current_step
+from participant_sdk._participant.flows.flow import Flow
 from participant_sdk._participant.participant import Participant
 from participant_sdk.state import Entry, State, StateStore
 from txcoord.wire.credentials import Tls
@@ -53,11 +58,13 @@ __all__ = [
     "CoordinatorUnavailable",
     "Declined",
     "Entry",
+    "Flow",
     "InvalidRequest",
     "OperationIdConflict",
     "OperationInProgress",
     "Outcome",
     "Overloaded",
+    "Parallel",
     "Participant",
     "PermissionDenied",
     "Query",
@@ -67,8 +74,10 @@ __all__ = [
     "SagaEvent",
     "SagaEventKind",
     "SagaFailure",
+    "SagaFinished",
     "SagaReport",
     "SagaStatus",
+    "Sleep",
     "State",
     "StateMismatch",
     "StateStore",
@@ -88,6 +97,7 @@ __all__ = [
     "UnknownParticipant",
     "UnknownSaga",
     "UnreadableResult",
+    "Wait",
     "current_step",
     "current_transaction",
     "method",

@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
 from random import Random
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import name_of
-from participant_sdk._base.options import Call
-from participant_sdk._base.saga_values import Command, Query, SagaReport, SagaStatus
+from participant_sdk._base.options import Call, Result
+from participant_sdk._base.saga_values import ListedStep, SagaReport, SagaStatus
 from participant_sdk._client import client, sagas
 from participant_sdk._client.block import Block
 from participant_sdk._client.client import RunOptions, TransactOptions
@@ -18,12 +18,13 @@ from participant_sdk._client.proxies import Proxy
 from participant_sdk._context import loop_thread
 from participant_sdk._context.loop_thread import BlockingCall, background_loop
 from participant_sdk._context.scope import Transaction, ambient, ambient_transaction
+from participant_sdk._participant.flows.flow import BlockingFlow as Flow
 from txcoord.process import forking
 from txcoord.wire.credentials import Tls
 from txcoord.wire.link import Dialer
 from txcoord.wire.pem import File
 
-__all__ = ["Client", "Saga", "wait"]
+__all__ = ["Client", "Flow", "Saga", "wait"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,7 +104,6 @@ class Client:
     call = _blocking(client.Client.call)
     _send = _blocking(client.Client.send)
     outcome = _blocking(client.Client.outcome)
-    _start_saga = _blocking(client.Client.start_saga)
     _saga = _blocking(client.Client.saga)
 
     def send(self, call: Call[T], *, timeout: float | None = None) -> T:
@@ -147,15 +147,34 @@ class Client:
 
         return _in_background(transact)
 
+    @overload
+    def start_saga(
+        self, steps: Call[T], *, operation_id: str | None = ..., timeout: float | None = ...
+    ) -> "Saga[T]": ...
+
+    @overload
     def start_saga(
         self,
-        steps: Iterable[Query | Command],
+        steps: Iterable[ListedStep],
+        *,
+        operation_id: str | None = ...,
+        timeout: float | None = ...,
+    ) -> "Saga[list[Any]]": ...
+
+    def start_saga(
+        self,
+        steps: Call | Iterable[ListedStep],
         *,
         operation_id: str | None = None,
         timeout: float | None = None,
     ) -> "Saga":
-        """Hands the steps to the coordinator, and returns once the saga is durable."""
-        return Saga(self._start_saga(list(steps), operation_id=operation_id, timeout=timeout))
+        """Starts a saga, from the Call of its function or from a list."""
+        plan = sagas.plan_of(steps)
+
+        async def start() -> sagas.Saga:
+            return await self._client.start_saga(plan, operation_id=operation_id, timeout=timeout)
+
+        return Saga(_in_background(start))
 
     def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> "Saga":
         """Finds a saga again. Raises UnknownSaga."""
@@ -184,19 +203,31 @@ class Client:
             return call.result()
 
 
-class Saga:
+class Saga(Generic[Result]):
     """`participant_sdk.Saga` without `await`."""
 
-    def __init__(self, saga: sagas.Saga) -> None:
-        self.id = saga.id
+    def __init__(self, saga: sagas.Saga[Result]) -> None:
         self.operation_id = saga.operation_id
         self._saga = saga
 
     def __repr__(self) -> str:
         return repr(self._saga)
 
-    def result(self, *, timeout: float | None = None) -> list[Any]:
-        """Waits for the steps' results. Raises SagaCompensated, or TimeoutError."""
+    @property
+    def id(self) -> str:
+        """What the command line knows it by."""
+        return self._saga.id
+
+    def signal(self, name: str, value: object = None, *, signal_id: str | None = None) -> None:
+        """Gives the value to a wait for that name, now or later. Raises SagaFinished."""
+        _in_background(lambda: self._saga.signal(name, value, signal_id=signal_id))
+
+    def cancel(self) -> None:
+        """Turns it back. `result` waits for the compensations."""
+        _in_background(self._saga.cancel)
+
+    def result(self, *, timeout: float | None = None) -> Result:
+        """Waits for the function's result, or a list's. Raises SagaCompensated, or TimeoutError."""
         return _in_background(lambda: self._saga.result(timeout=timeout))
 
     def status(self) -> SagaStatus:

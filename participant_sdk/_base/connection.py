@@ -129,6 +129,7 @@ class Connection:
         """The time, after checking that the connection is used where it can work."""
         loop = asyncio.get_running_loop()
         forking.check()
+        now_s = loop.time()
         if loop is not self.loop:
             if self.loop is not None and (self._sessions or self._connecting):
                 raise RuntimeError(
@@ -136,7 +137,7 @@ class Connection:
                     "and process, or use participant_sdk.sync.Client."
                 )
             self.loop = loop
-        return loop.time()
+        return now_s
 
     def new_id(self, session: Session) -> str:
         return ids.new_transaction_id(session.id_prefix, self.random)

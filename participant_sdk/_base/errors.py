@@ -153,10 +153,15 @@ class UnknownSaga(TransactionError):
     """No such saga started, or its retention is over."""
 
 
+class SagaFinished(TransactionError):
+    """The saga has ended or turned back, so a signal or a cancel comes too late."""
+
+
 class SagaCompensated(TransactionError):
     """The saga turned back at `step`, an index, and all that it had done is undone.
 
-    `reason` is the name of an AbortReason or of a refusal, or SAGA_TIMEOUT or CANCELLED.
+    `reason` is the name of an AbortReason or of a refusal, or SAGA_TIMEOUT, WAIT_TIMEOUT or
+    CANCELLED.
     """
 
     def __init__(
@@ -202,6 +207,7 @@ _SENT = _BOTH_WAYS | {
 _REFUSALS = {reason: kind for kind, reason in _BOTH_WAYS.items()} | {
     reasons.REASON_UNKNOWN_TICKET: InvalidRequest,
     reasons.REASON_UNKNOWN_SAGA: UnknownSaga,
+    reasons.REASON_SAGA_FINISHED: SagaFinished,
     reasons.REASON_OPERATION_ID_CONFLICT: OperationIdConflict,
     reasons.REASON_OPERATION_IN_PROGRESS: OperationInProgress,
 }

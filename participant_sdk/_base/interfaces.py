@@ -21,6 +21,7 @@ class MethodOptions(TypedDict, total=False):
     read_only: bool
     exclusive: bool
     external: bool
+    compensate: str | None
 
 
 @overload

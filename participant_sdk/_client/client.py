@@ -6,11 +6,12 @@ from functools import partial
 from random import Random, SystemRandom
 from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 
+from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import NO_REQUEST, Namespace, name_of
 from participant_sdk._base.options import LEAVING, Call, Outcome, TransactionOption
-from participant_sdk._base.saga_values import Command, Query
+from participant_sdk._base.saga_values import ListedStep
 from participant_sdk._base.values import codec
 from participant_sdk._client import block, interactive, one_shot, sagas
 from participant_sdk._client.block import Block
@@ -158,7 +159,7 @@ class Client:
         transaction.start_call()
         try:
             try:
-                interactive.check_timeout(timeout_s)
+                check_timeout(timeout_s)
                 request = one_shot.call_request(call)
                 result = await interactive.call_inside(self._connection, scope, request, timeout_s)
                 if result is not None:
@@ -226,7 +227,7 @@ class Client:
         timeout: float | None = None,
     ) -> Outcome:
         """How a transaction or an operation ended. ABORTED and COMMITTED are final."""
-        interactive.check_timeout(timeout)
+        check_timeout(timeout)
         if (transaction_id is None) == (operation_id is None):
             raise InvalidRequest("Give either transaction_id or operation_id.")
         if operation_id is not None:
@@ -239,18 +240,35 @@ class Client:
         deadline_s = self._connection.now_s() + (timeout or self._connection.timeout_s)
         return Outcome((await ask_outcome(self._connection, query, deadline_s)).outcome)
 
+    @overload
+    def start_saga(
+        self, steps: Call[T], *, operation_id: str | None = ..., timeout: float | None = ...
+    ) -> Coroutine[Any, Any, Saga[T]]: ...
+
+    @overload
     def start_saga(
         self,
-        steps: Iterable[Query | Command],
+        steps: Iterable[ListedStep],
+        *,
+        operation_id: str | None = ...,
+        timeout: float | None = ...,
+    ) -> Coroutine[Any, Any, Saga[list[Any]]]: ...
+
+    def start_saga(
+        self,
+        steps: Call | Iterable[ListedStep],
         *,
         operation_id: str | None = None,
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Saga]:
-        """Hands the steps to the coordinator, and returns once the saga is durable.
+        """Starts a saga, from the Call of its function or from a list. Returns once it is durable.
 
-        One operation id gives one saga. After `timeout` (24 hours by default) it compensates.
+        Inside a transaction, it starts only if that commits. One operation id gives one saga. After
+        `timeout` it compensates. The default is 24 hours, not counting waits.
         """
-        return promised(lambda: sagas.start(self._connection, list(steps), operation_id, timeout))
+        return promised(
+            lambda: sagas.start(self._connection, sagas.plan_of(steps), operation_id, timeout)
+        )
 
     async def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> Saga:
         """Finds a saga again. Raises UnknownSaga."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from participant_sdk._base import metrics
+from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.connection import ASK_AGAIN_S, Connection
 from participant_sdk._base.errors import (
     NEVER_STARTED,
@@ -22,11 +23,11 @@ from participant_sdk._base.options import TransactionOption
 from participant_sdk._base.values import codec
 from participant_sdk._client import standing
 from participant_sdk._client.outcomes import resolve
-from participant_sdk._context import tracing
+from participant_sdk._context import follow_ups, tracing
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
 from participant_sdk._context.scope import TOP, Scope
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.wire import ids, limits
+from txcoord.wire import ids
 from txcoord.wire.failures import is_abort, reasons
 
 
@@ -79,15 +80,6 @@ class Options:
             options.age = self.age
         if not self.wait:
             options.no_wait = True
-
-
-def check_timeout(timeout_s: float | None, *, is_saga: bool = False) -> None:
-    max_s = limits.MAX_SAGA_TIMEOUT_S if is_saga else limits.MAX_TIMEOUT_S
-    if timeout_s is not None and not (
-        isinstance(timeout_s, int | float) and 0 < timeout_s <= max_s
-    ):
-        most = "30 days" if is_saga else "a day"
-        raise InvalidRequest(f"timeout is in seconds, above 0 and up to {most}, not {timeout_s!r}.")
 
 
 def is_admitted(outer: Scope) -> bool:
@@ -200,6 +192,10 @@ async def commit(transaction: LocalTransaction, options: Options, result_json: s
         raise
     if session is None or session.ended:
         transaction.doom(lost())
+    elif not session.latest.takes_follow_ups and (
+        refusal := follow_ups.refusal_by_older(transaction.follow_ups)
+    ):
+        transaction.doom(refusal)
     if session is None or transaction.failure is not None:
         abandon(transaction)
         if transaction.wants_abort:
@@ -209,6 +205,8 @@ async def commit(transaction: LocalTransaction, options: Options, result_json: s
     request.commit.transaction_id = transaction.id
     if result_json:
         request.commit.result_json = result_json
+    if transaction.follow_ups:
+        follow_ups.write(transaction.follow_ups, request.commit.follow_ups)
     reply = await session.ask(request, max(transaction.deadline_s, connection.now_s()) + GRACE_S)
     if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
         timeout_s = options.timeout_s or connection.timeout_s

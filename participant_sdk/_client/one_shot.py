@@ -1,10 +1,11 @@
 """Transactions that are one request: `transact`, and a call from outside any transaction."""
 
 import copy
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from participant_sdk._base import metrics
+from participant_sdk._base.calls import fill
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
     NEVER_STARTED,
@@ -26,7 +27,6 @@ from participant_sdk._context import tracing
 from participant_sdk._context.accounting import GRACE_S
 from participant_sdk._context.scope import Scope, scope_variable
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.v1.saga_pb2 import SagaStep
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, fail, is_abort, reasons
 
@@ -108,36 +108,6 @@ def call_request(call: Call) -> wire.Request:
     request = wire.Request()
     fill(request.call, call, is_bound=False)
     return request
-
-
-def fill(
-    message: wire.MethodCall | wire.CallRequest | SagaStep, call: Call, *, is_bound: bool = True
-) -> int:
-    """Returns about how many bytes it added. An oversized request would end the whole stream."""
-    if not isinstance(call, Call):
-        raise InvalidRequest(f"Expected a Call, not {type(call).__name__}.")
-    participant, method, arguments = call.participant, call.method, call.arguments
-    if (participant, method) not in _checked_names:
-        codec.check_name(participant, "participant name")
-        codec.check_name(method, "method name")
-        if len(_checked_names) < 1000:
-            _checked_names.add((participant, method))
-    if call.returns is not Any:
-        codec.decoder(call.returns)
-    if type(arguments) is not dict:
-        if not isinstance(arguments, Mapping):
-            raise InvalidRequest(
-                f"Arguments go by name, in a dict, not {type(arguments).__name__}."
-            )
-        arguments = dict(arguments)
-    text = (codec.encode_bound if is_bound else codec.encode)(arguments, "The arguments")
-    message.participant = participant
-    message.method = method
-    message.arguments_json = text
-    return len(text) if text.isascii() else len(text.encode())
-
-
-_checked_names: set[tuple[str, str]] = set()
 
 
 def attempt(

@@ -7,7 +7,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.logs import logger
+from txcoord.v1.saga_pb2 import EnqueuedCall, FollowUps, StartSagaRequest
+from txcoord.wire import limits
+from txcoord.wire.failures import Failure, fail, reasons
+
+TOO_OLD = "This needs a newer coordinator. Upgrade the daemons before the applications."
 
 # Awaited with whether the transaction committed, if that becomes known.
 Listener = Callable[[bool], Awaitable[None]]
@@ -22,6 +28,9 @@ savepoints_variable: contextvars.ContextVar[tuple[Any, ...]] = contextvars.Conte
 @dataclass(slots=True, eq=False)
 class FollowUp:
     listener: Listener | None = None
+    # For the coordinator, which gets it with the request to commit or with the branch's vote.
+    work: EnqueuedCall | StartSagaRequest | None = None
+    size_bytes: int = 0
     is_dropped: bool = False
 
     def tie_to_savepoints(self) -> "FollowUp":
@@ -29,6 +38,30 @@ class FollowUp:
             if savepoint.is_open:
                 savepoint.follow_ups.append(self)
         return self
+
+
+def check_room(follow_ups: Iterable[FollowUp], size_bytes: int) -> None:
+    """The coordinator checks the whole transaction. This keeps one message within its limit."""
+    sizes = [f.size_bytes for f in follow_ups if f.size_bytes and not f.is_dropped]
+    if len(sizes) >= limits.MAX_FOLLOW_UPS or sum(sizes) + size_bytes > limits.MAX_VALUE_BYTES:
+        raise InvalidRequest(
+            f"A transaction may enqueue {limits.MAX_FOLLOW_UPS:,} calls and sagas, 1 MiB in all."
+        )
+
+
+def write(follow_ups: Iterable[FollowUp], message: FollowUps) -> None:
+    for work in [f.work for f in follow_ups if not f.is_dropped]:
+        if isinstance(work, EnqueuedCall):
+            message.calls.append(work)
+        elif work is not None:
+            message.sagas.append(work)
+
+
+def refusal_by_older(follow_ups: Iterable[FollowUp]) -> Failure | None:
+    """A coordinator that does not know of such work would commit without it."""
+    if any(f.work is not None and not f.is_dropped for f in follow_ups):
+        return fail(reasons.REASON_INVALID_REQUEST, TOO_OLD)
+    return None
 
 
 async def announce(follow_ups: Iterable[FollowUp], transaction_id: str, committed: bool) -> None:

@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import inspect
+import math
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from participant_sdk._base.errors import TransactionNotAllowed
-from participant_sdk._context import waiting_thread
+from participant_sdk._base import calls
+from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
+from participant_sdk._base.options import Call
+from participant_sdk._base.values import codec
+from participant_sdk._context import tracing, waiting_thread
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._context.follow_ups import FollowUp, call_on
+from participant_sdk._context.follow_ups import FollowUp, call_on, check_room
 from txcoord.v1.coordinator_pb2 import CallContext
+from txcoord.v1.saga_pb2 import EnqueuedCall, StartSagaRequest
 from txcoord.wire import ids
 
 T = TypeVar("T")
@@ -119,6 +124,20 @@ async def _keep(transaction: LocalTransaction, start: Callable[[], Coroutine[Any
         transaction.end_work()
 
 
+def leave_to_coordinator(
+    transaction: LocalTransaction, work: EnqueuedCall | StartSagaRequest
+) -> None:
+    """Makes the work part of the commit (rule 25)."""
+    scope = scope_variable.get()
+    if scope.read_only and scope.transaction is transaction:
+        message = "Read-only work tried to enqueue a call or to start a saga."
+        raise TransactionAborted(
+            AbortReason.READ_ONLY_VIOLATED, message, transaction_id=transaction.id
+        )
+    check_room(transaction.follow_ups, size_bytes := work.ByteSize())
+    transaction.follow_with(FollowUp(work=work, size_bytes=size_bytes).tie_to_savepoints())
+
+
 class Transaction:
     """What a transaction's block gives, and what `current_transaction()` returns inside it."""
 
@@ -142,6 +161,36 @@ class Transaction:
         """
         self._local.check_open()
         self._local.wants_abort = True
+
+    def enqueue(
+        self,
+        call: Call,
+        *,
+        delay: float = 0,
+        order_key: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Has the coordinator make the call if, and only if, this transaction commits.
+
+        It waits `delay` seconds from the commit. Calls with one `order_key` run in commit order.
+        `timeout` is for each attempt. A rollback to an enclosing savepoint drops the call.
+        """
+        self._local.check_open()
+        try:
+            calls.check_timeout(timeout)
+            work = EnqueuedCall(
+                delay_ms=calls.duration_ms(delay, "delay"),
+                timeout_ms=math.ceil((timeout or 0) * 1000),
+            )
+            calls.fill(work, call, is_bound=False)
+            if order_key is not None:
+                codec.check_name(order_key, "order key")
+                work.order_key = order_key
+            if tracing.spans is not None:
+                tracing.spans.stamp(work)
+            leave_to_coordinator(self._local, work)
+        except Exception as error:
+            self._local.refuse(error)
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Calls it in this process after the commit, outside the transaction. A crash loses it.
@@ -183,4 +232,5 @@ def handle_of(local: LocalTransaction) -> Transaction:
 def current_transaction() -> Transaction | None:
     """The transaction that the running code is part of, or None."""
     local = scope_variable.get().transaction
-    return None if local is None else handle_of(local)
+    # One with no id only keeps a saga's function from using data.
+    return None if local is None or not local.id else handle_of(local)

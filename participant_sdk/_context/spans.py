@@ -10,7 +10,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider, get_
 from participant_sdk._base.errors import AlreadyCommitted, TransactionAborted, to_error
 from participant_sdk._context.accounting import LocalTransaction
 from txcoord.v1.coordinator_pb2 import CallContext, Request
-from txcoord.v1.participant_pb2 import Invoke
+from txcoord.v1.participant_pb2 import Invoke, Replay
+from txcoord.v1.saga_pb2 import EnqueuedCall, StartSagaRequest
 from txcoord.wire import traceparent
 from txcoord.wire.failures import Failure
 
@@ -23,7 +24,7 @@ class Spans:
     def __init__(self, provider: TracerProvider | None) -> None:
         self._tracer = get_tracer("txcoord", tracer_provider=provider)
 
-    def stamp(self, context: CallContext) -> None:
+    def stamp(self, context: CallContext | EnqueuedCall | StartSagaRequest) -> None:
         """Makes the current span the parent of whatever the request leads to."""
         if parent := traceparent.current():
             context.traceparent = parent
@@ -61,6 +62,20 @@ class Spans:
         )
         with _ending(span):
             return await run
+
+    def replay(self, participant: str, replay: Replay) -> AbstractContextManager[Span]:
+        span = self._tracer.start_span(
+            f"{participant}/{replay.method}",
+            traceparent.to_context(replay.traceparent),
+            SpanKind.SERVER,
+            {
+                "txcoord.participant": participant,
+                "txcoord.method": replay.method,
+                "txcoord.saga.id": replay.saga_id,
+                "txcoord.saga.step": len(replay.history),
+            },
+        )
+        return _ending(span)
 
 
 class BlockSpan:

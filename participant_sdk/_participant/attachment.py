@@ -154,6 +154,8 @@ class Attachment:
                     self._host.left_behind.unnoted.pop(message.noted.transaction_id, None)
                 case "check":
                     self._host.invocations.check(message.check, send)
+                case "replay":
+                    self._host.invocations.replay(message.replay, send)
                 case "joined":
                     self._host.joins.on_joined(message.joined, send)
                 case "welcome":
@@ -173,6 +175,7 @@ class Attachment:
         self._welcomed = True
         self._host.standing.ping_interval_s = welcome.ping_interval_ms / 1000
         self._host.relaxed = welcome.relaxed
+        self._branches.takes_follow_ups = welcome.takes_follow_ups
         self._host.log = LogMark(welcome.log.log_id, welcome.log.epoch_id, welcome.log.position)
         acknowledge(self.send, self._inventory.applied)
         self._host.left_behind.resend(self.send)

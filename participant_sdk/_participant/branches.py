@@ -18,7 +18,7 @@ from participant_sdk._base.errors import (
 from participant_sdk._base.logs import logger
 from participant_sdk._base.metrics import ParticipantMetrics
 from participant_sdk._client.outcomes import has_committed
-from participant_sdk._context.follow_ups import FollowUp, announce
+from participant_sdk._context.follow_ups import FollowUp, announce, refusal_by_older, write
 from participant_sdk.resource import Resource
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import Failure, fail, reasons
@@ -96,6 +96,8 @@ class Branches:
         # The SDK's own calls into the resource, which are never cancelled while it is open.
         self.chores: dict[asyncio.Task[None], None] = {}
         self._committing: set[str] = set()
+        # As the coordinator's last Welcome said.
+        self.takes_follow_ups = False
 
     def spawn(self, chore: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(chore)
@@ -227,6 +229,8 @@ class Branches:
         try:
             if not bound.is_set():
                 await bound.wait()
+            if not self.takes_follow_ups and (refusal := refusal_by_older(branch.follow_ups)):
+                raise to_abort(refusal)
             if branch.failure is None:
                 wrote = await self._resource.prepare(branch.id)
         except Exception as error:
@@ -244,6 +248,8 @@ class Branches:
         vote.ballot = wire.BALLOT_PREPARED if wrote else wire.BALLOT_READ_ONLY
         vote.calls = branch.calls
         vote.results_json.extend(results)
+        if branch.follow_ups:
+            write(branch.follow_ups, vote.follow_ups)
         if branch.predecessors:
             branch.name_predecessors(vote)
             branch.predecessors = None

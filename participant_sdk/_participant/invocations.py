@@ -13,6 +13,8 @@ from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import Scope, SuppressedScope, scope_variable
 from participant_sdk._context.steps import external_variable, step_variable
 from participant_sdk._participant.branches import Branch, Branches, Send, Stage
+from participant_sdk._participant.flows.function import SagaFunction
+from participant_sdk._participant.flows.history import History
 from participant_sdk._participant.methods import Method, Misfit
 from participant_sdk.resource import Host
 from txcoord.v1 import participant_pb2 as wire
@@ -20,6 +22,10 @@ from txcoord.wire import limits
 from txcoord.wire.failures import fail, reasons
 
 MAX_RUNNING = 20_000
+
+
+class _Missing(UnknownMethod):
+    """The invoked method itself is missing, and not one that it called."""
 
 
 class Invocations:
@@ -58,10 +64,35 @@ class Invocations:
         try:
             for call in check.calls:
                 for name in call.methods:
-                    self._methods[name].read_arguments(call.arguments_json)
+                    self._method(name).read_arguments(call.arguments_json)
         except Exception as error:
             checked.failure.CopyFrom(to_failure(error))
         send(wire.FromParticipant(checked=checked))
+
+    def _method(self, name: str) -> Method:
+        if (method := self._methods.get(name)) is None:
+            raise _Missing(f'There is no method "{name}".')
+        return method
+
+    def replay(self, replay: wire.Replay, send: Send) -> None:
+        # Without an answer, the coordinator asks again.
+        if len(self.tasks) < MAX_RUNNING:
+            task = self._loop.create_task(self._replay(replay, send))
+            self.tasks[task] = None
+            task.add_done_callback(self.tasks.pop)
+
+    async def _replay(self, replay: wire.Replay, send: Send) -> None:
+        history, function = History(replay), self._methods.get(replay.method)
+        if not isinstance(function, SagaFunction):
+            history.depart(f'There is no saga "{replay.method}".')
+        elif tracing.spans is None or not replay.traceparent:
+            await function.replay(history, replay.arguments_json)
+        else:
+            with tracing.spans.replay(self._branches.name, replay):
+                await function.replay(history, replay.arguments_json)
+        message = wire.FromParticipant(replayed=history.answer)
+        message.replayed.number = replay.number
+        send(message)
 
     def enter(self, branch: Branch) -> LocalTransaction:
         """The transaction, as one call or join of the branch sees it."""
@@ -86,7 +117,7 @@ class Invocations:
             transaction.is_closed = True
             failure = transaction.fail_with(error)
             # Only the step itself can tell: whatever called a method may have had effects.
-            failure.declined = is_step and isinstance(error, Declined | Misfit)
+            failure.declined = is_step and isinstance(error, Declined | Misfit | _Missing)
             _log(error)
             if not isinstance(error, Exception | asyncio.CancelledError):
                 raise
@@ -133,9 +164,7 @@ class Invocations:
             suppressed = SuppressedScope(is_over=True) if context.detached else None
         size_bytes = 0
         for call in invoke.calls:
-            method = self._methods.get(call.method)
-            if method is None:
-                raise UnknownMethod(f'There is no method "{call.method}".')
+            method = self._method(call.method)
             if transaction is not None:
                 transaction.check_usable()
             external_variable.set(method.wire.external)

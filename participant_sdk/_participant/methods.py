@@ -14,6 +14,7 @@ import msgspec
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.interfaces import check_parameter, hints_of
 from participant_sdk._base.options import TransactionOption
+from participant_sdk._base.saga_values import DECLARED, Declared
 from participant_sdk._base.values import codec
 from participant_sdk._base.values.decoder import Decoder, check_fields, check_floats
 from txcoord.v1 import participant_pb2 as wire
@@ -34,6 +35,7 @@ class Method:
     read_only: bool
     exclusive: bool
     external: bool
+    compensate: str | Declared | None = DECLARED
 
     def start(self, participant: str) -> None:
         """As the participant starts, by which time postponed annotations can be resolved."""
@@ -45,6 +47,8 @@ class Method:
             read_only=self.read_only,
             exclusive=self.exclusive,
             external=self.external,
+            compensate=self.compensate if isinstance(self.compensate, str) else "",
+            irreversible=self.compensate is None,
         )
         self._title = f"{participant}.{self.name}"
         function = self.function
@@ -53,7 +57,7 @@ class Method:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{self.name}")
         try:
             hints = hints_of(function)
-            parameters = inspect.signature(function).parameters
+            parameters = self.parameters()
             decoders = {name: Decoder(hints[name]) for name in parameters if name in hints}
             for name, decoder in decoders.items():
                 # One with a default may be there for direct callers alone.
@@ -76,6 +80,10 @@ class Method:
         self._has_floats = any(decoder.has_floats for decoder in decoders.values())
         self._has_defaults = any(len(field) == 3 for field in fields)
 
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Those that a caller fills."""
+        return dict(inspect.signature(self.function).parameters)
+
     def read_arguments(self, arguments_json: str) -> dict[str, Any]:
         try:
             arguments = self._decode(arguments_json or "{}")
@@ -95,10 +103,14 @@ class Method:
                     raise Misfit(f"`{name}` does not fit {self._title}: {error}.") from None
         return by_name
 
-    async def run(self, arguments_json: str) -> str:
+    def given_arguments(self, arguments_json: str) -> dict[str, Any]:
         arguments = self.read_arguments(arguments_json)
         if self._has_defaults:
             arguments = {k: v for k, v in arguments.items() if v is not msgspec.UNSET}
+        return arguments
+
+    async def run(self, arguments_json: str) -> str:
+        arguments = self.given_arguments(arguments_json)
         if self._is_async:
             result = await self.function(**arguments)
         else:
@@ -107,6 +119,9 @@ class Method:
             # A plain wrapper around an async function.
             if inspect.isawaitable(result):
                 result = await result
+        return self.write_result(result)
+
+    def write_result(self, result: object) -> str:
         result_json = codec.encode(result, "The result")
         if self._check is not None:
             try:

@@ -11,9 +11,11 @@ import uvloop
 
 from participant_sdk._base.errors import PermissionDenied, ResourceUnusable
 from participant_sdk._base.options import TransactionOption
+from participant_sdk._base.saga_values import DECLARED, Declared
 from participant_sdk._base.values import codec
 from participant_sdk._client.client import Client, connection_of
 from participant_sdk._context import loop_thread
+from participant_sdk._participant.flows.function import SagaFunction
 from participant_sdk._participant.host import ParticipantHost
 from participant_sdk._participant.implementing import methods_of
 from participant_sdk._participant.joining import Joining
@@ -70,6 +72,7 @@ class Participant:
         read_only: bool = ...,
         exclusive: bool = ...,
         external: bool = ...,
+        compensate: str | None = ...,
     ) -> Callable[[F], F]: ...
 
     def method(
@@ -80,28 +83,52 @@ class Participant:
         read_only: bool = False,
         exclusive: bool = False,
         external: bool = False,
+        compensate: str | Declared | None = DECLARED,
     ) -> Any:
         """Declares a method, and leaves the function as it is. A plain `def` runs in a thread.
 
         With no option it joins its caller's transaction, and when called alone it may only read.
         `external` says that it has effects which no abort undoes, so only a saga may repeat it.
+        `compensate` names the method that undoes it as a saga's step. None says that nothing can.
         """
         if callable(option):
             return self.method()(option)
         if not isinstance(option, TransactionOption | None):
             raise TypeError(f"Expected a TransactionOption, not {option!r}.")
+        if compensate is not None and compensate is not DECLARED:
+            codec.check_name(compensate, "compensation's name")
 
         def declare(function: F) -> F:
             title = name or function.__name__
-            codec.check_name(title, "method name")
-            if self._host is not None:
-                raise RuntimeError(f'Declare "{title}" before participant "{self.name}" starts.')
-            if title in self._methods:
-                raise ValueError(f'Participant "{self.name}" already has a method "{title}".')
-            self._methods[title] = Method(title, function, option, read_only, exclusive, external)
+            self._add(Method(title, function, option, read_only, exclusive, external, compensate))
             return function
 
         return declare
+
+    @overload
+    def saga(self, function: F, /, *, name: str | None = ...) -> F: ...
+
+    @overload
+    def saga(self, /, *, name: str | None = ...) -> Callable[[F], F]: ...
+
+    def saga(self, function: Any = None, /, *, name: str | None = None) -> Any:
+        """Declares a saga's function, which takes a Flow first. `start_saga` takes its Call.
+
+        It is run again from the top after each step, so it must ask for the same steps each time.
+        """
+        if function is None:
+            return lambda function: self.saga(function, name=name)
+        title, option = name or function.__name__, TransactionOption.NOT_ALLOWED
+        self._add(SagaFunction(title, function, option, False, False, False))
+        return function
+
+    def _add(self, method: Method) -> None:
+        codec.check_name(title := method.name, "method name")
+        if self._host is not None:
+            raise RuntimeError(f'Declare "{title}" before participant "{self.name}" starts.')
+        if title in self._methods:
+            raise ValueError(f'Participant "{self.name}" already has a method "{title}".')
+        self._methods[title] = method
 
     def implement(self, interface: type, implementation: object) -> None:
         """Declares each method of the interface, to be run by the object's method of that name.
@@ -132,6 +159,8 @@ class Participant:
         methods = self._methods
         for method in methods.values():
             method.start(self.name)
+            if (undo := method.wire.compensate) and undo not in methods:
+                raise ValueError(f'"{self.name}" has no method "{undo}" to undo "{method.name}".')
         await self.client.__aenter__()
         self._host = ParticipantHost(self.name, self.resource, methods, connection_of(self.client))
         self._runner = Runner(self._host)

@@ -11,8 +11,8 @@ import structlog
 from coordinator.core import Settings
 from coordinator.log.sqlite import SqliteLog
 from coordinator.server.daemon import Daemon
+from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.errors import AbortReason, TransactionAborted, to_failure
-from participant_sdk._client.interactive import check_timeout
 from participant_sdk._context import loop_thread
 from participant_sdk.testing._faults import Fault, FaultyEngine
 from txcoord.process import forking

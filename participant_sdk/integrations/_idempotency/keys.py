@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NoReturn
 
+from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.errors import (
     AlreadyCommitted,
     CoordinatorUnavailable,
@@ -22,7 +23,6 @@ from participant_sdk._base.operation_ids import FullId
 from participant_sdk._base.options import Outcome, TransactionOption
 from participant_sdk._client.block import Block
 from participant_sdk._client.client import Client, connection_of
-from participant_sdk._client.interactive import check_timeout
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import TOP, Scope, ambient_transaction
 from participant_sdk.integrations._http import REPEAT_ELSEWHERE

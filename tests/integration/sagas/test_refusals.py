@@ -34,7 +34,7 @@ BAD_STEPS = {
     ),
     "size": (Query("desk", "do", {"what": "x" * (1 << 20)}), InvalidRequest, "1 MiB"),
     "timeout": (Query("desk", "read", timeout=-1), InvalidRequest, "timeout"),
-    "type": (("desk", "read"), InvalidRequest, "Query or a Command"),
+    "type": (("desk", "read"), InvalidRequest, "a Query or a Command"),
 }
 
 
@@ -49,11 +49,6 @@ async def test_a_bad_step_refuses_the_saga_before_any_step_runs(desk, client):
         await client.saga(operation_id="order")
     assert not desk.calls
     assert await (await client.start_saga([desk.step("a")], operation_id="order")).result()
-
-
-def test_a_command_must_say_how_it_is_undone():
-    with pytest.raises(TypeError, match="compensate"):
-        Command("desk", "do", FIT)
 
 
 async def test_a_method_that_leaves_its_transaction_cannot_be_a_step(world, client):
@@ -73,12 +68,6 @@ async def test_what_an_absent_participant_could_not_refuse_turns_the_saga_back(w
     with pytest.raises(SagaCompensated, match="do not fit"):
         await saga.result()
     assert (await desk.journal(), away.calls) == (["do a", "undo a"], [])
-
-
-async def test_a_saga_cannot_start_inside_a_transaction(desk, client):
-    with pytest.raises(TransactionNotAllowed):
-        async with client.transaction():
-            await client.start_saga([desk.step("a")])
 
 
 async def test_one_dead_participant_cannot_take_all_the_room(world, desk, client):

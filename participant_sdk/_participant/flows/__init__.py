@@ -1,0 +1,1 @@
+"""Sagas that are written as functions."""
