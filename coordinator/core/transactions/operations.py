@@ -14,7 +14,7 @@ from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.replies import already_committed, tell_committed
 from coordinator.core.transactions.transaction import CommitHook, Phase, Transaction
 from txcoord.v1.coordinator_pb2 import BeginRequest, MethodCall
-from txcoord.wire import ids
+from txcoord.wire import ids, unset
 from txcoord.wire.failures import Failure, fail, reasons
 from txcoord.wire.limits import invalid
 
@@ -25,11 +25,16 @@ _encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 def fingerprint(calls: Sequence[MethodCall] = (), request_json: str = "") -> str:
     """Stands for a request, whatever its spacing and key order."""
     try:
-        listed = [(c.participant, c.method, _decode(c.arguments_json or "{}")) for c in calls]
-        canonical = _encode([listed, _decode(request_json or "null")])
+        listed = [(c.participant, c.method, _read(c.arguments_json or "{}")) for c in calls]
+        canonical = _encode([listed, _read(request_json or "null")])
     except (msgspec.MsgspecError, ArithmeticError, ValueError) as error:
         raise invalid(f"The request holds JSON that cannot be read ({error}).") from None
     return hashlib.sha256(canonical).hexdigest()[:32]
+
+
+def _read(text: str) -> object:
+    # To leave a field alone and to set it to its default are different requests.
+    return _decode(unset.into_keys(text))
 
 
 def begin_fingerprint(request: BeginRequest) -> str:

@@ -13,6 +13,8 @@ from uuid import UUID
 
 import msgspec
 
+from txcoord.wire.unset import MARK, into_keys
+
 # JSON carries these as they are.
 _ATOMS = frozenset((str, int, float, bool, type(None)))
 _SEQUENCES = (list, tuple, deque)
@@ -20,8 +22,6 @@ _UNORDERED = (dict, set, frozenset)
 _COLLECTIONS = (*_SEQUENCES, set, frozenset)
 _MINUTE = timedelta(minutes=1)
 _MISSING = object()
-# Precedes the value of a model's field that was not set. Any other reader sees only white space.
-_UNSET = "\t \t"
 
 
 def loss(value: Any) -> str | None:
@@ -141,14 +141,13 @@ def mark_unset(plain: Any, model: Any) -> Any:
     for part, typed, known in _pairs(plain, model):
         if known and (unset := _unset(typed)):
             for key in part.keys() & {key for key, name in _names(typed).items() if name in unset}:
-                part[key] = msgspec.Raw(_UNSET.encode() + msgspec.json.encode(part[key]))
+                part[key] = msgspec.Raw(MARK.encode() + msgspec.json.encode(part[key]))
     return plain
 
 
 def restore_unset(text: str, value: Any) -> None:
-    if _UNSET in text:
-        # No JSON string holds a bare tab. This moves each mark into its key, as a final NUL.
-        plain = decode_plain(text.replace(f'":{_UNSET}', '\\u0000":'))
+    if MARK in text:
+        plain = decode_plain(into_keys(text))
         for part, typed, known in _pairs(plain, value):
             if known and is_model(type(typed)):
                 unset = {name for key, name in _names(typed).items() if f"{key}\0" in part}

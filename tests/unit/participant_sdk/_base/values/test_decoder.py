@@ -15,7 +15,15 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field, PositiveInt
 
-from participant_sdk import Call, InvalidRequest, StateMismatch, TransactionError, UnreadableResult
+from participant_sdk import (
+    Call,
+    InvalidRequest,
+    OperationIdConflict,
+    Query,
+    StateMismatch,
+    TransactionError,
+    UnreadableResult,
+)
 
 
 def positive(number):
@@ -161,9 +169,60 @@ async def test_unset_fields_stay_unset_and_others_see_plain_json(client, orders)
         await orders["k"].update(lambda stored: setattr(stored, "at", None))
         return await orders["k"].read()
 
-    for request in (plain, order):
-        placed = await client.run(place, operation_id="place", request=request)
+    for _ in range(2):
+        placed = await client.run(place, operation_id="place", request=order)
         assert placed.model_fields_set == {"at"}
+
+
+@pytest.mark.parametrize("form", ["run", "transact", "saga"])
+async def test_an_unset_field_and_its_default_are_different_requests(client, orders, form):
+    def send(order):
+        step = ("a", "echo", {"order": order})
+        if form == "run":
+            return client.run(orders["k"].read, operation_id="x", request=order, returns=Order)
+        if form == "transact":
+            return client.transact([Call(*step)], operation_id="x")
+        return client.start_saga([Query(*step)], operation_id="x")
+
+    for _ in range(2):
+        await send(Order(lines=[Model()]))
+    for other in (Order(lines=[Model()], at=None), Order(lines=[Model(n=1)])):
+        with pytest.raises(OperationIdConflict):
+            await send(other)
+
+
+class Booking(BaseModel):
+    first: int = 0
+    last: int = 0
+
+    @pydantic.model_validator(mode="after")
+    def is_in_order(self):
+        if self.first > self.last:
+            raise ValueError("it ends before it begins")
+        return self
+
+
+async def test_a_models_validator_guards_arguments_results_requests_and_state(world, client):
+    participant = world.participant("b")
+    booking = participant.resource.state("bookings", Booking)["k"]
+
+    @participant.method
+    async def shorten(booking: Booking) -> Booking:
+        booking.last -= 1
+        return booking
+
+    await world.start(participant)
+    good, bad = Booking(first=1, last=2), Booking.model_construct(first=2, last=1)
+    shorter = await client.send(Call("b", "shorten", {"booking": good}, returns=Booking))
+    assert shorter == Booking(first=1, last=1)
+    for refused in (
+        lambda: client.call("b", "shorten", booking={"first": 2, "last": 1}),
+        lambda: client.call("b", "shorten", booking=shorter),
+        lambda: client.run(booking.read, operation_id="x", request=bad, returns=Booking),
+        lambda: client.run(lambda: booking.update(lambda stored: setattr(stored, "first", 1))),
+    ):
+        with pytest.raises(TransactionError, match="it ends before it begins"):
+            await refused()
 
 
 @pytest.mark.parametrize(
