@@ -26,8 +26,9 @@ class Spans:
 
     def stamp(self, context: CallContext | EnqueuedCall | StartSagaRequest) -> None:
         """Makes the current span the parent of whatever the request leads to."""
-        if parent := traceparent.current():
-            context.traceparent = parent
+        parent, state = traceparent.current()
+        if parent:
+            context.traceparent, context.tracestate = parent, state
 
     def block(self) -> "BlockSpan":
         return BlockSpan(self._tracer.start_span("txcoord transaction", kind=SpanKind.CLIENT))
@@ -52,7 +53,7 @@ class Spans:
             return await run
         span = self._tracer.start_span(
             f"{participant}/{name}",
-            traceparent.to_context(invoke.context.traceparent),
+            traceparent.to_context(invoke.context.traceparent, invoke.context.tracestate),
             SpanKind.SERVER,
             {
                 "txcoord.participant": participant,

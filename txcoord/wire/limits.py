@@ -11,6 +11,7 @@ from txcoord.wire.failures import Refused, reasons
 MAX_VALUE_BYTES = 1 << 20
 MAX_NAME_BYTES = 256
 MAX_CALLS = 1_000
+MAX_TRACESTATE_LENGTH = 512
 MAX_CALL_DEPTH = 16
 MAX_JSON_DEPTH = 64
 MAX_METHODS = 1_000

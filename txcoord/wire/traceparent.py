@@ -1,20 +1,24 @@
-"""Between `CallContext.traceparent` and OpenTelemetry's contexts. Needs the otel extra."""
+"""Between a `CallContext` and OpenTelemetry's contexts. Needs the otel extra."""
 
 from opentelemetry.context import Context
-from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from txcoord.wire.limits import MAX_TRACESTATE_LENGTH
 
 # Not the global propagator, whose baggage may hold anything.
 _W3C = TraceContextTextMapPropagator()
 
 
-def current() -> str:
-    """Empty unless the running code is in a sampled span, so that the rest cost nobody anything."""
+def current() -> tuple[str, str]:
+    """The traceparent and tracestate of the running code. Both are empty outside a span."""
     carrier: dict[str, str] = {}
-    if get_current_span().get_span_context().trace_flags.sampled:
-        _W3C.inject(carrier)
-    return carrier.get("traceparent", "")
+    _W3C.inject(carrier)
+    state = carrier.get("tracestate", "")
+    if len(state) > MAX_TRACESTATE_LENGTH:
+        # Whole entries go, from the end, as the standard says.
+        state = state[: MAX_TRACESTATE_LENGTH + 1].rpartition(",")[0]
+    return carrier.get("traceparent", ""), state
 
 
-def to_context(traceparent: str) -> Context:
-    return _W3C.extract({"traceparent": traceparent}, Context())
+def to_context(traceparent: str, tracestate: str = "") -> Context:
+    return _W3C.extract({"traceparent": traceparent, "tracestate": tracestate}, Context())

@@ -75,3 +75,8 @@ class Gauges:
     # Not counting the retired.
     detached: int = 0
     quarantined: int = 0
+
+
+def is_sampled(traceparent: str) -> bool:
+    """By the lowest bit of its flags, which are the last field."""
+    return traceparent.endswith(tuple("13579bdf"))

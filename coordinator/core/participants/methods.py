@@ -57,6 +57,8 @@ def check_context(context: CallContext) -> None:
         raise limits.invalid(f"Calls are nested deeper than the limit of {limits.MAX_CALL_DEPTH}.")
     if len(context.traceparent) > MAX_TRACEPARENT_LENGTH:
         raise limits.invalid(f"The traceparent is over {MAX_TRACEPARENT_LENGTH} characters.")
+    if len(context.tracestate) > limits.MAX_TRACESTATE_LENGTH:
+        raise limits.invalid(f"The tracestate is over {limits.MAX_TRACESTATE_LENGTH} characters.")
     if context.parent_id:
         limits.check_transaction_id(context.parent_id)
 
@@ -72,6 +74,7 @@ def narrow(outer: CallContext | None, inner: CallContext) -> CallContext:
         parent_id=outer.parent_id or inner.parent_id,
         detached=outer.detached if outer.parent_id else inner.detached,
         traceparent=inner.traceparent or outer.traceparent,
+        tracestate=(inner if inner.traceparent else outer).tracestate,
     )
 
 

@@ -8,7 +8,7 @@ from coordinator.core.base.effects import BrokenInvariant, Caller
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import Decision
 from coordinator.core.base.settings import MAX_OPEN_BYTES
-from coordinator.core.base.stats import Trace
+from coordinator.core.base.stats import Trace, is_sampled
 from coordinator.core.participants.methods import lone_write, narrow
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from coordinator.core.transactions.confirmations import Confirmations
@@ -306,7 +306,7 @@ class Transactions(Part):
         hooks, transaction.hooks = transaction.hooks, ()
         for hook in hooks:
             hook.on_end(failure)
-        if (context := transaction.context) is not None and context.traceparent:
+        if (context := transaction.context) is not None and is_sampled(context.traceparent):
             times_s = (transaction.began_s, transaction.prepare_began_s, transaction.voted_s)
             reason = "" if cause is None else reason_name(cause.reason)
             subject = (context.traceparent, transaction.id, len(transaction.branches))

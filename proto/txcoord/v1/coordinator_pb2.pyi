@@ -64,6 +64,7 @@ class CallContext(google.protobuf.message.Message):
     DEPTH_FIELD_NUMBER: builtins.int
     PARENT_ID_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
+    TRACESTATE_FIELD_NUMBER: builtins.int
     DETACHED_FIELD_NUMBER: builtins.int
     read_only: builtins.bool
     """Writing is an error."""
@@ -74,7 +75,9 @@ class CallContext(google.protobuf.message.Message):
     parent_id: builtins.str
     """A transaction that waits for this work without being part of it. Used to find deadlocks."""
     traceparent: builtins.str
-    """Optional: the W3C `traceparent` of the caller's span, if that is sampled."""
+    """Optional: the W3C `traceparent` of the caller's span, sampled or not."""
+    tracestate: builtins.str
+    """The W3C `tracestate` that goes with it, of at most 512 characters."""
     detached: builtins.bool
     """The parent started this work in the background, so it does not wait for it after all."""
     def __init__(
@@ -85,9 +88,10 @@ class CallContext(google.protobuf.message.Message):
         depth: builtins.int = ...,
         parent_id: builtins.str = ...,
         traceparent: builtins.str = ...,
+        tracestate: builtins.str = ...,
         detached: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["depth", b"depth", "detached", b"detached", "exclusive", b"exclusive", "parent_id", b"parent_id", "read_only", b"read_only", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["depth", b"depth", "detached", b"detached", "exclusive", b"exclusive", "parent_id", b"parent_id", "read_only", b"read_only", "traceparent", b"traceparent", "tracestate", b"tracestate"]) -> None: ...
 
 global___CallContext = CallContext
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from aiohttp import web
+from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -114,13 +115,38 @@ async def test_a_failure_shows_its_type_and_reason_but_not_its_message(
     assert SECRET not in "".join(span.to_json() for span in spans()) + str(collector.spans)
 
 
-async def test_nothing_travels_while_off_or_unsampled(world, client, spans):
+async def test_nothing_is_recorded_while_off_or_unsampled(world, client, spans):
     await world.start(world.counter("a"))
     for switch in (tracing.disable, lambda: tracing.enable(TracerProvider(ALWAYS_OFF))):
         switch()
         await client.transact([Call("a", "set", {"value": 1})])
         await client.run(lambda: client.call("a", "get"))
     assert (list(world.daemon.engine.stats.traces), spans()) == ([], ())
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.parametrize("form", ["transact", "run"])
+async def test_a_method_gets_its_callers_sampling_and_tracestate(
+    world, client, spans, sampled, form
+):
+    a, b = world.participant("a"), world.participant("b")
+    a.method(name="relay")(lambda: a.client.call("b", "look"))
+
+    @b.method
+    async def look():
+        seen = trace.get_current_span().get_span_context()
+        return [seen.trace_id, seen.trace_flags.sampled, list(seen.trace_state)]
+
+    await world.start(a, b)
+    state = trace.TraceState([(key, "x" * 200) for key in ("one", "two", "over")])
+    parent = trace.SpanContext(7, 8, True, trace.TraceFlags(sampled), state)
+    with trace.use_span(trace.NonRecordingSpan(parent)):
+        if form == "run":
+            seen = await client.run(lambda: client.call("a", "relay"))
+        else:
+            [seen] = await client.transact([Call("a", "relay")])
+    assert seen == [7, sampled, ["one", "two"]]
+    assert bool(spans()) == bool(world.daemon.engine.stats.traces) == sampled
 
 
 def test_opentelemetry_is_not_imported_until_it_is_enabled():
