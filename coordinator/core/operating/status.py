@@ -13,6 +13,9 @@ from coordinator.core.parts import Parts
 from txcoord.v1.monitor_pb2 import Concern, GetStatusResponse
 from txcoord.v1.saga_pb2 import SagaStatus
 
+# Only the participant knows its database's URL.
+RECOVER_COMMAND = "txcoord recover URL"
+
 _MAX_CONCERNS = 100
 _MAX_KEYS = 10
 _GRAVEST_FIRST = (
@@ -93,15 +96,25 @@ def _of_participants(parts: Parts) -> Iterator[Concern]:
         if found := stuck[participant]:
             how = "is attached, but" if participant.attachments else "is not attached, and"
             text = f'"{name}" {how} has yet to apply {counted(len(found), "commit")}.'
+            if participant.may_be_sql and not participant.attachments:
+                text += f" Start it, or for a SQL database run: {RECOVER_COMMAND}"
             yield _about("stuck", name, text, found)
         elif not (participant.attachments or participant.quarantined or participant.is_retired):
-            yield Concern(
-                kind="detached",
-                participant=name,
-                text=f'"{name}" is not attached. Any branch that it had prepared keeps its locks. '
-                "Start it, or if it is gone for good, retire it.",
-                command=retire_command(name),
-            )
+            yield _detached(participant)
+
+
+def _detached(participant: ParticipantRecord) -> Concern:
+    name, command = participant.name, retire_command(participant.name)
+    text = f'"{name}" is not attached. Any branch that it had prepared keeps its locks. '
+    if participant.may_be_sql:
+        text += (
+            "Start it, or if its store is a SQL database, recover that, which frees them "
+            f"without it. Only if its store is gone for good, run: {command}"
+        )
+        command = RECOVER_COMMAND
+    else:
+        text += "Start it, or if it is gone for good, retire it."
+    return Concern(kind="detached", participant=name, text=text, command=command)
 
 
 def _about(kind: str, name: str, text: str, transaction_ids: list[str]) -> Concern:

@@ -63,6 +63,12 @@ class Identities(Part):
         if registration is not None:
             if registration.retired:
                 return "an operator retired it, and its commits may have been made up for by hand"
+            if registration.store_id != hello.store_id and hello.shared and not hello.log.log_id:
+                return (
+                    f"the name belongs to store {registration.store_id}, not {hello.store_id}, "
+                    "whose txcoord tables are new (another database, a name that is taken, or a "
+                    "migration that dropped them, as Alembic's does without `include_name`)"
+                )
             if registration.store_id != hello.store_id:
                 return (
                     f"the name belongs to store {registration.store_id}, not {hello.store_id} "

@@ -57,6 +57,8 @@ class ParticipantRecord:
     turn: int = 0
     # Some attachment says so. Replicas share a database, so it holds for an older one too.
     prepare_frees_locks: bool = False
+    # Whether its store is a SQL database. Assumed, until it has attached in this epoch.
+    may_be_sql: bool = True
 
     @property
     def is_retired(self) -> bool:
@@ -168,6 +170,7 @@ class Participants(Part):
         participant.dependencies = attachment.hello.dependencies
         participant.quarantined = [a for a in participant.quarantined if a is not attachment]
         participant.attachments.append(attachment)
+        participant.may_be_sql = attachment.hello.shared
         participant.prepare_frees_locks = any(
             a.hello.prepare_frees_locks for a in participant.attachments
         )

@@ -1,5 +1,7 @@
 """The two tables that txcoord keeps in a participant's database."""
 
+import shlex
+
 from txcoord.storage.formats import Format
 
 # One row for each participant name: who the store is, and which log it belongs to (rule 15).
@@ -71,3 +73,12 @@ def ddl(dialect: str, role: str = "your_role") -> str:
         f"GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO {role}" for table in (STORES, APPLIED)
     ]
     return "".join(f"{statement};\n" for statement in (*migration(dialect), *grants))
+
+
+def were_dropped(participant: str) -> str:
+    return (
+        f"txcoord's tables {STORES} and {APPLIED} are gone. If a migration dropped them, take that "
+        "out of it, and give Alembic participant_sdk.integrations.alembic.include_name. Once the "
+        "participant has made them anew, as it does at a restart, run: "
+        f"txcoord participants accept {shlex.quote(participant)}"
+    )

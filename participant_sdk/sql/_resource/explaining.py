@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
 from participant_sdk._base.logs import logger
+from participant_sdk.sql._base import tables
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from txcoord.storage.database_url import UnusableOption, describe_error, without_password
@@ -15,6 +17,7 @@ from txcoord.storage.database_url import UnusableOption, describe_error, without
 # One or two failures are a lost connection.
 _FAILURES_BEFORE_WARNING = 3
 _WARN_EVERY_S = 60.0
+_MISSING_TABLE = re.compile(rf"({tables.STORES}|{tables.APPLIED})\W+does(n't| not) exist")
 
 
 @dataclass(eq=False, repr=False)
@@ -44,13 +47,18 @@ class Explainer:
         return f'Participant "{self._name}" cannot use {without_password(self._url)}: {text}'
 
     def way_out(self, error: Exception, *, connecting: bool) -> str:
-        advice = self._dialect.advice(error)
+        advice = self._advice(error)
         if connecting and not (advice or isinstance(error, Unfit | UnusableOption)):
             return "Check the URL, and that the server runs and can be reached from here."
         return advice
 
     def advise(self, error: BaseException) -> str:
-        return f"{self.text(error)} {self._dialect.advice(error)}".strip()
+        return f"{self.text(error)} {self._advice(error)}".strip()
+
+    def _advice(self, error: BaseException) -> str:
+        if _MISSING_TABLE.search(str(error)):
+            return tables.were_dropped(self._name)
+        return self._dialect.advice(error)
 
     def text(self, error: BaseException) -> str:
         if isinstance(error, TimeoutError) and not str(error):

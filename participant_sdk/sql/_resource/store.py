@@ -43,7 +43,10 @@ class OpenStore:
         is_same = is_verified(connection) or await self._ledger.is_same_database(connection)
         store = await self._ledger.reread(connection, self._enrolled) if is_same else None
         if store is None or store.position < floor:
-            error = Unfit("the database was replaced by another one, or by an older copy.")
+            error = Unfit(
+                "the database was replaced by another one, or by an older copy, or a migration "
+                "dropped txcoord's tables."
+            )
             self._host.restart(error)
             raise error
         connection.notes[_VERIFIED] = True

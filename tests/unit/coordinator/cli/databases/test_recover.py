@@ -272,3 +272,18 @@ def test_the_command_line_loads_no_sdk_and_no_driver_until_they_are_needed():
     script = "import sys, coordinator.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"participant_sdk", "asyncpg", "sqlalchemy", "pymysql"}.intersection(loaded)
+
+
+@on_postgres
+async def test_status_offers_recover_for_a_branch_that_blocks_alter_table(site, client):
+    await strand(site, client, committed="", aborted="a")
+    await site.world.stop(await site.world.start(site.world.counter("state")))
+    alter = ("set lock_timeout = 50", "alter table numbers add note text")
+    with pytest.raises(Exception, match="lock timeout"):
+        site.database.query(*alter)
+    await until(lambda: not site.world.core.participants.records["state"].attachments)
+    concerns = json.loads((await cli(site.world, "status", "--json")).stdout)["concerns"]
+    commands = [concern["command"] for concern in concerns]
+    assert commands == ["txcoord recover URL", "txcoord participants retire state"]
+    await recover(site)
+    site.database.query(*alter)
