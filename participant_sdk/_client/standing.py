@@ -38,6 +38,7 @@ class Standing:
         self._last_complaint = ""
 
     def start(self) -> None:
+        self.loop = asyncio.get_running_loop()
         _running[self] = unaccepted[self] = None
 
     def stop(self) -> None:
@@ -78,6 +79,13 @@ class Standing:
 _running: dict[Standing, None] = {}
 # Those that are quarantined, or have had no answer yet. Callers skip `check` while it is empty.
 unaccepted: dict[Standing, None] = {}
+
+
+def expect_anew(address: str) -> list[Standing]:
+    """Another coordinator takes the place of this one, and has accepted none of them yet."""
+    moved = [each for each in list(_running) if str(each.connection.dialer) == address]
+    unaccepted.update(dict.fromkeys(moved))
+    return moved
 
 
 def forget_all() -> None:

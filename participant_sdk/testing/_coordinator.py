@@ -22,6 +22,9 @@ from txcoord.wire.failures import fail, reasons
 _logger = logging.getLogger("participant_sdk.testing.coordinator")
 _logger.addHandler(logging.NullHandler())
 
+# For the last commits to be applied. The next log could not decide them.
+_GRACE_S = 1.0
+
 
 class LocalCoordinator:
     """Serves on a free loopback port, with a temporary log, inside `with` or `async with`.
@@ -89,7 +92,7 @@ class LocalCoordinator:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="txcoord-"))
             engine = FaultyEngine(SqliteLog(Path(folder)), self._settings, logger=logger)
             engine.faults = self._faults
-            daemon = Daemon(engine, "127.0.0.1:0", None, grace_s=0)
+            daemon = Daemon(engine, "127.0.0.1:0", None, grace_s=_GRACE_S)
             self._daemon = await stack.enter_async_context(daemon)
             self._stack = stack.pop_all()
         return self

@@ -14,7 +14,7 @@ from txcoord.process import forking
 from txcoord.process.backoff import Backoff
 from txcoord.process.racing import first_success
 from txcoord.v1 import coordinator_pb2, participant_pb2
-from txcoord.wire import pem
+from txcoord.wire import pem, redirection
 from txcoord.wire.addresses import DEFAULT_ADDRESS, split_addresses
 from txcoord.wire.credentials import Credentials, Tls
 from txcoord.wire.failures import fail, reasons
@@ -105,6 +105,10 @@ def _closed(error: Exception) -> LinkClosed:
     return LinkClosed(details or "the stream broke")
 
 
+def default_address() -> str:
+    return os.environ.get("TXCOORD_ADDRESS", "").strip() or DEFAULT_ADDRESS
+
+
 class GrpcDialer:
     """Dials every address at once, on new channels, and keeps the first that admits it."""
 
@@ -116,11 +120,18 @@ class GrpcDialer:
         participant: str = "",
     ) -> None:
         self._claim = (CLAIMED_NAME, quote(participant, errors="replace"))
-        address = address or os.environ.get("TXCOORD_ADDRESS", "").strip() or DEFAULT_ADDRESS
+        address = address or default_address()
+        self._is_spared = redirection.current.spares(address)
         self._addresses = split_addresses(address)
         self._credentials = Credentials(token, tls)
 
+    @property
+    def _is_redirected(self) -> bool:
+        return redirection.current.is_on and not self._is_spared
+
     def __str__(self) -> str:
+        if self._is_redirected:
+            return redirection.current.address or redirection.NOWHERE
         return ",".join(self._addresses)
 
     async def dial_client(
@@ -134,7 +145,14 @@ class GrpcDialer:
         return await self._dial(_ATTACH, self._claim)
 
     async def _dial(self, method: MethodDescriptor, *extra: tuple[str, str]) -> GrpcLink[Any, Any]:
-        attempts = (self._dial_one(address, method, *extra) for address in self._addresses)
+        dialer = self
+        if self._is_redirected:
+            if not (address := redirection.current.address):
+                raise LinkClosed("it runs only in a test that uses the `coordinator` fixture")
+            dialer = GrpcDialer(address, token="", tls=False)
+        elif not redirection.current.is_on:
+            redirection.current.escaped = str(self)
+        attempts = (dialer._dial_one(address, method, *extra) for address in dialer._addresses)
         try:
             return await first_success(attempts, GrpcLink.close, _is_final)
         except ExceptionGroup as group:
