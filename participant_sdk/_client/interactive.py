@@ -128,7 +128,7 @@ class Replayed(AlreadyCommitted):
 
 async def begin(connection: Connection, options: Options, outer: Scope) -> LocalTransaction:
     """Begin is sent but not awaited, unless an operation id must be claimed first."""
-    if standing.unaccepted:
+    if standing.needs_check():
         await standing.check(connection, (), options.timeout_s)
     began_s = connection.now_s()
     operation_id = options.operation_id
@@ -228,7 +228,7 @@ async def call_inside(
 ) -> str | None:
     """The result of a call that joins, or None if the method does not join."""
     transaction = cast(LocalTransaction, scope.transaction)
-    if standing.unaccepted:
+    if standing.needs_check():
         await standing.check(connection, (call.call.participant,), timeout_s)
     call.call.transaction_id = transaction.id
     call.call.join_only = True

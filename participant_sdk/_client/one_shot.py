@@ -124,7 +124,7 @@ async def _attempt(
     is_call = request.HasField("call")
     route = tuple([c.participant for c in ((request.call,) if is_call else request.transact.calls)])
     now_s = began_s = connection.now_s()
-    if standing.unaccepted:
+    if standing.needs_check():
         await standing.check(connection, route, options.timeout_s)
         now_s = connection.now_s()
     session = connection.ready(now_s)

@@ -175,7 +175,7 @@ async def start(
     try:
         full_id = connection.namespace.full(operation_id)
         request, returns = _start_request(plan, full_id, timeout_s)
-        if standing.unaccepted:
+        if standing.needs_check():
             names = [request.function.participant, *(step.participant for step in request.steps)]
             await standing.check(connection, names, None)
         if transaction is not None:

@@ -6,12 +6,13 @@ then commit in the first copy's database, so the process's clients `check` first
 
 import asyncio
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk._base.logs import logger
 from participant_sdk._base.metrics import ParticipantMetrics
+from participant_sdk._context.loop_thread import blocked_loop
 from txcoord.v1.participant_pb2 import FromParticipant
 from txcoord.wire.failures import Failure, fail, reasons
 
@@ -23,6 +24,7 @@ class Standing:
         self.name = name
         # That of the participant's own client.
         self.connection = connection
+        self.loop = asyncio.get_running_loop()
         self._metrics = metrics
         # Set while it is accepted and takes work.
         self.send: Callable[[FromParticipant], None] | None = None
@@ -77,8 +79,10 @@ class Standing:
 
 
 _running: dict[Standing, None] = {}
-# Those that are quarantined, or have had no answer yet. Callers skip `check` while it is empty.
+# Those that are quarantined, or have had no answer yet.
 unaccepted: dict[Standing, None] = {}
+# Each starts a participant that `start` has yet to open in this process.
+dormant: dict[Callable[[], Awaitable[object]], None] = {}
 
 
 def expect_anew(address: str) -> list[Standing]:
@@ -92,13 +96,20 @@ def forget_all() -> None:
     """A new process runs none of the participants of the one before it."""
     _running.clear()
     unaccepted.clear()
+    dormant.clear()
 
 
 os.register_at_fork(after_in_child=forget_all)
 
 
+def needs_check() -> bool:
+    return bool(unaccepted or dormant or blocked_loop())
+
+
 async def check(connection: Connection, names: Collection[str], timeout_s: float | None) -> None:
     """Raises unless `connection` may send new work to these participants."""
+    await asyncio.gather(*(start() for start in list(dormant)))
+    _check_not_blocked(connection, names)
     deadline_s = connection.now_s() + (timeout_s or connection.timeout_s)
     while (standing := _in_the_way(connection, names)) is not None:
         if standing.quarantine:
@@ -114,6 +125,17 @@ async def check(connection: Connection, names: Collection[str], timeout_s: float
         await connection.wait(deadline_s, admitted=True)
         # The participant may run on another event loop.
         await asyncio.sleep(_POLL_S)
+
+
+def _check_not_blocked(connection: Connection, names: Collection[str]) -> None:
+    loop = blocked_loop()
+    for standing in list(_running):
+        is_stuck = standing.loop is loop and standing.name in names
+        if is_stuck and _dials_the_same(standing, connection):
+            raise RuntimeError(
+                f'This call would block the event loop on which "{standing.name}" has to serve it. '
+                "In an `async def`, use the async Client, or move the call to asyncio.to_thread()."
+            )
 
 
 def _in_the_way(connection: Connection, names: Collection[str]) -> Standing | None:

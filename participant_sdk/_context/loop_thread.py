@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import uvloop
@@ -29,6 +30,11 @@ _LOOP_CHECK_S = 0.5
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
+
+# In a coroutine that a blocking call started: the loop of the caller's thread, and that call.
+_blocked: "ContextVar[tuple[asyncio.AbstractEventLoop, BlockingCall[Any]] | None]" = ContextVar(
+    "txcoord_blocked", default=None
+)
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
@@ -75,6 +81,19 @@ def run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T
     with BlockingCall[T](loop) as call:
         call.start(coroutine)
         return call.result()
+
+
+async def on_loop(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    """Awaits `coroutine` on `loop`, which may be another thread's."""
+    if asyncio.get_running_loop() is loop:
+        return await coroutine
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
+
+
+def blocked_loop() -> asyncio.AbstractEventLoop | None:
+    """The loop that stands still until the running code returns, if there is one."""
+    blocked = _blocked.get()
+    return blocked[0] if blocked is not None and blocked[1]._is_running else None
 
 
 def at_once(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -143,7 +162,11 @@ class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic
                     pass
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        here = asyncio._get_running_loop()
+
         def begin() -> None:
+            if here is not None:
+                _blocked.set((here, self))
             self._task = self._loop.create_task(coroutine)
             waiting_thread.waiting[self._task] = self._turns.put
             self._task.add_done_callback(end)

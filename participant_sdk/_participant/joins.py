@@ -60,7 +60,10 @@ class Joins:
         loop = self._loop
         if asyncio.get_running_loop() is not loop:
             name = self.branches.name
-            raise RuntimeError(f'Participant "{name}" was started on another event loop.')
+            raise RuntimeError(
+                f'Participant "{name}" was started on another event loop. Async code needs it on '
+                "its own: use `async with` on it there, as in an ASGI lifespan, and not start()."
+            )
         began_s, polls = loop.time(), 0
         if math.isinf(deadline_s):
             deadline_s = began_s + self._connection.timeout_s

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 from collections.abc import Callable
 from random import Random
 from typing import Any, Self, TypeVar, overload
@@ -20,9 +21,11 @@ from participant_sdk._participant.host import ParticipantHost
 from participant_sdk._participant.implementing import methods_of
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.methods import Method
+from participant_sdk._participant.no_resource import NoResource
 from participant_sdk._participant.runner import Runner
+from participant_sdk._participant.starter import Starter
 from participant_sdk.resource import Resource
-from txcoord.process import forking, systemd
+from txcoord.process import exiting, forking, systemd
 from txcoord.wire.credentials import Tls
 from txcoord.wire.grpc_link import GrpcDialer
 from txcoord.wire.link import Dialer
@@ -34,13 +37,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Participant:
     """Offers methods to transactions. It dials the coordinator, and needs no port of its own.
 
-    `address`, `token`, `tls` and `namespace` are as for Client.
+    One that only calls others needs no resource. `address`, `token`, `tls` and `namespace` are as
+    for Client.
     """
 
     def __init__(
         self,
         name: str,
-        resource: Resource,
+        resource: Resource | None = None,
         *,
         address: str | None = None,
         token: File | None = None,
@@ -51,7 +55,7 @@ class Participant:
     ) -> None:
         codec.check_name(name, "participant name")
         self.name = name
-        self.resource = resource
+        self.resource: Resource = NoResource() if resource is None else resource
         dialer = dialer or GrpcDialer(address, token, tls, name)
         #: Makes calls from inside a method.
         self.client = Client(namespace=namespace, dialer=dialer, random=random)
@@ -59,6 +63,7 @@ class Participant:
         self._methods: dict[str, Method] = {}
         self._host: ParticipantHost | None = None
         self._runner: Runner
+        self._starter: Starter | None = None
 
     @overload
     def method(self, option: F, /) -> F: ...
@@ -151,16 +156,45 @@ class Participant:
         """Whether the coordinator has accepted it, and it takes work."""
         return self._host is not None and self._host.standing.send is not None
 
-    async def __aenter__(self) -> Self:
-        """Returns once it has recovered and attached, or after a short wait. It keeps trying."""
+    def start(self) -> None:
+        """Has it run in the background until the process exits. Call it at import.
+
+        It returns at once. The participant connects in each process that serves, such as a forked
+        worker, and not in one that only supervises. It outwaits a daemon or database that is down.
+        """
+        if self._is_started:
+            return
+        self._get_ready()
+        self._starter = Starter(self.name, _Running(self))
+
+    def stop(self) -> None:
+        """Undoes `start`, after a moment for open transactions. It also runs at exit."""
+        if self._starter is not None:
+            self._starter.stop()
+
+    @property
+    def _is_started(self) -> bool:
+        return self._starter is not None and not self._starter.is_stopped
+
+    def _get_ready(self) -> None:
         forking.check()
         if self._host is not None:
             raise RuntimeError(f'Participant "{self.name}" is already running.')
-        methods = self._methods
-        for method in methods.values():
+        for method in self._methods.values():
             method.start(self.name)
-            if (undo := method.wire.compensate) and undo not in methods:
+            if (undo := method.wire.compensate) and undo not in self._methods:
                 raise ValueError(f'"{self.name}" has no method "{undo}" to undo "{method.name}".')
+
+    async def __aenter__(self) -> Self:
+        """Returns once it has recovered and attached, or after a short wait. It keeps trying."""
+        if self._is_started:
+            raise RuntimeError(f'Participant "{self.name}" is already running, by its start().')
+        await self._enter()
+        return self
+
+    async def _enter(self) -> None:
+        self._get_ready()
+        methods = self._methods
         await self.client.__aenter__()
         self._host = ParticipantHost(self.name, self.resource, methods, connection_of(self.client))
         self._runner = Runner(self._host)
@@ -170,13 +204,12 @@ class Participant:
             self._host = None
             await self.client.close()
             raise
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         if forking.is_tainted():
             # It runs in the parent, which will stop it.
             return
-        host_of(self)
+        _running_host(self)
         runner = self._runner
         try:
             await runner.stop()
@@ -189,16 +222,25 @@ class Participant:
     def __enter__(self) -> Self:
         """For blocking code: runs the participant on the SDK's background event loop."""
         loop = loop_thread.background_loop()
-        return loop_thread.run(self.__aenter__(), loop)
+        loop_thread.run(self.__aenter__(), loop)
+        # Another thread's block may outlast the main thread.
+        if threading.current_thread() is threading.main_thread():
+            exiting.callbacks[self.__exit__] = None
+        return self
 
     def __exit__(self, *_: object) -> None:
-        if not forking.is_tainted():
-            loop_thread.run(self.__aexit__(), host_of(self).loop)
+        exiting.callbacks.pop(self.__exit__, None)
+        if self._host is not None and not forking.is_tainted():
+            loop_thread.run(self.__aexit__(), self._host.loop)
 
     async def wait(self) -> None:
         """Waits while it runs. Raises ResourceUnusable if its store is lost for good."""
-        host_of(self)
-        await asyncio.shield(self._runner.serving)
+
+        async def serving() -> None:
+            await asyncio.shield(self._runner.serving)
+
+        host = await ready(self)
+        await loop_thread.on_loop(serving(), host.loop)
 
     def run(self, *, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
         """Serves on an event loop of its own, until SIGTERM or Ctrl-C."""
@@ -226,10 +268,43 @@ class Participant:
             systemd.notify("STOPPING=1")
 
 
+class _Running:
+    """`async with participant`, for its starter."""
+
+    def __init__(self, participant: Participant) -> None:
+        self._participant = participant
+
+    async def __aenter__(self) -> None:
+        await self._participant._enter()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._participant.__aexit__()
+
+
 def host_of(participant: Participant) -> ParticipantHost:
-    """Raises unless it is running."""
+    """Raises unless it is running. Blocks if `start` has yet to open it in this process."""
+    starter = participant._starter
+    if starter is not None and not (starter.is_running or starter.is_stopped):
+        loop = loop_thread.background_loop()
+        if asyncio._get_running_loop() is not loop:
+            return loop_thread.run(ready(participant), loop)
+    return _running_host(participant)
+
+
+async def ready(participant: Participant) -> ParticipantHost:
+    """`host_of`, for an event loop."""
+    starter = participant._starter
+    is_dormant = starter is not None and not (starter.is_running or starter.is_stopped)
+    if starter is not None and is_dormant and (error := await starter.use()):
+        raise ResourceUnusable(str(error))
+    return _running_host(participant)
+
+
+def _running_host(participant: Participant) -> ParticipantHost:
     forking.check()
     if participant._host is None:
         name = participant.name
-        raise RuntimeError(f'Participant "{name}" is not running. Use `async with` on it.')
+        raise RuntimeError(
+            f'Participant "{name}" is not running. Call its start(), or use `async with`.'
+        )
     return participant._host

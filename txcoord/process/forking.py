@@ -28,9 +28,9 @@ def check() -> None:
     if _is_tainted:
         raise Forked(
             "This process was forked after its parent had connected to the coordinator, and gRPC "
-            "cannot work in such a child. Nothing was sent. Make the first call, and start "
-            "participants, only after the fork (gunicorn: in post_fork, or drop --preload; "
-            'uWSGI: --lazy-apps), or use multiprocessing\'s "spawn" start method.'
+            "cannot work in such a child. Nothing was sent. Make the first call only after the "
+            "fork, and start participants with start(), which waits for it. Or drop gunicorn's "
+            '--preload, give uWSGI --lazy-apps, or use multiprocessing\'s "spawn" start method.'
         )
 
 

@@ -1,0 +1,48 @@
+"""Tells a process that serves from one that only loads the application and has children serve.
+
+Both import the same code, and no variable or hook is common to all servers. But the main thread's
+stack shows whose code has control.
+"""
+
+import sys
+import threading
+from enum import Enum, auto
+
+
+class Role(Enum):
+    SERVES = auto()
+    SUPERVISES = auto()
+    UNKNOWN = auto()
+
+
+# By the start of "module:function". The innermost frame that has a row counts.
+_ROLES = {
+    "gunicorn.app.": Role.SUPERVISES,
+    "gunicorn.workers.base:init_process": Role.SERVES,
+    "uvicorn.supervisors.": Role.SUPERVISES,
+    "uvicorn.server:": Role.SERVES,
+    "celery.bin.": Role.SUPERVISES,
+    # Its pool has started by now. If that did not fork, the tasks run here.
+    "celery.worker.consumer.": Role.UNKNOWN,
+    "billiard.process:_bootstrap": Role.SERVES,
+    "werkzeug._reloader:restart_with_reloader": Role.SUPERVISES,
+    "django.utils.autoreload:restart_with_reloader": Role.SUPERVISES,
+}
+
+
+def current() -> Role:
+    found = (role for call in _calls() for start, role in _ROLES.items() if call.startswith(start))
+    return next(found, Role.UNKNOWN)
+
+
+def is_importing() -> bool:
+    return any(call.startswith("importlib._bootstrap:") for call in _calls())
+
+
+def _calls() -> list[str]:
+    """The main thread's, innermost first."""
+    frame, calls = sys._current_frames().get(threading.main_thread().ident or 0), []
+    while frame is not None:
+        calls.append(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}")
+        frame = frame.f_back
+    return calls
