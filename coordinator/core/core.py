@@ -211,7 +211,7 @@ class Core:
     def gives_transaction(self, participant: str, method: str) -> bool:
         """Whether a call that brings no transaction would now get one of its own."""
         record = self._parts.participants.records.get(participant)
-        attachment = record.pick() if record else None
+        attachment = record.offering([method]) if record else None
         declared = attachment.methods.get(method) if attachment else None
         return declared is not None and declared.option in CREATING
 

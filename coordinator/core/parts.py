@@ -29,6 +29,7 @@ from coordinator.core.transactions.confirmations import Confirmations
 from coordinator.core.transactions.deadlocks import Deadlocks
 from coordinator.core.transactions.deciding import Transactions
 from coordinator.core.transactions.external_effects import ExternalEffects
+from coordinator.core.transactions.forwarding import Forwarding
 from coordinator.core.transactions.left_behind import LeftBehind
 from coordinator.core.transactions.lifecycle import Lifecycle
 from coordinator.core.transactions.one_shots import OneShots
@@ -66,6 +67,7 @@ class Parts(Part):
         )
         self.standalone = standalone = StandaloneCalls(transactions, lifecycle, router)
         relay = Relay(transactions, outcomes, router, voting, standalone)
+        self.forwarding = forwarding = Forwarding(transactions, outcomes, router)
         self.deadlocks = deadlocks = Deadlocks(transactions, standalone)
         self.recovery = recovery = Recovery(transactions)
         left_behind = LeftBehind(transactions, external_effects, recovery)
@@ -94,6 +96,9 @@ class Parts(Part):
             "acknowledge": recovery.on_acknowledge,
             "inquire": lambda a, inquire: recovery.on_inquiry(a, inquire.transaction_ids),
             "join": relay.on_join,
+            "serves": Attachment.on_serves,
+            "relay": forwarding.on_relay,
+            "relayed": forwarding.on_relayed,
             "waits": deadlocks.on_waits,
             "checked": sagas.admission.on_checked,
             "left_behind": left_behind.on_report,
@@ -104,6 +109,7 @@ class Parts(Part):
             self.identities,
             self.turned_away,
             standalone,
+            forwarding,
             deadlocks,
             recovery,
             on_message,

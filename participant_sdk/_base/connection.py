@@ -125,6 +125,11 @@ class Connection:
         self._cause = "no answer"
         self.is_closed = False
 
+    @property
+    def process_id(self) -> str:
+        """A dialer may name its process, whose branches the coordinator then keeps together."""
+        return getattr(self.dialer, "process_id", "")
+
     def now_s(self) -> float:
         """The time, after checking that the connection is used where it can work."""
         loop = asyncio.get_running_loop()

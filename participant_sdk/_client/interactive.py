@@ -145,6 +145,7 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Local
         )
         request = wire.Request()
         request.begin.transaction_id = transaction.id
+        request.begin.process_id = connection.process_id
         options.fill(request.begin.options, outer, transaction.deadline_s - now_s)
         if operation_id is None:
             transaction.begun = session.ask(request, transaction.deadline_s + GRACE_S)

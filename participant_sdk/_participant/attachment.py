@@ -82,6 +82,8 @@ def make_hello(host: ParticipantHost, inventory: Inventory, known_position: int)
         checks=True,
         rereads=True,
         known_position=known_position,
+        process_id=host.connection.process_id,
+        serves=host.relays.serves,
     )
     room = _MAX_DEPENDENCIES
     for transaction_id, uses in inventory.uses.items():
@@ -125,6 +127,7 @@ class Attachment:
             self._branches.on_detach()
             self._bound.set()
             self._host.joins.on_detach()
+            self._host.relays.on_detach()
             self._host.standing.on_detach()
 
     def _give_up(self) -> None:
@@ -158,6 +161,10 @@ class Attachment:
                     self._host.invocations.replay(message.replay, send)
                 case "joined":
                     self._host.joins.on_joined(message.joined, send)
+                case "relay":
+                    self._host.relays.on_relay(message.relay, send)
+                case "relayed":
+                    self._host.relays.on_relayed(message.relayed)
                 case "welcome":
                     self._on_welcome(message.welcome)
                 case "quarantine":
@@ -191,3 +198,5 @@ class Attachment:
             if not self._bound.is_set():
                 self._bound.set()
                 self._host.standing.on_attached(self.send)
+                # A kind may have been added since Hello.
+                self._host.relays.announce()

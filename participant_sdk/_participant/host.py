@@ -12,6 +12,7 @@ from participant_sdk._participant.branches import Branches, Send
 from participant_sdk._participant.invocations import Invocations
 from participant_sdk._participant.joins import Joins, Work
 from participant_sdk._participant.methods import Method
+from participant_sdk._participant.relays import Handler, Relays
 from participant_sdk.resource import LogMark, Resource, Wait
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
@@ -51,7 +52,12 @@ class LeftBehind:
 
 class ParticipantHost:
     def __init__(
-        self, name: str, resource: Resource, methods: Mapping[str, Method], connection: Connection
+        self,
+        name: str,
+        resource: Resource,
+        methods: Mapping[str, Method],
+        connection: Connection,
+        handlers: Mapping[str, Handler],
     ) -> None:
         self.name = name
         self.resource = resource
@@ -64,7 +70,8 @@ class ParticipantHost:
         self.standing = Standing(name, connection, self.metrics)
         self.branches = Branches(name, resource, self.metrics, connection)
         self.invocations = Invocations(self, methods, self.branches, connection)
-        self.joins = Joins(self.branches, self.standing, connection)
+        self.relays = Relays(self.standing, handlers)
+        self.joins = Joins(self.branches, self.standing, connection, self.relays)
         self.left_behind = LeftBehind(name)
         # Done once the resource must be closed and opened again.
         self.fault: asyncio.Future[Exception] = self.loop.create_future()

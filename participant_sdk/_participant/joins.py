@@ -20,6 +20,7 @@ from participant_sdk._client.standing import Standing
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import scope_variable
 from participant_sdk._participant.branches import Branch, Branches, Send, Stage
+from participant_sdk._participant.relays import Elsewhere, Relays
 from participant_sdk.resource import Host
 from txcoord.process.backoff import Backoff
 from txcoord.v1 import participant_pb2 as wire
@@ -31,16 +32,20 @@ _TICKET_WAIT_S = 1.0
 _TICKET_POLL = Backoff(0.001, 0.1)
 
 Granted = tuple[Branch, CallContext]
+_Answer = Granted | Failure | Elsewhere
 
 
 class Joins:
-    def __init__(self, branches: Branches, standing: Standing, connection: Connection) -> None:
+    def __init__(
+        self, branches: Branches, standing: Standing, connection: Connection, relays: Relays
+    ) -> None:
+        self._relays = relays
         self.branches = branches
         self._standing = standing
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         # The open stream's unanswered requests, by number.
-        self._asked: dict[int, tuple[str, asyncio.Future[Granted | Failure]]] = {}
+        self._asked: dict[int, tuple[wire.Join, asyncio.Future[_Answer]]] = {}
         self._number = 0
         # Set once the coordinator has refused a join without a ticket.
         self._needs_tickets = False
@@ -55,8 +60,13 @@ class Joins:
         ticket = await transaction.await_ticket()
         return (await self.join(transaction.id, ticket, transaction.deadline_s))[0]
 
-    async def join(self, transaction_id: str, ticket: str, deadline_s: float = math.inf) -> Granted:
-        """A granted join counts as running work of the branch, until the joiner ends it."""
+    async def join(
+        self, transaction_id: str, ticket: str, deadline_s: float = math.inf, *, kind: str = ""
+    ) -> Granted:
+        """A granted join counts as running work of the branch, until the joiner ends it.
+
+        With the `kind` of a request that can be relayed, it may raise Elsewhere.
+        """
         loop = self._loop
         if asyncio.get_running_loop() is not loop:
             name = self.branches.name
@@ -67,37 +77,43 @@ class Joins:
         began_s, polls = loop.time(), 0
         if math.isinf(deadline_s):
             deadline_s = began_s + self._connection.timeout_s
-        while isinstance(result := await self._ask(transaction_id, ticket, deadline_s), Failure):
+        join = wire.Join(transaction_id=transaction_id, ticket=ticket, kind=kind)
+        while isinstance(result := await self._ask(join, deadline_s), Failure):
             is_early = result.reason == reasons.REASON_UNKNOWN_TICKET
             if not is_early or loop.time() - began_s > _TICKET_WAIT_S:
                 result.transaction_id = transaction_id
                 raise to_error(result)
             await asyncio.sleep(_TICKET_POLL.delay_s(polls))
             polls += 1
+        if isinstance(result, Elsewhere):
+            raise result
         return result
 
-    async def _ask(self, transaction_id: str, ticket: str, deadline_s: float) -> Granted | Failure:
+    async def _ask(self, join: wire.Join, deadline_s: float) -> _Answer:
         standing = self._standing
         if standing.send is None and not (standing.is_stopping or standing.refusal):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(standing.attached.wait(), deadline_s - self._loop.time())
         if standing.send is None:
             return standing.detached_failure()
-        future: asyncio.Future[Granted | Failure] = self._loop.create_future()
-        self._number += 1
-        self._asked[self._number] = (transaction_id, future)
-        join = wire.Join(number=self._number, transaction_id=transaction_id, ticket=ticket)
+        future: asyncio.Future[_Answer] = self._loop.create_future()
+        join.number = self._number = self._number + 1
+        self._asked[self._number] = (join, future)
         standing.send(wire.FromParticipant(join=join))
         return await future
 
     def on_joined(self, joined: wire.Joined, send: Send) -> None:
-        transaction_id, future = self._asked.pop(joined.number)
+        join, future = self._asked.pop(joined.number)
         if joined.HasField("failure"):
             if not future.done():
                 future.set_result(joined.failure)
             return
+        if joined.relay_within_ms:
+            if not future.done():
+                future.set_result(self._relays.elsewhere(join, joined))
+            return
         # Opened here and now, so that a later abort on this stream finds it.
-        branch = self.branches.open(transaction_id, send)
+        branch = self.branches.open(join.transaction_id, send)
         branch.running += 1
         branch.turn = joined.turn
         if future.done():

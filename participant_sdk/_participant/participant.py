@@ -22,10 +22,12 @@ from participant_sdk._participant.implementing import methods_of
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.methods import Method
 from participant_sdk._participant.no_resource import NoResource
+from participant_sdk._participant.relays import Handler
 from participant_sdk._participant.runner import Runner
 from participant_sdk._participant.starter import Starter
 from participant_sdk.resource import Resource
 from txcoord.process import exiting, forking, systemd
+from txcoord.wire import limits
 from txcoord.wire.credentials import Tls
 from txcoord.wire.grpc_link import GrpcDialer
 from txcoord.wire.link import Dialer
@@ -61,6 +63,7 @@ class Participant:
         self.client = Client(namespace=namespace, dialer=dialer, random=random)
         connection_of(self.client).participant_name = name
         self._methods: dict[str, Method] = {}
+        self._handlers: dict[str, Handler] = {}
         self._host: ParticipantHost | None = None
         self._runner: Runner
         self._starter: Starter | None = None
@@ -196,7 +199,9 @@ class Participant:
         self._get_ready()
         methods = self._methods
         await self.client.__aenter__()
-        self._host = ParticipantHost(self.name, self.resource, methods, connection_of(self.client))
+        self._host = ParticipantHost(
+            self.name, self.resource, methods, connection_of(self.client), self._handlers
+        )
         self._runner = Runner(self._host)
         try:
             await self._runner.start()
@@ -279,6 +284,17 @@ class _Running:
 
     async def __aexit__(self, *_: object) -> None:
         await self._participant.__aexit__()
+
+
+def serve_relayed(participant: Participant, kind: str, handler: Handler) -> None:
+    """Has it serve the requests of this kind that reach its other replicas, on its own loop."""
+    codec.check_name(kind, "kind of request")
+    handlers = participant._handlers
+    if kind not in handlers and len(handlers) >= limits.MAX_RELAY_KINDS:
+        raise ValueError(f"A participant serves at most {limits.MAX_RELAY_KINDS} kinds of request.")
+    handlers[kind] = handler
+    if (host := participant._host) is not None:
+        host.loop.call_soon_threadsafe(host.relays.announce)
 
 
 def host_of(participant: Participant) -> ParticipantHost:

@@ -86,6 +86,7 @@ class Runner:
         # What a scan found may be in doubt for good, so only this stream's branches are awaited.
         return bool(
             self._calls
+            or self._host.relays.is_busy
             or self._branches.chores
             or self._host.left_behind.unnoted
             or any(b.send and b.stage is not Stage.FAILED for b in self._branches.table.values())
@@ -133,15 +134,18 @@ class Runner:
         finally:
             await self._close(tasks)
 
+    def _work(self) -> list[asyncio.Task[None]]:
+        return [*self._branches.chores, *self._calls, *self._host.relays.tasks]
+
     async def _close(self, tasks: Sequence[asyncio.Task[None]]) -> None:
         try:
             await _cancel(tasks)
             if self._branches.chores:
                 await asyncio.wait(self._branches.chores, timeout=1)
-            await _cancel([*self._branches.chores, *self._calls])
+            await _cancel(self._work())
         finally:
             # `stop` may cut the waiting short, and an open store would keep the process alive.
-            for task in (*self._branches.chores, *self._calls):
+            for task in self._work():
                 task.cancel()
             self._branches.table.clear()
             await self._resource.close()

@@ -14,7 +14,7 @@ class StandIn(ParticipantHost):
     """A host that is never started, so its client never dials."""
 
     def __init__(self, name: str, resource: Resource) -> None:
-        super().__init__(name, resource, {}, connection_of(Client()))
+        super().__init__(name, resource, {}, connection_of(Client()), {})
 
     def new_transaction_id(self) -> str:
         return ids.new_transaction_id(ids.id_prefix(self.log.epoch_id, 1), SystemRandom())

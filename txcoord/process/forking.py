@@ -4,6 +4,8 @@ import os
 
 _has_dialled = False
 _is_tainted = False
+# Unlike a pid, it is unique among machines.
+process_id = os.urandom(8).hex()
 
 
 class Forked(RuntimeError):
@@ -35,7 +37,8 @@ def check() -> None:
 
 
 def _after_fork() -> None:
-    global _is_tainted
+    global _is_tainted, process_id
+    process_id = os.urandom(8).hex()
     _is_tainted = _has_dialled
 
 

@@ -134,6 +134,10 @@ class GrpcDialer:
             return redirection.current.address or redirection.NOWHERE
         return ",".join(self._addresses)
 
+    @property
+    def process_id(self) -> str:
+        return forking.process_id
+
     async def dial_client(
         self,
     ) -> Link[coordinator_pb2.ExchangeRequest, coordinator_pb2.ExchangeResponse]:

@@ -18,6 +18,11 @@ MAX_METHODS = 1_000
 MAX_IDS_PER_MESSAGE = 10_000
 # Of one branch, under early release.
 MAX_PREDECESSORS = 1_000
+# Of a request that one replica hands to another, and of its answer.
+MAX_RELAY_BYTES = 2 << 20
+# Of one participant.
+MAX_RELAYS = 1_000
+MAX_RELAY_KINDS = 100
 MAX_TIMEOUT_S = 24 * 3600.0
 # Of a list, and of one group.
 MAX_STEPS = 100
@@ -68,6 +73,14 @@ def check_saga_id(saga_id: str) -> None:
 def check_size(size_bytes: int, what: str) -> None:
     if size_bytes > MAX_VALUE_BYTES:
         raise invalid(f"{what}: {size_bytes:,} bytes is over the limit of 1 MiB.")
+
+
+def check_relayed(size_bytes: int, what: str) -> None:
+    if size_bytes > MAX_RELAY_BYTES:
+        raise invalid(
+            f"{what} is over 2 MiB, too large to relay between the replicas of a service. Send "
+            "less in each request."
+        )
 
 
 def check_depth(text: str, what: str) -> None:

@@ -28,6 +28,17 @@ def find_method(attachment: Attachment, name: str) -> wire.Method:
     return method
 
 
+def check_not_outdated(attachment: Attachment, name: str) -> None:
+    """For a replica that has a branch already. A new transaction may fare better."""
+    participant = attachment.participant
+    if name not in attachment.methods and any(name in a.methods for a in participant.attachments):
+        raise Refused(
+            reasons.REASON_PARTICIPANT_UNAVAILABLE,
+            f'The transaction is on a replica of "{participant.name}" that lacks "{name}", which '
+            "another replica has. Run it again.",
+        )
+
+
 def not_allowed(attachment: Attachment, method: wire.Method) -> Refused:
     option = wire.TransactionOption.Name(method.option).removeprefix("TRANSACTION_OPTION_")
     name = f"{attachment.participant.name}.{method.name}"

@@ -28,10 +28,24 @@ class Attachment:
     quarantine: str = ""
     accepted: bool = False
     leaving: bool = False
+    last_turn: int = 0
+    # Of requests that other replicas may relay to it.
+    kinds: frozenset[str] = frozenset()
     # Commits that its Hello promised to acknowledge, and that have yet to come.
     unreported: int = 0
     # Prepared branches for which the log has no decision to give.
     in_doubt: dict[str, None] = field(default_factory=dict)
+
+    def on_serves(self, serves: wire.Serves) -> None:
+        self.kinds = _kinds(serves)
+
+
+def in_processes(attachments: Sequence[Attachment], processes: Sequence[str]) -> list[Attachment]:
+    """Those in the first of the processes that has any."""
+    for process_id in filter(None, processes):
+        if found := [a for a in attachments if a.hello.process_id == process_id]:
+            return found
+    return []
 
 
 @dataclass(eq=False, slots=True)
@@ -75,14 +89,34 @@ class ParticipantRecord:
             found.update(attachment.in_doubt)
         return list(found)
 
-    def pick(self) -> Attachment | None:
-        """An attachment for a new branch. Replicas take turns."""
-        for _ in self.attachments:
-            self.turn += 1
-            attachment = self.attachments[self.turn % len(self.attachments)]
-            if not attachment.leaving:
-                return attachment
-        return None
+    def pick(
+        self, methods: Sequence[str] = (), processes: Sequence[str] = (), open_ended: bool = False
+    ) -> Attachment | None:
+        """An attachment for a new branch. Replicas that suit it equally take turns."""
+        attachment = self.offering(methods, processes, open_ended)
+        if attachment is not None:
+            self.pass_turn(attachment)
+        return attachment
+
+    def offering(
+        self, methods: Sequence[str], processes: Sequence[str] = (), open_ended: bool = False
+    ) -> Attachment | None:
+        """Whom `pick` would give. It lacks one of the methods only if every replica does.
+
+        `processes` are preferred, the first most. An open-ended branch may get any work later.
+        """
+        able = [a for a in self.attachments if not a.leaving]
+        if len(able) > 1:
+            able = [a for a in able if all(name in a.methods for name in methods)] or able
+            able = in_processes(able, processes) or able
+            if open_ended:
+                able = [a for a in able if a.kinds] or able
+                most = max(able, key=lambda a: len(a.methods)).methods.keys()
+                able = [a for a in able if not a.methods.keys() < most]
+        return min(able, key=lambda a: a.last_turn, default=None)
+
+    def pass_turn(self, attachment: Attachment) -> None:
+        attachment.last_turn = self.turn = self.turn + 1
 
     def route(self, preferred: Attachment | None) -> Attachment | None:
         """An attachment that can finish a prepared branch."""
@@ -148,6 +182,7 @@ class Participants(Part):
     def greet(self, peer: int, hello: wire.Hello, position: int) -> Attachment:
         """Makes the attachment, which takes no work until `admit`."""
         _check(hello, position)
+        kinds = _kinds(hello.serves)
         participant = self.records.get(hello.name)
         if participant is None:
             if len(self.records) >= MAX_PARTICIPANTS:
@@ -155,7 +190,7 @@ class Participants(Part):
             participant = self.records[hello.name] = ParticipantRecord(hello.name)
         methods = {method.name: method for method in hello.methods}
         attachment = self.attachments[peer] = Attachment(
-            peer, participant, hello, position, methods
+            peer, participant, hello, position, methods, kinds=kinds
         )
         participant.quarantined = [a for a in participant.quarantined if a.peer in self.attachments]
         return attachment
@@ -192,6 +227,8 @@ def _check(hello: wire.Hello, position: int) -> None:
     limits.check_name(hello.name, "participant name")
     limits.check_name(hello.store_id, "store id")
     limits.check_name(spell(hello.log), "log mark")
+    if hello.process_id:
+        limits.check_name(hello.process_id, "process id")
     if position > 1 << 62:
         raise ProtocolViolation("The position is out of range.")
     if len(hello.methods) > limits.MAX_METHODS:
@@ -200,6 +237,14 @@ def _check(hello: wire.Hello, position: int) -> None:
         limits.check_name(method.name, "method name")
         if not wire.TRANSACTION_OPTION_CREATE <= method.option <= _LAST_OPTION:
             raise ProtocolViolation(f'Method "{method.name}" has no transaction option.')
+
+
+def _kinds(serves: wire.Serves) -> frozenset[str]:
+    if len(serves.kinds) > limits.MAX_RELAY_KINDS:
+        raise ProtocolViolation(f"A participant serves at most {limits.MAX_RELAY_KINDS} kinds.")
+    for kind in serves.kinds:
+        limits.check_name(kind, "kind of request")
+    return frozenset(serves.kinds)
 
 
 def spell(mark: wire.LogMark) -> str:

@@ -12,6 +12,7 @@ from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.participants.turned_away import TurnedAway
 from coordinator.core.transactions.deadlocks import Deadlocks
 from coordinator.core.transactions.deciding import TransactionPart
+from coordinator.core.transactions.forwarding import Forwarding
 from coordinator.core.transactions.recovery import Recovery
 from coordinator.core.transactions.standalone import StandaloneCalls
 from txcoord.v1 import participant_pb2 as wire
@@ -27,6 +28,7 @@ class Attaching(TransactionPart):
     identities: Identities
     turned_away: TurnedAway
     standalone: StandaloneCalls
+    forwarding: Forwarding
     deadlocks: Deadlocks
     recovery: Recovery
     # For each kind of message but Hello.
@@ -176,4 +178,5 @@ class Attaching(TransactionPart):
         self.deadlocks.on_detach(attachment)
         self.transactions.abort_branches_on(attachment)
         self.standalone.fail_calls_on(attachment)
+        self.forwarding.on_detach(attachment)
         self.confirmations.resend(attachment.participant)

@@ -25,6 +25,8 @@ class Lifecycle(TransactionPart):
 
     def on_begin(self, caller: Caller, request: wire.BeginRequest) -> None:
         digest = None
+        if request.process_id:
+            limits.check_name(request.process_id, "process id")
         if operation_id := request.operation_id:
             limits.check_name(operation_id, "operation id")
             limits.check_size(len(request.request_json.encode()), "The request")
@@ -32,7 +34,7 @@ class Lifecycle(TransactionPart):
             digest = begin_fingerprint(request)
         options = request.options if request.HasField("options") else None
         if transaction := self._open(caller, request.transaction_id, options, 0, None):
-            transaction.owner = caller.peer
+            transaction.owner, transaction.process_id = caller.peer, request.process_id
             self.operations.claim(transaction, operation_id, digest, self._begin)
 
     def _begin(self, transaction: Transaction) -> None:

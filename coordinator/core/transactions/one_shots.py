@@ -87,7 +87,9 @@ class OneShots(TransactionPart):
         absent, external = None, False
         for participant, own in slots.items():
             self.participants.check_room(participant)
-            if (attachment := participant.pick()) is None:
+            names = [calls[slot].method for slot in own]
+            beside = [chosen.hello.process_id for chosen, _ in plan]
+            if (attachment := participant.pick(names, beside)) is None:
                 absent = participant
                 continue
             plan.append((attachment, own))

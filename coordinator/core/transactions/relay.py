@@ -11,7 +11,7 @@ from coordinator.core.participants.registry import Attachment
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.outcomes import Outcomes, too_late
 from coordinator.core.transactions.replies import tell_aborted
-from coordinator.core.transactions.routing import Router
+from coordinator.core.transactions.routing import Router, home_of, processes_of
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.tickets import Tickets
 from coordinator.core.transactions.transaction import (
@@ -75,8 +75,12 @@ class Relay(TransactionPart):
         participant = invocation.participant
         transaction.invocations.pop(number, None)
         branch = transaction.branches.get(participant.name)
-        attachment = participant.pick() if branch is None else branch.attachment
         try:
+            if branch is None:
+                attachment = participant.pick([request.method], processes_of(transaction), True)
+            else:
+                attachment = branch.attachment
+                methods.check_not_outdated(attachment, request.method)
             if attachment is not None:
                 method = methods.find_method(attachment, request.method)
                 if method.option == attach.TRANSACTION_OPTION_NOT_ALLOWED:
@@ -148,8 +152,9 @@ class Relay(TransactionPart):
             participant.load += 1
         elif branch.attachment is not attachment:
             raise limits.invalid(
-                f'The transaction already has a branch on another replica of "{participant.name}". '
-                "Send all its requests to one replica, or call through the coordinator."
+                f'The transaction already has a branch on another replica of "{participant.name}", '
+                "and this work cannot be relayed there. Give every replica the same middleware or "
+                "interceptor, or call through the coordinator."
             )
         branch.calls += 1
 
@@ -209,17 +214,32 @@ class Relay(TransactionPart):
             # Knowing an id is no invitation.
             joined.failure.CopyFrom(not_yours(transaction.id).failure)
         else:
-            joined.turn, context = transaction.turn, transaction.context
             try:
-                if join.ticket and transaction.tickets:
-                    context = transaction.tickets.use(join.ticket, name)
-                self._check_active(transaction)
-                self._add_call(transaction, attachment)
-                if context:
-                    joined.context.CopyFrom(context)
+                self._grant(transaction, attachment, join, joined)
             except Refused as refusal:
                 joined.failure.CopyFrom(self.outcomes.doom(transaction, refusal.failure))
         self.effects.send(attachment.peer, attach.ToParticipant(joined=joined))
+
+    def _grant(
+        self,
+        transaction: Transaction,
+        attachment: Attachment,
+        join: attach.Join,
+        joined: attach.Joined,
+    ) -> None:
+        joined.turn, context = transaction.turn, transaction.context
+        if join.ticket and (tickets := transaction.tickets):
+            if join.kind and home_of(transaction, attachment, join.kind) is not attachment:
+                tickets.check(join.ticket, attachment.participant.name)
+                self._check_active(transaction)
+                left_s = transaction.deadline_s - self.clock.now_s
+                joined.relay_within_ms = max(1, round(left_s * 1000))
+                return
+            context = tickets.use(join.ticket, attachment.participant.name)
+        self._check_active(transaction)
+        self._add_call(transaction, attachment)
+        if context:
+            joined.context.CopyFrom(context)
 
     def _unknown_ticket(
         self, name: str, transaction_id: str, transaction: Transaction | None

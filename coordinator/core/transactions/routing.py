@@ -10,7 +10,7 @@ from functools import partial
 from itertools import count
 
 from coordinator.core.base.part import Part
-from coordinator.core.participants.registry import Attachment, ParticipantRecord
+from coordinator.core.participants.registry import Attachment, ParticipantRecord, in_processes
 from coordinator.core.transactions.external_effects import ExternalEffects
 from coordinator.core.transactions.transaction import OneShot, Routed, Transaction
 from txcoord.v1.coordinator_pb2 import CallContext
@@ -55,6 +55,21 @@ class Router(Part):
             invoke.context.CopyFrom(context)
         self.effects.send(attachment.peer, message)
         return invoke
+
+
+def processes_of(transaction: Transaction) -> list[str]:
+    """Where its next branch had best be. Code there may use any participant of its own process."""
+    branches = transaction.branches.values()
+    return [*(branch.attachment.hello.process_id for branch in branches), transaction.process_id]
+
+
+def home_of(transaction: Transaction, asker: Attachment, kind: str) -> Attachment:
+    """The replica that should serve a request of this kind, which has reached `asker`."""
+    if branch := transaction.branches.get(asker.participant.name):
+        return branch.attachment if kind in branch.attachment.kinds else asker
+    able = [a for a in asker.participant.attachments if kind in a.kinds]
+    beside = in_processes(able, processes_of(transaction))
+    return asker if asker in beside or not beside else beside[0]
 
 
 def _resume(call: Routed, again: Callable[[], None]) -> None:

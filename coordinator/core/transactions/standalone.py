@@ -51,7 +51,7 @@ class StandaloneCalls(TransactionPart):
             method=request.method,
             arguments_json=request.arguments_json,
         )
-        if attachment := participant.pick():
+        if attachment := participant.offering([request.method]):
             method = methods.find_method(attachment, request.method)
             if method.option == attach.TRANSACTION_OPTION_JOIN:
                 raise Refused(
@@ -70,6 +70,7 @@ class StandaloneCalls(TransactionPart):
             absent = None if attachment else participant
             self.router.hold(entry, absent, context.parent_id, context, again)
         else:
+            participant.pass_turn(attachment)
             entry.attachment = attachment
             invoke = self.router.send(attachment, context, None)
             invoke.number = number

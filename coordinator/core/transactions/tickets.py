@@ -23,7 +23,12 @@ class Tickets:
         self._issued[ticket] = (context, issuer)
 
     def use(self, ticket: str, participant: str) -> CallContext:
-        issued, self._issued[ticket] = self._issued[ticket], None
+        context, self._issued[ticket] = self.check(ticket, participant), None
+        return context
+
+    def check(self, ticket: str, participant: str) -> CallContext:
+        """Raises unless that participant may use it."""
+        issued = self._issued[ticket]
         if issued is None:
             message = "A txcoord-context header was used twice. Make one for each request."
             raise Refused(reasons.REASON_ORPHAN_CALL, message)

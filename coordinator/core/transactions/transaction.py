@@ -137,6 +137,8 @@ class Transaction:
     waits_for_duplicate: bool = True
     # Of the token that began it.
     identity: str = ""
+    # Of the process that began it, if that said so.
+    process_id: str = ""
     # The client stream whose end aborts it, until commit is requested.
     owner: int | None = None
     # Everyone who awaits the decision, or the start.

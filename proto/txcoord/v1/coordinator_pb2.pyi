@@ -137,6 +137,7 @@ class BeginRequest(google.protobuf.message.Message):
     REQUEST_JSON_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     FUNCTION_FIELD_NUMBER: builtins.int
+    PROCESS_ID_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     """Leave empty, or make one from `ExchangeResponse.id_prefix`."""
     operation_id: builtins.str
@@ -147,6 +148,8 @@ class BeginRequest(google.protobuf.message.Message):
     """Names the code that does the work. If set, an id that other code committed is a conflict.
     "*" is code with no name. It is told of any commit, but no named code gets its result.
     """
+    process_id: builtins.str
+    """Optional: the caller's `Hello.process_id`. Calls go to that process's replicas, if it has any."""
     @property
     def options(self) -> global___TransactionOptions: ...
     def __init__(
@@ -157,9 +160,10 @@ class BeginRequest(google.protobuf.message.Message):
         request_json: builtins.str = ...,
         options: global___TransactionOptions | None = ...,
         function: builtins.str = ...,
+        process_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["function", b"function", "operation_id", b"operation_id", "options", b"options", "request_json", b"request_json", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["function", b"function", "operation_id", b"operation_id", "options", b"options", "process_id", b"process_id", "request_json", b"request_json", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___BeginRequest = BeginRequest
 

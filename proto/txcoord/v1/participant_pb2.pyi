@@ -201,6 +201,8 @@ class Hello(google.protobuf.message.Message):
     REREADS_FIELD_NUMBER: builtins.int
     PREPARE_FREES_LOCKS_FIELD_NUMBER: builtins.int
     APPLIED_COUNT_FIELD_NUMBER: builtins.int
+    PROCESS_ID_FIELD_NUMBER: builtins.int
+    SERVES_FIELD_NUMBER: builtins.int
     name: builtins.str
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
@@ -224,6 +226,10 @@ class Hello(google.protobuf.message.Message):
     """How many commits it will acknowledge after `Welcome`. Until all have come, an operator cannot
     abort a transaction whose history is lost on the grounds that nobody has applied it.
     """
+    process_id: builtins.str
+    """Optional. Random, and the same for all participants and clients of one process. A transaction's
+    branches are kept in one process where they can be.
+    """
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Method]: ...
     @property
@@ -238,6 +244,8 @@ class Hello(google.protobuf.message.Message):
     def dependencies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dependency]:
         """Early release: keeps an operator from committing one of `prepared` without what it used."""
 
+    @property
+    def serves(self) -> global___Serves: ...
     def __init__(
         self,
         *,
@@ -253,9 +261,11 @@ class Hello(google.protobuf.message.Message):
         rereads: builtins.bool = ...,
         prepare_frees_locks: builtins.bool = ...,
         applied_count: builtins.int = ...,
+        process_id: builtins.str = ...,
+        serves: global___Serves | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["applied_count", b"applied_count", "checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepare_frees_locks", b"prepare_frees_locks", "prepared", b"prepared", "rereads", b"rereads", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["log", b"log", "serves", b"serves"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["applied_count", b"applied_count", "checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepare_frees_locks", b"prepare_frees_locks", "prepared", b"prepared", "process_id", b"process_id", "rereads", b"rereads", "serves", b"serves", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
 
 global___Hello = Hello
 
@@ -837,20 +847,24 @@ class Join(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
     number: builtins.int
     transaction_id: builtins.str
     ticket: builtins.str
     """From the `txcoord-context` header. Empty only if the caller is this very process, and then
     PERMISSION_DENIED unless the transaction is this participant's own or has a branch here.
     """
+    kind: builtins.str
+    """Optional, with a ticket: the request is of this kind, and can be sent on in a `Relay`."""
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         transaction_id: builtins.str = ...,
         ticket: builtins.str = ...,
+        kind: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["number", b"number", "ticket", b"ticket", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "number", b"number", "ticket", b"ticket", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___Join = Join
 
@@ -864,9 +878,14 @@ class Joined(google.protobuf.message.Message):
     CONTEXT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
+    RELAY_WITHIN_MS_FIELD_NUMBER: builtins.int
     number: builtins.int
     turn: builtins.int
     """As in `Invoke`."""
+    relay_within_ms: builtins.int
+    """Only for a `Join` with a kind. Nothing is granted and the ticket is unspent, since another
+    replica has the transaction. Send a `Relay`. The transaction times out after this long.
+    """
     @property
     def context(self) -> txcoord.v1.coordinator_pb2.CallContext: ...
     @property
@@ -878,11 +897,89 @@ class Joined(google.protobuf.message.Message):
         context: txcoord.v1.coordinator_pb2.CallContext | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
         turn: builtins.int = ...,
+        relay_within_ms: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["context", b"context", "failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "failure", b"failure", "number", b"number", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "failure", b"failure", "number", b"number", "relay_within_ms", b"relay_within_ms", "turn", b"turn"]) -> None: ...
 
 global___Joined = Joined
+
+@typing.final
+class Serves(google.protobuf.message.Message):
+    """The kinds of `Relay` that this attachment can serve, at most 100. Replaces the previous list."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KINDS_FIELD_NUMBER: builtins.int
+    @property
+    def kinds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        kinds: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kinds", b"kinds"]) -> None: ...
+
+global___Serves = Serves
+
+@typing.final
+class Relay(google.protobuf.message.Message):
+    """A request on its way, by the coordinator, from one replica to another of the same participant.
+    The receiver serves it as if it had come with the ticket's header, and so sends its own `Join`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    transaction_id: builtins.str
+    ticket: builtins.str
+    kind: builtins.str
+    """Names the encoding of the request and its answer, which the coordinator does not read."""
+    request: builtins.bytes
+    """At most 2 MiB."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        transaction_id: builtins.str = ...,
+        ticket: builtins.str = ...,
+        kind: builtins.str = ...,
+        request: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "number", b"number", "request", b"request", "ticket", b"ticket", "transaction_id", b"transaction_id"]) -> None: ...
+
+global___Relay = Relay
+
+@typing.final
+class Relayed(google.protobuf.message.Message):
+    """The answer to `Relay`, also when the transaction has aborted meanwhile. A failure aborts it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    ANSWER_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    answer: builtins.bytes
+    """At most 2 MiB."""
+    @property
+    def failure(self) -> txcoord.v1.failure_pb2.Failure: ...
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        answer: builtins.bytes = ...,
+        failure: txcoord.v1.failure_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "failure", b"failure", "number", b"number"]) -> None: ...
+
+global___Relayed = Relayed
 
 @typing.final
 class Wait(google.protobuf.message.Message):
@@ -988,6 +1085,9 @@ class FromParticipant(google.protobuf.message.Message):
     LEAVE_FIELD_NUMBER: builtins.int
     CHECKED_FIELD_NUMBER: builtins.int
     LEFT_BEHIND_FIELD_NUMBER: builtins.int
+    SERVES_FIELD_NUMBER: builtins.int
+    RELAY_FIELD_NUMBER: builtins.int
+    RELAYED_FIELD_NUMBER: builtins.int
     REPLAYED_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
@@ -1010,6 +1110,12 @@ class FromParticipant(google.protobuf.message.Message):
     @property
     def left_behind(self) -> global___LeftBehind: ...
     @property
+    def serves(self) -> global___Serves: ...
+    @property
+    def relay(self) -> global___Relay: ...
+    @property
+    def relayed(self) -> global___Relayed: ...
+    @property
     def replayed(self) -> global___Replayed: ...
     def __init__(
         self,
@@ -1024,11 +1130,14 @@ class FromParticipant(google.protobuf.message.Message):
         leave: global___Leave | None = ...,
         checked: global___Checked | None = ...,
         left_behind: global___LeftBehind | None = ...,
+        serves: global___Serves | None = ...,
+        relay: global___Relay | None = ...,
+        relayed: global___Relayed | None = ...,
         replayed: global___Replayed | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "replayed", b"replayed", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "replayed", b"replayed", "result", b"result", "vote", b"vote", "waits", b"waits"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked", "left_behind", "replayed"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "relay", b"relay", "relayed", b"relayed", "replayed", b"replayed", "result", b"result", "serves", b"serves", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "relay", b"relay", "relayed", b"relayed", "replayed", b"replayed", "result", b"result", "serves", b"serves", "vote", b"vote", "waits", b"waits"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked", "left_behind", "serves", "relay", "relayed", "replayed"] | None: ...
 
 global___FromParticipant = FromParticipant
 
@@ -1048,6 +1157,8 @@ class ToParticipant(google.protobuf.message.Message):
     GOODBYE_FIELD_NUMBER: builtins.int
     CHECK_FIELD_NUMBER: builtins.int
     NOTED_FIELD_NUMBER: builtins.int
+    RELAY_FIELD_NUMBER: builtins.int
+    RELAYED_FIELD_NUMBER: builtins.int
     REPLAY_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
@@ -1070,6 +1181,10 @@ class ToParticipant(google.protobuf.message.Message):
     @property
     def noted(self) -> global___Noted: ...
     @property
+    def relay(self) -> global___Relay: ...
+    @property
+    def relayed(self) -> global___Relayed: ...
+    @property
     def replay(self) -> global___Replay: ...
     def __init__(
         self,
@@ -1084,11 +1199,13 @@ class ToParticipant(google.protobuf.message.Message):
         goodbye: global___Goodbye | None = ...,
         check: global___Check | None = ...,
         noted: global___Noted | None = ...,
+        relay: global___Relay | None = ...,
+        relayed: global___Relayed | None = ...,
         replay: global___Replay | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "replay", b"replay", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "replay", b"replay", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check", "noted", "replay"] | None: ...
+    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "relay", b"relay", "relayed", b"relayed", "replay", b"replay", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "relay", b"relay", "relayed", b"relayed", "replay", b"replay", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check", "noted", "relay", "relayed", "replay"] | None: ...
 
 global___ToParticipant = ToParticipant
 
