@@ -77,7 +77,7 @@ class Relays:
         if self._standing.send is None:
             return wire.Relayed(failure=self._standing.detached_failure())
         number = self._number = self._number + 1
-        answered = self._asked[number] = self.loop.create_future()
+        self._asked[number] = self.loop.create_future()
         relay = wire.Relay(
             number=number,
             transaction_id=join.transaction_id,
@@ -88,7 +88,7 @@ class Relays:
         try:
             self._standing.send(wire.FromParticipant(relay=relay))
             async with asyncio.timeout_at(deadline_s):
-                return await answered
+                return await self._asked[number]
         except TimeoutError:
             message = "The replica that has the transaction did not answer in time."
             return wire.Relayed(failure=fail(reasons.REASON_TRANSACTION_TIMEOUT, message))

@@ -34,7 +34,7 @@ class CarelessCallers(BankAndLists):
         ),
         Mutant(
             "let a header join twice",
-            "coordinator.core.transactions.tickets:Tickets.use",
+            "coordinator.core.transactions.tickets:Tickets.check",
             "if issued is None:",
             "if issued is None: return None\n        if False:",
             needs=_ONLY,
