@@ -40,7 +40,6 @@ class Standing:
         self._last_complaint = ""
 
     def start(self) -> None:
-        self.loop = asyncio.get_running_loop()
         _running[self] = unaccepted[self] = None
 
     def stop(self) -> None:

@@ -67,7 +67,7 @@ class Spans:
     def replay(self, participant: str, replay: Replay) -> AbstractContextManager[Span]:
         span = self._tracer.start_span(
             f"{participant}/{replay.method}",
-            traceparent.to_context(replay.traceparent),
+            traceparent.to_context(replay.traceparent, replay.tracestate),
             SpanKind.SERVER,
             {
                 "txcoord.participant": participant,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Protocol, assert_type
 
-from participant_sdk import Call, Client, Participant, TransactionOption, method, sync
+from participant_sdk import Call, Client, Flow, Participant, TransactionOption, method, sync
 
 
 @dataclass
@@ -13,7 +13,7 @@ class Hold:
 
 
 class Stock(Protocol):
-    @method(TransactionOption.JOIN)
+    @method(TransactionOption.JOIN, compensate="release")
     async def reserve(self, sku: str, count: int) -> Hold: ...
 
     async def left(self, sku: str) -> int: ...
@@ -51,6 +51,18 @@ async def as_calls(client: Client, stock: Stock, skus: list[str]) -> None:
     Call.of(stock.reserv, "lamp", 2)  # wrong
     Call.of(stock.reserve, "lamp", "2")  # wrong
     print((await client.send(reserve)).cost)  # wrong
+
+
+async def later(client: Client, flow: Flow, blocking_flow: sync.Flow, stock: Stock) -> None:
+    reserve = Call.of(stock.reserve, "lamp", 2)
+    assert_type(await flow.step(reserve), Hold)
+    assert_type(blocking_flow.step(reserve), Hold)
+    assert_type(await (await client.start_saga(reserve)).result(), Hold)
+    await client.start_saga([reserve, Call.of(stock.left, "lamp")])
+    async with client.transaction() as transaction:
+        transaction.enqueue(Call.of(stock.reserve, "lamp", 2), delay=1)
+        transaction.enqueue(Call.of(stock.reserve, 2, "lamp"))  # wrong
+    print((await flow.step(reserve)).cost)  # wrong
 
 
 async def by_name(client: Client, bare: Call) -> None:
