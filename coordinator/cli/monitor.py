@@ -1,5 +1,7 @@
 """`txcoord status`, `list` and `show`."""
 
+from collections.abc import Mapping
+
 import click
 
 from coordinator.cli.remote import NEEDS_ATTENTION, address_option, ask, json_option
@@ -53,6 +55,10 @@ def status(address: str, as_json: bool) -> None:
         raise click.exceptions.Exit(NEEDS_ATTENTION)
 
 
+def _counts(by_status: Mapping[str, int]) -> str:
+    return ", ".join(f"{n:,} {name}" for name, n in sorted(by_status.items()) if n)
+
+
 def _print_status(address: str, report: wire.GetStatusResponse) -> None:
     oldest = f" (the oldest {duration(report.oldest_age_s * 1000)})" if report.open else ""
     print_facts(
@@ -63,7 +69,9 @@ def _print_status(address: str, report: wire.GetStatusResponse) -> None:
             "Transactions": f"{report.open:,} open{oldest}, {report.stuck:,} stuck, "
             f"{report.in_doubt:,} in doubt, {report.heuristic:,} heuristic",
             "Participants": f"{report.attached:,} of {report.participants:,} attached",
-            "Sagas": ", ".join(f"{n:,} {name}" for name, n in sorted(report.sagas.items()) if n),
+            "Sagas": _counts(report.sagas)
+            + (f" ({report.waiting_sagas:,} waiting)" if report.waiting_sagas else ""),
+            "Enqueued calls": _counts(report.enqueued_calls),
             "Contended": ", ".join(
                 f"{k.key!r} at {k.participant} ({k.waits:,})" for k in report.contended_keys[:3]
             ),

@@ -46,7 +46,7 @@ def _find_unfinished(address: str, name: str) -> wire.Saga:
 @json_option
 @click.pass_context
 def sagas(context: click.Context, /, address: str, as_json: bool) -> None:
-    """List and steer sagas. An ID is a saga's own, or its operation id."""
+    """List and steer sagas and enqueued calls. An ID is a saga's own, or its operation id."""
     if context.invoked_subcommand is None:
         context.invoke(list_, address=address, as_json=as_json)
     else:
@@ -62,6 +62,7 @@ def sagas(context: click.Context, /, address: str, as_json: bool) -> None:
     help="Only these. Repeatable.",
 )
 @click.option("--all", "everything", is_flag=True, help="Finished sagas too.")
+@click.option("--enqueued", is_flag=True, help="Enqueued calls, in place of sagas.")
 @click.option("--limit", default=100, type=click.IntRange(1, 1000))
 @click.option("--before", default="", metavar="SAGA_ID", help="Go on from an earlier listing.")
 @address_option
@@ -69,6 +70,7 @@ def sagas(context: click.Context, /, address: str, as_json: bool) -> None:
 def list_(
     statuses: tuple[str, ...] | None,
     everything: bool,
+    enqueued: bool,
     limit: int,
     before: str,
     address: str,
@@ -77,21 +79,27 @@ def list_(
     """List unfinished sagas, newest first."""
     names = statuses or (_STATUSES if everything else ())
     request = wire.ListSagasRequest(
-        statuses=[_STATUSES[name] for name in names], limit=limit, before_id=before.strip()
+        statuses=[_STATUSES[name] for name in names],
+        limit=limit,
+        before_id=before.strip(),
+        enqueued=enqueued,
     )
     response = ask(address, "ListSagas", request)
     if as_json:
         print_json(response)
+    elif not response.sagas and enqueued:
+        click.echo("No such call." if statuses else "Every enqueued call has been delivered.")
     elif not response.sagas:
-        click.echo("No such saga." if names else "No saga is unfinished. See also: list --all")
+        hint = "No saga is unfinished. See also: list --all, list --enqueued"
+        click.echo("No such saga." if names else hint)
     else:
         print_table(
-            ["ID", "OPERATION", "STATUS", "AGE", "NEXT", "OBSTACLE"],
+            ["ID", "ORDER KEY" if enqueued else "OPERATION", "STATUS", "AGE", "NEXT", "OBSTACLE"],
             [
                 (
                     saga.saga_id,
-                    safe(saga.operation_id),
-                    _STATUS_NAMES[saga.status],
+                    safe(saga.order_key if enqueued else saga.operation_id),
+                    _status(saga),
                     duration(saga.age_ms),
                     _action(saga.next) if saga.HasField("next") else "",
                     safe(saga.next.obstacle, 80),
@@ -113,29 +121,27 @@ def show(name: str, address: str, as_json: bool) -> None:
     if as_json:
         print_json(saga)
         return
+    function = saga.function
     facts: dict[str, object] = {
-        "Saga": saga.saga_id,
+        "Enqueued call" if saga.enqueued else "Saga": saga.saga_id,
+        "Function": saga.HasField("function")
+        and safe(f"{function.participant}.{function.method} {function.arguments_json}", 300),
+        "Order key": safe(saga.order_key),
         "Operation": safe(saga.operation_id),
-        "Status": _STATUS_NAMES[saga.status],
+        "Status": _status(saga),
+        "Result": safe(saga.result_json, 200),
         "Age": duration(saga.age_ms),
         "Turned back": saga.HasField("cause") and f"step {saga.cause.step}, {_error(saga.cause)}",
         "Next": saga.HasField("next") and _action(saga.next),
         "Key": saga.next.idempotency_key,
         "Obstacle": safe(saga.next.obstacle),
+        "Unused signals": safe(", ".join(saga.unused_signals)),
     }
     print_facts(facts)
     click.echo()
     print_table(
         ["STEP", "METHOD", "UNDO", "ARGUMENTS"],
-        [
-            (
-                index,
-                safe(f"{step.participant}.{step.method}"),
-                safe(step.compensate) or ("(query)" if step.query else "(cannot be undone)"),
-                safe(step.arguments_json, 200),
-            )
-            for index, step in enumerate(saga.steps)
-        ],
+        [_step(index, step, saga.enqueued) for index, step in enumerate(saga.steps)],
     )
     if saga.history:
         click.echo()
@@ -161,11 +167,12 @@ def retry(name: str, address: str) -> None:
 @yes_option
 @address_option
 def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
-    """Let sagas that a restore paused go on."""
+    """Let sagas and enqueued calls that a restore paused go on."""
     if everything == (name is not None):
         raise click.UsageError("Name one saga, or pass --all.")
     saga_id = "" if name is None else _find_unfinished(address, name).saga_id
-    count = get_status(address).sagas["paused"] if everything else None
+    report = get_status(address) if everything else None
+    count = report.sagas["paused"] + report.enqueued_calls["paused"] if report else None
     what = "The saga" if count is None else counted(count, "saga")
     confirm(f"{what} will go on. Steps that ran after the backup was made will run again.", yes)
     request = wire.ResumeSagasRequest(saga_id=saga_id, all=everything, seen_count=count)
@@ -174,16 +181,54 @@ def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
 
 @sagas.command()
 @click.argument("name", metavar="ID")
+@click.argument("signal_name", metavar="SIGNAL")
+@click.argument("value", metavar="[JSON]", default="null")
+@click.option("--signal-id", default="", help="Makes it safe to repeat the command.")
+@address_option
+def signal(name: str, signal_name: str, value: str, signal_id: str, address: str) -> None:
+    """Send a saga a signal. This takes a token of the identity that started it."""
+    request = wire.SignalSagaRequest(
+        saga_id=_find(address, name).saga_id,
+        name=signal_name,
+        value_json=value,
+        signal_id=signal_id,
+    )
+    had_it = ask(address, "SignalSaga", request).replayed
+    click.echo(
+        f"Saga {request.saga_id} {'had the signal already' if had_it else 'has the signal'}."
+    )
+
+
+@sagas.command()
+@click.argument("name", metavar="ID")
 @yes_option
 @address_option
-def cancel(name: str, yes: bool, address: str) -> None:
+def discard(name: str, yes: bool, address: str) -> None:
+    """Give up an enqueued call, and let the next one with its order key go."""
+    call = _find_unfinished(address, name)
+    if call.enqueued:
+        what = safe(f"{call.next.participant}.{call.next.method}")
+        confirm(f"The call to {what} will not be made, though its transaction committed.", yes)
+    ask(address, "DiscardCall", wire.DiscardCallRequest(saga_id=call.saga_id))
+    click.echo(f"Discarded {call.saga_id}.")
+
+
+@sagas.command()
+@click.argument("name", metavar="ID")
+@click.option("--own", is_flag=True, help="As the identity that started it, not as an operator.")
+@yes_option
+@address_option
+def cancel(name: str, own: bool, yes: bool, address: str) -> None:
     """Stop a saga from going forward, and undo its steps."""
     saga = _find_unfinished(address, name)
     confirm(
         f"All that saga {saga.saga_id} has done will be undone. Next: {_action(saga.next)}.", yes
     )
-    request = wire.CancelSagaRequest(saga_id=saga.saga_id, seen_step=saga.next.step)
-    ask(address, "CancelSaga", request)
+    if own:
+        ask(address, "CancelOwnSaga", wire.CancelOwnSagaRequest(saga_id=saga.saga_id))
+    else:
+        request = wire.CancelSagaRequest(saga_id=saga.saga_id, seen_step=saga.next.step)
+        ask(address, "CancelSaga", request)
     click.echo(f"Saga {saga.saga_id} has turned back.")
 
 
@@ -206,9 +251,41 @@ def mark_done(name: str, result: str, yes: bool, address: str) -> None:
     click.echo(f"Marked as done: {_action(saga.next)}.")
 
 
+def _status(saga: wire.Saga) -> str:
+    name = _STATUS_NAMES[saga.status]
+    if saga.parked:
+        return f"{name} (parked)"
+    return f"{name} (waiting)" if saga.next.HasField("wait") else name
+
+
+def _wait(wait: wire.SagaWait) -> str:
+    what = f'wait for "{wait.signal}"' if wait.signal else "sleep"
+    return f"{what}, {duration(wait.duration_ms)}" if wait.HasField("duration_ms") else what
+
+
+def _step(index: int, step: wire.SagaStep, is_enqueued: bool) -> tuple[object, ...]:
+    if step.HasField("wait"):
+        return index, safe(_wait(step.wait)), "", ""
+    undo = {
+        "query": "(query)",
+        "irreversible": "(cannot be undone)",
+        "as_declared": "(as declared)",
+    }
+    return (
+        f"{index} (with {index - 1})" if step.with_previous else index,
+        safe(f"{step.participant}.{step.method}"),
+        "" if is_enqueued else undo.get(step.WhichOneof("undo") or "", safe(step.compensate)),
+        safe(step.arguments_json, 200),
+    )
+
+
 def _action(action: wire.NextAction) -> str:
-    verb = "undo step" if action.compensation else "step"
-    return safe(f"{verb} {action.step} ({action.participant}.{action.method})")
+    what = f"{action.participant}.{action.method}" if action.method else _wait(action.wait)
+    if action.asks_function:
+        return safe(f"the rest of the function {what}, from step {action.step}")
+    if action.method and action.HasField("wait"):
+        what += f", in {duration(action.wait.duration_ms)}"
+    return safe(f"{'undo step' if action.compensation else 'step'} {action.step} ({what})")
 
 
 def _event(saga: wire.Saga, event: wire.SagaEvent) -> tuple[object, ...]:
@@ -216,10 +293,11 @@ def _event(saga: wire.Saga, event: wire.SagaEvent) -> tuple[object, ...]:
     if event.HasField("error"):
         detail = _error(event.error)
     else:
-        result = event.result_json if event.compensation else saga.results_json[event.step]
+        results = saga.results_json[event.step : event.step + 1]
+        result = event.result_json if event.compensation else "".join(results)
         detail = safe(result, 200)
     kind = wire.SagaEventKind.Name(event.kind).removeprefix("SAGA_EVENT_KIND_")
-    method = safe(step.compensate if event.compensation else step.method)
+    method = safe(step.compensate if event.compensation else step.method or step.wait.signal)
     outcome = kind.lower().replace("_", " ")
     return duration(event.after_ms), event.step, method, outcome, event.attempts, detail
 

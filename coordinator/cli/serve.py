@@ -124,7 +124,9 @@ def _traced(engine: Engine, endpoint: str | None) -> contextlib.AbstractAsyncCon
 @_duration("--operation-retention", "24h", "The same, with an operation id.", DURATION)
 @_option("--max-open", "Open transactions, in all.", default=10_000, type=_COUNT)
 @_option("--max-open-per-participant", "The same, on one participant.", default=5000, type=_COUNT)
-@_option("--max-sagas", "Unfinished sagas.", default=100_000, type=_COUNT)
+@_option(
+    "--max-sagas", "Unfinished sagas, and as many enqueued calls.", default=100_000, type=_COUNT
+)
 @_duration("--grace-period", "5s", "How long open work may take after SIGTERM; 250ms with --log.")
 @_option(
     "--otlp-endpoint",

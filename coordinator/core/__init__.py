@@ -27,8 +27,9 @@ from coordinator.core.base.settings import (
     RENEWALS_PER_LEASE,
     Settings,
 )
-from coordinator.core.base.stats import BOUNDS_S, Gauges, Stats, Trace
+from coordinator.core.base.stats import BOUNDS_S, Gauges, SagaTrace, Stats, Trace
 from coordinator.core.core import Core
 from coordinator.core.operating.commands import Command, GetOverview, Overview
 from coordinator.core.operating.operator import needs_force
 from coordinator.core.operating.status import counted
+from coordinator.core.sagas.table import calls_by_status, sagas_by_status

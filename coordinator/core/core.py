@@ -18,6 +18,7 @@ from coordinator.core.operating.commands import Command, Commands
 from coordinator.core.operating.status import gauges
 from coordinator.core.participants.methods import CREATING
 from coordinator.core.parts import Parts
+from coordinator.core.sagas import skipping
 from coordinator.core.transactions.timeouts import abort_overdue
 from txcoord.v1.coordinator_pb2 import Reply, Request
 from txcoord.v1.participant_pb2 import AttachRequest
@@ -58,6 +59,8 @@ class Core:
         while True:
             transactions.recheck()
             parts.one_shots.rerun()
+            if transactions.to_vet:
+                parts.sagas.follow_ups.flush()
             parts.sagas.runner.flush()
             if not (transactions.early_release.to_recheck or transactions.to_rerun):
                 break
@@ -124,6 +127,19 @@ class Core:
             self._parts.keyring.add(token, actor, "token bootstrap")
         except Refused as refusal:
             self._effects.notice("error", "ignored a bootstrap token", cause=str(refusal))
+
+    # Tests of applications
+
+    def skip_saga_time(self, seconds: float) -> None:
+        """Moves on the sleeps, waits, delays and deadlines that have begun."""
+        skipping.skip(self._parts.sagas.runner, seconds)
+
+    def next_saga_wake_s(self) -> float | None:
+        return skipping.next_wake_s(self._parts.sagas.runner)
+
+    @property
+    def sagas_at_rest(self) -> bool:
+        return skipping.is_at_rest(self._parts.sagas.runner)
 
     # The log
 
@@ -205,8 +221,8 @@ class Core:
     def gauges(self) -> Gauges:
         return gauges(self._parts)
 
-    def saga_counts(self) -> Counter[int]:
-        return self._parts.sagas.reports.counts()
+    def saga_counts(self) -> Counter[str]:
+        return self._parts.sagas.table.counts()
 
     def gives_transaction(self, participant: str, method: str) -> bool:
         """Whether a call that brings no transaction would now get one of its own."""

@@ -7,6 +7,7 @@ from itertools import chain
 from coordinator.core.base.effects import BrokenInvariant
 from coordinator.core.parts import Parts
 from coordinator.core.sagas.lanes import Lane
+from coordinator.core.sagas.table import state_of
 from coordinator.core.transactions.operations import operation_id_of
 from coordinator.core.transactions.transaction import Phase
 
@@ -60,9 +61,17 @@ def _of_participants(parts: Parts) -> _Checks:
 
 def _of_sagas(parts: Parts) -> _Checks:
     table, lanes = parts.sagas.table, parts.sagas.lanes
-    yield "saga bytes", table.size_bytes, sum(map(table.sizes_bytes.__getitem__, table.unfinished))
-    running = Counter(attempt.call.participant for attempt in parts.sagas.runner.attempts.values())
+    sagas, kept = table.unfinished.values(), table.kept.values()
+    yield "saga bytes", table.size_bytes, sum(own.size_bytes for own in kept)
+    yield "saga states", +table.states, Counter((saga.gaps, state_of(saga)) for saga in sagas)
+    calls = [saga for saga in sagas if saga.is_enqueued]
+    yield "enqueued calls", +table.calls_to, Counter(call.steps[0].participant for call in calls)
+    lined_up = {(key, call.id) for key, line in table.lines.items() for call in line}
+    yield "ordered calls", lined_up, {(c.order_key, c.id) for c in calls if c.order_key}
+    attempts = parts.sagas.runner.attempts
+    running = Counter(step.participant for own in attempts.values() for step in own)
     yield "running steps", lanes.running, running.total()
     for name, lane in lanes.by_participant.items():
         yield f"steps running at {name}", lane.running, running[name]
-        yield f"bytes that wait for {name}", lane.waiting_bytes, sum(lane.waiting.values())
+        waiting_bytes = sum(size_bytes for _, size_bytes in lane.waiting.values())
+        yield f"bytes that wait for {name}", lane.waiting_bytes, waiting_bytes

@@ -18,12 +18,16 @@ from coordinator.core.participants.identity import Identities
 from coordinator.core.participants.registry import Attachment, Participants
 from coordinator.core.participants.turned_away import TurnedAway
 from coordinator.core.sagas.admission import Admission
+from coordinator.core.sagas.follow_ups import FollowUps
 from coordinator.core.sagas.lanes import Lanes
 from coordinator.core.sagas.operator import SagaOperator
+from coordinator.core.sagas.replays import Replays
 from coordinator.core.sagas.reports import Reports
 from coordinator.core.sagas.runner import Runner
+from coordinator.core.sagas.signals import Signals
 from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.timers import Timers
+from coordinator.core.sagas.vetting import Vetting
 from coordinator.core.transactions.attaching import Attaching
 from coordinator.core.transactions.confirmations import Confirmations
 from coordinator.core.transactions.deadlocks import Deadlocks
@@ -89,6 +93,8 @@ class Parts(Part):
             "issue_ticket": relay.on_issue_ticket,
             "start_saga": sagas.admission.on_start,
             "get_saga": sagas.reports.on_get,
+            "signal_saga": sagas.signals.on_signal,
+            "cancel_own_saga": sagas.signals.on_cancel,
         }
         on_message: dict[str, Callable[[Attachment, Any], None]] = {
             "result": relay.on_result,
@@ -100,7 +106,8 @@ class Parts(Part):
             "relay": forwarding.on_relay,
             "relayed": forwarding.on_relayed,
             "waits": deadlocks.on_waits,
-            "checked": sagas.admission.on_checked,
+            "checked": sagas.vetting.on_checked,
+            "replayed": sagas.replays.on_replayed,
             "left_behind": left_behind.on_report,
             "leave": lambda a, _: deadlocks.on_leave(a),
         }
@@ -123,8 +130,13 @@ class Sagas:
         self.table = table = Table(base, recovered)
         self.lanes = lanes = Lanes(transactions, timers)
         self.reports = reports = Reports(base, timers, table, lanes)
-        self.runner = runner = Runner(transactions, parts.one_shots, timers, table, lanes, reports)
-        self.admission = Admission(transactions, timers, table, lanes, runner)
+        self.replays = replays = Replays(base, timers, table)
+        self.runner = runner = Runner(
+            transactions, parts.one_shots, timers, table, lanes, replays, reports
+        )
+        self.vetting = Vetting(transactions, timers)
+        self.admission = Admission(transactions, table, lanes, self.vetting, runner)
+        self.follow_ups = FollowUps(transactions, self.admission)
         self.operator = SagaOperator(base, participants, table, runner, parts.audit)
-        for saga in list(table.unfinished.values()):
-            runner.proceed(saga)
+        self.signals = Signals(base, table, runner, self.operator)
+        runner.to_begin += table.unfinished.values()

@@ -56,7 +56,9 @@ _VERSION_1 = """
     create index entries_by_kind on entries (kind, key);
     create index entries_by_expiry on entries (expires_ms);
 """
-FORMAT = SqliteFormat((_VERSION_1,), "decision log", application_id=0x7478636C)
+# Sagas are stored in a new way, and there are enqueued calls, which an older daemon would overlook.
+_VERSION_2 = ""
+FORMAT = SqliteFormat((_VERSION_1, _VERSION_2), "decision log", application_id=0x7478636C)
 
 # A trigger runs many statements as one. These are temporary, and so no part of the format.
 _PROCEDURES = """

@@ -196,6 +196,7 @@ class Epoch:
             id_prefix=self.core.id_prefix(),
             transaction_timeout_ms=round(self._settings.transaction_timeout_s * 1000),
             prepare_timeout_ms=round(self._settings.prepare_timeout_s * 1000),
+            takes_follow_ups=True,
             max_open=self._settings.max_open,
             max_open_per_participant=self._settings.max_open_per_participant,
         )

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
 
-from coordinator.core import Trace
+from coordinator.core import SagaTrace, Trace
 from txcoord.wire import traceparent
 
 _POLL_S = 0.2
@@ -23,7 +23,7 @@ _EXPORT_TIMEOUT_S = 2
 
 
 @contextlib.asynccontextmanager
-async def exporting(traces: deque[Trace], endpoint: str) -> AsyncIterator[None]:
+async def exporting(traces: deque[Trace | SagaTrace], endpoint: str) -> AsyncIterator[None]:
     resource = Resource.create({"service.name": "txcoord"}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_TIMEOUT_S)
@@ -33,7 +33,10 @@ async def exporting(traces: deque[Trace], endpoint: str) -> AsyncIterator[None]:
     async def record_all() -> None:
         while traces:
             for _ in range(min(_BATCH, len(traces))):
-                _record(tracer, traces.popleft())
+                if isinstance(trace := traces.popleft(), SagaTrace):
+                    _record_saga(tracer, trace)
+                else:
+                    _record(tracer, trace)
             await asyncio.sleep(0)
 
     async def poll() -> None:
@@ -50,12 +53,35 @@ async def exporting(traces: deque[Trace], endpoint: str) -> AsyncIterator[None]:
         await asyncio.to_thread(provider.shutdown)
 
 
-def _record(tracer: Tracer, trace: Trace) -> None:
+def _wall_clock() -> Callable[[float], int]:
     offset_ns = time.time_ns() - time.monotonic_ns()
+    return lambda time_s: round(time_s * 1e9) + offset_ns
 
-    def wall_ns(time_s: float) -> int:
-        return round(time_s * 1e9) + offset_ns
 
+def _record_saga(tracer: Tracer, trace: SagaTrace) -> None:
+    wall_ns = _wall_clock()
+    span = tracer.start_span(
+        "txcoord enqueued call" if trace.is_enqueued else "txcoord saga",
+        traceparent.to_context(trace.traceparent),
+        SpanKind.CONSUMER,
+        {"txcoord.saga.id": trace.saga_id},
+        start_time=wall_ns(trace.began_s),
+    )
+    for signal, began_s, ended_s in trace.waits:
+        tracer.start_span(
+            "txcoord wait" if signal else "txcoord sleep",
+            set_span_in_context(span),
+            attributes={"txcoord.signal": signal} if signal else None,
+            start_time=wall_ns(began_s),
+        ).end(wall_ns(ended_s))
+    if trace.reason:
+        span.set_status(StatusCode.ERROR)
+        span.set_attribute("txcoord.saga.reason", trace.reason)
+    span.end(wall_ns(trace.ended_s))
+
+
+def _record(tracer: Tracer, trace: Trace) -> None:
+    wall_ns = _wall_clock()
     span = tracer.start_span(
         "txcoord coordinate",
         traceparent.to_context(trace.traceparent),

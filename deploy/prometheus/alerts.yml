@@ -131,6 +131,14 @@ groups:
           summary: Sagas are stuck or paused.
           runbook: docs/operate/runbook.md#txcoordsagaswaiting
 
+      - alert: TxcoordCallsWaiting
+        expr: sum by (job, instance) (txcoord_pending_calls{status=~"stuck|paused"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Enqueued calls are stuck or paused.
+          runbook: docs/operate/runbook.md#txcoordcallswaiting
+
       - alert: TxcoordNoStandby
         expr: |-
           sum by (job) (txcoord_role{role="standby"}) == 0

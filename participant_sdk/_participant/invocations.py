@@ -118,6 +118,7 @@ class Invocations:
             failure = transaction.fail_with(error)
             # Only the step itself can tell: whatever called a method may have had effects.
             failure.declined = is_step and isinstance(error, Declined | Misfit | _Missing)
+            failure.misfit = isinstance(error, Misfit)
             _log(error)
             if not isinstance(error, Exception | asyncio.CancelledError):
                 raise

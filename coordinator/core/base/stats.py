@@ -45,6 +45,20 @@ class Trace(NamedTuple):
     abort_reason: str
 
 
+class SagaTrace(NamedTuple):
+    """The same for a saga or an enqueued call that has finished."""
+
+    traceparent: str
+    saga_id: str
+    is_enqueued: bool
+    began_s: float
+    ended_s: float
+    # Each with its signal's name, which a sleep lacks, and its beginning and end.
+    waits: list[tuple[str, float, float]]
+    # Why it turned back, if it did.
+    reason: str
+
+
 @dataclass
 class Stats:
     committed: int = 0
@@ -57,11 +71,13 @@ class Stats:
     log_promotions: int = 0
     sagas_completed: int = 0
     sagas_compensated: int = 0
+    calls_delivered: int = 0
+    calls_discarded: int = 0
     commit_s: Histogram = field(default_factory=Histogram)
     prepare_s: Histogram = field(default_factory=Histogram)
     takeover_s: Histogram = field(default_factory=Histogram)
     log_write_s: Histogram = field(default_factory=Histogram)
-    traces: deque[Trace] = field(default_factory=lambda: deque(maxlen=MAX_TRACES))
+    traces: deque[Trace | SagaTrace] = field(default_factory=lambda: deque(maxlen=MAX_TRACES))
 
 
 @dataclass(frozen=True)

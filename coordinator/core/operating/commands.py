@@ -54,6 +54,7 @@ class Commands:
             saga_pb2.ResumeSagasRequest: parts.sagas.operator.resume,
             saga_pb2.CancelSagaRequest: parts.sagas.operator.cancel,
             saga_pb2.MarkStepDoneRequest: parts.sagas.operator.mark_done,
+            saga_pb2.DiscardCallRequest: parts.sagas.operator.discard,
         }
 
     def on_command(self, number: int, command: Command) -> None:

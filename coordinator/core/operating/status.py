@@ -10,8 +10,8 @@ from coordinator.core.operating.evidence import MAX_NAMED
 from coordinator.core.participants.registry import ParticipantRecord
 from coordinator.core.participants.turned_away import Stranger
 from coordinator.core.parts import Parts
+from coordinator.core.sagas.table import calls_by_status, sagas_by_status
 from txcoord.v1.monitor_pb2 import Concern, GetStatusResponse
-from txcoord.v1.saga_pb2 import SagaStatus
 
 # Only the participant knows its database's URL.
 RECOVER_COMMAND = "txcoord recover URL"
@@ -20,9 +20,8 @@ _MAX_CONCERNS = 100
 _MAX_KEYS = 10
 _GRAVEST_FIRST = (
     *("in_doubt", "heuristic", "quarantined", "stuck"),
-    *("stuck_sagas", "paused_sagas", "detached"),
+    *("stuck_sagas", "stuck_calls", "paused_sagas", "paused_calls", "detached"),
 )
-_SAGA_STATUSES = ("running", "compensating", "stuck", "paused")
 
 
 def gauges(parts: Parts) -> Gauges:
@@ -45,9 +44,9 @@ def gauges(parts: Parts) -> Gauges:
 
 
 def status(parts: Parts) -> GetStatusResponse:
-    now, counts = gauges(parts), parts.sagas.reports.counts()
-    sagas = {s: counts[SagaStatus.Value(f"SAGA_STATUS_{s.upper()}")] for s in _SAGA_STATUSES}
-    concerns = [*_of_participants(parts), *_of_sagas(sagas)]
+    now, counts = gauges(parts), parts.sagas.table.counts()
+    sagas, calls = sagas_by_status(counts), calls_by_status(counts)
+    concerns = [*_of_participants(parts), *_of_sagas(sagas, calls, counts["parked"])]
     concerns.sort(key=lambda concern: (_GRAVEST_FIRST.index(concern.kind), concern.participant))
     # The last place is kept for it, so that it neither hides the rest nor is hidden.
     turned_away = list(_of_strangers(parts.turned_away.lately()))
@@ -63,6 +62,9 @@ def status(parts: Parts) -> GetStatusResponse:
         participants=now.attached + now.detached,
         attached=now.attached,
         sagas=sagas,
+        waiting_sagas=counts["waiting"],
+        parked_sagas=counts["parked"],
+        enqueued_calls=calls,
         concerns=concerns[: _MAX_CONCERNS - len(turned_away)] + turned_away,
         concern_count=len(concerns) + len(turned_away),
     )
@@ -126,14 +128,17 @@ def _about(kind: str, name: str, text: str, transaction_ids: list[str]) -> Conce
     return Concern(kind=kind, participant=name, text=text, command=command, transaction_id=first)
 
 
-def _of_sagas(counts: dict[str, int]) -> Iterator[Concern]:
+def _of_sagas(sagas: dict[str, int], calls: dict[str, int], parked: int) -> Iterator[Concern]:
     for state, text in (("stuck", "Stuck"), ("paused", "Paused by a restore")):
-        if counts[state]:
-            yield Concern(
-                kind=f"{state}_sagas",
-                text=f"{text}: {counted(counts[state], 'saga')}.",
-                command=f"txcoord sagas list --status {state}",
-            )
+        command = f"txcoord sagas list --status {state}"
+        if sagas[state]:
+            line = f"{text}: {counted(sagas[state], 'saga')}."
+            if parked and state == "stuck":
+                line += f" Parked until the deployed code fits: {parked:,}."
+            yield Concern(kind=f"{state}_sagas", text=line, command=command)
+        if calls[state]:
+            line = f"{text}: {counted(calls[state], 'enqueued call')}."
+            yield Concern(kind=f"{state}_calls", text=line, command=f"{command} --enqueued")
 
 
 def _of_strangers(strangers: list[Stranger]) -> Iterator[Concern]:

@@ -128,6 +128,6 @@ def reported(failure: Failure, source: str) -> Failure:
         retryable=failure.retryable,
         error_type=failure.error_type,
     )
-    safe.declined = failure.declined
+    safe.declined, safe.misfit = failure.declined, failure.misfit
     safe.nested = reason == reasons.REASON_OVERLOADED
     return safe

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from coordinator.core.base.effects import ProtocolViolation
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.part import Base, Part
+from coordinator.core.base.principals import ANONYMOUS, Principal
 from coordinator.core.base.records import Registration
 from coordinator.core.base.settings import MAX_PARTICIPANTS
 from txcoord.v1 import participant_pb2 as wire
@@ -25,6 +26,7 @@ class Attachment:
     # The store's position when it said hello.
     position: int
     methods: dict[str, wire.Method]
+    who: Principal = ANONYMOUS
     quarantine: str = ""
     accepted: bool = False
     leaving: bool = False

@@ -1,4 +1,4 @@
-"""One queue of sagas for each participant. A saga that waits here has no transaction (rule 20)."""
+"""One queue of steps for each participant. A step that waits here has no transaction (rule 20)."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from coordinator.core.base.settings import (
     SAGA_LANE_POLL_S,
 )
 from coordinator.core.sagas.saga import Saga
+from coordinator.core.sagas.step import Step
 from coordinator.core.sagas.timers import Timers
 from coordinator.core.transactions.deciding import Transactions
 from txcoord.wire.failures import Refused
@@ -19,10 +20,12 @@ from txcoord.wire.failures import Refused
 @dataclass(eq=False, slots=True)
 class Lane:
     participant: str
-    # In order of arrival, each with its size.
-    waiting: OrderedDict[Saga, int] = field(default_factory=OrderedDict)
+    # In order of arrival, each with its saga and the size of that.
+    waiting: OrderedDict[Step, tuple[Saga, int]] = field(default_factory=OrderedDict)
     waiting_bytes: int = 0
     running: int = 0
+    # Sagas that are tried again as soon as a process attaches, since it may bring other code.
+    parked: dict[Saga, None] = field(default_factory=dict)
 
 
 class Lanes:
@@ -37,7 +40,8 @@ class Lanes:
         self._max_running_each = max(1, min(share, MAX_STEPS_PER_PARTICIPANT))
         self.running = 0
         self.by_participant: dict[str, Lane] = {}
-        self._places: dict[Saga, Lane] = {}
+        self._places: dict[Saga, dict[Step, Lane]] = {}
+        self._unparked: list[Saga] = []
         # Lanes that may be able to move.
         self.to_recheck: dict[Lane, None] = {}
 
@@ -47,15 +51,29 @@ class Lanes:
             lane = self.by_participant[participant] = Lane(participant)
         return lane
 
-    def enter(self, saga: Saga, size_bytes: int) -> None:
-        lane = self._places[saga] = self.of(saga.step.participant)
-        lane.waiting[saga] = size_bytes
+    def enter(self, saga: Saga, step: Step, size_bytes: int) -> None:
+        lane = self._places.setdefault(saga, {})[step] = self.of(step.participant)
+        lane.waiting[step] = (saga, size_bytes)
         lane.waiting_bytes += size_bytes
         self._recheck(lane)
 
+    def park(self, saga: Saga, step: Step) -> None:
+        if participant := self._participants.records.get(step.participant):
+            lane = self._places.setdefault(saga, {})[step] = self.of(step.participant)
+            lane.parked[saga] = None
+            participant.parked[lane] = partial(self._on_attach, lane)
+
+    def has(self, saga: Saga) -> bool:
+        return saga in self._places
+
     def leave(self, saga: Saga) -> None:
-        if lane := self._places.pop(saga, None):
-            lane.waiting_bytes -= lane.waiting.pop(saga)
+        for step, lane in self._places.pop(saga, {}).items():
+            lane.parked.pop(saga, None)
+            lane.waiting_bytes -= lane.waiting.pop(step, (saga, 0))[1]
+
+    def take_unparked(self) -> list[Saga]:
+        unparked, self._unparked = self._unparked, []
+        return unparked
 
     def count_running(self, participant: str, change: int) -> None:
         lane = self.by_participant[participant]
@@ -64,14 +82,17 @@ class Lanes:
         if change < 0:
             self._recheck(lane)
 
-    def take_ready(self) -> Iterator[Saga]:
-        """Sagas whose next transaction can start now. Start each before taking the next."""
+    def take_ready(self) -> Iterator[tuple[Saga, Step]]:
+        """Steps that can start now. Start each before taking the next."""
         to_recheck, self.to_recheck = self.to_recheck, {}
         for lane in to_recheck:
             while lane.waiting and lane.running < self._max_running_each and self._is_open(lane):
-                saga = next(iter(lane.waiting))
-                self.leave(saga)
-                yield saga
+                step, (saga, size_bytes) = lane.waiting.popitem(last=False)
+                lane.waiting_bytes -= size_bytes
+                del self._places[saga][step]
+                if not self._places[saga]:
+                    del self._places[saga]
+                yield saga, step
 
     def absence(self, participant: str) -> str:
         """Why the participant takes no work, or nothing if it does."""
@@ -84,7 +105,7 @@ class Lanes:
         """If it is not, the lane is rechecked later."""
         participant = self._participants.records.get(lane.participant)
         if participant is not None and self.absence(participant.name):
-            participant.parked[lane] = partial(self._recheck, lane)
+            participant.parked[lane] = partial(self._on_attach, lane)
         elif (
             participant is not None
             and self.running < self._max_running
@@ -99,6 +120,10 @@ class Lanes:
                 return True
         self._timers.set(lane, SAGA_LANE_POLL_S, partial(self._recheck, lane))
         return False
+
+    def _on_attach(self, lane: Lane) -> None:
+        self._unparked += lane.parked
+        self._recheck(lane)
 
     def _recheck(self, lane: Lane) -> None:
         self.to_recheck[lane] = None

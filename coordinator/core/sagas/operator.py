@@ -1,4 +1,4 @@
-"""What an operator can do to a saga."""
+"""What an operator can do to a saga, or to an enqueued call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor, Audit
 from coordinator.core.base.part import Part
 from coordinator.core.participants.registry import Participants
 from coordinator.core.sagas.runner import Runner
-from coordinator.core.sagas.saga import Error, Saga
+from coordinator.core.sagas.saga import Saga
+from coordinator.core.sagas.step import Error, Step
 from coordinator.core.sagas.table import Table
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import limits
@@ -32,7 +33,7 @@ class SagaOperator(Part):
         saga = self._unfinished(request.saga_id)
         if self.table.is_paused(saga):
             raise limits.invalid(f"Saga {saga.id} is paused. Run: txcoord sagas resume {saga.id}")
-        self.runner.proceed(saga)
+        self.runner.retry(saga)
         self.audit.record(actor, "sagas retry", saga.id)
         self.effects.after_write(lambda: done(wire.RetrySagaResponse()))
 
@@ -76,19 +77,48 @@ class SagaOperator(Part):
         def check(saga: Saga) -> None:
             if saga.is_compensating:
                 raise limits.invalid(f"Saga {saga.id} has already turned back.")
-            may_have_run = self.table.is_paused(saga) and self._is_external(saga)
-            if not saga.can_turn_back or (may_have_run and saga.step.is_irreversible):
-                raise limits.invalid(
-                    f"Saga {saga.id} can only go forward: "
-                    "a step that cannot be undone has happened, or may have."
-                )
+            self.check_can_turn_back(saga)
 
         def change(saga: Saga) -> None:
-            self._unpause(saga)
-            saga.turn_back(Error(saga.index, "CANCELLED", "An operator cancelled the saga."))
+            self.turn_back(saga, "An operator cancelled the saga.")
             self.audit.record(actor, "sagas cancel", saga.id)
 
         self._change(request.saga_id, check, change, lambda f: done(f or wire.CancelSagaResponse()))
+
+    def check_can_turn_back(self, saga: Saga) -> None:
+        if saga.is_enqueued:
+            raise limits.invalid(
+                f"That is an enqueued call. To give it up, run: txcoord sagas discard {saga.id}"
+            )
+        may_have_run = self._external_steps(saga) if self.table.is_paused(saga) else []
+        if not saga.can_turn_back or any(step.is_irreversible for step in may_have_run):
+            raise limits.invalid(
+                f"Saga {saga.id} can only go forward: "
+                "a step that cannot be undone has happened, or may have."
+            )
+
+    def turn_back(self, saga: Saga, message: str) -> None:
+        self._unpause(saga)
+        saga.turn_back(Error(saga.index, "CANCELLED", message))
+
+    def discard(
+        self,
+        request: wire.DiscardCallRequest,
+        done: Callable[[wire.DiscardCallResponse | Failure], None],
+        actor: Actor = UNKNOWN_ACTOR,
+    ) -> None:
+        def check(call: Saga) -> None:
+            if not call.is_enqueued:
+                raise limits.invalid(f"That is a saga. Run: txcoord sagas cancel {call.id}")
+
+        def change(call: Saga) -> None:
+            [step], call.unseen = call.steps, []
+            call.turn_back(Error(0, "CANCELLED", "An operator discarded the call."))
+            self.audit.record(actor, "sagas discard", call.id, f"{step.participant}.{step.method}")
+
+        self._change(
+            request.saga_id, check, change, lambda f: done(f or wire.DiscardCallResponse())
+        )
 
     def mark_done(
         self,
@@ -103,12 +133,16 @@ class SagaOperator(Part):
         def check(saga: Saga) -> None:
             if (saga.index, saga.is_compensating) != (request.step, request.compensation):
                 raise limits.invalid(f"Saga {saga.id} is not at that step. Look at it again.")
-            if not (saga.stuck or self.table.is_paused(saga)):
+            if self.table.status(saga) not in (wire.SAGA_STATUS_STUCK, wire.SAGA_STATUS_PAUSED):
                 raise limits.invalid(f"Saga {saga.id} is neither stuck nor paused.")
+            if saga.step.as_declared:
+                raise limits.invalid("Nothing says yet how that step is undone, so it must run.")
             saga.check_result(result_json)
 
         def change(saga: Saga) -> None:
-            saga.advance(result_json, self.clock.elapsed_ms)
+            now_ms = self.clock.elapsed_ms
+            saga.advance(saga.step, result_json, now_ms, wire.SAGA_EVENT_KIND_MARKED_DONE)
+            saga.settle(now_ms, is_at_rest=True)
             what = "the compensation of step" if request.compensation else "step"
             self.audit.record(actor, "sagas mark-done", saga.id, f"{what} {request.step}")
 
@@ -149,13 +183,16 @@ class SagaOperator(Part):
     def _unpause(self, saga: Saga) -> None:
         if self.table.is_paused(saga):
             saga.gaps = self.history.gaps
-            saga.deadline_ms = self.clock.elapsed_ms + saga.timeout_ms
+            saga.restart_deadline(self.clock.elapsed_ms)
             # The lost end of the log may have held an attempt.
-            saga.uncertain |= self._is_external(saga)
+            for step in self._external_steps(saga):
+                step.uncertain = True
 
-    def _is_external(self, saga: Saga) -> bool:
-        step = saga.step
-        if saga.is_compensating or step.query:
+    def _external_steps(self, saga: Saga) -> list[Step]:
+        return [] if saga.is_compensating else list(filter(self._is_external, saga.due))
+
+    def _is_external(self, step: Step) -> bool:
+        if step.query:
             return False
         participant = self.participants.records.get(step.participant)
         declared = (

@@ -1,7 +1,6 @@
 """Tells callers and operators how sagas stand. A caller hears only what the log holds."""
 
 import heapq
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,8 +11,9 @@ from coordinator.core.base.principals import ANONYMOUS, Principal, Role, denied,
 from coordinator.core.base.records import Entry, Findings, Listing
 from coordinator.core.base.settings import MAX_SAGA_WAIT_S, MAX_SAGA_WAITERS
 from coordinator.core.sagas.lanes import Lanes
-from coordinator.core.sagas.saga import Error, Saga
-from coordinator.core.sagas.table import ALIAS_PREFIX, FINISHED_KINDS, Table, decode
+from coordinator.core.sagas.saga import Saga
+from coordinator.core.sagas.stored import ALIAS_PREFIX, CALL, FINISHED_KINDS, decode
+from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.timers import Timers
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.v1.coordinator_pb2 import Reply
@@ -22,6 +22,9 @@ from txcoord.wire.failures import Refused, reasons
 
 _DEFAULT_LISTED = 100
 _MAX_LISTED = 1_000
+# With a saga's arguments and results, a report still fits one message.
+_MAX_HISTORY_BYTES = 512 << 10
+_IN_TROUBLE = ("stuck", "parked", "stuck call")
 _STATUS_OF_KIND = {kind: status for status, kind in FINISHED_KINDS.items()}
 
 
@@ -41,10 +44,6 @@ class Reports(Part):
     lanes: Lanes
     _waiters: dict[Saga, dict[Question, None]] = field(default_factory=dict)
     _waiter_count: int = 0
-
-    def counts(self) -> Counter[int]:
-        """Of the unfinished sagas, by status."""
-        return Counter(map(self.table.status, self.table.unfinished.values()))
 
     # One saga
 
@@ -91,13 +90,20 @@ class Reports(Part):
         self.effects.find_entry(question.name, partial(self._found, question))
 
     def _found(self, question: Question, entry: Entry | None) -> None:
-        if entry is None:
+        if entry is None or (entry.kind == CALL and entry.key not in self.table.unfinished):
             failure = unknown_saga(unscoped(question.name.removeprefix(ALIAS_PREFIX))).failure
             self.effects.fail(question.caller, failure)
         elif not self._wait(question, entry.key):
-            self._answer(question, decode(entry.body))
+            saga = decode(entry.body) if entry.body else None
+            if saga is not None and (saga.steps or saga.function):
+                self._answer(question, saga)
+            elif saga := self.table.unfinished.get(entry.key):
+                # It is spread over many entries.
+                self._answer(question, saga, is_durable=False)
+            else:
+                self._look_up(question)
 
-    def _answer(self, question: Question, saga: Saga) -> None:
+    def _answer(self, question: Question, saga: Saga, is_durable: bool = True) -> None:
         if _is_stranger(question.caller.who, saga):
             refusal = denied(f"Saga {saga.id} belongs to another identity.")
             self.effects.fail(question.caller, refusal.failure)
@@ -105,36 +111,81 @@ class Reports(Part):
         reply = Reply(number=question.caller.number)
         report = reply.get_saga.saga
         self._summarise(saga, report)
-        report.results_json.extend(saga.results_json)
+        report.results_json.extend(saga.results_json())
+        if saga.function is not None:
+            report.result_json = saga.function.result_json or ""
         if not question.brief:
             _add_details(saga, report)
-        _withhold(question.caller.who, saga, report)
-        self.effects.reply(question.caller, reply, Unfenced.LOGGED)
+        self._withhold(question.caller.who, saga, report)
+        send = partial(self.effects.reply, question.caller, reply, Unfenced.LOGGED)
+        if is_durable:
+            send()
+        else:
+            self.effects.after_write(send)
 
     def _summarise(self, saga: Saga, report: wire.Saga) -> None:
         report.saga_id = saga.id
         report.operation_id = saga.operation_id
         report.status = self.table.status(saga)
         report.age_ms = max(0, self.clock.elapsed_ms - saga.started_ms)
+        report.enqueued, report.order_key = saga.is_enqueued, saga.order_key
+        if (function := saga.function) is not None:
+            report.function.participant = function.participant
+            report.function.method = function.method
         if saga.cause is not None:
-            report.cause.CopyFrom(_error(saga.cause))
+            report.cause.CopyFrom(saga.cause.to_wire())
         if not saga.is_finished:
-            action = report.next
-            action.step = saga.index
-            action.compensation = saga.is_compensating
-            action.participant = saga.step.participant
-            action.method = saga.method
-            action.idempotency_key = saga.key_of(saga.index, saga.is_compensating)
-            action.obstacle = self.obstacle(saga)
+            report.parked = saga.step.parked
+            self._describe_next(saga, report.next)
 
-    def obstacle(self, saga: Saga) -> str:
+    def _describe_next(self, saga: Saga, action: wire.NextAction) -> None:
+        step, back, now_ms = saga.step, saga.is_compensating, self.clock.elapsed_ms
+        action.step, action.compensation = saga.index, back
+        action.participant, action.method = step.participant, saga.method_of(step)
+        action.obstacle = self.obstacle(saga)
+        if step.wait is not None:
+            action.wait.signal = step.wait.signal
+            if step.wait.ends_ms is not None:
+                action.wait.duration_ms = max(0, step.wait.ends_ms - now_ms)
+        elif step is saga.function:
+            action.asks_function = True
+        else:
+            action.idempotency_key = saga.key_of(step.index, back)
+            if step.due_ms > now_ms and not step.failures:
+                action.wait.duration_ms = step.due_ms - now_ms
+
+    def obstacle(self, saga: Saga, with_message: bool = True) -> str:
         if self.table.is_paused(saga):
             return "The log was restored, so the saga may have gone further than this."
-        if absence := self.lanes.absence(saga.step.participant):
-            return absence
-        if saga.failures and saga.history and (error := saga.history[-1].error):
-            return ": ".join(filter(None, (error.error_type or error.reason, error.message)))
-        return ""
+        if (first := self.table.first_in_line(saga.order_key)) and first.id != saga.id:
+            return f"It waits behind {first.id}, which has the same order key."
+        step, text = saga.step, ""
+        if error := step.last_error:
+            words = (error.error_type or error.reason, error.message if with_message else "")
+            text = ": ".join(filter(None, words))
+            if step.parked:
+                return f"Parked at step {error.step} until the deployed code fits it. {text}"
+        return text if step.wait else self.lanes.absence(step.participant) or text
+
+    def _withhold(self, who: Principal, saga: Saga, report: wire.Saga) -> None:
+        """Leaves an operator how it stands. Only an admin reads errors, which may quote data."""
+        if who.role is not Role.MONITOR and who.owns(saga.identity):
+            return
+        del report.results_json[:]
+        report.result_json = ""
+        if report.HasField("function"):
+            report.function.arguments_json = ""
+        for step in report.steps:
+            step.arguments_json = ""
+        for event in report.history:
+            event.result_json = ""
+        if who.role is Role.ADMIN:
+            return
+        for error in (report.cause, *(event.error for event in report.history)):
+            if error.message:
+                error.message = ""
+        if report.HasField("next"):
+            report.next.obstacle = self.obstacle(saga, with_message=False)
 
     # Many
 
@@ -150,10 +201,10 @@ class Reports(Part):
             limits.check_saga_id(request.before_id)
         self.effects.check_room_for_question()
         limit, before_id = request.limit or _DEFAULT_LISTED, request.before_id or "~"
-        statuses = set(request.statuses)
+        statuses, is_for_calls = set(request.statuses), request.enqueued
 
         def is_wanted(saga: Saga) -> bool:
-            if saga.id >= before_id or saga.is_finished:
+            if saga.id >= before_id or saga.is_enqueued != is_for_calls or saga.is_finished:
                 return False
             return not statuses or self.table.status(saga) in statuses
 
@@ -164,25 +215,29 @@ class Reports(Part):
             for saga in heapq.nlargest(limit + 1, wanted, key=lambda saga: saga.id):
                 report = reports[saga.id] = wire.Saga()
                 self._summarise(saga, report)
-                _withhold(who, saga, report)
+                self._withhold(who, saga, report)
             newest = [reports[saga_id] for saga_id in sorted(reports, reverse=True)]
             done(wire.ListSagasResponse(sagas=newest[:limit], more=len(newest) > limit))
 
         kinds = [kind for status, kind in FINISHED_KINDS.items() if status in statuses]
-        listings = [Listing(kind, before_id, limit + 1) for kind in kinds]
+        listings = [Listing(kind, before_id, limit + 1) for kind in kinds if not is_for_calls]
         self.effects.find(found, listings=listings)
 
     def in_brief(self, limit: int) -> list[wire.Saga]:
         """For any monitor: those in trouble, and then the oldest."""
-        table, reports = self.table, []
-        for saga in heapq.nsmallest(
+        table, gaps, reports = self.table, self.history.gaps, []
+        for _, saga_id in heapq.nsmallest(
             limit,
-            (saga for saga in table.unfinished.values() if not saga.is_finished),
-            key=lambda saga: (not (saga.stuck or table.is_paused(saga)), saga.id),
+            (
+                (kept.state not in _IN_TROUBLE and kept.gaps == gaps, saga_id)
+                for saga_id, kept in table.kept.items()
+                if kept.state
+            ),
         ):
+            saga = table.unfinished[saga_id]
             reports.append(report := wire.Saga())
             self._summarise(saga, report)
-            _withhold(Principal("", Role.MONITOR), saga, report)
+            self._withhold(Principal("", Role.MONITOR), saga, report)
         return reports
 
     def _outline(self, entry: Entry) -> wire.Saga:
@@ -203,49 +258,28 @@ def _is_stranger(who: Principal, saga: Saga) -> bool:
     return who.role in (Role.CLIENT, Role.PARTICIPANT) and not who.owns(saga.identity)
 
 
-def _withhold(who: Principal, saga: Saga, report: wire.Saga) -> None:
-    """Leaves an operator how the saga stands. Only an admin reads errors, which may quote data."""
-    if who.role is not Role.MONITOR and who.owns(saga.identity):
-        return
-    del report.results_json[:]
-    for step in report.steps:
-        step.arguments_json = ""
-    for event in report.history:
-        event.result_json = ""
-    if who.role is Role.ADMIN:
-        return
-    for error in (report.cause, *(event.error for event in report.history)):
-        if error.message:
-            error.message = ""
-    if report.HasField("next") and saga.history and (last := saga.history[-1].error):
-        report.next.obstacle = report.next.obstacle.removesuffix(f": {last.message}")
-
-
 def _add_details(saga: Saga, report: wire.Saga) -> None:
+    if saga.function is not None:
+        report.function.arguments_json = saga.function.arguments_json
+    report.unused_signals.extend(s.name for s in saga.signals if s.value_json is not None)
     for step in saga.steps:
-        report.steps.add(
-            participant=step.participant,
-            method=step.method,
-            arguments_json=step.arguments_json,
-            compensate=step.compensate or None,
-            irreversible=step.is_irreversible or None,
-            query=step.query or None,
-            timeout_ms=step.timeout_ms,
+        step.fill(report.steps.add())
+    events = [(step.index, event) for step in saga.steps for event in step.events]
+    events.sort(key=lambda p: (p[1].after_ms, p[1].compensation, -p[0] * p[1].compensation))
+    history, size_bytes = [], 0
+    for index, event in reversed(events):
+        history.append(
+            wire.SagaEvent(
+                kind=wire.SagaEventKind.ValueType(event.kind),
+                step=index,
+                compensation=event.compensation,
+                attempts=event.attempts,
+                after_ms=event.after_ms,
+                transaction_id=event.transaction_id,
+                error=None if event.error is None else event.error.to_wire(),
+                result_json=event.result_json,
+            )
         )
-    for event in saga.history:
-        report.history.add(
-            kind=wire.SagaEventKind.ValueType(event.kind),
-            step=event.step,
-            compensation=event.compensation,
-            attempts=event.attempts,
-            after_ms=event.after_ms,
-            transaction_id=event.transaction_id,
-            error=None if event.error is None else _error(event.error),
-            result_json=event.result_json,
-        )
-
-
-def _error(error: Error) -> wire.SagaError:
-    return wire.SagaError(
-        step=error.step, reason=error.reason, error_type=error.error_type, message=error.message
-    )
+        if (size_bytes := size_bytes + history[-1].ByteSize()) > _MAX_HISTORY_BYTES:
+            break
+    report.history.extend(reversed(history))

@@ -1,5 +1,9 @@
-"""Moves sagas on: starts each attempt, takes in its end, and keeps back-offs and deadlines."""
+"""Moves sagas on: starts each attempt, takes in its end, and keeps back-offs, waits and deadlines.
 
+All that a saga waits for follows from what the log holds of it, so `proceed` is safe at any time.
+"""
+
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,15 +12,19 @@ from functools import partial
 from coordinator.core.base.settings import FIRST_SAGA_RETRY_S
 from coordinator.core.sagas.attempt import Attempt
 from coordinator.core.sagas.lanes import Lanes
+from coordinator.core.sagas.replays import Replay, Replays
 from coordinator.core.sagas.reports import Reports
-from coordinator.core.sagas.saga import Error, Saga
+from coordinator.core.sagas.saga import DEFAULT_TIMEOUT_MS, Saga
+from coordinator.core.sagas.spans import trace_of
+from coordinator.core.sagas.step import Error, Step
 from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.timers import Timers
+from coordinator.core.sagas.vetting import learn, newest_for
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.one_shots import OneShots
 from coordinator.core.transactions.transaction import OneShot
 from txcoord.process.backoff import Backoff
-from txcoord.wire.failures import Failure, Refused, fail, reasons
+from txcoord.wire.failures import Failure, Refused, fail, reason_name, reasons
 
 
 @dataclass
@@ -25,107 +33,211 @@ class Runner(TransactionPart):
     timers: Timers
     table: Table
     lanes: Lanes
+    replays: Replays
     reports: Reports
-    attempts: dict[Saga, Attempt] = field(default_factory=dict)
+    # What is under way, for each saga that has any.
+    attempts: dict[Saga, dict[Step, Attempt | Replay]] = field(default_factory=dict)
+    # Sagas that are durable, and new to this runner.
+    to_begin: deque[Saga] = field(default_factory=deque)
     # Attempts whose end has yet to be taken in.
-    _ended: deque[Attempt] = field(default_factory=deque)
-    # Of each saga's last failed attempt, so that a retry wins its next deadlock.
-    _ages: dict[Saga, int] = field(default_factory=dict)
+    _ended: deque[Attempt | Replay] = field(default_factory=deque)
+    # Changes that wait until the saga's attempts are over.
+    _interruptions: dict[Saga, list[Callable[[], None]]] = field(default_factory=dict)
+    # Of each step's last failed attempt, so that a retry wins its next deadlock.
+    _ages: dict[Step, int] = field(default_factory=dict)
     _newly_stuck: Counter[str] = field(default_factory=Counter)
 
     def flush(self) -> None:
         """Runs after each event, and not inside it, where the core may be halfway through."""
-        while self._ended or self.lanes.to_recheck:
+        while self._ended or self.to_begin or self.lanes.to_recheck:
             while self._ended:
                 self._take_in(self._ended.popleft())
-            for saga in self.lanes.take_ready():
-                self.timers.cancel(saga)
+            while self.to_begin:
+                saga = self.to_begin.popleft()
+                if saga.is_finished:
+                    self._finish(saga)
+                else:
+                    self.proceed(saga)
+            for saga in self.lanes.take_unparked():
+                self.retry(saga)
+            # Decisions go first, so that a step does not wait on locks that they free.
+            self.confirmations.flush()
+            for saga, step in self.lanes.take_ready():
                 if not self.table.is_paused(saga):
-                    self._start(saga)
+                    self._start(saga, step)
 
     # Waiting
 
-    def proceed(self, saga: Saga, delay_s: float = 0.0) -> None:
-        """Ends whatever wait the saga is in, and sets it on the way to its next attempt."""
-        if saga in self.attempts or saga.is_finished:
-            return
+    def changed(self, saga: Saga) -> None:
+        """Saves a change that no commit carries, and goes on once that is durable."""
         self._stop_waiting(saga)
-        if self.table.is_paused(saga):
+        self._save(saga)
+        then = self._finish if saga.is_finished and saga not in self.attempts else self.proceed
+        self.effects.after_write(partial(then, saga))
+
+    def _save(self, saga: Saga) -> None:
+        if not self.table.is_paused(saga):
+            saga.settle(self.clock.elapsed_ms, is_at_rest=saga not in self.attempts)
+        self.table.save(saga)
+
+    def retry(self, saga: Saga) -> None:
+        for step in saga.due:
+            step.due_ms = 0
+        self.proceed(saga)
+
+    def proceed(self, saga: Saga) -> None:
+        """Ends whatever wait the saga is in, and sets it on the way to its next attempts."""
+        self._stop_waiting(saga)
+        if saga.is_finished or self.table.is_paused(saga):
             return
-        left_s = (saga.deadline_ms - self.clock.elapsed_ms) / 1000
-        can_turn_back = saga.can_turn_back
-        if can_turn_back and left_s <= 0:
-            message = f"The saga did not complete in {saga.timeout_ms / 1000:g} s."
-            message = f"{message} {self.reports.obstacle(saga)}".strip()
-            saga.turn_back(Error(saga.index, "SAGA_TIMEOUT", message))
+        if saga.order_key and self.table.first_in_line(saga.order_key) is not saga:
+            return
+        now_ms, running = self.clock.elapsed_ms, self.attempts.get(saga, ())
+        if running:
+            is_halting = saga in self._interruptions or saga.fatal_step or saga.is_overdue(now_ms)
+            # The next group waits until the commits of this one are durable.
+            if is_halting or any(step not in saga.due for step in running):
+                return
+        elif saga.is_overdue(now_ms):
+            timeout_s = (saga.timeout_ms or DEFAULT_TIMEOUT_MS) / 1000
+            message = f"The saga did not complete in {timeout_s:g} s. {self.reports.obstacle(saga)}"
+            saga.turn_back(Error(saga.index, "SAGA_TIMEOUT", message.strip()))
             self.changed(saga)
             return
-        again = partial(self.proceed, saga)
-        if delay_s:
-            self.timers.set(saga, min(delay_s, left_s) if can_turn_back else delay_s, again)
+        elif saga.settle(now_ms, is_at_rest=True):
+            self.changed(saga)
             return
-        last_id = saga.last_transaction_id
-        if not self.confirmations.hold_until_visible(last_id, saga, again, bounded=False):
-            self.lanes.enter(saga, self.table.sizes_bytes[saga.id])
-        if can_turn_back:
-            self.timers.set(saga, left_s, again)
-        elif not saga.stuck:
-            # As long as the attempts that would have made it stuck.
-            wait_s = self.settings.transaction_timeout_s * self.settings.confirmation_retry_limit
-            self.timers.set(saga, wait_s, partial(self._waited_long, saga))
+        self._wait(saga, [step for step in saga.due if step not in running], now_ms)
 
-    def changed(self, saga: Saga, delay_s: float = 0.0) -> None:
-        """Saves a change that no commit carries. Writes are ordered, so only the end must wait."""
-        self.table.save(saga)
-        if saga.is_finished:
-            self._stop_waiting(saga)
-            self.effects.after_write(partial(self._finish, saga))
-        else:
-            self.proceed(saga, delay_s)
+    def _wait(self, saga: Saga, steps: list[Step], now_ms: int) -> None:
+        again, wake_ms, is_queued = partial(self.proceed, saga), math.inf, False
+        for step in steps:
+            if step.wait is not None:
+                wake_ms = step.wait.ends_ms or math.inf
+            elif step.due_ms > now_ms:
+                wake_ms = min(wake_ms, step.due_ms)
+                if step.parked:
+                    self.lanes.park(saga, step)
+            elif step.participant not in self.participants.records:
+                message = self.lanes.absence(step.participant)
+                self._park(saga, step, fail(reasons.REASON_UNKNOWN_PARTICIPANT, message))
+                return
+            else:
+                is_queued = True
+                if step is saga.function or not self._hold_until_visible(saga, again):
+                    self.lanes.enter(saga, step, self.table.kept[saga.id].size_bytes)
+        if saga.can_turn_back and saga.stopped_ms is None:
+            wake_ms = min(wake_ms, saga.deadline_ms)
+        if wake_ms < math.inf:
+            self.timers.set(saga, (wake_ms - now_ms) / 1000, again)
+        elif is_queued and not saga.stuck:
+            self._watch(saga)
+
+    def _hold_until_visible(self, saga: Saga, then: Callable[[], None]) -> bool:
+        hold = self.confirmations.hold_until_visible
+        return any(hold(unseen, saga, then, bounded=False) for unseen in saga.unseen)
 
     def _stop_waiting(self, saga: Saga) -> None:
         self.timers.cancel(saga)
         self.lanes.leave(saga)
 
+    def _watch(self, saga: Saga) -> None:
+        """For one with no deadline. It waits as long as the attempts that would make it stuck."""
+        wait_s = self.settings.transaction_timeout_s * self.settings.confirmation_retry_limit
+        self.timers.set(saga, wait_s, partial(self._waited_long, saga))
+
     def _waited_long(self, saga: Saga) -> None:
-        self._mark_stuck(saga)
-        self.table.save(saga)
+        if saga.is_finished:
+            return
+        # A backlog that is being worked off is no trouble.
+        if self.lanes.has(saga) and not self.lanes.absence(saga.step.participant):
+            self._watch(saga)
+        elif saga not in self.attempts:
+            self._mark_stuck(saga)
+            self.table.save(saga)
 
     def _mark_stuck(self, saga: Saga) -> None:
         saga.stuck = True
+        self._note_trouble(saga.step)
+
+    def _note_trouble(self, step: Step) -> None:
         # One line a second, however many sagas an outage stops.
         if not self._newly_stuck:
             self.timers.set("report stuck sagas", 1.0, self._report_stuck)
-        self._newly_stuck[saga.step.participant] += 1
+        self._newly_stuck[step.participant] += 1
 
     def _report_stuck(self) -> None:
         for name, number in self._newly_stuck.items():
-            event = "sagas are stuck; see txcoord sagas"
+            event = "sagas or enqueued calls are stuck; see txcoord sagas"
             self.effects.notice("warning", event, participant=name, count=number)
         self._newly_stuck.clear()
 
     def _finish(self, saga: Saga) -> None:
+        """Its end is durable."""
+        if saga.id not in self.table.unfinished:
+            return
+        self._stop_waiting(saga)
+        if saga.order_key and saga.unseen:
+            if self._hold_until_visible(saga, partial(self.to_begin.append, saga)):
+                return
+            saga.unseen = []
+            self.table.save(saga)
         self.table.remove(saga)
-        self._ages.pop(saga, None)
-        if saga.is_compensating:
+        for step in saga.steps if self._ages else ():
+            self._ages.pop(step, None)
+        if saga.is_enqueued and saga.is_compensating:
+            self.stats.calls_discarded += 1
+        elif saga.is_enqueued:
+            self.stats.calls_delivered += 1
+        elif saga.is_compensating:
             self.stats.sagas_compensated += 1
         else:
             self.stats.sagas_completed += 1
+        if saga.traceparent and (trace := trace_of(saga, self.clock)):
+            self.stats.traces.append(trace)
         self.reports.tell_waiters(saga)
+        if following := self.table.first_in_line(saga.order_key):
+            self.proceed(following)
 
     # Attempts
 
-    def _start(self, saga: Saga) -> None:
-        attempt = Attempt(saga, self.table, self._ages.pop(saga, 0), self._on_end)
-        self.attempts[saga] = attempt
-        self.lanes.count_running(attempt.call.participant, 1)
-        # No client's request has this fingerprint, so none can pass for the step.
-        one_shot = OneShot([attempt.call], attempt.operation_id, "saga", hooks=(attempt,))
-        size_bytes = attempt.call.ByteSize() + attempt.step.ByteSize()
+    def _start(self, saga: Saga, step: Step) -> None:
+        participant = self.participants.records[step.participant]
+        is_function = step is saga.function
+        # Replicas take turns at a function, so that one with other code does not hold it up.
+        attachment = participant.pick([step.method]) if is_function else None
+        try:
+            if step.as_declared:
+                attachment = newest_for(participant, step)
+            if attachment is not None:
+                learn(step, attachment)
+        except Refused as refusal:
+            self._park(saga, step, refusal.failure)
+            return
+        running = self.attempts.setdefault(saga, {})
+        self.lanes.count_running(step.participant, 1)
+        if is_function and attachment is not None:
+            running[step] = replay = Replay(saga, step, attachment, self._ended.append)
+            self.replays.send(replay)
+            return
+        age = self._ages.pop(step, 0)
+        running[step] = attempt = Attempt(saga, step, self.table, age, self._on_end)
+        # The saga advances in the commit record itself, so the step needs no operation id.
+        one_shot = OneShot([attempt.call], hooks=(attempt,))
+        size_bytes = attempt.call.ByteSize() + attempt.context.ByteSize()
         try:
             self.one_shots.run_own(one_shot, attempt.options, saga.identity, size_bytes)
         except Refused as refusal:
             attempt.on_end(refusal.failure)
+
+    def _park(self, saga: Saga, step: Step, failure: Failure) -> None:
+        if not step.parked:
+            self._note_trouble(step)
+        index = len(saga.steps) if step is saga.function else step.index
+        error = Error(index, reason_name(failure.reason), failure.message)
+        saga.hinder(step, error, self.clock.elapsed_ms, parks=True)
+        self._back_off(saga, step, False)
+        self.changed(saga)
 
     def _on_end(self, attempt: Attempt) -> None:
         """Like any caller, it waits a while for its writes to show."""
@@ -133,48 +245,71 @@ class Runner(TransactionPart):
         if not self.confirmations.hold_until_visible(attempt.transaction_id, attempt, queue):
             queue()
 
-    def _take_in(self, attempt: Attempt) -> None:
-        saga, failure = attempt.saga, attempt.failure
-        del self.attempts[saga]
-        self.lanes.count_running(attempt.call.participant, -1)
-        if failure is None and saga.is_finished:
-            self._finish(saga)
-        elif failure is None:
-            self.proceed(saga)
+    def _take_in(self, attempt: Attempt | Replay) -> None:
+        saga, step = attempt.saga, attempt.step
+        running, was_parked = self.attempts[saga], step.parked
+        del running[step]
+        if not running:
+            del self.attempts[saga]
+        self.lanes.count_running(step.participant, -1)
+        interruptions = [] if running else self._interruptions.pop(saga, [])
+        if isinstance(attempt, Replay):
+            self._on_replayed(attempt)
+        elif (failure := attempt.failure) is None:
+            if saga.is_finished and not running:
+                self._finish(saga)
+            else:
+                self.proceed(saga)
         elif failure.reason == reasons.REASON_CASCADE and not (
             failure.external or attempt.options.age
         ):
             # Another transaction's failure. Unless it repeats, it earns no back-off.
-            self._ages[saga] = failure.age
+            self._ages[step] = failure.age
             self.proceed(saga)
         else:
-            self._on_failure(attempt, failure)
-        for interruption in attempt.interruptions:
+            parks = attempt.met_other_code(failure)
+            saga.fail(step, failure, self.clock.elapsed_ms, attempt.was_uncertain, parks)
+            if step.error is None:
+                self._ages[step] = failure.age
+                self._back_off(saga, step, failure.external)
+            self.changed(saga)
+        if step.parked and not was_parked:
+            self._note_trouble(step)
+        for interruption in interruptions:
             interruption()
 
-    def _on_failure(self, attempt: Attempt, failure: Failure) -> None:
-        saga = attempt.saga
-        saga.fail(failure, self.clock.elapsed_ms, attempt.was_uncertain)
-        delay_s = 0.0
-        if saga.failures:
-            self._ages[saga] = failure.age
-            backoff = Backoff(FIRST_SAGA_RETRY_S, self.settings.confirmation_retry_delay_s)
-            delay_s = backoff.delay_s(saga.failures - 1, self.random)
-            if (
-                not saga.stuck
-                and saga.failures >= self.settings.confirmation_retry_limit
-                and (failure.external or not saga.can_turn_back)
-            ):
-                self._mark_stuck(saga)
-        self.changed(saga, delay_s)
+    def _on_replayed(self, replay: Replay) -> None:
+        saga = replay.saga
+        for step in self.replays.take_in(replay):
+            self._back_off(saga, step, step is saga.function)
+        if saga.is_finished or saga.is_compensating:
+            self.changed(saga)
+            return
+        self._save(saga)
+        # The step need not wait: writes are ordered, so nothing of it can last unless this does.
+        self.proceed(saga)
+
+    def _back_off(self, saga: Saga, step: Step, is_unknown: bool) -> None:
+        backoff = Backoff(FIRST_SAGA_RETRY_S, self.settings.confirmation_retry_delay_s)
+        delay_s = backoff.delay_s(step.failures - 1, self.random)
+        step.due_ms = self.clock.elapsed_ms + math.ceil(delay_s * 1000)
+        if (
+            not (saga.stuck or step.parked)
+            and step.failures >= self.settings.confirmation_retry_limit
+            and (is_unknown or not saga.can_turn_back)
+        ):
+            self._mark_stuck(saga)
 
     def interrupt(self, saga: Saga, then: Callable[[], None]) -> None:
-        """Continues once no attempt is under way. One that is not yet decided is aborted."""
-        attempt = self.attempts.get(saga)
-        if attempt is None:
+        """Continues once no attempt is under way. Those that are not yet decided are aborted."""
+        if saga not in self.attempts:
             then()
             return
-        attempt.interruptions.append(then)
-        if transaction := self.transactions.open.get(attempt.transaction_id):
-            failure = fail(reasons.REASON_INTERRUPTED, "An operator stepped in.")
-            self.transactions.abort(transaction, failure)
+        self._stop_waiting(saga)
+        self._interruptions.setdefault(saga, []).append(then)
+        message = "It was interrupted to change the saga."
+        for attempt in self.attempts[saga].values():
+            if isinstance(attempt, Replay):
+                self.replays.end(attempt, message)
+            elif transaction := self.transactions.open.get(attempt.transaction_id):
+                self.transactions.abort(transaction, fail(reasons.REASON_INTERRUPTED, message))

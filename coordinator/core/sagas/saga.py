@@ -1,80 +1,63 @@
-"""One saga as the log holds it, and the rules for what it does next."""
+"""One saga as the log holds it, and the rules for what it does next.
+
+Its steps form groups, most of them of one step. It works on one group at a time. Past the last one
+it has completed, or else it has a function, which is asked for more.
+"""
 
 import hashlib
 from uuid import UUID
 
 from msgspec import Struct
 
-from coordinator.core.base.settings import MAX_SAGA_FAILURES_KEPT, MAX_UNDO_RESULT_BYTES
+from coordinator.core.base.settings import MAX_UNDO_RESULT_BYTES
+from coordinator.core.sagas.step import Error, Event, Signal, Step, Wait
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, is_not_undone, reason_name, reasons
 
-_FAILURES = (wire.SAGA_EVENT_KIND_FAILED, wire.SAGA_EVENT_KIND_UNKNOWN)
+DEFAULT_TIMEOUT_MS = round(limits.DEFAULT_SAGA_TIMEOUT_S * 1000)
 
 
-class Step(Struct, array_like=True):
-    participant: str
-    method: str
-    arguments_json: str
-    # Empty for a query, and for a step that cannot be undone.
-    compensate: str
-    query: bool
-    timeout_ms: int
-    # As its participant declared at the start, if it was attached.
-    external: bool = False
+class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
+    """It is stored by position, so add fields only at the end. Times are the log's elapsed time."""
 
-    @property
-    def is_irreversible(self) -> bool:
-        return not (self.query or self.compensate)
-
-
-class Error(Struct, array_like=True, frozen=True):
-    step: int
-    reason: str
-    message: str
-    error_type: str = ""
-
-
-class Event(Struct, array_like=True):
-    kind: int
-    step: int
-    compensation: bool
-    after_ms: int
-    transaction_id: str
-    error: Error | None = None
-    result_json: str = ""
-    attempts: int = 1
-
-
-class Saga(Struct, omit_defaults=True, eq=False):
     id: str
-    operation_id: str
-    fingerprint: str
     steps: list[Step]
-    # Times are in the log's elapsed time.
-    started_ms: int
-    timeout_ms: int
-    deadline_ms: int
+    started_ms: int = 0
     # `History.gaps` when it was started or resumed. Any other count pauses it.
-    gaps: int
+    gaps: int = 0
     # Of the token that started it. Its steps run as that identity.
     identity: str = ""
-    # Of the steps that have committed.
-    results_json: list[str] = []
-    history: list[Event] = []
-    # Set when it turns back, along with the steps still to compensate. The last goes first.
+    # Commits whose writes its next step must see.
+    unseen: list[str] = []
+    # Above 0 for an enqueued call. It rises in commit order.
+    sequence: int = 0
+    order_key: str = ""
+    # How many steps are behind it.
+    settled: int = 0
+    operation_id: str = ""
+    fingerprint: str = ""
+    deadline_ms: int = 0
+    # 0 for the default, which does not count waits.
+    timeout_ms: int = 0
+    function: Step | None = None
+    # Set when it turns back, along with the step to compensate next, which is -1 at the end.
     cause: Error | None = None
-    to_undo: list[int] = []
-    # The next step is external, and may already have had its effect.
-    uncertain: bool = False
-    # In a row, at the next step or compensation.
-    failures: int = 0
+    undoing: int = -1
+    # A step that cannot be undone has happened.
+    is_bound: bool = False
     stuck: bool = False
-    # The latest commit, whose writes the next step must see.
-    last_transaction_id: str = ""
+    # Since when its deadline has stood still.
+    stopped_ms: int | None = None
+    signals: list[Signal] = []
+    traceparent: str = ""
+    tracestate: str = ""
 
     # What comes next
+
+    @property
+    def is_enqueued(self) -> bool:
+        return self.sequence > 0
 
     @property
     def is_compensating(self) -> bool:
@@ -83,104 +66,211 @@ class Saga(Struct, omit_defaults=True, eq=False):
     @property
     def is_finished(self) -> bool:
         if self.cause is not None:
-            return not self.to_undo
-        return len(self.results_json) == len(self.steps)
+            return self.undoing < 0
+        if self.function is not None:
+            return self.function.result_json is not None
+        return self.settled == len(self.steps)
 
     @property
-    def index(self) -> int:
-        return len(self.results_json) if self.cause is None else self.to_undo[-1]
+    def group(self) -> list[Step]:
+        steps, end = self.steps, self.settled + 1
+        while end < len(steps) and steps[end].with_previous:
+            end += 1
+        return steps[self.settled : end]
+
+    @property
+    def due(self) -> list[Step]:
+        """The steps to make or to undo now, or else its function."""
+        if self.cause is not None:
+            return [self.steps[self.undoing]] if self.undoing >= 0 else []
+        if self.settled < len(self.steps):
+            return [step for step in self.group if not step.has_ended]
+        return [self.function] if self.function and self.function.result_json is None else []
 
     @property
     def step(self) -> Step:
-        return self.steps[self.index]
+        """Of those that are due, the one in most trouble. For people."""
+        return max(self.due or self.group, key=lambda step: (step.parked, step.failures))
 
     @property
-    def method(self) -> str:
-        return self.step.method if self.cause is None else self.step.compensate
+    def index(self) -> int:
+        return len(self.steps) if (step := self.step) is self.function else step.index
+
+    def method_of(self, step: Step) -> str:
+        return step.method if self.cause is None else step.compensate
 
     @property
     def can_turn_back(self) -> bool:
-        reached = self.steps[: len(self.results_json) + self.uncertain]
-        return self.cause is None and not any(step.is_irreversible for step in reached)
+        if self.cause is not None or self.is_bound or self.is_enqueued:
+            return False
+        return not any(step.uncertain and step.is_irreversible for step in self.group)
 
-    def operation_id_of(self, index: int, compensation: bool) -> str:
-        return f"{self.id}/{index}/{'undo' if compensation else 'do'}"
+    @property
+    def fatal_step(self) -> Step | None:
+        """One that has failed in a way that no function gets to catch."""
+        if self.cause is not None:
+            return None
+        return next((step for step in self.group if step.error and self._is_fatal(step)), None)
+
+    def _is_fatal(self, step: Step) -> bool:
+        # A function that went on would leave behind an effect that nobody knows of.
+        return self.function is None or step.uncertain
+
+    def is_overdue(self, now_ms: int) -> bool:
+        return self.deadline_ms <= now_ms and self.stopped_ms is None and self.can_turn_back
 
     def key_of(self, index: int, compensation: bool) -> str:
         """A UUID, as some providers demand. It is free for the method's own operation ids."""
-        digest = hashlib.sha256(self.operation_id_of(index, compensation).encode()).digest()
-        return str(UUID(bytes=digest[:16], version=4))
+        name = f"{self.id}/{index}/{'undo' if compensation else 'do'}"
+        return str(UUID(bytes=hashlib.sha256(name.encode()).digest()[:16], version=4))
+
+    def results_json(self, before: int | None = None) -> list[str]:
+        results = [step.result_json for step in self.steps[:before]]
+        while results and results[-1] is None:
+            results.pop()
+        return [result or "null" for result in results]
 
     def check_result(self, result_json: str) -> None:
+        """Signals count too, as they become results. So does what a function is told of errors."""
         if self.cause is None:
-            size_bytes = len("".join((*self.results_json, result_json)).encode())
+            texts = [s.error.message if s.error else s.result_json or "" for s in self.steps]
+            texts += (signal.value_json or "" for signal in self.signals)
+            size_bytes = len("".join((*texts, result_json)).encode())
             limits.check_size(size_bytes, "The results of the saga")
 
-    # What happens to it
+    # What happens to a step
 
-    def advance(self, result_json: str, now_ms: int, transaction_id: str = "") -> None:
-        """The step or compensation has happened: by this transaction, or else by hand."""
-        kind = (
-            wire.SAGA_EVENT_KIND_COMMITTED if transaction_id else wire.SAGA_EVENT_KIND_MARKED_DONE
-        )
-        event = self._note(kind, now_ms, transaction_id, None)
+    def advance(self, step: Step, result_json: str, now_ms: int, kind: int, by: str = "") -> None:
+        """The step or compensation has happened: `by` this transaction, or in another way."""
+        event = Event(kind, now_ms - self.started_ms, by, self.is_compensating)
+        step.note(event)
+        step.failures, step.due_ms, step.parked, self.stuck = 0, 0, False, False
         if self.cause is None:
-            self.results_json.append(result_json)
+            step.result_json, step.uncertain = result_json, False
+            self.is_bound |= step.is_irreversible
         else:
-            self.to_undo.pop()
+            self._undo_from(step.index - 1)
             if len(result_json.encode()) <= MAX_UNDO_RESULT_BYTES:
                 event.result_json = result_json
-        self.last_transaction_id = transaction_id or self.last_transaction_id
-        self.uncertain, self.failures, self.stuck = False, 0, False
 
-    def send_external(self, now_ms: int, transaction_id: str) -> None:
+    def send_external(self, step: Step, now_ms: int, transaction_id: str) -> None:
         """What the log must say if nothing more is ever heard of this attempt."""
-        error = Error(self.index, "INTERRUPTED", "The method was called, and no result is known.")
-        self._note(wire.SAGA_EVENT_KIND_UNKNOWN, now_ms, transaction_id, error)
-        self.uncertain = self.cause is None and not self.step.query
+        error = Error(step.index, "INTERRUPTED", "The method was called, and no result is known.")
+        self._note(step, wire.SAGA_EVENT_KIND_UNKNOWN, now_ms, transaction_id, error)
+        step.uncertain |= self.cause is None and not step.query
 
-    def fail(self, failure: Failure, now_ms: int, was_uncertain: bool) -> None:
-        """Takes in a failed attempt, and turns back if another one would be pointless."""
+    def fail(
+        self, step: Step, failure: Failure, now_ms: int, was_uncertain: bool, parks: bool
+    ) -> None:
+        """Takes in a failed attempt, and ends the step if another one would be pointless."""
         unknown = failure.external and not failure.declined
-        error = Error(self.index, reason_name(failure.reason), failure.message, failure.error_type)
+        error = Error(step.index, reason_name(failure.reason), failure.message, failure.error_type)
         kind = wire.SAGA_EVENT_KIND_UNKNOWN if unknown else wire.SAGA_EVENT_KIND_FAILED
-        self._note(kind, now_ms, failure.transaction_id, error)
-        self.failures += 1
+        self._note(step, kind, now_ms, failure.transaction_id, error)
+        step.failures += 1
+        step.parked = parks
+        if self.cause is not None:
+            return
         if failure.declined:
             # An earlier attempt may yet take effect, so it is still undone if it can be. If not,
             # only the method's own refusal settles it: a call that never ran knows nothing of it.
             has_run = failure.reason == reasons.REASON_APPLICATION_ERROR
-            self.uncertain = was_uncertain and not (self.step.is_irreversible and has_run)
+            step.uncertain = was_uncertain and not (step.is_irreversible and has_run)
         # Another attempt settles an unknown result, but would only add to work that was not undone.
-        tries_again = failure.retryable or (unknown and not is_not_undone(failure))
-        if not tries_again and self.can_turn_back:
-            self.turn_back(error)
+        tries_again = parks or failure.retryable or (unknown and not is_not_undone(failure))
+        if not tries_again and (self.can_turn_back or not self._is_fatal(step)):
+            step.error = error
+
+    def hinder(self, step: Step, error: Error, now_ms: int, parks: bool) -> None:
+        """Takes in a failure that no transaction had, and that never ends the step."""
+        self._note(step, wire.SAGA_EVENT_KIND_FAILED, now_ms, "", error)
+        step.failures += 1
+        step.parked = parks
+
+    def _note(self, step: Step, kind: int, now_ms: int, by: str, error: Error) -> None:
+        step.note(Event(kind, now_ms - self.started_ms, by, self.is_compensating, error=error))
+
+    # What happens to the saga
+
+    def settle(self, now_ms: int, is_at_rest: bool) -> bool:
+        """Goes as far as it can without a call, and says whether that changed anything.
+
+        It turns back only at rest, when no attempt is under way that may yet commit.
+        """
+        has_changed = False
+        while self.cause is None and (group := self.group):
+            first = group[0]
+            if first.wait is not None and not first.has_ended:
+                has_changed |= self._go_on_waiting(first, first.wait, now_ms)
+            if (failed := self.fatal_step) and failed.error:
+                if not is_at_rest:
+                    break
+                if self.can_turn_back:
+                    self.turn_back(failed.error)
+                else:
+                    self._reopen(failed)
+            elif all(step.has_ended for step in group):
+                self.settled += len(group)
+            else:
+                break
+            has_changed = True
+        self._keep_time(now_ms)
+        return has_changed
+
+    def _go_on_waiting(self, step: Step, wait: Wait, now_ms: int) -> bool:
+        is_new = wait.began_ms is None
+        if is_new:
+            wait.began_ms = now_ms
+            wait.ends_ms = None if wait.duration_ms is None else now_ms + wait.duration_ms
+        for signal in self.signals:
+            if signal.name == wait.signal and signal.value_json is not None:
+                self.advance(step, signal.value_json, now_ms, wire.SAGA_EVENT_KIND_WOKE)
+                signal.value_json = None
+                return True
+        if wait.ends_ms is None or now_ms < wait.ends_ms:
+            return is_new
+        if wait.signal:
+            message = f'No signal "{wait.signal}" came in {(wait.duration_ms or 0) / 1000:g} s.'
+            step.error = Error(step.index, "WAIT_TIMEOUT", message)
+            self.hinder(step, step.error, now_ms, parks=False)
+        else:
+            self.advance(step, "null", now_ms, wire.SAGA_EVENT_KIND_WOKE)
+        return True
+
+    def _keep_time(self, now_ms: int) -> None:
+        stands_still = any(s.parked or (s.wait and not self.timeout_ms) for s in self.due)
+        if stands_still and self.stopped_ms is None:
+            self.stopped_ms = now_ms
+        elif not stands_still and self.stopped_ms is not None:
+            self.deadline_ms += now_ms - self.stopped_ms
+            self.stopped_ms = None
+
+    def restart_deadline(self, now_ms: int) -> None:
+        self.deadline_ms, self.stopped_ms = now_ms + (self.timeout_ms or DEFAULT_TIMEOUT_MS), None
+
+    def reopen_last_group(self) -> list[Step]:
+        """For a function that gives up where it cannot turn back. Returns the failed steps."""
+        start = len(self.steps) - 1
+        while start > 0 and self.steps[start].with_previous:
+            start -= 1
+        failed = [step for step in self.steps[start:] if step.error]
+        for step in failed:
+            self.settled = start
+            self._reopen(step)
+        return failed
+
+    def _reopen(self, step: Step) -> None:
+        step.error = None
+        if step.wait is not None:
+            step.wait.ends_ms, self.stuck = None, True
 
     def turn_back(self, cause: Error) -> None:
-        reached = range(len(self.results_json) + self.uncertain)
-        self.to_undo = [index for index in reached if self.steps[index].compensate]
-        self.cause = cause
-        self.uncertain, self.failures, self.stuck = False, 0, False
+        for step in self.group:
+            step.failures, step.due_ms, step.parked = 0, 0, False
+        self._undo_from(len(self.steps) - 1)
+        self.cause, self.stuck = cause, False
 
-    def _note(self, kind: int, now_ms: int, transaction_id: str, error: Error | None) -> Event:
-        history, after_ms = self.history, now_ms - self.started_ms
-        event = Event(kind, self.index, self.is_compensating, after_ms, transaction_id, error)
-        if transaction_id and history and history[-1].transaction_id == transaction_id:
-            # What `send_external` wrote, which may have been folded into earlier attempts.
-            history[-1].attempts -= 1
-            history[-1].transaction_id = ""
-            if not history[-1].attempts:
-                history.pop()
-        if error is not None:
-            last = history[-1] if history else None
-            if last and (last.kind, last.compensation, last.error) == (
-                kind,
-                event.compensation,
-                error,
-            ):
-                event.attempts += history.pop().attempts
-            failures = [i for i, earlier in enumerate(history) if earlier.kind in _FAILURES]
-            if len(failures) >= MAX_SAGA_FAILURES_KEPT:
-                del history[failures[0]]
-        history.append(event)
-        return event
+    def _undo_from(self, index: int) -> None:
+        self.undoing = next((i for i in range(index, -1, -1) if self.steps[i].needs_undoing), -1)
+        if self.undoing >= 0:
+            self.steps[self.undoing].failures = self.steps[self.undoing].due_ms = 0

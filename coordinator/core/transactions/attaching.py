@@ -102,6 +102,7 @@ class Attaching(TransactionPart):
                 self.recovery.check_began(transaction_id)
         self.identities.check_room(hello)
         attachment = self.participants.greet(peer, hello, position)
+        attachment.who = who
         if not self.identities.objection(hello, position):
             self.identities.keep_epochs(hello)
             if hello.name not in self.expected:
@@ -153,6 +154,7 @@ class Attaching(TransactionPart):
             log=wire.LogMark(log_id=log_id, epoch_id=epoch.epoch_id, position=epoch.position),
             ping_interval_ms=round(self.settings.ping_interval_s * 1000),
             relaxed=self.settings.dev,
+            takes_follow_ups=True,
         )
         self.effects.send(attachment.peer, wire.ToParticipant(welcome=welcome))
         self.confirmations.resend(participant)

@@ -6,6 +6,7 @@ from functools import partial
 
 from coordinator.core.base.effects import BrokenInvariant, Caller
 from coordinator.core.base.part import Base, Part
+from coordinator.core.base.principals import Principal
 from coordinator.core.base.records import Decision
 from coordinator.core.base.settings import MAX_OPEN_BYTES
 from coordinator.core.base.stats import Trace, is_sampled
@@ -17,6 +18,7 @@ from coordinator.core.transactions.replies import tell_aborted, tell_committed
 from coordinator.core.transactions.transaction import OneShot, Phase, Transaction
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import TransactionOptions
+from txcoord.v1.saga_pb2 import FollowUps
 from txcoord.wire import limits
 from txcoord.wire.failures import (
     Failure,
@@ -68,6 +70,8 @@ class Transactions(Part):
         self.early_release = EarlyRelease(self.history, self.open)
         # Attempts that gave up their one round, each with the callers who go on waiting.
         self.to_rerun: deque[tuple[Transaction, OneShot, list[Caller]]] = deque()
+        # Unanimous, with follow-ups that are still to be checked.
+        self.to_vet: deque[Transaction] = deque()
 
     # Starting
 
@@ -122,6 +126,12 @@ class Transactions(Part):
         transaction.size_bytes += size_bytes
         self.open_bytes += size_bytes
 
+    def add_follow_ups(
+        self, transaction: Transaction, source: str, follow_ups: FollowUps, who: Principal
+    ) -> None:
+        transaction.follow_ups = (transaction.follow_ups or {}) | {source: (follow_ups, who)}
+        self.hold(transaction, follow_ups.ByteSize())
+
     def activate(self, transaction: Transaction) -> None:
         _enter(transaction, Phase.ACTIVE)
 
@@ -141,6 +151,8 @@ class Transactions(Part):
             transaction.deadline_s = deadline_s
             transaction.awaits_votes_only = True
             self.clock.wake_at(deadline_s)
+        if not transaction.branches:
+            self.on_unanimous(transaction)
 
     def give_up_one_round(self, transaction: Transaction) -> None:
         """Aborts an attempt in which a method made a nested call. Queues a rerun, if it can."""
@@ -153,7 +165,9 @@ class Transactions(Part):
         self.abort(transaction, fail(reasons.REASON_NEEDS_SEPARATE_PREPARE, message))
 
     def on_unanimous(self, transaction: Transaction) -> None:
-        if self.early_release.of(transaction).predecessors:
+        if transaction.follow_ups:
+            self.to_vet.append(transaction)
+        elif self.early_release.of(transaction).predecessors:
             _enter(transaction, Phase.VOTED)
         else:
             self._commit(transaction)

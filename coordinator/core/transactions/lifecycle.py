@@ -6,7 +6,11 @@ from coordinator.core.base.effects import Caller, Unfenced
 from coordinator.core.participants import methods
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.one_shots import OneShots
-from coordinator.core.transactions.operations import Operations, begin_fingerprint, fingerprint
+from coordinator.core.transactions.operations import (
+    Operations,
+    begin_fingerprint,
+    transact_fingerprint,
+)
 from coordinator.core.transactions.outcomes import Outcomes, in_use
 from coordinator.core.transactions.transaction import OneShot, Phase, Transaction
 from coordinator.core.transactions.voting import Voting
@@ -55,11 +59,13 @@ class Lifecycle(TransactionPart):
             repeatable = transaction or (
                 request.transaction_id and not self.history.may_start(request.transaction_id)
             )
-            digest = fingerprint(calls) if operation_id or repeatable else None
+            digest = transact_fingerprint(request) if operation_id or repeatable else None
         except Refused as refusal:
             self.outcomes.refuse(caller, transaction, refusal)
             return
         one_shot = OneShot(calls, operation_id, digest, can_rerun=not request.transaction_id)
+        if request.HasField("follow_ups"):
+            one_shot.follow_ups = (request.follow_ups, caller.who)
         if transaction is None:
             transaction = self._open(caller, request.transaction_id, options, size_bytes, digest)
             if transaction is None:
@@ -70,7 +76,7 @@ class Lifecycle(TransactionPart):
         self.one_shots.run(transaction, one_shot, size_bytes)
 
     def _check(self, request: wire.TransactRequest, calls: list[wire.MethodCall]) -> int:
-        if not 0 < len(calls) <= limits.MAX_CALLS:
+        if len(calls) > limits.MAX_CALLS or not (calls or request.HasField("follow_ups")):
             raise limits.invalid(f"List from 1 to {limits.MAX_CALLS:,} calls, not {len(calls):,}.")
         size_bytes = request.ByteSize()
         limits.check_size(size_bytes, "The request")
@@ -152,6 +158,8 @@ class Lifecycle(TransactionPart):
             transaction.results_json = [""]
             if not self.voting.collect(transaction, [0], [result_json]):
                 return
+        if request.HasField("follow_ups"):
+            self.transactions.add_follow_ups(transaction, "", request.follow_ups, caller.who)
         self.voting.prepare(transaction)
 
     def on_abort(self, caller: Caller, request: wire.AbortRequest) -> None:

@@ -36,6 +36,8 @@ class OneShots(TransactionPart):
         for hook in one_shot.hooks:
             hook.on_open(transaction)
         self.transactions.hold(transaction, size_bytes)
+        if one_shot.follow_ups:
+            transaction.follow_ups = {"": one_shot.follow_ups}
         self.operations.claim(transaction, one_shot.operation_id, one_shot.fingerprint, self._start)
 
     def run_own(
@@ -109,7 +111,7 @@ class OneShots(TransactionPart):
         transaction.turn = self.clock.next_age()
         for attachment, own in plan:
             self._invoke(transaction, one_shot, attachment, own)
-        if one_shot.one_round:
+        if one_shot.one_round or not plan:
             self.transactions.await_votes(transaction, one_round=True)
         else:
             self.transactions.activate(transaction)

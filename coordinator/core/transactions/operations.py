@@ -13,10 +13,10 @@ from coordinator.core.base.records import Decision, Findings
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.replies import already_committed, tell_committed
 from coordinator.core.transactions.transaction import CommitHook, Phase, Transaction
-from txcoord.v1.coordinator_pb2 import BeginRequest, MethodCall
+from txcoord.v1.coordinator_pb2 import BeginRequest, MethodCall, TransactRequest
 from txcoord.wire import ids, unset
 from txcoord.wire.failures import Failure, fail, reasons
-from txcoord.wire.limits import invalid
+from txcoord.wire.limits import check_json, invalid
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 _encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
@@ -35,6 +35,21 @@ def fingerprint(calls: Sequence[MethodCall] = (), request_json: str = "") -> str
 def _read(text: str) -> object:
     # To leave a field alone and to set it to its default are different requests.
     return _decode(unset.into_keys(text))
+
+
+def transact_fingerprint(request: TransactRequest) -> str:
+    if not request.HasField("follow_ups"):
+        return fingerprint(request.calls)
+    enqueued, sagas = request.follow_ups.calls, request.follow_ups.sagas
+    later = [
+        MethodCall(participant=c.participant, method=c.method, arguments_json=c.arguments_json)
+        for c in enqueued
+    ]
+    for call in later:
+        check_json(call.arguments_json or "{}", "The arguments")
+    # A saga's own operation id is bound to its steps.
+    rest = _encode([[c.order_key for c in enqueued], [saga.operation_id for saga in sagas]])
+    return fingerprint([*request.calls, *later], rest.decode())
 
 
 def begin_fingerprint(request: BeginRequest) -> str:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from coordinator.core.base.effects import Caller
+from coordinator.core.base.principals import Principal
 from coordinator.core.base.records import Decision
 from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.transactions.tickets import Tickets
 from txcoord.v1.coordinator_pb2 import CallContext, MethodCall
 from txcoord.v1.participant_pb2 import Invoke
+from txcoord.v1.saga_pb2 import FollowUps
 from txcoord.wire.failures import Failure
 
 
@@ -120,6 +122,8 @@ class OneShot(Routed):
     can_rerun: bool = False
     # It is read-only because its one call came from outside any transaction, not by request.
     only_reads_alone: bool = False
+    # Those of the request, and who sent it.
+    follow_ups: tuple[FollowUps, Principal] | None = None
     hooks: tuple[CommitHook, ...] = ()
 
 
@@ -158,6 +162,8 @@ class Transaction:
     # It, or work that it waits for, has called an external method.
     external: bool = False
     results_json: list[str] = field(default_factory=list)
+    # Until they are vetted, each with its sender. By branch, and those of the request under "".
+    follow_ups: dict[str, tuple[FollowUps, Principal]] | None = None
 
     # Its votes.
     votes_missing: int = 0

@@ -23,8 +23,6 @@ class Voting(TransactionPart):
         prepare = wire.ToParticipant(prepare=wire.Prepare(transaction_id=transaction.id))
         for branch in transaction.branches.values():
             self.effects.send(branch.attachment.peer, prepare)
-        if not transaction.branches:
-            self.transactions.on_unanimous(transaction)
 
     def on_vote(self, attachment: Attachment, vote: wire.Vote) -> None:
         transactions = self.transactions
@@ -57,6 +55,8 @@ class Voting(TransactionPart):
             transactions.on_branch_failed(transaction, failure)
         elif not one_round or self.collect(transaction, branch.slots, vote.results_json):
             branch.ballot = ballot
+            if vote.HasField("follow_ups"):
+                transactions.add_follow_ups(transaction, name, vote.follow_ups, attachment.who)
             transaction.votes_missing -= 1
             if not transaction.votes_missing:
                 transactions.on_unanimous(transaction)

@@ -66,7 +66,11 @@ if (select {statements.IS_HELD} from txcoord_log_head) then
     raise 'an older txcoord leads it. Stop the older daemons, and then start this one';
 end if;
 """
-FORMAT = PostgresFormat((_VERSION_1,), "txcoord_log_format", "txcoord_log_head", _REFUSE_IF_LED)
+# Sagas are stored in a new way, and there are enqueued calls, which an older daemon would overlook.
+_VERSION_2 = ""
+FORMAT = PostgresFormat(
+    (_VERSION_1, _VERSION_2), "txcoord_log_format", "txcoord_log_head", _REFUSE_IF_LED
+)
 _LOCATE = """
 select quote_ident(current_schema()), (
     select relnamespace::regnamespace::text from pg_class

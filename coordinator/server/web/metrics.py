@@ -1,5 +1,6 @@
 """Exports the engine's counts to Prometheus. Every known series starts at zero."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from coordinator.core import calls_by_status, sagas_by_status
 from coordinator.runtime.engine import Engine, Role
-from txcoord.v1 import saga_pb2
 from txcoord.wire.failures import reason_name, reasons
 
 _ABORTS = [r for r in reasons.Reason.values() if 0 < r < reasons.REASON_INVALID_REQUEST]
@@ -20,10 +21,12 @@ _TIMEOUTS = {
     "lock_acquire": reasons.REASON_LOCK_ACQUIRE_TIMEOUT,
 }
 _SAGA_GAUGES = {
-    "running": (saga_pb2.SAGA_STATUS_RUNNING, "Going forward."),
-    "compensating": (saga_pb2.SAGA_STATUS_COMPENSATING, "Undoing their steps."),
-    "stuck": (saga_pb2.SAGA_STATUS_STUCK, "Keep failing at something they cannot give up."),
-    "paused": (saga_pb2.SAGA_STATUS_PAUSED, "Wait for an operator after a restore."),
+    "running": "Going forward, or waiting.",
+    "waiting": "Of those running: in a wait or a sleep.",
+    "compensating": "Undoing their steps.",
+    "stuck": "Keep failing at something they cannot give up, or are parked.",
+    "parked": "Of those stuck: the deployed code does not fit them.",
+    "paused": "Wait for an operator after a restore.",
 }
 
 
@@ -88,9 +91,17 @@ class EngineCollector(Collector):
         stats, epoch = self._engine.stats, self._engine.epoch
         outcomes = {"completed": stats.sagas_completed, "compensated": stats.sagas_compensated}
         yield _labelled("sagas", "Sagas finished.", "outcome", outcomes)
-        counts: Mapping[int, int] = {} if epoch is None else epoch.core.saga_counts()
-        for name, (status, text) in _SAGA_GAUGES.items():
-            yield GaugeMetricFamily(f"txcoord_{name}_sagas", text, counts.get(status, 0))
+        counts = Counter[str]() if epoch is None else epoch.core.saga_counts()
+        sagas = dict(counts) | sagas_by_status(counts)
+        for name, text in _SAGA_GAUGES.items():
+            yield GaugeMetricFamily(f"txcoord_{name}_sagas", text, sagas.get(name, 0))
+        outcomes = {"delivered": stats.calls_delivered, "discarded": stats.calls_discarded}
+        yield _labelled("enqueued_calls", "Enqueued calls that have ended.", "outcome", outcomes)
+        text = "Enqueued calls that are not yet delivered."
+        family = GaugeMetricFamily("txcoord_pending_calls", text, labels=["status"])
+        for status, number in calls_by_status(counts).items():
+            family.add_metric([status], number)
+        yield family
 
 
 def _labelled(name: str, text: str, label: str, counts: Mapping[str, int]) -> Metric:

@@ -109,7 +109,9 @@ def _overview(overview: Overview) -> dict[str, Any]:
             "operation_id": saga.operation_id,
             "status": saga_pb2.SagaStatus.Name(saga.status),
             "age_s": saga.age_ms / 1000,
-            "next": f"{saga.next.participant}.{saga.next.method}",
+            "next": f"{saga.next.participant}.{saga.next.method}"
+            if saga.next.method
+            else f"wait {saga.next.wait.signal}".strip(),
         }
         for saga in overview.sagas
     ]

@@ -204,6 +204,7 @@ class Failure(google.protobuf.message.Message):
     EXTERNAL_FIELD_NUMBER: builtins.int
     DECLINED_FIELD_NUMBER: builtins.int
     NESTED_FIELD_NUMBER: builtins.int
+    MISFIT_FIELD_NUMBER: builtins.int
     reason: global___Reason.ValueType
     message: builtins.str
     """For people. At most 1,000 bytes are passed on."""
@@ -224,6 +225,10 @@ class Failure(google.protobuf.message.Message):
     """For OVERLOADED, on streams only: a method's own work met the limit, so the participants that
     the request names may well have room.
     """
+    misfit: builtins.bool
+    """For INVALID_REQUEST, on streams only: the arguments do not fit the method, which did not run.
+    A saga whose step meets this, also in a nested call, is parked and not turned back.
+    """
     def __init__(
         self,
         *,
@@ -236,7 +241,8 @@ class Failure(google.protobuf.message.Message):
         external: builtins.bool = ...,
         declined: builtins.bool = ...,
         nested: builtins.bool = ...,
+        misfit: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "declined", b"declined", "error_type", b"error_type", "external", b"external", "message", b"message", "nested", b"nested", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "declined", b"declined", "error_type", b"error_type", "external", b"external", "message", b"message", "misfit", b"misfit", "nested", b"nested", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___Failure = Failure

@@ -99,7 +99,8 @@ class Concern(google.protobuf.message.Message):
     COMMAND_FIELD_NUMBER: builtins.int
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """One of in_doubt, heuristic, quarantined, stuck, detached, stuck_sagas, paused_sagas and
+    """One of in_doubt, heuristic, quarantined, stuck, detached, stuck_sagas, paused_sagas,
+    stuck_calls, paused_calls and
     turned_away.
     """
     participant: builtins.str
@@ -168,6 +169,22 @@ class GetStatusResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class EnqueuedCallsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     LOG_ID_FIELD_NUMBER: builtins.int
     EPOCH_ID_FIELD_NUMBER: builtins.int
     STOPPING_FIELD_NUMBER: builtins.int
@@ -179,6 +196,9 @@ class GetStatusResponse(google.protobuf.message.Message):
     PARTICIPANTS_FIELD_NUMBER: builtins.int
     ATTACHED_FIELD_NUMBER: builtins.int
     SAGAS_FIELD_NUMBER: builtins.int
+    WAITING_SAGAS_FIELD_NUMBER: builtins.int
+    PARKED_SAGAS_FIELD_NUMBER: builtins.int
+    ENQUEUED_CALLS_FIELD_NUMBER: builtins.int
     CONCERNS_FIELD_NUMBER: builtins.int
     CONCERN_COUNT_FIELD_NUMBER: builtins.int
     CONTENDED_KEYS_FIELD_NUMBER: builtins.int
@@ -196,10 +216,17 @@ class GetStatusResponse(google.protobuf.message.Message):
     participants: builtins.int
     """Names that are not retired, and those of them that are attached."""
     attached: builtins.int
+    waiting_sagas: builtins.int
+    """Of the running sagas, those in a wait or a sleep. Of the stuck ones, those that are parked."""
+    parked_sagas: builtins.int
     concern_count: builtins.int
     @property
     def sagas(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Unfinished sagas, by status."""
+
+    @property
+    def enqueued_calls(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Enqueued calls that are not yet delivered, by status."""
 
     @property
     def concerns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Concern]:
@@ -227,13 +254,16 @@ class GetStatusResponse(google.protobuf.message.Message):
         participants: builtins.int = ...,
         attached: builtins.int = ...,
         sagas: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        waiting_sagas: builtins.int = ...,
+        parked_sagas: builtins.int = ...,
+        enqueued_calls: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         concerns: collections.abc.Iterable[global___Concern] | None = ...,
         concern_count: builtins.int = ...,
         contended_keys: collections.abc.Iterable[global___ContendedKey] | None = ...,
         leadership: global___Leadership | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["leadership", b"leadership"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attached", b"attached", "concern_count", b"concern_count", "concerns", b"concerns", "contended_keys", b"contended_keys", "epoch_id", b"epoch_id", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "leadership", b"leadership", "log_id", b"log_id", "oldest_age_s", b"oldest_age_s", "open", b"open", "participants", b"participants", "sagas", b"sagas", "stopping", b"stopping", "stuck", b"stuck"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "concern_count", b"concern_count", "concerns", b"concerns", "contended_keys", b"contended_keys", "enqueued_calls", b"enqueued_calls", "epoch_id", b"epoch_id", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "leadership", b"leadership", "log_id", b"log_id", "oldest_age_s", b"oldest_age_s", "open", b"open", "parked_sagas", b"parked_sagas", "participants", b"participants", "sagas", b"sagas", "stopping", b"stopping", "stuck", b"stuck", "waiting_sagas", b"waiting_sagas"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

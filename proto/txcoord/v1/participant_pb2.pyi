@@ -396,8 +396,8 @@ class StepContext(google.protobuf.message.Message):
     """Set for a compensation: the idempotency key of its step."""
     @property
     def results_json(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """As in `Saga.results_json`. A compensation's own step is missing, or null, if its result is
-        unknown. A step of a group sees only those before the group.
+        """As in `Saga.results_json`. For a compensation whose step has no known result, they end before
+        that step. A step of a group sees only those before the group.
         """
 
     def __init__(

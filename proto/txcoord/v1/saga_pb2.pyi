@@ -219,8 +219,8 @@ class EnqueuedCall(google.protobuf.message.Message):
     """From the commit. At most 366 days."""
     order_key: builtins.str
     """Calls with the same key run one at a time, in commit order, whoever enqueued them and whatever
-    they call. Within a transaction, those of votes come first, by the order in which their
-    participants were first used, and then those of the request.
+    they call. A delayed one holds up those behind it. Within a transaction, those of votes come
+    first, by the order in which their participants were first used, and then those of the request.
     """
     timeout_ms: builtins.int
     """For each attempt. 0 means the coordinator's transaction timeout."""
@@ -586,7 +586,9 @@ class Saga(google.protobuf.message.Message):
 
     @property
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SagaEvent]:
-        """Oldest first. Of the entries that report failures, a step keeps its last 20."""
+        """Oldest first. Of the entries that report failures, a step keeps its last 20. Past
+        512 KiB, the oldest entries are left out.
+        """
 
     @property
     def cause(self) -> global___SagaError:
@@ -769,7 +771,7 @@ class ResumeSagasRequest(google.protobuf.message.Message):
     saga_id: builtins.str
     all: builtins.bool
     seen_count: builtins.int
-    """With `all`: how many paused sagas the operator was shown. Refused if that has changed."""
+    """With `all`: how many paused sagas and calls the operator was shown. Refused if that has changed."""
     def __init__(
         self,
         *,

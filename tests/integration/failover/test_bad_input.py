@@ -49,8 +49,8 @@ def test_a_read_only_database(refusal, postgres_schema):
 
 
 def test_a_newer_schema(refusal, postgres):
-    postgres.query("create table txcoord_log_format as select 2 as version")
-    assert "has format 2, and this release reads format 1" in refusal(postgres.url)
+    postgres.query("create table txcoord_log_format as select 3 as version")
+    assert "has format 3, and this release reads format 2" in refusal(postgres.url)
 
 
 def test_a_missing_schema_and_a_role_without_rights(refusal, postgres_server):

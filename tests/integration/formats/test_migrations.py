@@ -17,6 +17,8 @@ from tests.support.waiting import until
 from txcoord.storage import postgres_format
 from txcoord.storage.formats import Format
 
+LOG_FORMAT = 2
+NEWER_LOG = f"has format {LOG_FORMAT + 1}"
 # Fails if it runs twice.
 SECOND = "create table added (n integer); insert into added values (7);\n"
 BROKEN = f"{SECOND}insert into absent values (1);\n"
@@ -79,9 +81,9 @@ async def test_a_log_file_survives_a_kill_and_an_error_halfway(tmp_path):
             process.kill()
     serve_once(tmp_path)
     assert "absent" in refusal(tmp_path, program=program("SqliteFormat", BROKEN))
-    assert file_state(path) == (1, None)
+    assert file_state(path) == (LOG_FORMAT, None)
     serve_once(tmp_path, program=program("SqliteFormat", SECOND))
-    assert file_state(path) == (2, [(7,)])
+    assert file_state(path) == (LOG_FORMAT + 1, [(7,)])
 
 
 def test_an_older_backup_is_restored_and_a_newer_one_is_refused(tmp_path):
@@ -91,9 +93,9 @@ def test_an_older_backup_is_restored_and_a_newer_one_is_refused(tmp_path):
     assert txcoord("restore", old, new, program=newer).returncode == 0
     serve_once(new, program=newer)
     before = (new / "log.sqlite").read_bytes()
-    assert "has format 2" in txcoord("restore", new, tmp_path / "back").stderr
+    assert NEWER_LOG in txcoord("restore", new, tmp_path / "back").stderr
     assert not list(tmp_path.glob("back/*"))
-    assert "has format 2" in refusal(new)
+    assert NEWER_LOG in refusal(new)
     assert (new / "log.sqlite").read_bytes() == before
 
 
@@ -149,11 +151,11 @@ def test_a_shared_log_is_not_migrated_under_an_older_leader(postgres, tmp_path):
     options, newer = ("--dev", "--log", postgres.url), program("PostgresFormat", SECOND)
     with serving(tmp_path, *options) as leader:
         assert "Stop the older daemons" in refusal(tmp_path, *options, program=newer)
-        assert postgres_state(postgres, "txcoord_log_format") == (1, None)
+        assert postgres_state(postgres, "txcoord_log_format") == (LOG_FORMAT, None)
         assert txcoord("status", "--address", leader.address).returncode == 0
     serve_once(tmp_path, *options, program=newer)
-    assert postgres_state(postgres, "txcoord_log_format") == (2, [(7,)])
-    assert "has format 2" in refusal(tmp_path, *options)
+    assert postgres_state(postgres, "txcoord_log_format") == (LOG_FORMAT + 1, [(7,)])
+    assert NEWER_LOG in refusal(tmp_path, *options)
     # As an older standby would, whose connection outlived the migration.
     with pytest.raises(Exception, match="newer_format"):
         postgres.query("update txcoord_log_head set epoch_id = 'older'")
@@ -175,7 +177,7 @@ async def test_a_shared_log_survives_a_kill_and_an_error_halfway(private_postgre
             process.kill()
     postgres.server.restart()
     assert "absent" in refusal(tmp_path, *options, program=program("PostgresFormat", BROKEN))
-    assert postgres_state(postgres, "txcoord_log_format") == (1, None)
+    assert postgres_state(postgres, "txcoord_log_format") == (LOG_FORMAT, None)
     serve_once(tmp_path, *options)
 
 

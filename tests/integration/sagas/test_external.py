@@ -271,7 +271,7 @@ async def test_arguments_that_no_longer_fit_do_not_settle_an_unknown_step(world,
     await world.start(old)
     charge = Command("pay", "charge", {"cents": 1}, compensate=None)
     saga = await client.start_saga([desk.step("a"), charge])
-    await until(lambda: any(s.failures for s in world.core.sagas.table.unfinished.values()))
+    await until(lambda: any(s.step.failures for s in world.core.sagas.table.unfinished.values()))
     await world.stop(old)
     await world.start(new)
 

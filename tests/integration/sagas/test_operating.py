@@ -61,6 +61,7 @@ async def test_a_stuck_saga_is_reported_and_can_be_retried(world, desk, stuck, s
         'txcoord_sagas_total{outcome="completed"}': 0,
         'txcoord_sagas_total{outcome="compensated"}': 1,
         **{f"txcoord_{name}_sagas": 0 for name in ("running", "compensating", "stuck", "paused")},
+        **{f"txcoord_{name}_sagas": 0 for name in ("waiting", "parked")},
     }
 
 

@@ -10,6 +10,7 @@ from participant_sdk import (
     Overloaded,
     Query,
     SagaCompensated,
+    SagaStatus,
     TransactionInDoubt,
     TransactionNotAllowed,
     TransactionOption,
@@ -17,7 +18,7 @@ from participant_sdk import (
     UnknownParticipant,
     UnknownSaga,
 )
-from tests.integration.sagas.desk import Desk
+from tests.integration.sagas.desk import Desk, reaches
 from tests.support.waiting import until
 
 FIT = {"what": "b"}
@@ -59,13 +60,16 @@ async def test_a_method_that_leaves_its_transaction_cannot_be_a_step(world, clie
         await client.start_saga([Command("mail", "send", compensate=None)])
 
 
-async def test_what_an_absent_participant_could_not_refuse_turns_the_saga_back(world, desk, client):
+async def test_what_an_absent_participant_could_not_refuse_parks_the_saga(world, desk, client):
     away = Desk(world, "away")
     await world.stop(await world.start(away.participant))
     misfit = Command("away", "charge", {"what": 1}, compensate="refund")
     saga = await client.start_saga([desk.step("a"), misfit])
     await world.start(away.participant)
-    with pytest.raises(SagaCompensated, match="do not fit"):
+    await reaches(saga, SagaStatus.STUCK)
+    assert "do not fit" in (await saga.report()).obstacle
+    await saga.cancel()
+    with pytest.raises(SagaCompensated, match="CANCELLED"):
         await saga.result()
     assert (await desk.journal(), away.calls) == (["do a", "undo a"], [])
 

@@ -8,8 +8,7 @@ import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from coordinator.core.base.principals import unscoped
-from coordinator.core.sagas.table import decode
+from coordinator.core.sagas.stored import decode
 from participant_sdk import (
     AbortReason,
     Call,
@@ -24,6 +23,7 @@ from participant_sdk import (
 )
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
+from tests.simulation.logged_sagas import LoggedSagas
 from tests.simulation.mutation import Mutant
 from tests.support.insides import Insides
 from txcoord.v1 import saga_pb2 as wire
@@ -74,8 +74,8 @@ class Sagas(Feature):
         _mutant(
             "advance a saga in a later write than the commit",
             f"{_CORE}.attempt:Attempt.on_commit",
-            "self._table.save(self.saga)",
-            "self._table.effects.after_write(lambda: self._table.save(self.saga))",
+            "self._table.save(saga)",
+            "self._table.effects.after_write(lambda: self._table.save(saga))",
         ),
         _mutant(
             "send an external step without logging the attempt",
@@ -87,49 +87,55 @@ class Sagas(Feature):
             "give each attempt a key of its own",
             f"{_CORE}.attempt:Attempt.__init__",
             "idempotency_key=saga.key_of(index, back)",
-            "idempotency_key=saga.key_of(index + 100 * saga.failures, back)",
+            "idempotency_key=saga.key_of(index + 100 * step.failures, back)",
         ),
         _mutant(
             "leave an unknown step out of the compensation",
-            f"{_CORE}.saga:Saga.turn_back",
-            "+ self.uncertain",
+            f"{_CORE}.step:Step.needs_undoing",
+            "or self.uncertain",
             "",
         ),
         _mutant(
             "compensate the step that aborted",
-            f"{_CORE}.saga:Saga.turn_back",
-            "+ self.uncertain",
-            "+ 1",
+            f"{_CORE}.step:Step.needs_undoing",
+            "or self.uncertain",
+            "or self.error is not None",
         ),
         _mutant(
-            "compensate in forward order",
-            f"{_CORE}.saga:Saga.turn_back",
-            "in reached if",
-            "in reversed(reached) if",
+            "compensate only the first step",
+            f"{_CORE}.saga:Saga._undo_from",
+            "range(index, -1, -1)",
+            "range(index + 1)",
         ),
         _mutant(
             "turn back past a step that cannot be undone",
             f"{_CORE}.saga:Saga.can_turn_back",
-            "step.is_irreversible",
-            "False",
+            "or self.is_bound",
+            "",
         ),
         _mutant(
             "start two sagas for one operation id",
-            f"{_CORE}.admission:Admission._found",
-            "if entry is None:",
-            "if True:",
+            f"{_CORE}.vetting:Vetting._found",
+            "draft.earlier or stored.decode(entry.body)",
+            "draft.earlier",
+        ),
+        _mutant(
+            "start two sagas for one operation id that comes twice at once",
+            f"{_CORE}.vetting:Vetting.on_started",
+            "draft.earlier = saga",
+            "pass",
         ),
         _mutant(
             "answer StartSaga before the sync",
-            f"{_CORE}.admission:Admission._create",
-            "self.effects.after_write(partial(self._end, start, saga))",
-            "self._end(start, saga)",
+            f"{_CORE}.admission:Admission._vetted",
+            "self.effects.after_write(answer)",
+            "answer()",
         ),
         _mutant(
             "report the end of a saga before the sync",
             f"{_CORE}.runner:Runner.changed",
-            "self.effects.after_write(partial(self._finish, saga))",
-            "self._finish(saga)",
+            "self.effects.after_write(partial(then, saga))",
+            "then(saga)",
         ),
         _mutant(
             "run sagas on after a restore",
@@ -164,7 +170,9 @@ class Sagas(Feature):
         # The provider: each key's saga and step, the keys refunded, and charges made with no key.
         self._charges, self._refunded, self._plain_charges = {}, {}, Counter()
         # By saga id: every saga as the log last held it, and those that a restore must pause.
-        self._logged, self._restored = {}, {}
+        self._logged, self._restored = LoggedSagas(), {}
+        # By transaction id: the saga whose step it is.
+        self._steps = {}
         self._operator = None
         self.cluster.add(Node(self.cluster, "saga client", "client", self._call))
         self.world.on("log opened", self._on_log_opened)
@@ -346,44 +354,45 @@ class Sagas(Feature):
                 if sagas.table.is_paused(saga):
                     self._restored.pop(saga.id, None)
                     sagas.operator.resume(wire.ResumeSagasRequest(saga_id=saga.id), _ignore)
+                elif saga.is_finished or saga.operation_id not in self._plans:
+                    continue
                 elif self.run.faults_are_on and self.world.chance(0.1):
                     sagas.operator.cancel(wire.CancelSagaRequest(saga_id=saga.id), _ignore)
-                elif saga.failures > 4:
+                elif saga.step.failures > 4:
                     sagas.operator.retry(wire.RetrySagaRequest(saga_id=saga.id), _ignore)
 
     # Checks
 
     def _on_log_opened(self, disk, recovered):
         sagas = [decode(entry.body) for entry in recovered.entries if entry.kind == "saga"]
-        if any(saga.results_json for saga in sagas):
+        if any(saga.settled for saga in sagas):
             self.world.count("saga: recovered halfway")
         if self.cluster.is_restored:
             self._restored = dict.fromkeys(saga.id for saga in sagas)
 
     def _on_log_written(self, disk, write):
-        for entry in write.entries.values():
-            if entry.key.startswith("saga-"):
-                saga = self._logged[entry.key] = decode(entry.body)
-                if saga.stuck:
-                    self.world.count("saga: stuck")
+        if any(saga.stuck for saga in self._logged.take_in(write)):
+            self.world.count("saga: stuck")
         for decision in write.decisions:
-            saga_id = unscoped(decision.operation_id or "").partition("/")[0]
-            if saga_id.startswith("saga-") and not (
-                saga_id in write.entries and decision.transaction_id in write.entries[saga_id].body
-            ):
-                self._fail(f"{decision.operation_id} commits, and its saga does not advance.")
+            saga_id, by = self._steps.get(decision.transaction_id), decision.transaction_id
+            own = (e for e in write.entries.values() if saga_id and e.key.startswith(saga_id))
+            if saga_id and decision.committed and not any(by in entry.body for entry in own):
+                self._fail(f"{by} commits, and {saga_id} does not advance.")
 
     def _on_sent(self, link, kind, message):
-        if kind == "invoke" and (step := message.invoke.step).saga_id:
+        if kind == "invoke" and (step := message.invoke.step).operation_id in self._plans:
+            self._steps[message.invoke.transaction_id] = step.saga_id
             [call], saga = message.invoke.calls, self._logged.get(step.saga_id)
             if step.saga_id in self._restored and link.process is self.cluster.coordinator.process:
                 self._fail(f"{step.saga_id} runs after a restore, and nobody resumed it.")
-            if call.method == "charge" and not (saga and saga.history):
+            if call.method == "charge" and not (saga and saga.steps[step.step].events):
                 self._fail(f"{step.saga_id} charges before the log has the attempt.")
             # An old coordinator may still send what it had logged.
             if call.method == "charge" and link.process is self.cluster.log_disk.owning_process:
-                is_past = saga and (saga.cause or len(saga.results_json) > step.step)
-                if saga and not (saga.uncertain or is_past or self.ledger.lost_epochs):
+                is_past = saga and (saga.cause or saga.settled > step.step)
+                if saga and not (
+                    saga.steps[step.step].uncertain or is_past or self.ledger.lost_epochs
+                ):
                     self._fail(f"{step.saga_id} charges before the log has the attempt.")
         elif kind == "start_saga" and (saga_id := getattr(message.start_saga, "saga_id", "")):
             if saga_id not in self._logged:
@@ -425,7 +434,7 @@ class Sagas(Feature):
 
     def _judge(self, plan, saga, journals):
         completed = saga is not None and saga.cause is None
-        done = 0 if saga is None else len(saga.results_json)
+        done = 0 if saga is None else saga.settled
         if any(i != (saga and saga.id) for i in plan.told_ids) or (
             (not completed) in plan.told_completed
         ):

@@ -97,9 +97,12 @@ function transactions({ transactions, remaining }) {
   );
 }
 
-function sagas(list, counts) {
+function sagas(list, counts, calls) {
   const rows = list.map((s) => [el("span.id", s.saga_id), badge(s.status), s.operation_id, s.next, duration(s.age_s)]);
-  const present = Object.entries(counts).filter(([, n]) => n).sort();
+  const present = [
+    ...Object.entries(counts).sort(),
+    ...Object.entries(calls).sort().map(([status, n]) => [`enqueued and ${status}`, n]),
+  ].filter(([, n]) => n);
   const summary = present.map(([status, n]) => `${number(n)} ${status}`).join(", ");
   return card(
     "full", summary ? `Sagas: ${summary}` : "Sagas",
@@ -130,7 +133,7 @@ function overview(data) {
   verdict.replaceChildren(troubles ? badge("needs attention", "bad") : badge(status.stopping ? "stopping" : "healthy"));
   return [
     attention(status), throughput(samples), latency(samples), aborts(samples), leadership && availability(leadership),
-    participants(data), contention(status.contended_keys), transactions(data.listing), sagas(data.sagas, status.sagas),
+    participants(data), contention(status.contended_keys), transactions(data.listing), sagas(data.sagas, status.sagas, status.enqueued_calls),
     el("footer", `Log ${status.log_id} · epoch ${status.epoch_id} · this page changes nothing`),
   ];
 }

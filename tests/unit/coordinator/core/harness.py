@@ -1,11 +1,13 @@
 """Drives one core as the runtime does. No other part of the scripts imports the coordinator."""
 
 import copy
-import json
 from random import Random
 
 from coordinator.core import Command, Core, EpochRecord, Findings, Recovered, Settings, Stats
+from coordinator.core.sagas import stored
 from txcoord.wire import ids
+
+_UNSPOKEN = ("epochs named", stored.PIECE)
 
 
 class NoJitter(Random):
@@ -201,8 +203,7 @@ def _records(write):
         words = ["commit" if decision.committed else "abort", decision.transaction_id]
         if decision.participants:
             words += ["at", *decision.participants]
-        # A saga's own record says which step this is.
-        if decision.operation_id and not decision.operation_id.startswith("saga-"):
+        if decision.operation_id:
             words += ["as", decision.operation_id]
         yield " ".join(words)
     yield from (f"confirmed {transaction_id}" for transaction_id, _ in write.confirmed)
@@ -212,7 +213,7 @@ def _records(write):
     yield from (f"heuristic {h.transaction_id} at {h.participant}" for h in write.heuristics)
     yield from (f"cleared {transaction_id}" for transaction_id in write.cleared_heuristics)
     yield from ("an epoch is incomplete" for _ in write.incomplete_epochs)
-    entries = [entry for entry in write.entries.values() if entry.kind != "epochs named"]
+    entries = [entry for entry in write.entries.values() if entry.kind not in _UNSPOKEN]
     yield from sorted(map(_entry, entries), key=lambda text: (text == "audit", text))
 
 
@@ -221,10 +222,18 @@ def _entry(entry):
         return entry.key.replace("/", " ")
     if entry.kind.endswith(" saga"):
         return f"{entry.key} {entry.kind.removesuffix(' saga')}"
-    if entry.kind != "saga":
+    if entry.kind not in (stored.UNFINISHED, stored.CALL):
         return entry.kind
-    saga = json.loads(entry.body)
-    step = len(saga.get("results_json", ()))
-    place = f"undoing step {saga['to_undo'][-1]}" if "cause" in saga else f"at step {step}"
-    flags = [flag for flag in ("uncertain", "stuck") if saga.get(flag)]
-    return ", ".join([f"{entry.key} {place}", *flags])
+    if not entry.body:
+        return f"{entry.key} gone"
+    saga = stored.decode(entry.body)
+    if saga.is_enqueued:
+        place = "delivered" if saga.is_finished else "enqueued"
+    else:
+        place = f"undoing step {saga.undoing}" if saga.cause else f"at step {saga.settled}"
+    flags = {
+        "uncertain": not saga.cause and any(step.uncertain for step in saga.due),
+        "stuck": saga.stuck,
+        "parked": any(step.parked for step in saga.due),
+    }
+    return ", ".join([f"{entry.key} {place}", *filter(flags.get, flags)])

@@ -33,6 +33,8 @@ _METHODS = [
     attach.Method(name="create", option=attach.TRANSACTION_OPTION_CREATE),
     attach.Method(name="suppress", option=attach.TRANSACTION_OPTION_SUPPRESS),
     attach.Method(name="charge", option=attach.TRANSACTION_OPTION_JOIN, external=True),
+    attach.Method(name="flow", option=attach.TRANSACTION_OPTION_NOT_ALLOWED, saga=True),
+    attach.Method(name="paired", option=attach.TRANSACTION_OPTION_JOIN, compensate="undo"),
 ]
 
 
@@ -242,8 +244,8 @@ class Client:
     def call(self, t, participant, method="add", **fields):
         return self._send("call", t, participant=participant, method=method, **fields)
 
-    def commit(self, t, result_json=""):
-        return self._send("commit", t, result_json=result_json)
+    def commit(self, t, result_json="", follow_ups=None):
+        return self._send("commit", t, result_json=result_json, follow_ups=follow_ups)
 
     def abort(self, t):
         return self._send("abort", t)
@@ -252,6 +254,7 @@ class Client:
         """Each call is "participant.method". With "" for `t`, the coordinator makes the id."""
         listed = [{**_call(call), "arguments_json": arguments} for call in calls]
         fields = {"operation_id": operation_id, "separate_prepare": separate_prepare}
+        fields["follow_ups"] = options.pop("follow_ups", None)
         return self._send("transact", t, calls=listed, options=options or None, **fields)
 
     def outcome(self, t="", operation_id=""):
@@ -262,13 +265,15 @@ class Client:
         return self._send("issue_ticket", t, ticket=_ticket(ticket))
 
     def start_saga(self, *steps, **fields):
-        """Each step is "participant.method", and `undo` compensates it unless "!" follows."""
-        listed = [
-            _call(step.rstrip("!"))
-            | ({"irreversible": True} if step.endswith("!") else {"compensate": "undo"})
-            for step in steps
-        ]
+        listed = list(map(saga_step, steps))
         return self._request("start saga", start_saga={"steps": listed, **fields})
+
+    def signal(self, saga, name, value_json="", signal_id=""):
+        fields = {"name": name, "value_json": value_json, "signal_id": signal_id}
+        return self._request(f"signal {saga}", signal_saga={"saga_id": self._s.id(saga), **fields})
+
+    def cancel(self, saga):
+        return self._request(f"cancel {saga}", cancel_own_saga={"saga_id": self._s.id(saga)})
 
     def get_saga(self, saga, **fields):
         return self._request(f"get {saga}", get_saga={"saga_id": self._s.id(saga), **fields})
@@ -310,7 +315,7 @@ class Participant:
         # The latest message of each kind.
         self.last = {}
 
-    def hello(self, prepared=(), uses=None, **fields):
+    def hello(self, prepared=(), uses=None, lacking=(), **fields):
         """Opens a new stream. `uses` says whose writes each prepared branch rests on."""
         self.peer = self._s.connect(self)
         dependencies = [
@@ -320,7 +325,7 @@ class Participant:
         hello = attach.Hello(
             name=self.name,
             store_id=self.store,
-            methods=_METHODS,
+            methods=[m for m in _METHODS if m.name not in lacking],
             log=self.mark,
             prepared=self._s.ids(prepared),
             dependencies=dependencies,
@@ -341,7 +346,9 @@ class Participant:
             result.results_json.extend(["1"] * len(invoke.calls))
         return self._send(result=result)
 
-    def vote(self, t, read_only=False, calls=None, results=None, uses=(), follows=()):
+    def vote(
+        self, t, read_only=False, calls=None, results=None, uses=(), follows=(), follow_ups=None
+    ):
         transaction_id = self._s.id(t)
         listed = [c for i in self._invoked[transaction_id] if i.prepare for c in i.calls]
         vote = attach.Vote(
@@ -351,6 +358,7 @@ class Participant:
             results_json=results or ["1"] * len(listed),
             uses=self._s.ids(uses),
             follows=self._s.ids(follows),
+            follow_ups=follow_ups,
         )
         return self._send(vote=vote)
 
@@ -362,6 +370,15 @@ class Participant:
             uses=self._s.ids(uses),
         )
         return self._send(vote=vote)
+
+    def checked(self, failure=None):
+        number = self.last["check"].number
+        return self._send(checked={"number": number, "failure": failure and _failure(failure)})
+
+    def replayed(self, *steps, **answer):
+        """Answers for a saga's function."""
+        answer |= {"number": self.last["replay"].number, "steps": list(map(saga_step, steps))}
+        return self._send(replayed=answer)
 
     def acknowledge(self, t, vanished=False):
         return self._send(acknowledge={"transaction_ids": [self._s.id(t)], "vanished": vanished})
@@ -419,6 +436,8 @@ class Participant:
             case "decide":
                 decision = "commit" if body.commit else "abort"
                 return [f"{decision} {t}" for t in body.transaction_ids]
+            case "replay":
+                return [f"replay {body.saga_id} after {len(body.history)}"]
             case "forget":
                 return [f"forget {t}" for t in body.transaction_ids]
             case "prepare" | "noted":
@@ -470,6 +489,12 @@ class Operator:
         request = saga_pb2.CancelSagaRequest(saga_id=self._s.id(saga), seen_step=seen_step)
         return self._ask(f"cancel {saga}", request)
 
+    def discard(self, call):
+        return self._ask(f"discard {call}", saga_pb2.DiscardCallRequest(saga_id=self._s.id(call)))
+
+    def retry(self, saga):
+        return self._ask(f"retry {saga}", saga_pb2.RetrySagaRequest(saga_id=self._s.id(saga)))
+
     def resume_all(self, seen_count=None):
         return self._ask("resume", saga_pb2.ResumeSagasRequest(all=True, seen_count=seen_count))
 
@@ -518,6 +543,10 @@ def _reply_text(request, reply):
             return outcome + results + " (external)" * body.failure.external
         case "start_saga":
             return f"{'replayed' if body.replayed else 'started'} {body.saga_id}"
+        case "signal_saga":
+            return "replayed" if body.replayed else "done"
+        case "cancel_own_saga":
+            return "done"
         case "get_saga":
             return saga_pb2.SagaStatus.Name(body.saga.status).removeprefix("SAGA_STATUS_").lower()
 
@@ -527,7 +556,20 @@ def _failure_text(failure):
 
 
 def _failure(reason):
-    return fail(reasons.Reason.Value(f"REASON_{reason}"), "It failed.")
+    """A mark such as "misfit" may follow the reason."""
+    name, *marks = reason.split()
+    failure = fail(reasons.Reason.Value(f"REASON_{name}"), "It failed.")
+    failure.MergeFrom(Failure(**dict.fromkeys(marks, True)))
+    return failure
+
+
+def saga_step(step):
+    """ "participant.method", which `undo` compensates unless "!" follows, and which runs with the
+    step before it after "&". Or the wire's fields."""
+    if not isinstance(step, str):
+        return step
+    undo = {"irreversible": True} if step.endswith("!") else {"compensate": "undo"}
+    return _call(step.strip("&!")) | undo | {"with_previous": step.startswith("&")}
 
 
 def _call(text):

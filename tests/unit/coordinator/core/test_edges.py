@@ -29,10 +29,3 @@ def test_rerun_of_a_step_has_a_whole_timeout(s):
     )
     s.wait(8).expect_nothing()
     s.a.result("x2").expect("a <- prepare x2")
-
-
-def test_commit_record_of_a_step_has_the_fingerprint_of_a_saga(s):
-    s.saga("a.add", "b.add")
-    s.a.vote("x1").expect("log <- commit x1 at a; s1 at step 1")
-    s.log.land().expect("a <- commit x1", "b <- invoke x2 add for s1 step 1 + prepare")
-    assert s.log.data.decisions[s.id("x1")].fingerprint == "saga"

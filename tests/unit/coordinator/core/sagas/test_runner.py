@@ -29,7 +29,7 @@ def test_step_whose_record_was_lost_is_undone_and_run_again(s):
     s.a.vote("x1").expect("log <- commit x1 at a; s1 at step 1")
     s.restart()
     s.a.hello(prepared=["x1"]).expect(
-        "a <- welcome", "a <- abort x1", "a <- invoke x2 add for s1 step 0 + prepare"
+        "a <- welcome", "a <- invoke x2 add for s1 step 0 + prepare", "a <- abort x1"
     )
 
 
