@@ -35,16 +35,21 @@ class Joining:
         self._blocking.__exit__(*ending)
 
     async def __aenter__(self) -> Transaction:
+        self._token = scope_variable.set(await self.enter())
+        return handle_of(self.transaction)
+
+    async def enter(self, kind: str = "") -> Scope:
+        """Joins, and returns the scope for the call's code. With `kind`, may raise Elsewhere."""
+        if asyncio.get_running_loop() is not self._host.loop:
+            return await loop_thread.on_loop(self.enter(kind), self._host.loop)
         parsed = ids.parse_header(self._header)
         if parsed is None:
             raise InvalidRequest("The txcoord-context header is malformed.")
-        branch, context = await self._host.joins.join(*parsed)
+        branch, context = await self._host.joins.join(*parsed, kind=kind)
         self.transaction = transaction = self._host.invocations.enter(branch)
         transaction.serves_request = True
         self._branch = branch
-        scope = Scope(transaction, context.read_only, context.exclusive, context.depth + 1)
-        self._token = scope_variable.set(scope)
-        return handle_of(transaction)
+        return Scope(transaction, context.read_only, context.exclusive, context.depth + 1)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._token is not None:
@@ -64,6 +69,8 @@ class Joining:
         """
         if self._branch is None:
             return self._failure
+        if asyncio.get_running_loop() is not self._host.loop:
+            return await loop_thread.on_loop(self.finish(error), self._host.loop)
         transaction, branch, self._branch = self.transaction, self._branch, None
         if error is not None:
             transaction.fail_with(error)

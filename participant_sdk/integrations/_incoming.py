@@ -1,8 +1,11 @@
 """The service's side of one request that came with a txcoord-context header (rules 8 and 9)."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from enum import Enum
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 from participant_sdk._base.errors import (
     AbortReason,
@@ -13,10 +16,13 @@ from participant_sdk._base.errors import (
     TransactionRequired,
     to_failure,
 )
-from participant_sdk._context.scope import TOP, ambient, scope_variable
+from participant_sdk._context.scope import TOP, Scope, ambient, scope_variable
 from participant_sdk._participant.joining import Joining
-from participant_sdk._participant.participant import Participant
+from participant_sdk._participant.participant import Participant, ready, serve_relayed
+from participant_sdk.integrations._serving import relay
 from txcoord.wire.failures import fail, reasons
+
+_kinds: WeakKeyDictionary[Participant, Counter[str]] = WeakKeyDictionary()
 
 
 class Fault(Enum):
@@ -46,6 +52,16 @@ class NotJoined(Exception):
         self.failure = fail(cause.reason, text, retryable=cause.retryable)
         self.failure.age = cause.age
 
+    @classmethod
+    def for_no_header(cls, participant: Participant) -> Self:
+        return cls(
+            TransactionRequired(
+                f'"{participant.name}" serves this request only in its caller\'s transaction, '
+                "but it came with no txcoord-context header. Send it from the transaction's "
+                "own task, by a client that passes the header to this host."
+            )
+        )
+
 
 def fresh_scope() -> contextlib.AbstractContextManager[None]:
     """A server may hand one request's context on to the next on that connection."""
@@ -53,24 +69,46 @@ def fresh_scope() -> contextlib.AbstractContextManager[None]:
     return ambient(TOP if scope.transaction and scope.transaction.is_closed else scope)
 
 
+def receive_relayed(
+    participant: Participant, kind: str, serve: Callable[[dict[str, Any], bytes], Awaitable[object]]
+) -> str:
+    """Returns the kind to join with. Replicas make their middleware in the same order."""
+    counts = _kinds.setdefault(participant, Counter())
+    counts[kind] += 1
+    kind = f"{kind}/{counts[kind]}"
+    serve_relayed(participant, kind, relay.receiver(serve))
+    return kind
+
+
+async def join(
+    participant: Participant, headers: Sequence[str], kind: str
+) -> tuple[Joining, Scope]:
+    """Raises NotJoined, or Elsewhere if the request must be relayed."""
+    if not headers:
+        raise NotJoined.for_no_header(participant)
+    try:
+        if len(headers) > 1:
+            raise InvalidRequest("Send one txcoord-context header, not several.")
+        joining = Joining(await ready(participant), headers[0])
+        return joining, await joining.enter("" if relay.is_relayed.get() else kind)
+    except TransactionError as error:
+        raise NotJoined(error) from None
+
+
+def cut_short() -> TransactionAborted:
+    return TransactionAborted(AbortReason.ORPHAN_CALL, "A handler ended before its reply did.")
+
+
 @contextlib.asynccontextmanager
-async def joined(participant: Participant, headers: Sequence[str]) -> AsyncIterator[Joining]:
-    """Raises NotJoined. A call that the body does not finish dooms the transaction."""
-    async with contextlib.AsyncExitStack() as stack:
-        try:
-            if not headers:
-                raise TransactionRequired(
-                    f'"{participant.name}" serves this request only in its caller\'s transaction, '
-                    "but it came with no txcoord-context header. Send it from the transaction's "
-                    "own task, by a client that passes the header to this host."
-                )
-            if len(headers) > 1:
-                raise InvalidRequest("Send one txcoord-context header, not several.")
-            joining = participant.join(headers[0])
-            await stack.enter_async_context(joining)
-        except TransactionError as error:
-            raise NotJoined(error) from None
-        yield joining
-        await joining.finish(
-            TransactionAborted(AbortReason.ORPHAN_CALL, "A handler ended before its reply did.")
-        )
+async def joined(
+    participant: Participant, headers: Sequence[str], kind: str
+) -> AsyncIterator[Joining]:
+    """Raises as `join` does. A call that the body does not finish dooms the transaction."""
+    joining, scope = await join(participant, headers, kind)
+    try:
+        with ambient(scope):
+            yield joining
+    except BaseException as error:
+        await joining.finish(error)
+        raise
+    await joining.finish(cut_short())

@@ -1,12 +1,13 @@
 """One service's keys, each of which is an operation id."""
 
+import asyncio
 import contextlib
-import typing
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NoReturn
 
 from participant_sdk._base.calls import check_timeout
+from participant_sdk import sync
 from participant_sdk._base.errors import (
     AlreadyCommitted,
     CoordinatorUnavailable,
@@ -16,7 +17,6 @@ from participant_sdk._base.errors import (
     TransactionAborted,
     TransactionError,
     TransactionInDoubt,
-    to_abort,
 )
 from participant_sdk._base.logs import logger
 from participant_sdk._base.operation_ids import FullId
@@ -24,99 +24,60 @@ from participant_sdk._base.options import Outcome, TransactionOption
 from participant_sdk._client.block import Block
 from participant_sdk._client.client import Client, connection_of
 from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk._context import loop_thread
+from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.scope import TOP, Scope, ambient_transaction
 from participant_sdk.integrations._http import REPEAT_ELSEWHERE
-from participant_sdk.integrations._idempotency import answers
-from participant_sdk.integrations._idempotency.answers import EFFECTS, REPEAT, Rejected, Response
 from participant_sdk.integrations._idempotency.request import Request, digest
+from participant_sdk.integrations._serving.answers import Headers, Rejected, Response
+from participant_sdk.integrations._serving.own import AtomicAttempt, OwnAttempt
 from txcoord.wire import ids
 
 _MAX_WARNED_ROUTES = 1000
+_REPEAT = "Repeat the request with the same Idempotency-Key."
 
 
-class Attempt:
-    """Takes the response piece by piece, and holds it until the commit has saved it.
+class KeyedAttempt(OwnAttempt):
+    """Its commit also saves the response."""
 
-    Each method may raise Rejected, after it has ended the transaction.
-    """
+    # Headers and body together. In base64 that stays well within the limit of a stored result.
+    max_bytes = 512 << 10
+    limit = "that can be saved for an Idempotency-Key"
+    repeat = _REPEAT
+    in_doubt_status = 503
 
     def __init__(
         self, block: Block, scope: Scope, save_redirect: Callable[[Response], Awaitable[None]]
     ) -> None:
-        #: For the handler to run in.
-        self.scope = scope
-        self.is_open = True
-        self.has_committed = False
-        #: Whether the handler succeeded without any use of the transaction.
-        self.joined_nothing = False
-        self._block = block
+        super().__init__(block, scope)
         self._save_redirect = save_redirect
-        self._transaction = typing.cast(LocalTransaction, scope.transaction)
-        self._transaction.serves_request = True
-        self._response = Response(0, [])
-        self._body = bytearray()
-        self._room_bytes = answers.MAX_RESPONSE_BYTES
 
-    async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        """A status that reports no success aborts. Its response then goes out as it is."""
-        if status < 400 and status not in REPEAT_ELSEWHERE:
-            self._response = Response(status, headers)
-            await self._take_room(sum(len(name) + len(value) + 16 for name, value in headers))
-            return
-        # A client takes a 4xx as final, though the handler may only have caught a deadlock.
-        failure = self._block.failure if status < 500 else None
-        await self.abort(
-            to_abort(failure) if failure else RuntimeError(f"The handler answered {status}.")
-        )
+    def accepts(self, status: int) -> bool:
+        return super().accepts(status) and status not in REPEAT_ELSEWHERE
+
+    async def _decline(self, status: int, headers: Headers) -> Headers:
+        await super()._decline(status, headers)
         if status in REPEAT_ELSEWHERE:
             location = [header for header in headers if header[0].lower() == b"location"]
             await self._save_redirect(Response(status, [*location, (b"content-length", b"0")]))
+        return []
 
-    async def add(self, chunk: bytes) -> None:
-        await self._take_room(len(chunk))
-        self._body += chunk
+    async def _commit(self) -> None:
+        self._block.store_result(Response(*self._head, self._held.whole()).to_saved())
+        await super()._commit()
 
-    async def commit(self) -> Response:
-        response, transaction = self._response, self._transaction
-        response.body = bytes(self._body)
-        self._block.store_result(response.to_saved())
-        self.is_open = False
-        # Only this shows changes that a session has kept to itself.
-        transaction.close()
-        self.joined_nothing = transaction.is_unused
-        try:
-            await self._block.exit(None)
-        except TransactionError as error:
-            # If nothing was there to undo, the response is true, and an error would only ask for
-            # the work to be done again.
-            if not self.joined_nothing:
-                raise answers.not_committed(error) from None
-        self.has_committed = not transaction.wants_abort
-        return response
-
-    async def abort(self, cause: BaseException) -> None:
-        """Raises Rejected only if a repeat may succeed."""
-        if self.is_open:
-            self.is_open = False
-            await self._block.exit(cause)
-            if isinstance(cause, TransactionAborted) and cause.retryable:
-                raise answers.not_committed(cause)
-
-    async def _take_room(self, size_bytes: int) -> None:
-        self._room_bytes -= size_bytes
-        if self._room_bytes < 0:
-            rejection = answers.Rejected(
-                500,
-                f"The response is over the limit of {answers.MAX_RESPONSE_BYTES >> 10} KiB that "
-                f"can be saved for an Idempotency-Key, so the transaction aborted. {EFFECTS}",
-            )
-            await self.abort(rejection)
-            raise rejection
+    def _advice_in_doubt(self) -> str:
+        return _REPEAT
 
 
 class Keys:
-    def __init__(self, client: Client, service: str, wait: bool, timeout_s: float | None) -> None:
+    def __init__(
+        self, client: Client | sync.Client, service: str, wait: bool, timeout_s: float | None
+    ) -> None:
         check_timeout(timeout_s)
+        self._is_blocking = isinstance(client, sync.Client)
+        if isinstance(client, sync.Client):
+            client = client._client
         self._client = client
         self._service = service or connection_of(client).participant_name
         if not (self._service and isinstance(self._service, str)):
@@ -131,7 +92,8 @@ class Keys:
     def check(self, request: Request, caller: object) -> str:
         """Returns the caller's name. Raises Rejected."""
         request.key()
-        if ambient_transaction() or request.values(ids.HEADER_NAME.encode()):
+        is_inside = ambient_transaction() and not AtomicAttempt.ambient()
+        if is_inside or request.values(ids.HEADER_NAME.encode()):
             # The saved response would outlast an abort of the writes that it reports.
             raise Rejected(
                 400,
@@ -144,8 +106,21 @@ class Keys:
             raise TypeError(f"caller= must return a string, not {type(caller).__name__}.")
         return caller
 
-    async def claim(self, caller: str, request: Request, body: bytes) -> Attempt | Response:
+    async def claim(self, caller: str, request: Request, body: bytes) -> KeyedAttempt | Response:
         """Begins the request's transaction, or returns the saved response. Raises Rejected."""
+        if outer := AtomicAttempt.ambient():
+            await outer.make_way()
+        return await on_loop(self._claim(caller, request, body), self._loop())
+
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """A participant's client shares the participant's loop, which may not be the server's."""
+        if self._is_blocking:
+            return loop_thread.background_loop()
+        connection = connection_of(self._client)
+        loop = connection.loop if connection.participant_name else None
+        return loop if loop is not None and loop.is_running() else asyncio.get_running_loop()
+
+    async def _claim(self, caller: str, request: Request, body: bytes) -> KeyedAttempt | Response:
         key, fingerprint = request.key(), request.fingerprint(body)
         operation_id, nameless_id = _id(self._service, caller, key), _id("", caller, key)
         redirect_id = _id(operation_id, fingerprint)
@@ -159,7 +134,7 @@ class Keys:
                 await self._replay(nameless_id, request.nameless_fingerprint(body))
             with contextlib.suppress(OperationIdConflict):
                 block, scope = await self._begin(operation_id, fingerprint)
-                return Attempt(block, scope, partial(self._save_redirect, redirect_id))
+                return KeyedAttempt(block, scope, partial(self._save_redirect, redirect_id))
             # The key is another request's, unless this one led to it or version 0.1 stored it.
             if await self._is_used(redirect_id):
                 await self._replay(redirect_id, None)
@@ -170,9 +145,9 @@ class Keys:
             text = "This Idempotency-Key was used with another method, path, query or body."
             raise Rejected(422, text) from None
         except OperationInProgress:
-            raise Rejected(409, f"The first request is still running. {REPEAT}") from None
+            raise Rejected(409, f"The first request is still running. {_REPEAT}") from None
         except (CoordinatorUnavailable, Overloaded, TransactionAborted, TransactionInDoubt):
-            raise Rejected(503, f"The request could not be started. {REPEAT}") from None
+            raise Rejected(503, f"The request could not be started. {_REPEAT}") from None
 
     async def _is_used(self, operation_id: str) -> bool:
         outcome = await self._client.outcome(operation_id=operation_id, timeout=self._timeout_s)

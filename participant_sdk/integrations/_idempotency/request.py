@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._idempotency import encodings
-from participant_sdk.integrations._idempotency.answers import Rejected
+from participant_sdk.integrations._serving.answers import Rejected
 
 MAX_KEY_BYTES = 255
 _MAX_HEADER_BYTES = 8 * MAX_KEY_BYTES
@@ -61,6 +61,12 @@ class Request:
         hosts = [host.lower() for host in self.values(b"host")]
         address: list[str | bytes] = [*hosts, self.root_path] if hosts else []
         return digest(self.method, self.path, self.query, body, *address)
+
+
+def check_size(body: bytes, max_bytes: int) -> None:
+    if len(body) > max_bytes:
+        what = "The body of a request with an Idempotency-Key"
+        raise Rejected(413, f"{what} is over the limit of {max_bytes:,} bytes.")
 
 
 def _parse_key(value: bytes) -> bytes:

@@ -45,6 +45,14 @@ async def run_to_end(app: App, scope: Scope, receive: Receive, send: Send) -> No
             await asyncio.create_task(task(), context=context)
 
 
+def layers(app: object) -> list[object]:
+    """The app, and those that it wraps."""
+    apps = [app]
+    while len(apps) < _MAX_LAYERS and (inner := getattr(apps[-1], "app", None)) is not None:
+        apps.append(inner)
+    return apps
+
+
 @functools.cache
 def _wrap(task_class: Any) -> None:
     original = task_class.__call__
@@ -87,16 +95,18 @@ class _Ending:
         self._body_bytes += len(message.get("body", b""))
         if message["type"] not in BODY_TYPES or message.get("more_body"):
             await self._send(message)
-        elif self._start.get("status", 0) >= 400 or not self._is_starlette():
+        elif self._start.get("status", 0) >= 400 or self._has_ended() or not self._is_starlette():
             await self._send_last(message)
         elif not self._may_be_cut_short():
             self._last = message
 
+    def _has_ended(self) -> bool:
+        """Inner middleware may have put a transaction of its own in this one's place."""
+        return self._transaction is not None and self._transaction.is_closed
+
     def _is_starlette(self) -> bool:
         """It names itself in the scope, but middleware in between may have given it a copy."""
-        apps = [self._scope.get("app"), self._app]
-        while len(apps) < _MAX_LAYERS and (inner := getattr(apps[-1], "app", None)) is not None:
-            apps.append(inner)
+        apps = [self._scope.get("app"), *layers(self._app)]
         kinds = (kind for app in apps for kind in type(app).__mro__)
         return any(kind.__module__ == "starlette.applications" for kind in kinds)
 

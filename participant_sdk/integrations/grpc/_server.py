@@ -1,5 +1,6 @@
 """Runs an RPC that has the header inside its transaction, and ends the call before the status."""
 
+import asyncio
 import contextlib
 import contextvars
 import inspect
@@ -13,8 +14,19 @@ from participant_sdk._base.errors import text_of, to_abort
 from participant_sdk._context import loop_thread
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.participant import Participant, host_of
+from participant_sdk._participant.relays import Elsewhere
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._incoming import Fault, NotJoined, joined
+from participant_sdk.integrations._incoming import Fault, NotJoined, joined, receive_relayed
+from participant_sdk.integrations._serving import relay
+from participant_sdk.integrations.grpc._relaying import (
+    Answer,
+    Details,
+    Recording,
+    RelayedRpc,
+    Serialized,
+    facts_of,
+    reusable,
+)
 from txcoord.wire.failures import Failure
 from txcoord.wire.ids import HEADER_NAME
 
@@ -32,6 +44,10 @@ class _Interceptor:
     ) -> None:
         self._participant = participant
         self._require_header = require_header
+        self._kind = receive_relayed(participant, "grpc", self._serve_relayed)
+        # How the server finds a handler, and its loop if it has one. Its first RPC shows them.
+        self._find: Callable[[Any], Any] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     def _needs_header(self, method: str) -> bool:
         required = self._require_header
@@ -44,18 +60,37 @@ class _Interceptor:
         headers = [value for key, value in details.invocation_metadata or () if key == HEADER_NAME]
         if handler is None or not (headers or self._needs_header(details.method)):
             return handler
-        sides = (handler.request_streaming, handler.response_streaming)
-        kind = "_".join("stream" if streams else "unary" for streams in sides)
+        kind, recording = _shape(handler), Recording(handler)
         behaviour = getattr(handler, kind)
-        rpc = _Rpc(self._participant, headers, details.method, behaviour)
+        rpc = _Rpc(
+            self._participant, self._kind, headers, details.method, handler, behaviour, recording
+        )
         wrapper: Any
         if inspect.isasyncgenfunction(behaviour) or inspect.iscoroutinefunction(behaviour):
             wrapper = rpc.serve
         else:
             wrapper = rpc.stream_blocking if handler.response_streaming else rpc.serve_blocking
         return getattr(grpc, f"{kind}_rpc_method_handler")(
-            wrapper, handler.request_deserializer, handler.response_serializer
+            wrapper, recording.deserialize, recording.serialize
         )
+
+    async def _serve_relayed(self, facts: dict[str, Any], body: bytes) -> Answer:
+        if self._find is None:
+            return Answer(code="UNAVAILABLE", details="The replica has yet to serve an RPC.")
+        serving = self._find_and_serve(self._find, facts, body)
+        return await loop_thread.on_loop(serving, self._loop or asyncio.get_running_loop())
+
+    async def _find_and_serve(self, find: Any, facts: dict[str, Any], body: bytes) -> Answer:
+        details = Details.of(facts)
+        found = await (find(details) if self._loop else relay.in_thread(find, details))
+        if (handler := self._intercept(found, details)) is None:
+            return Answer(code="UNIMPLEMENTED", details="The replica has no such method.")
+        return await RelayedRpc(handler, facts, body).run(getattr(handler, _shape(handler)))
+
+
+def _shape(handler: Any) -> str:
+    sides = (handler.request_streaming, handler.response_streaming)
+    return "_".join("stream" if streams else "unary" for streams in sides)
 
 
 class ServerInterceptor(_Interceptor, grpc.aio.ServerInterceptor):
@@ -65,6 +100,8 @@ class ServerInterceptor(_Interceptor, grpc.aio.ServerInterceptor):
     """
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        if self._find is None:
+            self._loop, self._find = asyncio.get_running_loop(), reusable(continuation)
         return self._intercept(await continuation(handler_call_details), handler_call_details)
 
 
@@ -72,32 +109,55 @@ class SyncServerInterceptor(_Interceptor, grpc.ServerInterceptor):
     """The same for `grpc.server`."""
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        self._find = self._find or continuation
         return self._intercept(continuation(handler_call_details), handler_call_details)
 
 
 @dataclass(eq=False)
 class _Rpc:
     _participant: Participant
+    _kind: str
     _headers: Sequence[str]
     _method: str
+    _handler: Any
     _behaviour: Any
+    _recording: Recording
 
     async def serve(self, request: Any, inner: Any) -> Any:
         context = _Context(inner)
-        with contextlib.suppress(grpc.aio.AbortError):
-            async with self._joined(context):
-                if not inspect.isasyncgenfunction(self._behaviour):
-                    return await self._behaviour(request, context)
-                async with contextlib.aclosing(self._behaviour(request, context)) as responses:
-                    async for response in responses:
-                        await inner.write(response)
-            return None
+        try:
+            with contextlib.suppress(grpc.aio.AbortError):
+                async with self._joined(context):
+                    if not inspect.isasyncgenfunction(self._behaviour):
+                        return await self._behaviour(request, context)
+                    async with contextlib.aclosing(self._behaviour(request, context)) as responses:
+                        async for response in responses:
+                            await inner.write(response)
+                return None
+        except Elsewhere as elsewhere:
+            if self._handler.request_streaming:
+                async for _ in request:
+                    if self._recording.is_full:
+                        break
+            answer = await self._relay(elsewhere, facts_of(self._method, inner), context)
+            if answer.headers:
+                await inner.send_initial_metadata(answer.headers)
+            if self._handler.response_streaming:
+                for message in answer.messages:
+                    await inner.write(Serialized(message))
+            if not context.has_failed:
+                return None if self._handler.response_streaming else Serialized(answer.messages[0])
         return await context.send_status()
 
     def serve_blocking(self, request: Any, inner: Any) -> Any:
         context = _Context(inner)
-        with contextlib.suppress(grpc.aio.AbortError), self._joined_blocking(context):
-            return self._behaviour(request, context)
+        try:
+            with contextlib.suppress(grpc.aio.AbortError), self._joined_blocking(context):
+                return self._behaviour(request, context)
+        except Elsewhere as elsewhere:
+            responses = self._relay_blocking(elsewhere, request, inner, context)
+            if not context.has_failed:
+                return responses[0]
         return context.send_status()
 
     def stream_blocking(self, request: Any, inner: Any) -> Iterator[Any]:
@@ -105,8 +165,11 @@ class _Rpc:
             # The status follows the stream's end. On a grpc.aio server, abort() could collide with
             # the write of the last response, and then no status would ever be sent.
             context = _Context(inner)
-            with contextlib.suppress(grpc.aio.AbortError), self._joined_blocking(context):
-                yield from self._behaviour(request, context)
+            try:
+                with contextlib.suppress(grpc.aio.AbortError), self._joined_blocking(context):
+                    yield from self._behaviour(request, context)
+            except Elsewhere as elsewhere:
+                yield from self._relay_blocking(elsewhere, request, inner, context)
 
         # gRPC may drop the stream halfway, which must not leave the transaction on its thread.
         own, responses = contextvars.copy_context(), respond()
@@ -116,11 +179,37 @@ class _Rpc:
         finally:
             own.run(responses.close)
 
+    def _relay_blocking(
+        self, elsewhere: Elsewhere, request: Any, inner: Any, context: "_Context"
+    ) -> list[Serialized]:
+        for _ in request if self._handler.request_streaming else ():
+            if self._recording.is_full:
+                break
+        relaying = self._relay(elsewhere, facts_of(self._method, inner), context)
+        answer = loop_thread.run(relaying, host_of(self._participant).loop)
+        if answer.headers:
+            inner.send_initial_metadata(answer.headers)
+        return [Serialized(message) for message in answer.messages]
+
+    async def _relay(self, elsewhere: Elsewhere, facts: Any, context: "_Context") -> Answer:
+        """Leaves the other replica's status in the context."""
+        try:
+            answer = await self._recording.relay(elsewhere, facts)
+        except NotJoined as refusal:
+            context.refuse(_CODES[refusal.fault], str(refusal), refusal.failure)
+            return Answer()
+        context.set_trailing_metadata(answer.trailers)
+        if answer.code != "OK":
+            context.set_code(grpc.StatusCode[answer.code])
+            context.set_details(answer.details)
+        return answer
+
     @contextlib.asynccontextmanager
     async def _joined(self, context: "_Context") -> AsyncIterator[None]:
         """Raises AbortError once the context holds an error status."""
         try:
-            async with joined(self._participant, self._headers) as call:
+            async with joined(self._participant, self._headers, self._kind) as call:
+                self._recording.stop()
                 try:
                     yield
                 except Exception as error:

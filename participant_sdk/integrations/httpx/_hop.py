@@ -1,15 +1,13 @@
-"""One request on the wire: whether it may be sent, its header, and how its call ends."""
+"""A hop, in httpx's terms."""
 
-import contextlib
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 import httpx
 
-from participant_sdk._context.scope import ambient_transaction, scope_variable
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._http import REPEAT_ELSEWHERE, SAFE_METHODS
-from participant_sdk.integrations._outgoing import OutgoingCall, check_may_leave
+from participant_sdk.integrations._hop import Hop, check_sender, check_unnamed, reading
+from participant_sdk.integrations._outgoing import OutgoingCall
 from txcoord.wire.ids import HEADER_NAME
 
 # Keys of a request's extensions, which httpx copies to its redirect.
@@ -18,26 +16,23 @@ _REDIRECTED_CALL = "txcoord_redirected_call"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class Hop(contextlib.AbstractContextManager["Hop"]):
-    """Each redirect is another, with a header of its own or none."""
-
+class HttpxHop(Hop):
     def __init__(self, request: httpx.Request, hosts: "Hosts") -> None:
+        super().__init__(request.extensions.pop(_REDIRECTED_CALL, None))
         self._request = request
         self._hosts = hosts
-        self._redirected: OutgoingCall | None = request.extensions.pop(_REDIRECTED_CALL, None)
-        self._call: OutgoingCall | None = None
 
     def prepare(self) -> httpx.Request:
         """The request to send. Raises if it would escape its transaction."""
         request = self._request
-        self._check_sender()
+        check_sender(request.extensions.get(BUILT_IN))
         is_named = request.url in self._hosts
-        if is_named and ambient_transaction():
-            self._call = OutgoingCall()
-        elif not is_named and (request.method not in SAFE_METHODS or "upgrade" in request.headers):
+        if not is_named:
             origin = f"{request.url.scheme}://{request.url.netloc.decode()}"
-            check_may_leave(request.method, origin, self._hosts.names)
-        if self._call is None and (is_named or HEADER_NAME not in request.headers):
+            upgrades = "upgrade" in request.headers
+            check_unnamed(request.method, origin, self._hosts.names, upgrades=upgrades)
+        headers = self.headers() if is_named else {}
+        if not headers and (is_named or HEADER_NAME not in request.headers):
             return request
         # A copy, since httpx builds redirects from the original's headers.
         copy = httpx.Request(
@@ -48,69 +43,40 @@ class Hop(contextlib.AbstractContextManager["Hop"]):
             extensions=request.extensions,
         )
         copy.headers.pop(HEADER_NAME, None)
-        copy.headers.update(self._call.headers if self._call else {})
+        copy.headers.update(headers)
         return copy
 
-    def _check_sender(self) -> None:
-        """A built request is only a value, which may be sent later or under SUPPRESS."""
-        built_in, scope = self._request.extensions.get(BUILT_IN), scope_variable.get()
-        if built_in is not None and not built_in.is_closed and scope.parent_id != built_in.id:
-            scope.check_inside(built_in)
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._redirected is not None:
-            self._redirected.end(error)
-        if self._call is not None and error is not None:
-            self._call.end(error)
-
     def watch(self, response: httpx.Response) -> httpx.Response:
-        call, request = self._call or self._redirected, self._request
-        if call is None:
-            return response
-        if response.is_error:
-            # Without the query, which may hold secrets.
-            title = f"{request.method} {request.url.netloc.decode()}{request.url.path}"
-            cause = response.headers.get(_failure_header.NAME) if self._call else None
-            call.fail(f"{title} answered {response.status_code}.", cause)
-        elif response.status_code in REPEAT_ELSEWHERE:
-            # The call stays open, and stops the commit, unless the redirect is followed.
-            request.extensions[_REDIRECTED_CALL] = call
-        elif response.is_closed:
-            call.end()
-        else:
-            response.stream = _Body(response.stream, call)
-        if call is self._redirected:
-            self._redirected = None
+        request, status = self._request, response.status_code
+        # Without the query, which may hold secrets.
+        title = f"{request.method} {request.url.netloc.decode()}{request.url.path}"
+        if call := self.answered(status, title, response.headers.get(_failure_header.NAME)):
+            if self.is_redirected(status):
+                request.extensions[_REDIRECTED_CALL] = call
+            elif response.is_closed:
+                call.end()
+            else:
+                response.stream = _Body(response.stream, call)
         return response
 
 
 class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
-    """Ends the call with the body. A failure to read it dooms the transaction."""
+    """Ends the call with the body."""
 
     def __init__(self, stream: Any, call: OutgoingCall) -> None:
         self._stream = stream
         self._call = call
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except GeneratorExit:
-            # The reader has seen enough. If the service had not finished, its vote says so.
-            raise
-        except BaseException as error:
-            self._call.end(error)
-            raise
+    def __iter__(self) -> Iterator[bytes]:
+        with reading(self._call):
+            yield from self._stream
         self._call.end()
 
-    def __iter__(self) -> Iterator[bytes]:
-        with self._reading():
-            yield from self._stream
-
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        with self._reading():
+        with reading(self._call):
             async for chunk in self._stream:
                 yield chunk
+        self._call.end()
 
     def close(self) -> None:
         self._call.end()

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import httpx
 
-from participant_sdk.integrations.httpx._hop import Hop, Hosts
+from participant_sdk.integrations.httpx._hop import Hosts, HttpxHop
 
 
 class TransactionTransport(httpx.BaseTransport):
@@ -21,7 +21,7 @@ class TransactionTransport(httpx.BaseTransport):
         self._transport = transport or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        with Hop(request, self._hosts) as hop:
+        with HttpxHop(request, self._hosts) as hop:
             return hop.watch(self._transport.handle_request(hop.prepare()))
 
     def __enter__(self) -> Self:
@@ -45,7 +45,7 @@ class AsyncTransactionTransport(httpx.AsyncBaseTransport):
         self._transport = transport or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        with Hop(request, self._hosts) as hop:
+        with HttpxHop(request, self._hosts) as hop:
             return hop.watch(await self._transport.handle_async_request(hop.prepare()))
 
     async def __aenter__(self) -> Self:

@@ -1,0 +1,1 @@
+"""What HTTP middleware does with a request, written once for ASGI, WSGI and Django."""

@@ -1,0 +1,109 @@
+"""Decides which transaction an HTTP request runs in, and in which replica."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from participant_sdk._base.errors import InvalidRequest, TransactionError, to_failure
+from participant_sdk._base.logs import logger
+from participant_sdk._base.options import TransactionOption
+from participant_sdk._context.loop_thread import on_loop
+from participant_sdk._context.scope import TOP, ambient_transaction
+from participant_sdk._participant.participant import Participant, ready
+from participant_sdk._participant.relays import Elsewhere
+from participant_sdk.integrations._http import SAFE_METHODS
+from participant_sdk.integrations._incoming import NotJoined, join, receive_relayed
+from participant_sdk.integrations._serving import relay
+from participant_sdk.integrations._serving.answers import Rejected, Response
+from participant_sdk.integrations._serving.attempt import Attempt
+from participant_sdk.integrations._serving.joined import JoinedAttempt
+from participant_sdk.integrations._serving.own import AtomicAttempt
+
+__all__ = ["Elsewhere", "Gate"]
+
+_ATOMIC_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
+
+Serve = Callable[[dict[str, Any], bytes], Awaitable[Response]]
+
+
+class Gate:
+    """`serve_relayed` runs another replica's request through the same middleware, by its `kind`."""
+
+    def __init__(
+        self,
+        participant: Participant,
+        kind: str,
+        serve_relayed: Serve,
+        *,
+        require_header: bool | Callable[[Any], bool] = False,
+        atomic_requests: bool = False,
+    ) -> None:
+        if not isinstance(participant, Participant):
+            raise TypeError(f"Expected a Participant, not {type(participant).__name__}.")
+        if atomic_requests and require_header is True:
+            raise ValueError(
+                "require_header=True refuses every request that atomic_requests=True is for. "
+                "Pass one of them, or a function that says which requests need the header."
+            )
+        self._participant = participant
+        self._require_header = require_header
+        self._atomic_requests = atomic_requests
+        self._kind = receive_relayed(participant, kind, partial(_serve, serve_relayed))
+
+    def applies(self, method: str, headers: Sequence[str], subject: object) -> bool:
+        """False if the request runs as it is. Raises Rejected if it lacks a required header."""
+        if headers:
+            return True
+        if ambient_transaction():
+            return False
+        required = self._require_header
+        if required(subject) if callable(required) else required and method not in SAFE_METHODS:
+            raise _rejected(NotJoined.for_no_header(self._participant))
+        return self._atomic_requests and method in _ATOMIC_METHODS
+
+    async def open(self, headers: Sequence[str], title: str) -> Attempt:
+        """Joins, or begins the request's own transaction. Raises Rejected or Elsewhere."""
+        loop = (await ready(self._participant)).loop
+        return await on_loop(self._join(headers, title) if headers else self._begin(), loop)
+
+    async def _join(self, headers: Sequence[str], title: str) -> Attempt:
+        try:
+            call, scope = await join(self._participant, headers, self._kind)
+        except NotJoined as refusal:
+            raise _rejected(refusal) from None
+        return JoinedAttempt(call, scope, f"{title} at {self._participant.name}")
+
+    async def _begin(self) -> Attempt:
+        block = self._participant.client.transaction(TransactionOption.CREATE)
+        try:
+            return AtomicAttempt(block, await block.enter(TOP))
+        except TransactionError as error:
+            logger.warning("A request's transaction could not begin: %s", error)
+            raise Rejected(503, "The request could not be started. Repeat it.") from None
+
+    async def relay(
+        self, elsewhere: Elsewhere, facts: Mapping[str, object], body: bytes
+    ) -> Response:
+        """The other replica's response, or why there is none."""
+        try:
+            answer = await elsewhere.relay(relay.pack(facts, body))
+        except InvalidRequest as error:
+            return Rejected(413, str(error), to_failure(error)).response
+        except TransactionError as error:
+            return _rejected(NotJoined(error)).response
+        return msgspec.msgpack.decode(answer, type=Response)
+
+
+async def _serve(serve_relayed: Serve, facts: dict[str, Any], body: bytes) -> Response:
+    try:
+        return await serve_relayed(facts, body)
+    except Exception:
+        # No server stands behind this request to log it.
+        logger.exception("A relayed request failed.")
+        raise
+
+
+def _rejected(refusal: NotJoined) -> Rejected:
+    return Rejected(refusal.fault.value, str(refusal), refusal.failure)

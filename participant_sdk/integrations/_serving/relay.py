@@ -1,0 +1,56 @@
+"""A request and its response, on their way to and from the replica that has the branch."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
+
+import msgspec
+
+from participant_sdk.integrations._serving import copying
+from txcoord.wire import limits
+
+T = TypeVar("T")
+
+MAX_BYTES = limits.MAX_RELAY_BYTES
+
+#: Set while a relayed request is served, which must not be passed on again.
+is_relayed = ContextVar("txcoord_is_relayed", default=False)
+
+# The loop's own executor is small, and resolves host names for the participant.
+_threads = ThreadPoolExecutor(64, thread_name_prefix="txcoord-relayed")
+
+
+class _Request(msgspec.Struct):
+    facts: dict[str, Any]
+    context: dict[str, Any]
+    body: bytes
+
+
+def pack(facts: Mapping[str, object], body: bytes) -> bytes:
+    return msgspec.msgpack.encode(_Request(copying.pack(facts), copying.pack_context(), body))
+
+
+def receiver(
+    serve: Callable[[dict[str, Any], bytes], Awaitable[object]],
+) -> Callable[[str, bytes], Awaitable[bytes]]:
+    """What the participant calls with each packed request."""
+
+    async def receive(_header: str, packed: bytes) -> bytes:
+        request = msgspec.msgpack.decode(packed, type=_Request)
+        copying.unpack_context(request.context)
+        is_relayed.set(True)
+        return msgspec.msgpack.encode(await serve(copying.unpack(request.facts), request.body))
+
+    return receive
+
+
+def check_size(response_bytes: int) -> None:
+    if response_bytes > MAX_BYTES:
+        raise ValueError(f"The response is over the limit of {MAX_BYTES >> 20} MiB for relaying.")
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_threads, copy_context().run, function, *arguments)
