@@ -6,6 +6,7 @@ from bench import command, delays
 from bench.banks import banks
 from bench.deadlocks import deadlocks
 from bench.failover import failover, logs, takeover
+from bench.frameworks import frameworks
 from bench.sagas import sagas
 from bench.sql import sql
 from bench.targets import targets
@@ -36,7 +37,7 @@ def bench(context: click.Context, sync_ms: float, hop_ms: float) -> None:
             click.echo("Skipping `sql`. It needs: sudo apt-get install postgresql")
 
 
-for each in (transfers, sql, sagas, deadlocks, failover, takeover, logs, banks, targets, table):
+for each in (transfers, sql, sagas, frameworks, deadlocks, failover, takeover, logs, banks, targets, table):
     bench.add_command(each)
 
 if __name__ == "__main__":

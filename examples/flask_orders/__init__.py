@@ -1,0 +1,1 @@
+"""A Flask application on two databases. `shop` knows nothing of txcoord, and `app` adds it."""

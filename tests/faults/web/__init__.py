@@ -1,0 +1,1 @@
+"""The web examples on real servers with several workers."""
