@@ -37,7 +37,8 @@ def bench(context: click.Context, sync_ms: float, hop_ms: float) -> None:
             click.echo("Skipping `sql`. It needs: sudo apt-get install postgresql")
 
 
-for each in (transfers, sql, sagas, frameworks, deadlocks, failover, takeover, logs, banks, targets, table):
+bench.add_command(frameworks)
+for each in (transfers, sql, sagas, deadlocks, failover, takeover, logs, banks, targets, table):
     bench.add_command(each)
 
 if __name__ == "__main__":

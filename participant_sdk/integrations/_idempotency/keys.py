@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NoReturn
 
-from participant_sdk._base.calls import check_timeout
 from participant_sdk import sync
+from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.errors import (
     AlreadyCommitted,
     CoordinatorUnavailable,
@@ -21,9 +21,9 @@ from participant_sdk._base.errors import (
 from participant_sdk._base.logs import logger
 from participant_sdk._base.operation_ids import FullId
 from participant_sdk._base.options import Outcome, TransactionOption
+from participant_sdk._client import standing
 from participant_sdk._client.block import Block
 from participant_sdk._client.client import Client, connection_of
-from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context import loop_thread
 from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.scope import TOP, Scope, ambient_transaction
@@ -110,12 +110,15 @@ class Keys:
         """Begins the request's transaction, or returns the saved response. Raises Rejected."""
         if outer := AtomicAttempt.ambient():
             await outer.make_way()
-        return await on_loop(self._claim(caller, request, body), self._loop())
+        loop = await self._loop()
+        return await on_loop(self._claim(caller, request, body), loop)
 
-    def _loop(self) -> asyncio.AbstractEventLoop:
+    async def _loop(self) -> asyncio.AbstractEventLoop:
         """A participant's client shares the participant's loop, which may not be the server's."""
         if self._is_blocking:
             return loop_thread.background_loop()
+        for start in list(standing.dormant):
+            await start()
         connection = connection_of(self._client)
         loop = connection.loop if connection.participant_name else None
         return loop if loop is not None and loop.is_running() else asyncio.get_running_loop()

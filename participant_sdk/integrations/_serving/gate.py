@@ -1,7 +1,6 @@
 """Decides which transaction an HTTP request runs in, and in which replica."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -50,7 +49,7 @@ class Gate:
         self._participant = participant
         self._require_header = require_header
         self._atomic_requests = atomic_requests
-        self._kind = receive_relayed(participant, kind, partial(_serve, serve_relayed))
+        self._kind = receive_relayed(participant, kind, serve_relayed)
 
     def applies(self, method: str, headers: Sequence[str], subject: object) -> bool:
         """False if the request runs as it is. Raises Rejected if it lacks a required header."""
@@ -94,15 +93,6 @@ class Gate:
         except TransactionError as error:
             return _rejected(NotJoined(error)).response
         return msgspec.msgpack.decode(answer, type=Response)
-
-
-async def _serve(serve_relayed: Serve, facts: dict[str, Any], body: bytes) -> Response:
-    try:
-        return await serve_relayed(facts, body)
-    except Exception:
-        # No server stands behind this request to log it.
-        logger.exception("A relayed request failed.")
-        raise
 
 
 def _rejected(refusal: NotJoined) -> Rejected:

@@ -59,9 +59,8 @@ class Replica:
     async def serve(self, facts: dict[str, Any], body: bytes) -> Response:
         scope: Scope = {**self._outer, "state": dict(self._lifespan_state)}
         for name, value in facts.items():
-            (scope["state"] if name.startswith(_STATE) else scope)[name.removeprefix(_STATE)] = (
-                value
-            )
+            place = scope["state"] if name.startswith(_STATE) else scope
+            place[name.removeprefix(_STATE)] = value
         return await on_loop(self._serve(scope, body), self._loop or asyncio.get_running_loop())
 
     async def _serve(self, scope: Scope, body: bytes) -> Response:
