@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction, scope_variable
@@ -22,7 +23,7 @@ def check_unnamed(method: str, origin: str, hosts: Sequence[str], *, upgrades: b
         check_may_leave(method, origin, hosts)
 
 
-class Hop(contextlib.AbstractContextManager["Hop"]):
+class Hop:
     """Each redirect is another, with a header of its own or none.
 
     `redirected` is the call that a 307 or 308 left open. This hop does its work, and ends it.
@@ -38,6 +39,9 @@ class Hop(contextlib.AbstractContextManager["Hop"]):
             return {}
         self._call = OutgoingCall()
         return self._call.headers
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._redirected is not None:

@@ -32,6 +32,7 @@ async def attached(site, workers):
             if [each.attachments for each in listed.participants] == [workers] * 2:
                 return True
         await asyncio.sleep(0.1)
+        return False
 
     await until(all_are, 120)
 

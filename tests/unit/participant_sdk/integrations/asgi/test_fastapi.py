@@ -123,7 +123,7 @@ async def shop(postgres):
                 else:
                     app.add_middleware(TransactionMiddleware, orders, atomic_requests=True)
             app.add_middleware(signed_in)
-            host = await stack.enter_async_context(serving(app))
+            host = await stack.enter_async_context(serving(app, "on"))
             http = httpx.AsyncClient(base_url=f"http://{host}", trust_env=False, timeout=60)
             return await stack.enter_async_context(http)
 

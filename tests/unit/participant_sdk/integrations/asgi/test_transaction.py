@@ -14,6 +14,7 @@ from fastapi.responses import RedirectResponse, StreamingResponse
 
 from participant_sdk import (
     AbortReason,
+    Participant,
     TransactionAborted,
     TransactionEnded,
     current_transaction,
@@ -120,8 +121,8 @@ def make_app(shop):
 
 
 @contextlib.asynccontextmanager
-async def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+async def serving(app, lifespan="off"):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan=lifespan))
     server.config.load()
     server.lifespan = server.config.lifespan_class(server.config)
     listener = socket.create_server(("127.0.0.1", 0))
@@ -381,7 +382,7 @@ async def test_a_request_inherits_an_open_transaction_but_never_an_ended_one(cli
     async def app(*_):
         seen.append(current_transaction())
 
-    middleware = TransactionMiddleware(app, None)
+    middleware = TransactionMiddleware(app, Participant("idle"))
     async with client.transaction() as tx:
         await middleware({"type": "http", "headers": []}, None, None)
         leaked = contextvars.copy_context()
@@ -392,7 +393,7 @@ async def test_a_request_inherits_an_open_transaction_but_never_an_ended_one(cli
 async def test_a_websocket_with_the_header_is_refused():
     sent = asyncio.Queue()
     scope = {"type": "websocket", "headers": [(HEADER.encode(), b"any")]}
-    await TransactionMiddleware(None, None)(scope, None, sent.put)
+    await TransactionMiddleware(None, Participant("idle"))(scope, None, sent.put)
     assert sent.get_nowait()["type"] == "websocket.close"
 
 
