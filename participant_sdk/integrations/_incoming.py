@@ -1,11 +1,10 @@
 """The service's side of one request that came with a txcoord-context header (rules 8 and 9)."""
 
 import contextlib
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
 from enum import Enum
-from typing import Any, Self
-from weakref import WeakKeyDictionary
+from typing import Self
 
 from participant_sdk._base.errors import (
     AbortReason,
@@ -18,11 +17,11 @@ from participant_sdk._base.errors import (
 )
 from participant_sdk._context.scope import TOP, Scope, ambient, scope_variable
 from participant_sdk._participant.joining import Joining
-from participant_sdk._participant.participant import Participant, ready, serve_relayed
-from participant_sdk.integrations._serving import relay
+from participant_sdk._participant.participant import Participant, ready
 from txcoord.wire.failures import fail, reasons
 
-_kinds: WeakKeyDictionary[Participant, Counter[str]] = WeakKeyDictionary()
+#: Set while a relayed request is served, which must not be passed on again.
+is_relayed = ContextVar("txcoord_is_relayed", default=False)
 
 
 class Fault(Enum):
@@ -69,21 +68,6 @@ def fresh_scope() -> contextlib.AbstractContextManager[None]:
     return ambient(TOP if scope.transaction and scope.transaction.is_closed else scope)
 
 
-def receive_relayed(
-    participant: Participant, kind: str, serve: Callable[[dict[str, Any], bytes], Awaitable[object]]
-) -> str:
-    """Returns the kind to join with. Replicas make their middleware in the same order."""
-    counts = _kinds.setdefault(participant, Counter())
-    counts[kind] += 1
-    kind = f"{kind}/{counts[kind]}"
-    try:
-        serve_relayed(participant, kind, relay.receiver(serve))
-    except ValueError:
-        # Only tests build so many apps on one participant, and they have no replicas.
-        return ""
-    return kind
-
-
 async def join(
     participant: Participant, headers: Sequence[str], kind: str
 ) -> tuple[Joining, Scope]:
@@ -94,7 +78,7 @@ async def join(
         if len(headers) > 1:
             raise InvalidRequest("Send one txcoord-context header, not several.")
         joining = Joining(await ready(participant), headers[0])
-        return joining, await joining.enter("" if relay.is_relayed.get() else kind)
+        return joining, await joining.enter("" if is_relayed.get() else kind)
     except TransactionError as error:
         raise NotJoined(error) from None
 

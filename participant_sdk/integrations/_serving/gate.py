@@ -13,7 +13,7 @@ from participant_sdk._context.scope import TOP, ambient_transaction
 from participant_sdk._participant.participant import Participant, ready
 from participant_sdk._participant.relays import Elsewhere
 from participant_sdk.integrations._http import SAFE_METHODS
-from participant_sdk.integrations._incoming import NotJoined, join, receive_relayed
+from participant_sdk.integrations._incoming import NotJoined, join
 from participant_sdk.integrations._serving import relay
 from participant_sdk.integrations._serving.answers import Rejected, Response
 from participant_sdk.integrations._serving.attempt import Attempt
@@ -49,7 +49,7 @@ class Gate:
         self._participant = participant
         self._require_header = require_header
         self._atomic_requests = atomic_requests
-        self._kind = receive_relayed(participant, kind, serve_relayed)
+        self._kind = relay.receive(participant, kind, serve_relayed)
 
     def applies(self, method: str, headers: Sequence[str], subject: object) -> bool:
         """False if the request runs as it is. Raises Rejected if it lacks a required header."""

@@ -1,13 +1,17 @@
 """A request and its response, on their way to and from the replica that has the branch."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import msgspec
 
+from participant_sdk._participant.participant import Participant, serve_relayed
+from participant_sdk.integrations._incoming import is_relayed
 from participant_sdk.integrations._serving import copying
 from txcoord.wire import limits
 
@@ -15,8 +19,7 @@ T = TypeVar("T")
 
 MAX_BYTES = limits.MAX_RELAY_BYTES
 
-#: Set while a relayed request is served, which must not be passed on again.
-is_relayed = ContextVar("txcoord_is_relayed", default=False)
+_kinds: WeakKeyDictionary[Participant, Counter[str]] = WeakKeyDictionary()
 
 # The loop's own executor is small, and resolves host names for the participant.
 _threads = ThreadPoolExecutor(64, thread_name_prefix="txcoord-relayed")
@@ -32,18 +35,26 @@ def pack(facts: Mapping[str, object], body: bytes) -> bytes:
     return msgspec.msgpack.encode(_Request(copying.pack(facts), copying.pack_context(), body))
 
 
-def receiver(
-    serve: Callable[[dict[str, Any], bytes], Awaitable[object]],
-) -> Callable[[str, bytes], Awaitable[bytes]]:
-    """What the participant calls with each packed request."""
+def receive(
+    participant: Participant, kind: str, serve: Callable[[dict[str, Any], bytes], Awaitable[object]]
+) -> str:
+    """Returns the kind to join with. Replicas make their middleware in the same order."""
 
-    async def receive(_header: str, packed: bytes) -> bytes:
+    async def handle(_header: str, packed: bytes) -> bytes:
         request = msgspec.msgpack.decode(packed, type=_Request)
         copying.unpack_context(request.context)
         is_relayed.set(True)
         return msgspec.msgpack.encode(await serve(copying.unpack(request.facts), request.body))
 
-    return receive
+    counts = _kinds.setdefault(participant, Counter())
+    counts[kind] += 1
+    kind = f"{kind}/{counts[kind]}"
+    try:
+        serve_relayed(participant, kind, handle)
+    except ValueError:
+        # Only tests build so many apps on one participant, and they have no replicas.
+        return ""
+    return kind
 
 
 def check_size(response_bytes: int) -> None:

@@ -16,7 +16,7 @@ from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.participant import Participant, host_of
 from participant_sdk._participant.relays import Elsewhere
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._incoming import Fault, NotJoined, joined, receive_relayed
+from participant_sdk.integrations._incoming import Fault, NotJoined, joined
 from participant_sdk.integrations._serving import relay
 from participant_sdk.integrations.grpc._relaying import (
     Answer,
@@ -44,7 +44,7 @@ class _Interceptor:
     ) -> None:
         self._participant = participant
         self._require_header = require_header
-        self._kind = receive_relayed(participant, "grpc", self._serve_relayed)
+        self._kind = relay.receive(participant, "grpc", self._serve_relayed)
         # How the server finds a handler, and its loop if it has one. Its first RPC shows them.
         self._find: Callable[[Any], Any] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
