@@ -10,7 +10,9 @@ from pydantic import Field
 
 from participant_sdk import (
     Call,
+    Flow,
     InvalidRequest,
+    SagaCompensated,
     TransactionAborted,
     TransactionOption,
     TransactionRequired,
@@ -18,6 +20,7 @@ from participant_sdk import (
     method,
     sync,
 )
+from tests.support.waiting import until
 
 
 @dataclass
@@ -101,6 +104,40 @@ async def test_typed_calls_make_one_transaction(client, stock):
     assert await client.transact(calls, operation_id="one") == [LAMP, 2]
     calls = [Call.of(stock.reserve, count=2, sku="lamp"), Call.of(stock.held, "lamp")]
     assert await client.transact(calls, operation_id="one") == [LAMP, 2]
+
+
+class Undoable(Protocol):
+    @method(TransactionOption.JOIN, compensate="release")
+    async def reserve(self, sku: str) -> Hold: ...
+
+    @method(TransactionOption.JOIN)
+    async def release(self, sku: str) -> None: ...
+
+
+async def test_typed_calls_are_enqueued_and_are_steps_of_sagas(world, client, stock):
+    shop, released = world.participant("shop"), []
+    other = client.proxy(Undoable, "shop")
+
+    class Shop:
+        async def reserve(self, sku):
+            return LAMP
+
+        async def release(self, sku):
+            released.append(sku)
+
+    @shop.saga
+    async def order(flow: Flow) -> None:
+        hold = await flow.step(Call.of(other.reserve, "lamp"))
+        raise ValueError(hold.price * 2)
+
+    shop.implement(Undoable, Shop())
+    await world.start(shop)
+    async with client.transaction() as transaction:
+        transaction.enqueue(Call.of(other.release, "desk"))
+    await until(lambda: released == ["desk"])
+    with pytest.raises(SagaCompensated, match=r"2\.20"):
+        await (await client.start_saga(Call("shop", "order"))).result()
+    assert released == ["desk", "lamp"]
 
 
 async def test_a_blocking_clients_proxy_blocks(world, stock):
