@@ -54,4 +54,4 @@ def offer_task(participant: Participant, name: str, task: "Task[..., Any]") -> N
     parameters = inspect.signature(task.run, eval_str=True).parameters.values()
     named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     _sending.set_parameters(send, named)
-    participant.method(name=name, external=True)(send)
+    participant.method(name=name, external=True, compensate=None)(send)

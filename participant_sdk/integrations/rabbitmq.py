@@ -23,7 +23,7 @@ def offer_exchange(participant: Participant, name: str, url: str, exchange: str)
     """
     channel = _Channel(participant, url)
 
-    @participant.method(name=name, external=True)
+    @participant.method(name=name, external=True, compensate=None)
     async def publish(routing_key: Annotated[str, msgspec.Meta(max_length=255)], body: Any) -> None:
         message = aio_pika.Message(
             msgspec.json.encode(body),

@@ -36,9 +36,10 @@ def offer_endpoint(
     """Declares the method `name`, which sends its argument `body` as JSON, and returns the answer.
 
     Each `{field}` in the URL's path or query is a further argument. With an `undo_url` it also
-    declares the compensation, `undo_NAME`. `declined` are the statuses by which the endpoint says
-    that no request with this Idempotency-Key has had an effect.
+    declares the compensation, `undo_NAME`; without one, the step cannot be undone. `declined` are
+    the statuses by which the endpoint says that no request with this key has had an effect.
     """
+    undo_name = f"undo_{name}"
     fields = _fields_of(url, name) | _fields_of(undo_url or url, name)
     parameters = [Parameter(f, Parameter.KEYWORD_ONLY, annotation=_Field) for f in sorted(fields)]
     parameters.append(Parameter("body", Parameter.KEYWORD_ONLY, default=None))
@@ -68,13 +69,13 @@ def offer_endpoint(
             return None
 
     async def undo(**arguments: Any) -> None:
-        await send(f"undo_{name}", undo_method, undo_url or "", arguments)
+        await send(undo_name, undo_method, undo_url or "", arguments)
 
     for function in (do, undo):
         _sending.set_parameters(function, parameters)
-    participant.method(name=name, external=True)(do)
+    participant.method(name=name, external=True, compensate=undo_name if undo_url else None)(do)
     if undo_url:
-        participant.method(name=f"undo_{name}", external=True)(undo)
+        participant.method(name=undo_name, external=True)(undo)
 
 
 def _fields_of(url: str, name: str) -> set[str]:

@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
 from decimal import Decimal
+from functools import partial
 
 import aio_pika
 import psutil
 import pytest
 
 from examples import consumer
-from participant_sdk import Command, InvalidRequest
+from participant_sdk import Call, Command, Participant, TransactionError, sync
 from participant_sdk.integrations import _sending
 from participant_sdk.integrations.celery import offer_task
 from participant_sdk.integrations.rabbitmq import offer_exchange
@@ -27,6 +29,13 @@ from tests.support.waiting import until
 from throwaway.rabbitmq import RabbitMQ
 
 FULL = {"x-max-length": 0, "x-overflow": "reject-publish"}
+
+
+@pytest.fixture(autouse=True)
+def no_other_broker(monkeypatch):
+    """Celery prefers these to the URL that it is given."""
+    for name in [name for name in os.environ if name.startswith("CELERY")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +76,7 @@ class Sender:
 
     async def start(self, url, **queue_arguments):
         await self.declare_queue(**queue_arguments)
-        self.participant = self._world.participant("outbox")
+        self.participant = Participant("outbox", address=self._world.address)
         if self._way == "celery":
             app, task = tasks.make_app(url)
             app.conf.task_default_queue = self.queue
@@ -86,7 +95,7 @@ class Sender:
     async def send(self):
         published = {"routing_key": self.queue, "body": {"order": 17}}
         arguments = {"order": 17} if self._way == "celery" else published
-        step = Command("outbox", "send", arguments, compensate=None, timeout=30)
+        step = Command("outbox", "send", arguments, timeout=30)
         return await self._client.start_saga([step])
 
     async def take_ids(self):
@@ -175,13 +184,20 @@ async def test_the_connection_closes_with_the_participant(world, proxy, sender):
     await until(lambda: not proxy._connections)
 
 
+def recipe(heading, **names):
+    """Runs the code under that heading of the guide, and returns what it defines."""
+    page = (ROOT / "docs/use/messages.md").read_text()
+    exec(re.search(f"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1], names)
+    return names
+
+
 @pytest.fixture
-def receipts(broker, tmp_path):
+def receipts(broker, world, tmp_path, monkeypatch):
     """Reads what a real Celery worker has done."""
     path = tmp_path / "receipts"
     path.touch()
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("CELERY")}
-    environment |= {"BROKER": broker.url, "RECEIPTS": str(path)}
+    monkeypatch.setenv("TXCOORD_ADDRESS", world.address)
+    environment = os.environ | {"BROKER": broker.url, "RECEIPTS": str(path)}
     command = [sys.executable, "-m", tasks.__name__]
     with subprocess.Popen(command, cwd=ROOT, env=environment) as worker:
         yield lambda: [json.loads(line) for line in path.read_text().splitlines()]
@@ -189,15 +205,61 @@ def receipts(broker, tmp_path):
 
 
 async def test_a_celery_worker_runs_the_tasks_of_commits_only(broker, receipts, world, client):
-    outbox = world.participant("outbox")
-    offer_task(outbox, "send_receipt", tasks.make_app(broker.url)[1])
+    guide = recipe("Celery", send_receipt=tasks.make_app(broker.url)[1])
+    await world.start(guide["outbox"])
+
+    async def enqueue(then_abort=False, **arguments):
+        async with client.transaction() as transaction:
+            transaction.enqueue(Call("outbox", "send_receipt", arguments), order_key="k")
+            if then_abort:
+                transaction.abort()
+
+    await enqueue(order=1, then_abort=True)
+    with pytest.raises(TransactionError, match="order"):
+        await enqueue(order="two")
+    await enqueue(order=3, total=Decimal("9.50"))
+    await until(receipts)
+    await guide["place_order"](4)
+    await until(lambda: len(receipts()) > 1)
+    assert [run[1:] for run in receipts()] == [[3, "Decimal('9.50')"], [4, "Decimal('0')"]]
+
+
+async def test_a_task_that_comes_twice_is_applied_once(broker, world, client):
+    await world.start(world.counter("wallets"))
+
+    def deliver_twice():
+        with sync.Client(world.address, namespace="wallets") as blocking:
+
+            def add(account, cents) -> None:
+                blocking.call("wallets", "add", key=account, amount=cents)
+
+            app = tasks.make_app(broker.url)[0]
+            names = {"partial": partial, "TransactionError": TransactionError}
+            credit = recipe("Receiving", app=app, client=blocking, add=add, **names)["credit"]
+            for _ in range(2):
+                credit.apply(("ida", 10), task_id="one key").get()
+
+    await asyncio.to_thread(deliver_twice)
+    assert await client.call("wallets", "get", key="ida") == 10
+
+
+async def test_events_are_published_in_commit_order(broker, channel, world, client):
+    queue = await channel.declare_queue(exclusive=True)
+    await queue.bind(await channel.declare_exchange("orders", "topic"), "order.*")
+    outbox = Participant("outbox", address=world.address)
+    announce = recipe("RabbitMQ", outbox=outbox, broker_url=broker.url, Call=Call)["announce"]
     await world.start(outbox)
-    with pytest.raises(InvalidRequest, match="order"):
-        await client.start_saga([Command("outbox", "send_receipt", {}, compensate=None)])
-    arguments = {"order": 17, "total": Decimal("9.50")}
-    saga = await client.start_saga([Command("outbox", "send_receipt", arguments, compensate=None)])
-    [task_id] = await saga.result()
-    assert await until(receipts) == [[task_id, 17, "Decimal('9.50')"]]
+    for number in range(10):
+        async with client.transaction() as transaction:
+            announce(transaction, 17)
+            event = {"routing_key": "order.changed", "body": number}
+            transaction.enqueue(Call("outbox", "publish", event), order_key="order/17")
+            if number % 2:
+                transaction.abort()
+    expected = [body for number in range(0, 10, 2) for body in ({"order": 17}, number)]
+    messages = [await until(lambda: queue.get(no_ack=True, fail=False)) for _ in expected]
+    assert [json.loads(message.body) for message in messages] == expected
+    assert len({message.message_id for message in messages}) == len(expected)
 
 
 async def test_the_example_applies_a_repeated_message_once(broker, world, tmp_path, capsys):

@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from participant_sdk import (
-    Command,
+    Call,
     InvalidRequest,
     SagaCompensated,
     SagaEventKind,
@@ -15,6 +15,7 @@ from participant_sdk import (
 )
 from participant_sdk.integrations.webhook import offer_endpoint
 from tests.integration.messages.failures import first_failure
+from tests.support.waiting import until
 
 
 class Provider:
@@ -51,7 +52,7 @@ async def provider(world):
 
 def charge(**arguments):
     arguments = {"shop": 7, "note": "tea", "body": {"cents": 900}} | arguments
-    return Command("payments", "charge", arguments, compensate="undo_charge")
+    return Call("payments", "charge", arguments)
 
 
 async def test_an_unknown_answer_is_repeated_with_the_same_key(provider, client):
@@ -136,6 +137,14 @@ async def test_an_error_does_not_quote_a_header(provider, client):
     provider.http.headers["Authorization"] = "Bearer s3cret\n"
     message = await first_failure(await client.start_saga([charge()]))
     assert message == 'The endpoint of "charge" did not confirm: LocalProtocolError.'
+
+
+async def test_an_enqueued_call_that_is_declined_is_kept_and_sent_again(provider, client):
+    provider.answers = [web.Response(status=400)]
+    async with client.transaction() as transaction:
+        transaction.enqueue(charge())
+    await until(lambda: len(provider.requests) == 2)
+    assert len(set(provider.keys())) == 1
 
 
 async def test_a_direct_call_sends_nothing(provider, client):
