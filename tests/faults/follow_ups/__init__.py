@@ -1,0 +1,1 @@
+"""Enqueued calls and saga functions on real processes, under kills."""
