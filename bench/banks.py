@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import uvloop
 
+from bench.moves import offer_follow_ups
 from coordinator.cli.demo.bank import make_bank
 from participant_sdk import PermissionDenied, ResourceUnusable, StateStore
 
@@ -38,7 +39,9 @@ async def _serve(folder: Path, names: Sequence[str]) -> None:
     running = []
     try:
         for name in names:
-            running.append(await make_bank(name, StateStore(folder / name)).__aenter__())
+            bank = make_bank(name, StateStore(folder / name))
+            offer_follow_ups(bank, bank._methods["change"].function)
+            running.append(await bank.__aenter__())
         gc.freeze()
         click.echo(f"Serving {len(names)} of the benchmark's banks. Ctrl-C stops.", err=True)
         await stop.wait()

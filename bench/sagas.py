@@ -6,9 +6,10 @@ import time
 import click
 
 from bench import command
+from bench.moves import saga_steps
 from bench.repeats import Plan, Results, ratio, summarize
 from bench.sites import LocalSite, local_site
-from bench.workloads import Workload, saga_steps
+from bench.workloads import Workload
 from coordinator.cli.demo.cluster import COORDINATOR
 from coordinator.cli.remote import json_option
 from participant_sdk import Saga

@@ -12,21 +12,20 @@ from functools import cache
 import grpc
 
 from bench.load import Operation, closed_loop, open_loop
+from bench.moves import Move, change, saga_steps
 from bench.repeats import Contender
 from bench.sites import Site
-from participant_sdk import AbortReason, Call, Command, Overloaded, TransactionAborted
+from participant_sdk import AbortReason, Call, Overloaded, TransactionAborted
 from txcoord.v1.coordinator_pb2 import MethodCall, TransactRequest
 
-# A bank, an account and the amount to add to it.
-Move = tuple[str, int, int]
+Send = Callable[[Site, Sequence[Move]], Awaitable[None]]
 
 _ZIPF_EXPONENT = 0.99
 _UNARY_TIMEOUT_S = 60.0
 
 
 async def _one_shot(site: Site, moves: Sequence[Move]) -> None:
-    calls = [Call(bank, "change", {"account": str(a), "amount": n}) for bank, a, n in moves]
-    await site.client.transact(calls, attempts=1)
+    await site.client.transact([change(move) for move in moves], attempts=1)
 
 
 async def _interactive(site: Site, moves: Sequence[Move]) -> None:
@@ -62,24 +61,21 @@ async def _unary(site: Site, moves: Sequence[Move]) -> None:
         raise
 
 
-def saga_steps(moves: Sequence[Move]) -> list[Command]:
-    # No step fails here, and the audit would show a compensation.
-    return [
-        Command(bank, "change", {"account": str(account), "amount": amount}, compensate="change")
-        for bank, account, amount in moves
-    ]
-
-
 async def _saga(site: Site, moves: Sequence[Move]) -> None:
     await (await site.client.start_saga(saga_steps(moves))).result()
 
 
-MODES: dict[str, Callable[[Site, Sequence[Move]], Awaitable[None]]] = {
+async def _function(site: Site, moves: Sequence[Move]) -> None:
+    await (await site.client.start_saga(Call(moves[0][0], "in_turn", {"moves": moves}))).result()
+
+
+MODES: dict[str, Send] = {
     "interactive": _interactive,
     "one-shot": _one_shot,
     "read-only": _read_only,
     "unary": _unary,
     "saga": _saga,
+    "function": _function,
 }
 
 
@@ -119,8 +115,9 @@ class Workload:
         banks = [] if self.participants == 2 else [f"{self.participants} participants"]
         return ", ".join([self.mode, *keys, *banks])
 
-    def operation(self, site: Site) -> Operation:
-        send, pick, count = MODES[self.mode], KEYS[self.keys], self.participants
+    def operation(self, site: Site, send: Send | None = None) -> Operation:
+        send = send or MODES[self.mode]
+        pick, count = KEYS[self.keys], self.participants
         banks, scattered = list(site.ledgers.items()), self.scattered
         amounts = [0] * count if self.mode == "read-only" else [1 - count, *[1] * (count - 1)]
 

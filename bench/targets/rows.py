@@ -1,6 +1,6 @@
 """The rows of the targets, in the table's order."""
 
-from bench.targets import endurance, scale, speed
+from bench.targets import endurance, follow_ups, scale, speed
 
 ROWS = {
     "one-shot": speed.one_shot,
@@ -14,4 +14,7 @@ ROWS = {
     "participants": scale.participants,
     "memory": endurance.memory,
     "workloads": speed.workloads,
+    "enqueue": follow_ups.enqueue,
+    "functions": follow_ups.functions,
+    "waiting": follow_ups.waiting,
 }

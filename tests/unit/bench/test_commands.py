@@ -44,6 +44,13 @@ def test_a_row_of_the_targets_leaves_its_figures_and_its_plot(tmp_path):
     assert (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_rows_of_enqueued_calls_and_sagas_pass_their_audits(tmp_path):
+    rows = ("--row=enqueue", "--row=functions", "--row=waiting")
+    output = bench("targets", str(tmp_path), *rows, *BRIEFLY)
+    targets = [line.split("|")[5].strip() for line in output.splitlines()[2:7]]
+    assert targets == [*(f"at least {n}%" for n in (40, 40, 50, 95)), "at most 200 MiB"]
+
+
 def test_the_table_replaces_only_the_figures_and_says_what_was_missed(tmp_path):
     figures = [Figure(f"at {v}", Spread(v, 0.1, 0.9), "{:.0%}", at_least=0.6) for v in (0.5, 0.7)]
     (tmp_path / "one-shot.json").write_bytes(msgspec.json.encode(Row(figures)))
