@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from participant_sdk._base.errors import to_error, to_failure
+from participant_sdk._base.errors import TransactionError, to_error, to_failure
 from participant_sdk._base.logs import logger
 from participant_sdk._client.standing import Standing
 from participant_sdk._context import loop_thread
@@ -121,7 +121,7 @@ class Relays:
             failure = _size_failure(answer, "The answer")
         except (Exception, asyncio.CancelledError) as error:
             # No server is there to log it.
-            if isinstance(error, Exception):
+            if not isinstance(error, TransactionError | asyncio.CancelledError):
                 logger.exception('A request that was relayed to "%s" failed.', self._standing.name)
             failure = to_failure(error)
         answer = answer if failure is None else b""

@@ -12,18 +12,25 @@ class Worker:
     def __init__(self, participant, view):
         self.participant = participant
         self._view = view
-        serve_relayed(participant, "test", self.serve)
+        serve_relayed(participant, "test", self.serve_relayed)
+
+    async def serve_relayed(self, header, request):
+        return await self.serve(header, request)
 
     async def serve(self, header, request):
         host = host_of(self.participant)
         try:
-            branch, _ = await host.joins.join(*ids.parse_header(header), kind="test")
+            branch, context = await host.joins.join(*ids.parse_header(header), kind="test")
         except Elsewhere as elsewhere:
             return await elsewhere.relay(request)
         transaction = host.invocations.enter(branch)
         try:
-            with ambient(Scope(transaction)):
-                return await self._view(request)
+            with ambient(Scope(transaction, context.read_only, context.exclusive, 1)):
+                answer = await self._view(request)
+            transaction.close()
+            if transaction.failure is not None:
+                raise transaction.error()
+            return answer
         except Exception as error:
             host.branches.fail(branch, transaction.fail_with(error))
             return type(error).__name__.encode()

@@ -22,8 +22,6 @@ _ROLES = {
     "uvicorn.supervisors.": Role.SUPERVISES,
     "uvicorn.server:": Role.SERVES,
     "celery.bin.": Role.SUPERVISES,
-    # Its pool has started by now. If that did not fork, the tasks run here.
-    "celery.worker.consumer.": Role.UNKNOWN,
     "billiard.process:_bootstrap": Role.SERVES,
     "werkzeug._reloader:restart_with_reloader": Role.SUPERVISES,
     "django.utils.autoreload:restart_with_reloader": Role.SUPERVISES,
@@ -31,7 +29,11 @@ _ROLES = {
 
 
 def current() -> Role:
-    found = (role for call in _calls() for start, role in _ROLES.items() if call.startswith(start))
+    rows = _ROLES
+    if "celery.concurrency.prefork" not in sys.modules:
+        # With any other pool, the tasks run where the consumer does.
+        rows = {**rows, "celery.worker.consumer.": Role.SERVES}
+    found = (role for call in _calls() for start, role in rows.items() if call.startswith(start))
     return next(found, Role.UNKNOWN)
 
 

@@ -55,6 +55,17 @@ async def test_a_store_that_will_not_open_fails_each_use_until_it_does(world):
         await asyncio.to_thread(participant.stop)
 
 
+async def test_async_code_on_another_loop_is_told_to_use_the_lifespan(world, client):
+    participant = world.counter("a")
+    participant.start()
+    try:
+        with pytest.raises(RuntimeError, match="ASGI lifespan"):
+            async with client.transaction():
+                await participant.numbers["k"].read()
+    finally:
+        await asyncio.to_thread(participant.stop)
+
+
 async def test_a_blocking_call_to_a_participant_on_the_callers_loop_fails_at_once(world):
     await world.start(world.counter("a"))
     with sync.Client(world.address) as blocking:
