@@ -1,5 +1,6 @@
 """The real coordinator, inside the test's process."""
 
+import asyncio
 import contextlib
 import logging
 import tempfile
@@ -11,9 +12,10 @@ import structlog
 from coordinator.core import Settings
 from coordinator.log.sqlite import SqliteLog
 from coordinator.server.daemon import Daemon
-from participant_sdk._base.calls import check_timeout
+from participant_sdk._base.calls import check_timeout, duration_ms
 from participant_sdk._base.errors import AbortReason, TransactionAborted, to_failure
 from participant_sdk._context import loop_thread
+from participant_sdk.testing import _time
 from participant_sdk.testing._faults import Fault, FaultyEngine
 from txcoord.process import forking
 from txcoord.wire.failures import fail, reasons
@@ -50,9 +52,12 @@ class LocalCoordinator:
     @property
     def address(self) -> str:
         """The host:port to give to clients and participants."""
+        return self._running().address
+
+    def _running(self) -> Daemon:
         if self._daemon is None:
             raise RuntimeError("The coordinator is not running. Use `with` or `async with` on it.")
-        return self._daemon.address
+        return self._daemon
 
     def abort_next(
         self,
@@ -75,6 +80,16 @@ class LocalCoordinator:
         cause = fail(reasons.REASON_INTERRUPTED, "The test forced this abort.")
         return self._add(Fault(None if committed else cause, hides_outcome=True, times=times))
 
+    async def skip_time(self, seconds: float) -> None:
+        """Moves the clock of sagas and delayed calls on, and runs what falls due on the way.
+
+        Blocking code passes it to `sync.wait`.
+        """
+        duration_ms(seconds, "The time to skip")
+        patience_s = self._settings.transaction_timeout_s
+        skipping = _time.skip(self._running().engine, seconds, patience_s)
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(skipping, self._loop))
+
     def _add(self, fault: Fault) -> Fault:
         self._faults.append(fault)
         return fault
@@ -83,6 +98,7 @@ class LocalCoordinator:
         if self._daemon is not None:
             raise RuntimeError("The coordinator is already running.")
         forking.note_dial()
+        self._loop = asyncio.get_running_loop()
         logger = structlog.wrap_logger(
             _logger,
             processors=[structlog.processors.KeyValueRenderer(key_order=["event"])],
