@@ -1,8 +1,9 @@
-"""Places three orders, on a coordinator of its own: python -m examples.place_order"""
+"""Places five orders, on a coordinator of its own: python -m examples.place_order"""
 
 import asyncio
 import contextlib
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.cli.demo.cluster import COORDINATOR, Cluster
@@ -11,12 +12,24 @@ from examples.place_order.provider import Provider
 from examples.place_order.services import NAMES, make_service
 from participant_sdk import Client, SagaCompensated, StateStore
 
-# The order, its user, how many replies the provider drops, and the saga's timeout.
-STORIES = {
-    "Two replies are lost": ("order-1", "ida", 2, None),
-    "The card is declined": ("order-2", "xiao", 0, None),
-    "Every reply is lost, and the saga times out": ("order-3", "ida", 1_000, 1.5),
-}
+
+@dataclass
+class Story:
+    title: str
+    user: str = "ida"
+    count: int = 2
+    approval: bool | None = None
+    lost_replies: int = 0
+    timeout_s: float | None = None
+
+
+STORIES = [
+    Story("Two replies are lost", lost_replies=2),
+    Story("The card is declined", user="xiao"),
+    Story("A large order is approved", count=50, approval=True),
+    Story("A large order is turned down", count=50, approval=False),
+    Story("Every reply is lost, and the saga times out", lost_replies=1_000, timeout_s=1.5),
+]
 
 
 async def main(cluster: Cluster) -> None:
@@ -29,10 +42,12 @@ async def main(cluster: Cluster) -> None:
             service = make_service(name, StateStore(cluster.folder / name), cluster.address, url)
             await stack.enter_async_context(service)
 
-        for title, (order, user, dropped, timeout_s) in STORIES.items():
-            provider.replies_to_drop = dropped
-            print(f"{title}:")
-            saga = await place_order(client, order, user, 2, timeout_s)
+        for number, story in enumerate(STORIES, 1):
+            order, provider.replies_to_drop = f"order-{number}", story.lost_replies
+            print(f"{story.title}:")
+            saga = await place_order(client, order, story.user, story.count, story.timeout_s)
+            if story.approval is not None:
+                await saga.signal("approval", story.approval)
             with contextlib.suppress(SagaCompensated):
                 await saga.result()
             report = await saga.report()

@@ -5,6 +5,7 @@ from typing import Any
 
 import aiohttp
 
+from examples.place_order.order import fulfil
 from examples.place_order.provider import DECLINED_CARD
 from participant_sdk import Declined, Participant, StateStore, Step, current_step
 
@@ -42,8 +43,9 @@ def _add_users(users: Participant, _: StateStore) -> None:
 
 def _add_orders(orders: Participant, store: StateStore) -> None:
     book = store.state("orders", Order)
+    orders.saga(fulfil)
 
-    @orders.method
+    @orders.method(compensate="cancel")
     async def create(order: str) -> None:
         await book[order].update(lambda state: setattr(state, "status", "placed"))
 
@@ -68,7 +70,7 @@ def _add_stock(stock: Participant, store: StateStore) -> None:
 
         return await shelves[sku].update(apply)
 
-    @stock.method
+    @stock.method(compensate="release")
     async def reserve(sku: str, count: int) -> int:
         return await change(sku, -count)
 
@@ -94,17 +96,13 @@ def _add_payments(payments: Participant, provider_url: str) -> None:
             reply.raise_for_status()
             return await reply.json()
 
-    @payments.method(external=True)
-    async def charge(order: str, cents: int) -> str:
-        step = _step()
-        user = step.results[0]
-        answer = await post(
-            "/charges", step, {"order": order, "card": user["card"], "cents": cents}
-        )
+    @payments.method(external=True, compensate="refund")
+    async def charge(order: str, card: str, cents: int) -> str:
+        answer = await post("/charges", _step(), {"order": order, "card": card, "cents": cents})
         return str(answer["charge"])
 
     @payments.method(external=True)
-    async def refund(order: str, cents: int) -> None:
+    async def refund(order: str, card: str, cents: int) -> None:
         step = _step()
         if step.undoes is None:
             raise Declined("refund only undoes a charge")

@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import httpx
+import pytest
 
 from tests.support.paths import ROOT
 
@@ -14,12 +15,16 @@ def first_program(page):
     return re.search(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
 
 
-async def test_the_saga_of_the_guide_prints_what_it_says(world, tmp_path):
-    program = first_program("sagas.md")
+@pytest.mark.parametrize("page", ["sagas.md", "try-confirm-cancel.md", "enqueue.md"])
+async def test_the_program_of_the_guide_prints_what_it_says(request, world, tmp_path, page):
+    program, environment = first_program(page), {"TXCOORD_ADDRESS": world.address}
+    if "DATABASE_URL" in program:
+        url = request.getfixturevalue("new_postgres")().url
+        environment["DATABASE_URL"] = url.replace("://", "+psycopg://", 1)
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-c", program),
         cwd=tmp_path,
-        env={"TXCOORD_ADDRESS": world.address},
+        env=environment,
         stdout=asyncio.subprocess.PIPE,
     )
     output, _ = await process.communicate()

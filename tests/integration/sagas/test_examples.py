@@ -17,10 +17,12 @@ def test_place_order_keeps_the_money_only_for_the_order_that_completes():
     assert endings == [
         "completed: order placed, 998 in stock, 900 cents kept",
         "compensated: order cancelled, 998 in stock, 0 cents kept",
+        "completed: order placed, 948 in stock, 22500 cents kept",
+        "compensated: order cancelled, 948 in stock, 0 cents kept",
     ]
     # On a busy machine the timeout may come before there is an order to cancel.
     assert re.fullmatch(
-        "compensated: order (cancelled|none), 998 in stock, 0 cents kept", timed_out
+        "compensated: order (cancelled|none), 948 in stock, 0 cents kept", timed_out
     )
 
 

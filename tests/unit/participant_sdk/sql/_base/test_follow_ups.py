@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import sqlalchemy as sa
 
-from participant_sdk import current_transaction
+from participant_sdk import Call, current_transaction
+from tests.support.waiting import until
 from tests.unit.participant_sdk.sql._sqlalchemy.test_resource import Number, engines, in_session
 
 
@@ -26,6 +27,27 @@ async def test_a_savepoint_takes_its_callbacks_with_it(site, client):
         async with connection.transaction():
             note(heard, "released")
     assert heard == ["before", "released"]
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_and_its_calls_and_sagas_also_in_a_method(site, world, client):
+    participant, sent = site.participant(), []
+    participant.method(name="send", compensate=None)(lambda what: sent.append(what))
+
+    @participant.method
+    async def work() -> None:
+        async with participant.resource.connection() as connection:
+            with contextlib.suppress(KeyError):
+                async with connection.transaction():
+                    current_transaction().enqueue(Call("db", "send", {"what": "call"}))
+                    await client.start_saga([Call("db", "send", {"what": "saga"})])
+                    raise KeyError
+        current_transaction().enqueue(Call("db", "send", {"what": "kept"}))
+
+    await world.start(participant)
+    await client.transact([Call("db", "work")])
+    await until(lambda: sent and not world.core.sagas.table.size_bytes)
+    assert sent == ["kept"]
 
 
 @engines

@@ -1,0 +1,1 @@
+from tests.integration.sagas.conftest import desk  # noqa: F401
