@@ -203,7 +203,9 @@ class Transaction:
         context, loop = context_outside(), asyncio._get_running_loop()
 
         async def listen(committed: bool) -> None:
-            if committed and loop is not None:
+            # A thread that waits for the commit may be the one that would have to run that loop.
+            is_awaited = asyncio.current_task() in waiting_thread.waiting
+            if committed and loop is not None and not (is_awaited or loop.is_closed()):
                 await call_on(loop, context, callback)
             elif committed:
                 result = await waiting_thread.call(lambda: context.run(callback))

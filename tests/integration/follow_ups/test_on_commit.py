@@ -112,3 +112,14 @@ async def test_a_method_that_missed_the_decision_asks_for_it(world, client):
     a._host.branches.on_commit = lambda *_: a._runner.attacher.attachment.end("cut")
     await client.transact([Call("a", "work"), Call("b", "add", {"amount": 1})])
     await until(lambda: heard == ["committed"])
+
+
+async def test_a_blocking_client_that_holds_up_an_event_loop_still_hears(world):
+    heard = []
+
+    async def notebook_cell():
+        with sync.Client(world.address) as client, client.transaction() as tx:
+            tx.on_commit(lambda: heard.append("committed"))
+
+    await asyncio.to_thread(asyncio.run, notebook_cell())
+    assert heard == ["committed"]
