@@ -6,11 +6,10 @@ from coordinator.core.sagas import stored
 
 
 class LoggedSagas(dict):
-    """By id. A call whose entry is gone keeps its last state, and is also in `gone`."""
+    """By id. A call whose entry is gone keeps its last state."""
 
     def __init__(self):
         super().__init__()
-        self.gone = {}
         self._pieces = defaultdict(dict)
 
     def take_in(self, write):
@@ -21,11 +20,12 @@ class LoggedSagas(dict):
                 self._pieces[entry.key.partition("/")[0]][entry.key] = entry
         changed = []
         for entry in entries:
-            if entry.kind == stored.CALL and not entry.body:
-                self.gone[entry.key] = None
-            elif entry.kind != stored.PIECE:
+            if entry.body and entry.kind != stored.PIECE:
                 saga = self[entry.key] = stored.decode(entry.body)
                 if not (saga.steps or saga.function):
                     stored.Pieces.read(saga, list(self._pieces[entry.key].values()))
                 changed.append(saga)
         return changed
+
+    def is_in_pieces(self, saga):
+        return saga.id in self._pieces

@@ -70,6 +70,8 @@ class Lanes:
         for step, lane in self._places.pop(saga, {}).items():
             lane.parked.pop(saga, None)
             lane.waiting_bytes -= lane.waiting.pop(step, (saga, 0))[1]
+            if not (lane.parked or lane.waiting):
+                self._participants.records[lane.participant].parked.pop(lane, None)
 
     def take_unparked(self) -> list[Saga]:
         unparked, self._unparked = self._unparked, []

@@ -376,7 +376,8 @@ class Sagas(Feature):
         for decision in write.decisions:
             saga_id, by = self._steps.get(decision.transaction_id), decision.transaction_id
             own = (e for e in write.entries.values() if saga_id and e.key.startswith(saga_id))
-            if saga_id and decision.committed and not any(by in entry.body for entry in own):
+            # An operator may commit a step whose history is lost.
+            if saga_id and not (self.ledger.lost_epochs or any(by in e.body for e in own)):
                 self._fail(f"{by} commits, and {saga_id} does not advance.")
 
     def _on_sent(self, link, kind, message):
