@@ -52,6 +52,7 @@ CASES = {
         "txcoord_stuck_sagas": ("0x40", "0x40"),
         "txcoord_paused_sagas": ("2x40", "0x40"),
     },
+    "TxcoordCallsWaiting": {'txcoord_pending_calls{status="stuck"}': ("1x40", "0x40")},
     "TxcoordNoStandby": {
         'txcoord_role{role="standby"}': ("0x40", "1x19 0x2 1x20"),
         "txcoord_log_shared": ("1x40", "1x40"),

@@ -12,7 +12,15 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from coordinator.server.tracing import exporting
-from participant_sdk import Call, TransactionAborted, TransactionOption, sync, tracing
+from participant_sdk import (
+    Call,
+    Command,
+    TransactionAborted,
+    TransactionOption,
+    Wait,
+    sync,
+    tracing,
+)
 from tests.faults.cluster import COORDINATOR, Cluster
 from tests.integration.operating.console import cli
 from tests.support.waiting import until
@@ -170,3 +178,27 @@ async def test_serve_exports_to_the_endpoint_that_it_is_given(tmp_path, world, s
         await cluster.stop(COORDINATOR)
     await until(lambda: collector.spans)
     assert int.from_bytes(collector.spans[-1].trace_id) == spans()[0].context.trace_id
+
+
+async def test_a_saga_and_an_enqueued_call_stay_in_their_trace_through_a_restart(
+    world, client, spans, collector
+):
+    await world.start(world.counter("a"))
+    step = Command("a", "set", {"value": 1, "key": SECRET}, compensate=None)
+    async with client.transaction() as tx:
+        saga = await client.start_saga([Wait("go"), step])
+        tx.enqueue(Call("a", "set", {"value": 2}), delay=3600)
+    await world.start_daemon()
+    stats = world.daemon.engine.stats
+    async with exporting(stats.traces, f"{collector.url}/v1/traces"):
+        await saga.signal("go", SECRET)
+        await saga.result()
+        epoch = world.daemon.engine.epoch
+        epoch.step(epoch.core.skip_saga_time, 3600)
+        await until(lambda: stats.calls_delivered)
+    names = [span.name for span in collector.spans]
+    assert {"txcoord saga", "txcoord wait", "txcoord enqueued call"} <= set(names)
+    assert names.count("txcoord coordinate") == [s.name for s in spans()].count("a/set") == 2
+    trace_ids = {int.from_bytes(span.trace_id) for span in collector.spans}
+    assert len(trace_ids | {span.context.trace_id for span in spans()}) == 1
+    assert SECRET not in str(collector.spans)

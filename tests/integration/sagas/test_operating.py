@@ -10,10 +10,12 @@ import pytest
 from click.testing import CliRunner
 
 from coordinator.cli import txcoord
-from participant_sdk import AbortReason, SagaCompensated, SagaStatus, TransactionAborted
+from participant_sdk import AbortReason, Call, SagaCompensated, SagaStatus, TransactionAborted, Wait
 from tests.integration.sagas.desk import HANG, Desk, reaches
 from tests.support.waiting import until
 from txcoord.v1 import saga_pb2 as wire
+from txcoord.v1.coordinator_pb2 import BeginRequest, CommitRequest
+from txcoord.v1.coordinator_pb2_grpc import CoordinatorStub
 from txcoord.v1.saga_pb2_grpc import SagaOperatorStub, SagasStub
 from txcoord.wire.grpc_link import open_channel
 
@@ -40,10 +42,10 @@ async def stuck(world, desk, client):
     return saga
 
 
-async def metrics(world):
+async def metrics(world, word="sagas"):
     async with aiohttp.request("GET", f"http://{world.daemon.http_address}/metrics") as reply:
         lines = [line.rsplit(" ", 1) for line in (await reply.text()).splitlines()]
-    return {name: float(value) for name, value in lines if "sagas" in name and name[0] != "#"}
+    return {name: float(value) for name, value in lines if word in name and name[0] != "#"}
 
 
 async def test_a_stuck_saga_is_reported_and_can_be_retried(world, desk, stuck, sagas):
@@ -181,3 +183,69 @@ async def test_the_unary_rpcs_start_and_await_a_saga(world, desk):
         with pytest.raises(grpc.aio.AioRpcError) as caught:
             await stub.GetSaga(wire.GetSagaRequest(operation_id="other"))
         assert caught.value.code() is grpc.StatusCode.NOT_FOUND
+
+
+async def status(world):
+    arguments = ["status", "--address", world.address]
+    return (await asyncio.to_thread(CliRunner().invoke, txcoord, arguments)).output
+
+
+async def test_a_waiting_function_is_healthy_and_is_shown_and_signalled(world, desk, client, sagas):
+    orders = world.participant("orders")
+
+    @orders.saga
+    async def place(flow, order: int) -> str:
+        await flow.parallel(desk.step("a"), desk.step("b"))
+        return await flow.wait("approval", timeout=2 * 86_400)
+
+    await world.start(orders)
+    saga = await client.start_saga(Call("orders", "place", {"order": 17}), operation_id="o-17")
+    await until(lambda: world.core.sagas.table.counts()["waiting"])
+    await sagas("signal", "o-17", "other \u202e", "1")
+    shown = await sagas("show", "o-17")
+    for text in ("orders.place", "running (waiting)", 'wait for "approval"', "1 (with 0)", "other"):
+        assert text in shown
+    assert "\u202e" not in shown
+    assert (await metrics(world))["txcoord_waiting_sagas"] == 1
+    assert "1 running (1 waiting)" in await status(world)
+    assert "Nothing needs attention" in await status(world)
+    await sagas("signal", "o-17", "approval", '"yes"', "--signal-id=1")
+    assert await saga.result() == "yes"
+    assert "already" in await sagas("signal", "o-17", "approval", '"yes"', "--signal-id=1")
+    assert "has already completed" in await sagas("signal", "o-17", "approval", fails=True)
+    assert "woke" in await sagas("show", "o-17")
+
+
+async def test_a_saga_can_be_cancelled_under_its_own_identity(desk, client, sagas):
+    saga = await client.start_saga([Wait("approval")])
+    assert "That is a saga" in await sagas("discard", saga.id, "-y", fails=True)
+    await sagas("cancel", saga.id, "--own", "-y")
+    assert await saga.status() is SagaStatus.COMPENSATED
+
+
+async def test_a_unary_client_enqueues_and_an_operator_discards_the_stuck_call(world, desk, sagas):
+    await world.start_daemon(confirmation_retry_limit=1)
+    desk.script["do a"] = [ValueError("no such order")] * 1000
+    calls = [
+        {"participant": "desk", "method": "do", "arguments_json": text, "order_key": "k"}
+        for text in ('{"what": "a"}', '{"what": "b"}')
+    ]
+    async with open_channel(world.address) as channel:
+        stub = CoordinatorStub(channel)
+        begun = await stub.Begin(BeginRequest())
+        commit = CommitRequest(transaction_id=begun.transaction_id, follow_ups={"calls": calls})
+        await stub.Commit(commit)
+        await stub.Commit(commit)
+    await until(lambda: world.core.sagas.table.counts()["stuck call"])
+    assert "Stuck: 1 enqueued call." in await status(world)
+    assert (await metrics(world, "calls"))['txcoord_pending_calls{status="stuck"}'] == 1
+    [stuck] = json.loads(await sagas("list", "--enqueued", "--status=stuck", "--json"))["sagas"]
+    listing = await sagas("list", "--enqueued")
+    assert "ValueError: no such order" in listing
+    assert f"It waits behind {stuck['saga_id']}" in listing
+    assert "desk.do" in await sagas("show", stuck["saga_id"])
+    await sagas("discard", stuck["saga_id"], "-y")
+    await until(lambda: not world.core.sagas.table.unfinished)
+    assert await desk.journal() == ["do b"]
+    counts = await metrics(world, "enqueued_calls")
+    assert list(counts.values()) == [1, 1]

@@ -46,6 +46,8 @@ BEYOND_ADMINS = {
     "Coordinator.IssueTicket": CALLERS,
     "Coordinator.Exchange": CALLERS,
     "Sagas.StartSaga": CALLERS,
+    "Sagas.SignalSaga": CALLERS,
+    "Sagas.CancelOwnSaga": CALLERS,
     "Sagas.GetSaga": CALLERS | {"monitor"},
     "Participants.Attach": {"participant"},
     "Monitor.GetStatus": {"monitor", "admin"},

@@ -13,6 +13,8 @@ from participant_sdk import (
     TransactionAborted,
     TransactionOption,
     UnknownSaga,
+    Wait,
+    current_transaction,
 )
 from tests.support.waiting import until
 from txcoord.v1 import coordinator_pb2 as wire
@@ -231,6 +233,11 @@ async def by_saga(client, _):
     await client.start_saga([Command("a", "add", {"amount": 1}, compensate=None)])
 
 
+async def by_enqueueing(client, _):
+    async with client.transaction() as tx:
+        tx.enqueue(add(1))
+
+
 async def by_header(client, participant):
     async with client.transaction() as tx, participant.join(tx.headers()["txcoord-context"]):
         await increment(participant)
@@ -242,7 +249,8 @@ async def by_sharing_a_process(client, participant):
 
 
 @pytest.mark.parametrize(
-    "way", [by_call, by_call_inside, by_list, by_saga, by_header, by_sharing_a_process]
+    "way",
+    [by_call, by_call_inside, by_list, by_saga, by_enqueueing, by_header, by_sharing_a_process],
 )
 async def test_limited_client_cannot_reach_another_participant(secured, a, front, ida, way):
     limited = await secured.client_of("limited", ["front"])
@@ -288,6 +296,45 @@ async def test_sagas_belong_to_their_identity(secured, a, ida):
     assert await (await xiao.start_saga(steps, operation_id="order")).result() == [2]
     found = await ida.saga(operation_id="order")
     assert (found.id, found.operation_id) == (saga.id, "order")
+
+
+async def test_only_its_own_identity_signals_or_cancels_a_saga(secured, ida):
+    saga = await ida.start_saga([Wait("approval")])
+    signal = saga_pb2.SignalSagaRequest(saga_id=saga.id, name="approval", value_json="1")
+    cancel = saga_pb2.CancelOwnSagaRequest(saga_id=saga.id)
+    for token in (await secured.token("xiao", "client"), secured.admin):
+        for method, request in (("SignalSaga", signal), ("CancelOwnSaga", cancel)):
+            with pytest.raises(grpc.aio.AioRpcError) as caught:
+                await secured.ask(token, f"Sagas.{method}", request)
+            assert caught.value.code() is DENIED
+    await saga.signal("approval", 2)
+    assert await saga.result() == [2]
+
+
+async def test_a_limited_participant_can_neither_enqueue_nor_ask_for_a_step_out_of_reach(
+    secured, a, ida
+):
+    shop = await secured.counter_of("shop")
+
+    @shop.method
+    async def later() -> None:
+        current_transaction().enqueue(add(1))
+
+    @shop.saga
+    async def order(flow) -> None:
+        await flow.step(Command("a", "add", {"amount": 1}, compensate=None))
+
+    await secured.start(shop)
+    [attachment] = secured.core.participants.records["shop"].attachments
+    attachment.who = attachment.who._replace(reach=frozenset({"shop"}))
+    with pytest.raises(PermissionDenied, match="may not use participant 'a'"):
+        await ida.transact([Call("shop", "later")])
+    saga = await ida.start_saga(Call("shop", "order"))
+
+    async def obstacle():
+        return (await saga.report()).obstacle
+
+    assert "may not use participant 'a'" in await until(obstacle)
 
 
 @pytest.mark.parametrize("role", ["monitor", "admin"])
