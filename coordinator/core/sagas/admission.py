@@ -1,6 +1,5 @@
 """Starts sagas: one for an operation id, and none past the limits."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -94,12 +93,12 @@ class Admission(TransactionPart):
         limit, limit_bytes = self.settings.max_sagas * scale, MAX_SAGA_BYTES * scale
         if new and table.size_bytes + sum(draft.size_bytes for draft in new) > limit_bytes:
             raise _full(f"Sagas and enqueued calls are at the limit of {limit_bytes >> 20} MiB.")
-        calls = Counter(d.saga.steps[0].participant for d in new if d.saga.is_enqueued)
-        if calls and table.call_count + calls.total() > limit:
+        calls = [draft.saga.steps[0].participant for draft in new if draft.saga.is_enqueued]
+        if calls and table.call_count + len(calls) > limit:
             raise _full(f"Enqueued calls are at the limit of {limit:,} (--max-sagas).")
-        for name, number in calls.items():
+        for name in dict.fromkeys(calls):
             if (
-                table.calls_to[name] + number > (limit + 1) // 2
+                table.calls_to[name] + calls.count(name) > (limit + 1) // 2
                 or table.call_bytes_to[name] * 2 >= limit_bytes
             ):
                 raise _full(_half(table.calls_to[name], "enqueued calls", name))

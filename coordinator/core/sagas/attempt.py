@@ -26,6 +26,8 @@ class Attempt(CommitHook):
         self._ended = ended
         self.was_uncertain = step.uncertain
         self._was_sent = False
+        # Its commit record holds the saga's end.
+        self.is_last = False
         # Once it has ended: None if it committed.
         self.failure: Failure | None = None
         self.transaction_id = ""
@@ -76,8 +78,8 @@ class Attempt(CommitHook):
             return
         saga.check_result(result_json)
         # Sagas that were small when they were admitted must not grow without bound.
-        is_last = saga.function is None and self.step.index + 1 == len(saga.steps)
-        is_kept = not (saga.is_compensating or is_last)
+        is_final = saga.function is None and self.step.index + 1 == len(saga.steps)
+        is_kept = not (saga.is_compensating or is_final)
         is_large = len(result_json) > MAX_UNDO_RESULT_BYTES
         if is_kept and is_large and self._table.size_bytes > 2 * MAX_SAGA_BYTES:
             raise Refused(
@@ -96,6 +98,7 @@ class Attempt(CommitHook):
         own = {step.events[-1].transaction_id for step in group if step.events}
         saga.unseen = [*filter(own.__contains__, saga.unseen), by]
         saga.settle(now_ms, is_at_rest=False)
+        self.is_last = saga.is_finished
         self._table.save(saga)
 
     def on_end(self, failure: Failure | None) -> None:

@@ -53,11 +53,7 @@ class Runner(TransactionPart):
             while self._ended:
                 self._take_in(self._ended.popleft())
             while self.to_begin:
-                saga = self.to_begin.popleft()
-                if saga.is_finished:
-                    self._finish(saga)
-                else:
-                    self.proceed(saga)
+                self._go_on(self.to_begin.popleft())
             for saga in self.lanes.take_unparked():
                 self.retry(saga)
             # Decisions go first, so that a step does not wait on locks that they free.
@@ -80,6 +76,15 @@ class Runner(TransactionPart):
             saga.settle(self.clock.elapsed_ms, is_at_rest=saga not in self.attempts)
         self.table.save(saga)
 
+    def _go_on(self, saga: Saga) -> None:
+        if not saga.is_finished:
+            self.proceed(saga)
+        elif saga.is_enqueued:
+            self._finish(saga)
+        elif saga not in self.attempts:
+            # A signal may have ended it, in a write that is still to come.
+            self.effects.after_write(partial(self._finish, saga))
+
     def retry(self, saga: Saga) -> None:
         for step in saga.due:
             step.due_ms = 0
@@ -92,10 +97,13 @@ class Runner(TransactionPart):
             return
         if saga.order_key and self.table.first_in_line(saga.order_key) is not saga:
             return
+        # A commit that it must see is still being written, and the end of that brings it back.
+        if not self.transactions.open.keys().isdisjoint(saga.unseen):
+            return
         now_ms, running = self.clock.elapsed_ms, self.attempts.get(saga, ())
         if running:
             is_halting = saga in self._interruptions or saga.fatal_step or saga.is_overdue(now_ms)
-            # The next group waits until the commits of this one are durable.
+            # The next group waits until every attempt of this one has been taken in.
             if is_halting or any(step not in saga.due for step in running):
                 return
         elif saga.is_overdue(now_ms):
@@ -256,10 +264,10 @@ class Runner(TransactionPart):
         if isinstance(attempt, Replay):
             self._on_replayed(attempt)
         elif (failure := attempt.failure) is None:
-            if saga.is_finished and not running:
+            if attempt.is_last and not running:
                 self._finish(saga)
             else:
-                self.proceed(saga)
+                self._go_on(saga)
         elif failure.reason == reasons.REASON_CASCADE and not (
             failure.external or attempt.options.age
         ):

@@ -5,7 +5,6 @@ it has completed, or else it has a function, which is asked for more.
 """
 
 import hashlib
-from uuid import UUID
 
 from msgspec import Struct
 
@@ -84,7 +83,7 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
         if self.cause is not None:
             return [self.steps[self.undoing]] if self.undoing >= 0 else []
         if self.settled < len(self.steps):
-            return [step for step in self.group if not step.has_ended]
+            return [s for s in self.group if s.result_json is None and s.error is None]
         return [self.function] if self.function and self.function.result_json is None else []
 
     @property
@@ -103,7 +102,7 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
     def can_turn_back(self) -> bool:
         if self.cause is not None or self.is_bound or self.is_enqueued:
             return False
-        return not any(step.uncertain and step.is_irreversible for step in self.group)
+        return not [step for step in self.group if step.uncertain and step.is_irreversible]
 
     @property
     def fatal_step(self) -> Step | None:
@@ -122,7 +121,9 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
     def key_of(self, index: int, compensation: bool) -> str:
         """A UUID, as some providers demand. It is free for the method's own operation ids."""
         name = f"{self.id}/{index}/{'undo' if compensation else 'do'}"
-        return str(UUID(bytes=hashlib.sha256(name.encode()).digest()[:16], version=4))
+        h = hashlib.sha256(name.encode()).hexdigest()
+        # Version 4, spelled out, since the UUID class is slow.
+        return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-{'89ab'[int(h[16], 16) % 4]}{h[17:20]}-{h[20:32]}"
 
     def results_json(self, before: int | None = None) -> list[str]:
         results = [step.result_json for step in self.steps[:before]]
@@ -146,7 +147,7 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
         step.note(event)
         step.failures, step.due_ms, step.parked, self.stuck = 0, 0, False, False
         if self.cause is None:
-            step.result_json, step.uncertain = result_json, False
+            step.result_json, step.error, step.uncertain = result_json, None, False
             self.is_bound |= step.is_irreversible
         else:
             self._undo_from(step.index - 1)
@@ -197,11 +198,17 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
 
         It turns back only at rest, when no attempt is under way that may yet commit.
         """
+        if self.is_enqueued:
+            # It has neither waits nor a deadline, and its step never fails for good.
+            self.settled = int(self.steps[0].result_json is not None)
+            return False
         has_changed = False
         while self.cause is None and (group := self.group):
             first = group[0]
             if first.wait is not None and not first.has_ended:
                 has_changed |= self._go_on_waiting(first, first.wait, now_ms)
+            if len(group) == 1 and not first.has_ended:
+                break
             if (failed := self.fatal_step) and failed.error:
                 if not is_at_rest:
                     break
@@ -238,7 +245,7 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
         return True
 
     def _keep_time(self, now_ms: int) -> None:
-        stands_still = any(s.parked or (s.wait and not self.timeout_ms) for s in self.due)
+        stands_still = [s for s in self.due if s.parked or (s.wait and not self.timeout_ms)]
         if stands_still and self.stopped_ms is None:
             self.stopped_ms = now_ms
         elif not stands_still and self.stopped_ms is not None:

@@ -76,6 +76,10 @@ class Signals(Part):
         if not saga.is_compensating:
             if saga.is_finished:
                 raise _too_late(saga)
+            if self.table.is_paused(saga):
+                raise limits.invalid(
+                    f"Saga {saga.id} is paused after a restore, until an operator has looked at it."
+                )
             self.operator.check_can_turn_back(saga)
             if saga in self.runner.attempts:
                 again = partial(self._act, caller, partial(self._cancel, caller), saga)

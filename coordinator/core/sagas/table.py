@@ -149,7 +149,7 @@ def state_of(saga: Saga) -> str:
     if saga.is_finished:
         return ""
     due = saga.due
-    is_parked = any(step.parked for step in due)
+    is_parked = [step for step in due if step.parked]
     if saga.is_enqueued:
         return "stuck call" if saga.stuck or is_parked else "call"
     if is_parked or saga.stuck:

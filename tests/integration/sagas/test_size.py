@@ -19,5 +19,4 @@ async def test_a_finished_saga_of_two_steps_takes_under_a_kilobyte_of_the_log(wo
 
     before = await size_bytes()
     await asyncio.gather(*map(run, range(200)))
-    print((await size_bytes() - before) / 200)
     assert (await size_bytes() - before) / 200 < 950

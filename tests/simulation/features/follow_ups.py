@@ -134,7 +134,10 @@ class _Deployed(Feature):
         return any(step and step.participant in self.hosts for step in (saga.function, *saga.steps))
 
     def _on_log_written(self, disk, write):
+        known, committed = set(self.logged), [d.transaction_id for d in write.decisions]
         for saga in filter(self.owns, self.logged.take_in(write)):
+            if saga.is_enqueued and saga.id not in known and saga.unseen[0] not in committed:
+                self.fail(f"{saga.id} is not in the write that commits {saga.unseen[0]}.")
             self.on_logged(saga)
 
     def unsettled(self):
@@ -202,9 +205,9 @@ class EnqueuedCalls(_Deployed):
         ),
         (
             "drop a call that fails",
-            "saga:Saga.can_turn_back",
-            "or self.is_enqueued",
-            "or (self.is_enqueued and not self.steps[0].failures)",
+            "saga:Saga.settle",
+            "int(self.steps[0].result_json is not None)",
+            "int(self.steps[0].has_ended or self.steps[0].failures > 1)",
         ),
     )
 
@@ -474,6 +477,8 @@ class SagaFunctions(_Deployed):
         for step in saga.due:
             if step.parked:
                 self.world.count(f"function: {'departed' if step is saga.function else 'parked'}")
+        if not all(step.has_ended for step in saga.steps[: saga.settled]):
+            self.fail(f"The log lacks the end of a step that {saga.id} is past.")
         if self.logged.is_in_pieces(saga):
             self.world.count("function: stored in pieces")
         for error in (saga.cause, *(step.error for step in saga.steps)):

@@ -214,3 +214,18 @@ def test_a_rerun_in_two_rounds_keeps_the_requests_calls_and_drops_those_of_votes
     s.b.result("x2").expect("a <- prepare x2", "b <- prepare x2")
     s.a.vote("x2")
     s.b.vote("x2").expect("log <- commit x2 at a b; s1 enqueued")
+
+
+def test_a_call_whose_turn_comes_while_its_commit_is_being_written_waits_for_those_writes(s):
+    c = s.attached("c", shared=True)
+    first = "b <- invoke x1 add for s1 step 0 + prepare"
+    enqueue(s, "t1", "s1", calls("b.add", order_key="k"), first)
+    s.wait(0.01)
+    s.one_shot("t2", c)
+    s.b.vote("x1").expect("log <- commit x1 at b; s1 delivered")
+    c.vote("t2", follow_ups=calls("b.add", order_key="k")).expect_nothing()
+    s.log.land().expect("b <- commit x1", "log <- commit t2 at c; s1 gone; s2 enqueued")
+    s.log.land().expect("c <- commit t2")
+    c.acknowledge("t2").expect(
+        "client <- transact t2: committed [1]", "b <- invoke x2 add for s2 step 0 + prepare"
+    )

@@ -1,5 +1,10 @@
 """A saga that turns back undoes what happened, or may have, and nothing else."""
 
+import hashlib
+from uuid import UUID
+
+from coordinator.core.sagas.saga import Saga
+
 
 def at_second_step(s, first="a.add"):
     s.saga(first, "b.add", "a.add")
@@ -67,3 +72,10 @@ def test_external_step_with_no_result_by_the_deadline_is_undone_with_its_key(s):
     s.log.land()
     s.a.hello().expect("a <- welcome", "a <- invoke x2 undo for s1 step 0 + prepare")
     assert s.a.last["invoke"].step.undoes_key == key
+
+
+def test_keys_are_those_that_the_first_release_gave():
+    saga = Saga("saga-000000000000-00000000000000000000", [])
+    for index in range(50):
+        digest = hashlib.sha256(f"{saga.id}/{index}/undo".encode()).digest()
+        assert saga.key_of(index, True) == str(UUID(bytes=digest[:16], version=4))

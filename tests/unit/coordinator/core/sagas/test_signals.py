@@ -103,3 +103,19 @@ def test_a_cancel_that_races_with_a_commit_undoes_that_step_and_is_safe_to_repea
     s.log.land().expect("client <- cancel s1: done", "a <- invoke x2 undo for s1 step 0 + prepare")
     s.client.cancel("s1").expect("client <- cancel s1: done")
     s.client.signal("s1", "go").expect("client <- signal s1: SAGA_FINISHED")
+
+
+def test_a_signal_that_ends_a_saga_behind_a_commit_is_durable_before_anyone_hears_of_the_end(s):
+    s.saga("a.add", GO)
+    s.other.get_saga("s1", wait_ms=5000)
+    s.a.vote("x1").expect("log <- commit x1 at a; s1 at step 1")
+    s.client.signal("s1", "go").expect_nothing()
+    s.log.land().expect("a <- commit x1", "log <- s1 completed")
+    s.log.land().expect("client <- signal s1: done", "other <- get s1: completed")
+
+
+def test_only_an_operator_can_cancel_a_saga_that_a_restore_has_paused(s):
+    waiting(s, GO)
+    s.restart(restored=True)
+    s.client.cancel("s1").expect("client <- cancel s1: INVALID_REQUEST")
+    s.operator.cancel("s1").expect("log <- s1 compensated; audit")
