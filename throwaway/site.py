@@ -5,12 +5,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO, cast
 
 import psutil
 
+from throwaway import keeper
 from throwaway.server import Database, ServerFailed, free_port
 
 _ROOT = Path(__file__).parent.parent
@@ -34,11 +37,17 @@ class Listener:
         self._process: subprocess.Popen[bytes]
 
     def __enter__(self) -> "Listener":
+        # It ends the program even if this process is killed.
+        keeping = [keeper.__file__, tempfile.mkdtemp(), str(signal.SIGTERM.value)]
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-P", *keeping], stdin=subprocess.PIPE, start_new_session=True
+        )
         self.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+        self._keeper.communicate()
 
     @property
     def process(self) -> psutil.Process:
@@ -56,6 +65,7 @@ class Listener:
                 stderr=log,
                 start_new_session=True,
             )
+        os.write(cast(IO[bytes], self._keeper.stdin).fileno(), b"%d\n" % self._process.pid)
         deadline_s = time.monotonic() + _PATIENCE_S
         while self._process.poll() is None and time.monotonic() < deadline_s:
             if self.workers() or self._listens(self.process):

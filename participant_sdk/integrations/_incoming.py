@@ -22,6 +22,7 @@ from txcoord.wire.failures import fail, reasons
 
 #: Set while a relayed request is served, which must not be passed on again.
 is_relayed = ContextVar("txcoord_is_relayed", default=False)
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Fault(Enum):
@@ -64,8 +65,8 @@ class NotJoined(Exception):
 
 def fresh_scope() -> contextlib.AbstractContextManager[None]:
     """A server may hand one request's context on to the next on that connection."""
-    scope = scope_variable.get()
-    return ambient(TOP if scope.transaction and scope.transaction.is_closed else scope)
+    transaction = scope_variable.get().transaction
+    return ambient(TOP) if transaction and transaction.is_closed else _AS_IT_IS
 
 
 async def join(

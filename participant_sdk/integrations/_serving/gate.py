@@ -5,13 +5,14 @@ from typing import Any
 
 import msgspec
 
+from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.errors import InvalidRequest, TransactionError, to_failure
 from participant_sdk._base.logs import logger
 from participant_sdk._base.options import TransactionOption
 from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.scope import TOP, ambient_transaction
 from participant_sdk._participant.participant import Participant, ready
-from participant_sdk._participant.relays import Elsewhere
+from participant_sdk._participant.relays import Elsewhere as Elsewhere
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._incoming import NotJoined, join
 from participant_sdk.integrations._serving import relay
@@ -19,8 +20,6 @@ from participant_sdk.integrations._serving.answers import Rejected, Response
 from participant_sdk.integrations._serving.attempt import Attempt
 from participant_sdk.integrations._serving.joined import JoinedAttempt
 from participant_sdk.integrations._serving.own import AtomicAttempt
-
-__all__ = ["Elsewhere", "Gate"]
 
 _ATOMIC_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
 
@@ -37,8 +36,10 @@ class Gate:
         serve_relayed: Serve,
         *,
         require_header: bool | Callable[[Any], bool] = False,
-        atomic_requests: bool = False,
+        atomic_requests: bool | Callable[[Any], bool] = False,
+        timeout_s: float | None = None,
     ) -> None:
+        check_timeout(timeout_s)
         if not isinstance(participant, Participant):
             raise TypeError(f"Expected a Participant, not {type(participant).__name__}.")
         if atomic_requests and require_header is True:
@@ -49,6 +50,7 @@ class Gate:
         self._participant = participant
         self._require_header = require_header
         self._atomic_requests = atomic_requests
+        self._timeout_s = timeout_s
         self._kind = relay.receive(participant, kind, serve_relayed)
 
     def applies(self, method: str, headers: Sequence[str], subject: object) -> bool:
@@ -60,7 +62,8 @@ class Gate:
         required = self._require_header
         if required(subject) if callable(required) else required and method not in SAFE_METHODS:
             raise _rejected(NotJoined.for_no_header(self._participant))
-        return self._atomic_requests and method in _ATOMIC_METHODS
+        atomic = self._atomic_requests
+        return method in _ATOMIC_METHODS and (atomic(subject) if callable(atomic) else atomic)
 
     async def open(self, headers: Sequence[str], title: str) -> Attempt:
         """Joins, or begins the request's own transaction. Raises Rejected or Elsewhere."""
@@ -75,7 +78,9 @@ class Gate:
         return JoinedAttempt(call, scope, f"{title} at {self._participant.name}")
 
     async def _begin(self) -> Attempt:
-        block = self._participant.client.transaction(TransactionOption.CREATE)
+        block = self._participant.client.transaction(
+            TransactionOption.CREATE, timeout=self._timeout_s
+        )
         try:
             return AtomicAttempt(block, await block.enter(TOP))
         except TransactionError as error:

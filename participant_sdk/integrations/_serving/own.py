@@ -2,11 +2,12 @@
 
 import time
 from typing import ClassVar
+from weakref import WeakValueDictionary
 
 from participant_sdk._base.errors import TransactionAborted, TransactionError, to_abort
 from participant_sdk._base.logs import logger
 from participant_sdk._client.block import Block
-from participant_sdk._context.accounting import GRACE_S, LocalTransaction
+from participant_sdk._context.accounting import GRACE_S
 from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.scope import TOP, Scope, ambient_transaction
 from participant_sdk.integrations._serving.answers import EFFECTS, Headers, Rejected
@@ -68,7 +69,7 @@ class OwnAttempt(Attempt):
 class AtomicAttempt(OwnAttempt):
     """For `atomic_requests=True`."""
 
-    _open: ClassVar[dict[LocalTransaction | None, "AtomicAttempt"]] = {}
+    _open: ClassVar[WeakValueDictionary[object, "AtomicAttempt"]] = WeakValueDictionary()
 
     def __init__(self, block: Block, scope: Scope) -> None:
         super().__init__(block, scope)

@@ -1,7 +1,7 @@
 """Hands an ASGI app's messages to the attempt that it runs in."""
 
 from participant_sdk._base.errors import to_abort
-from participant_sdk._context.scope import scope_variable
+from participant_sdk._context.scope import ambient, scope_variable
 from participant_sdk.integrations._incoming import cut_short
 from participant_sdk.integrations._serving.answers import Rejected, Response
 from participant_sdk.integrations._serving.attempt import Attempt
@@ -25,9 +25,9 @@ class Exchange:
         self._is_replaced = False
 
     async def run(self, app: App, scope: Scope, receive: Receive) -> None:
-        scope_variable.set(self._attempt.scope)
         try:
-            await run_to_end(app, scope, receive, self._capture)
+            with ambient(self._attempt.scope):
+                await run_to_end(app, scope, receive, self._capture)
         except BaseException as error:
             await self._abort(error)
             if self._is_streaming or not (self._is_replaced and isinstance(error, Exception)):

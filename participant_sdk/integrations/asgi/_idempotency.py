@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 
 from participant_sdk._client.client import Client
+from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._idempotency.keys import Keys
 from participant_sdk.integrations._idempotency.request import Request, check_size
 from participant_sdk.integrations._incoming import fresh_scope
@@ -44,7 +45,10 @@ class IdempotencyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with fresh_scope():
-            if scope["type"] == "http" and (request := _request(scope)).is_keyed:
+            if (
+                scope.get("method", "GET") not in SAFE_METHODS
+                and (request := _request(scope)).is_keyed
+            ):
                 await self._once(request, scope, receive, send)
             else:
                 await self.app(scope, receive, send)

@@ -18,9 +18,9 @@ _HEADER = ids.HEADER_NAME.encode()
 class TransactionMiddleware:
     """Runs a request that has the txcoord-context header inside its transaction.
 
-    `atomic_requests=True` gives any other POST, PUT, PATCH or DELETE a transaction of its own.
-    `require_header=True` refuses any other whose method may write. It may also be a function that
-    says so for an ASGI scope. Background tasks are not part of the transaction.
+    `atomic_requests=True` gives any other POST, PUT, PATCH or DELETE a transaction of its own,
+    with `timeout`. `require_header=True` refuses any other whose method may write. Each may also be
+    a function of an ASGI scope. Background tasks are not part of the transaction.
     """
 
     def __init__(
@@ -28,7 +28,8 @@ class TransactionMiddleware:
         app: App,
         participant: Participant,
         *,
-        atomic_requests: bool = False,
+        atomic_requests: bool | Callable[[Scope], bool] = False,
+        timeout: float | None = None,
         require_header: bool | Callable[[Scope], bool] = False,
     ) -> None:
         self.app = app
@@ -39,6 +40,7 @@ class TransactionMiddleware:
             self._replica.serve,
             require_header=require_header,
             atomic_requests=atomic_requests,
+            timeout_s=timeout,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

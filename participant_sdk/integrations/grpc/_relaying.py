@@ -85,7 +85,7 @@ def facts_of(method: str, context: Any) -> dict[str, object]:
     }
 
 
-def reusable(continuation: Any) -> Callable[[Any], Any]:
+def reusable(continuation: Any, details_class: Any) -> Callable[[Any], Any]:
     """That of `grpc.aio` uses up an iterator, and would skip the later interceptors next time."""
 
     def fresh(function: Any) -> Any:
@@ -95,7 +95,8 @@ def reusable(continuation: Any) -> Callable[[Any], Any]:
         return functools.partial(function.func, *arguments)
 
     unused = fresh(continuation)
-    return lambda details: fresh(unused)(details)
+    # It also takes only details of its own class.
+    return lambda details: fresh(unused)(details_class(*details))
 
 
 class _Item(NamedTuple):
@@ -171,6 +172,7 @@ class RelayedRpc:
 
     def write(self, response: Any) -> _Done:
         data = self._handler.response_serializer(response)
+        data = data.encode() if isinstance(data, str) else data
         self._size_bytes += len(data) + 1
         relay.check_size(self._size_bytes)
         self._answer.messages.append(data)

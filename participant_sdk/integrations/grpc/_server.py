@@ -101,7 +101,8 @@ class ServerInterceptor(_Interceptor, grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if self._find is None:
-            self._loop, self._find = asyncio.get_running_loop(), reusable(continuation)
+            self._loop = asyncio.get_running_loop()
+            self._find = reusable(continuation, type(handler_call_details))
         return self._intercept(await continuation(handler_call_details), handler_call_details)
 
 

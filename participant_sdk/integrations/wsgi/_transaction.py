@@ -18,9 +18,9 @@ _HEADER = "HTTP_TXCOORD_CONTEXT"
 class TransactionMiddleware:
     """Runs a request that has the txcoord-context header inside its transaction.
 
-    `atomic_requests=True` gives any other POST, PUT, PATCH or DELETE a transaction of its own.
-    `require_header=True` refuses any other whose method may write. It may also be a function that
-    says so for a WSGI environ.
+    `atomic_requests=True` gives any other POST, PUT, PATCH or DELETE a transaction of its own,
+    with `timeout`. `require_header=True` refuses any other whose method may write. Each may also be
+    a function of a WSGI environ.
     """
 
     def __init__(
@@ -28,7 +28,8 @@ class TransactionMiddleware:
         app: WSGIApplication,
         participant: Participant,
         *,
-        atomic_requests: bool = False,
+        atomic_requests: bool | Callable[[WSGIEnvironment], bool] = False,
+        timeout: float | None = None,
         require_header: bool | Callable[[WSGIEnvironment], bool] = False,
     ) -> None:
         self.app = app
@@ -38,6 +39,7 @@ class TransactionMiddleware:
             lambda facts, body: relay.in_thread(self._serve_relayed, environ_of(facts, body)),
             require_header=require_header,
             atomic_requests=atomic_requests,
+            timeout_s=timeout,
         )
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

@@ -28,7 +28,7 @@ def service(database, blocking):
             count = await connection.fetchval("select count(*) from rows")
         if order == "missing":
             context.set_code(grpc.StatusCode.NOT_FOUND)
-        return str(count)
+        return count
 
     async def unary(request, context):
         return await act(request if isinstance(request, str) else await anext(request), context)
@@ -45,7 +45,7 @@ def service(database, blocking):
     one, many = (unary_blocking, stream_blocking) if blocking else (unary, stream)
     handlers = {
         kind: getattr(grpc, f"{kind}_rpc_method_handler")(
-            many if kind.endswith("stream") else one, bytes.decode, str.encode
+            many if kind.endswith("stream") else one, bytes.decode, b"%d".__mod__
         )
         for kind in KINDS
     }

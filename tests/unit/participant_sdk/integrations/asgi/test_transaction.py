@@ -384,7 +384,7 @@ async def test_a_request_inherits_an_open_transaction_but_never_an_ended_one(cli
 
     middleware = TransactionMiddleware(app, Participant("idle"))
     async with client.transaction() as tx:
-        await middleware({"type": "http", "headers": []}, None, None)
+        await middleware({"type": "http", "method": "GET", "headers": []}, None, None)
         leaked = contextvars.copy_context()
     await asyncio.create_task(middleware({"type": "http"}, None, None), context=leaked)
     assert seen == [tx, None]

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import io
+import time
 import uuid
 from types import SimpleNamespace
 
@@ -82,6 +83,10 @@ def make_app(orders, billing, events):
                 raise ValueError("no")
 
         return chunks()
+
+    @app.post("/endless")
+    def endless():
+        return iter(lambda: time.sleep(0.01) or b"x", None)
 
     @app.post("/look")
     def look():
@@ -162,6 +167,15 @@ def test_no_byte_of_a_long_success_precedes_the_commit(shop):
     response = http.post("/stream")
     assert shop.rows() == [1]
     assert response.data == b"x" * (6 << 20)
+
+
+def test_a_function_chooses_the_atomic_requests_and_a_timeout_bounds_them(shop):
+    http = shop.serve(
+        atomic_requests=lambda environ: "write" not in environ["PATH_INFO"], timeout=1
+    )
+    http.post("/write/1?status=404")
+    assert shop.rows() == [1]
+    assert "took longer" in http.post("/endless").text
 
 
 def test_doubt_is_said_and_invites_no_repeat(shop):
