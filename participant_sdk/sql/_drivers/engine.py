@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import contextvars
 import functools
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -17,21 +15,15 @@ from participant_sdk._context.loop_thread import at_once
 from participant_sdk.sql._base.connection import (
     ON_BEGIN,
     SET_UP,
-    UNREPLICATED,
-    Rows,
     SetUpStatement,
     note_asyncpg_warnings,
-    note_warning,
 )
 from participant_sdk.sql._dialects import mysql_session, postgresql_session
+from participant_sdk.sql._drivers.dbapi import DbapiConnection, DbapiPool
 from participant_sdk.sql._drivers.recording import recording_dbapi
 
 T = TypeVar("T")
 
-# Threads start only when needed, and a connection needs one at most.
-_MAX_THREADS = 1_000
-_CLOSE_S = 2.0
-_COM_RESET_CONNECTION = 31
 # In a connection's `info`: whether the application's own set-up left it in autocommit.
 AUTOCOMMITS = "txcoord_autocommits"
 _IS_POOLED = "txcoord_is_pooled"
@@ -39,10 +31,11 @@ _RECORDING = "txcoord_recording"
 _CHECKOUT = "txcoord_checkout"
 
 
-class EnginePool:
+class EnginePool(DbapiPool):
     """A twin of the engine's pool, so that nothing of ours reaches its other users."""
 
     def __init__(self, engine: Engine) -> None:
+        super().__init__()
         self.dialect = engine.dialect
         self._pool = engine.pool.recreate()
         # Each comes back idle, and with MariaDB's completion_type a rollback would begin anew.
@@ -52,12 +45,6 @@ class EnginePool:
         if self._pool.dispatch.checkout:
             event.listen(self._pool, "checkout", self._before_checkout, insert=True)
             event.listen(self._pool, "checkout", self._after_checkout)
-        self._loop = asyncio.get_running_loop()
-        # Those who wait for a connection must not hold up those who have one.
-        self._waiting = ThreadPoolExecutor(32, "txcoord-sql-pool")
-        self._working = ThreadPoolExecutor(_MAX_THREADS, "txcoord-sql")
-        self._chores: set[asyncio.Future[Any]] = set()
-        self.is_closed = False
 
     def _before_set_up(self, dbapi: Any, record: Any) -> None:
         notes: dict[str, Any] = {}
@@ -74,8 +61,9 @@ class EnginePool:
     def _record(self, dbapi: Any, record: Any) -> list[SetUpStatement]:
         statements: list[SetUpStatement] = []
         recording = record.info[_RECORDING] = contextlib.ExitStack()
+        is_pooled = record.info[_IS_POOLED]
         recording.enter_context(
-            recording_dbapi(dbapi, self.dialect, statements, is_pooled=record.info[_IS_POOLED])
+            recording_dbapi(dbapi, self.dialect.driver, statements, is_pooled=is_pooled)
         )
         return statements
 
@@ -103,72 +91,34 @@ class EnginePool:
             record.info.pop(_RECORDING).close()
 
     async def call(self, function: Callable[[], T]) -> T:
+        return await (greenlet_spawn if self.dialect.is_async else super().call)(function)
+
+    def _start(self, function: Callable[[], T], executor: ThreadPoolExecutor) -> asyncio.Future[T]:
         if self.dialect.is_async:
-            return await greenlet_spawn(function)
-        return await self._loop.run_in_executor(self._working, function)
+            return self._loop.create_task(greenlet_spawn(function))
+        return super()._start(function, executor)
 
-    def spawn(self, function: Callable[[], T], executor: ThreadPoolExecutor) -> asyncio.Future[T]:
-        """Like `call`, but it runs to its end whether or not anyone waits."""
-        chore: asyncio.Future[T]
-        if self.dialect.is_async:
-            chore = self._loop.create_task(greenlet_spawn(function))
-        else:
-            # As in a task, the pool's events see the caller's context, such as its tenant.
-            chore = self._loop.run_in_executor(executor, contextvars.copy_context().run, function)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
-        return chore
-
-    def put_away(self, function: Callable[[], object]) -> asyncio.Future[None]:
-        def run() -> None:
-            with contextlib.suppress(Exception):
-                function()
-
-        return self.spawn(run, self._working)
-
-    async def acquire(self) -> "EngineConnection":
-        is_wanted = True
-
-        def check_out() -> EngineConnection | None:
-            return EngineConnection(self._pool.connect(), self) if is_wanted else None
-
-        def give_back(done: asyncio.Future[EngineConnection | None]) -> None:
-            if not done.cancelled() and done.exception() is None and (connection := done.result()):
-                self.put_away(connection.check_in)
-
-        checking_out = self.spawn(check_out, self._waiting)
+    def _check_out(self) -> "EngineConnection":
         try:
-            connection = await asyncio.shield(checking_out)
-        except asyncio.CancelledError:
-            is_wanted = False
-            checking_out.add_done_callback(give_back)
-            raise
+            return EngineConnection(self._pool.connect(), self)
         except exc.DBAPIError as error:
             raise error.orig or error from None
-        if connection is None:
-            raise RuntimeError("The connection was given up while it was still awaited.")
-        return connection
 
-    async def close(self) -> None:
-        self.is_closed = True
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=_CLOSE_S)
-        await asyncio.wait([self.put_away(self._pool.dispose)], timeout=_CLOSE_S)
+    def _dispose(self) -> None:
+        self._pool.dispose()
 
 
-class EngineConnection:
-    """Methods that are not coroutines block, so they run in a thread or a greenlet."""
+class EngineConnection(DbapiConnection):
+    """On an async engine, the methods that block run in a greenlet."""
 
     def __init__(self, pooled: Any, pool: EnginePool) -> None:
+        super().__init__(pooled.dbapi_connection, pooled.info["txcoord"], pool)
         self.pooled = pooled
-        self._pool = pool
         self._dialect = pool.dialect
-        # A thread goes on with its statement when the task that waited for it is cancelled.
-        self.in_use = contextlib.nullcontext() if self._dialect.is_async else threading.RLock()
-        self._dbapi = pooled.dbapi_connection
-        self._driver = pooled.driver_connection
-        self._asyncpg = self._driver if self._dialect.driver == "asyncpg" else None
-        self.notes: dict[Any, Any] = pooled.info["txcoord"]
+        if self._dialect.is_async:
+            self.in_use = contextlib.nullcontext()
+        self.driver = pooled.driver_connection
+        self._asyncpg = self.driver if self._dialect.driver == "asyncpg" else None
         statements = pooled.info.get(_CHECKOUT)
         self.notes[ON_BEGIN] = statements and functools.partial(self._repeat, statements)
 
@@ -182,42 +132,19 @@ class EngineConnection:
 
     @property
     def server_pid(self) -> int:
-        return int(
-            self._driver.get_server_pid() if self._asyncpg else self._driver.info.backend_pid
-        )
+        return int(self._asyncpg.get_server_pid()) if self._asyncpg else super().server_pid
 
     def reported(self, setting: str) -> str:
         if self._asyncpg is not None:
             return str(getattr(self._asyncpg.get_settings(), setting))
-        return str(self._driver.info.parameter_status(setting))
-
-    def execute(self, sql: str) -> tuple[str, Rows]:
-        with self.in_use, contextlib.closing(self._dbapi.cursor()) as cursor:
-            cursor.execute(sql)
-            tag = getattr(cursor, "statusmessage", "")
-            return tag, cursor.fetchall() if cursor.description else []
-
-    async def call(self, function: Callable[[], T]) -> T:
-        return await self._pool.call(function)
+        return super().reported(setting)
 
     async def run(self, sql: str) -> object:
-        if self._asyncpg is not None:
-            # The adapter prepares all that it is given, which takes one statement at a time.
-            return await self._asyncpg.execute(sql)
-        return await self.call(lambda: self.execute(sql))
+        # The adapter prepares all that it is given, which takes one statement at a time.
+        return await (self._asyncpg.execute if self._asyncpg else super().run)(sql)
 
-    async def rows(self, sql: str) -> Rows:
-        return (await self.call(lambda: self.execute(sql)))[1]
-
-    async def reset(self) -> None:
-        def reset() -> None:
-            # PyMySQL and asyncmy have no public method for it.
-            wait = await_only if self._dialect.is_async else lambda result: result
-            with self.in_use:
-                wait(self._driver._execute_command(_COM_RESET_CONNECTION, b""))
-                wait(self._driver._read_ok_packet())
-
-        await self.call(reset)
+    def _finished(self, result: Any) -> object:
+        return await_only(result) if self._dialect.is_async else result
 
     def is_lost(self, error: BaseException) -> bool:
         if self._asyncpg is not None:
@@ -229,22 +156,11 @@ class EngineConnection:
         if self._asyncpg is not None:
             self._asyncpg.terminate()
 
-    def check_in(self) -> None:
-        with self.in_use:
-            if self._pool.is_closed:
-                self.pooled.invalidate()
-            else:
-                self.pooled.close()
+    def _put_back(self) -> None:
+        self.pooled.close()
 
-    async def release(self) -> None:
-        self._pool.put_away(self.check_in)
-
-    def discard(self) -> None:
-        def invalidate() -> None:
-            with self.in_use:
-                self.pooled.invalidate()
-
-        self._pool.put_away(invalidate)
+    def _close(self) -> None:
+        self.pooled.invalidate()
 
 
 class _NewConnection(EngineConnection):
@@ -257,22 +173,7 @@ class _NewConnection(EngineConnection):
         return await_only(self._asyncpg.execute(sql)) if self._asyncpg else self.execute(sql)
 
     def note_warnings(self) -> None:
-        notes = self.notes
         if self._asyncpg is not None:
-            note_asyncpg_warnings(notes, self._asyncpg)
-        elif self._dialect.driver == "psycopg":
-            self._driver.add_notice_handler(lambda notice: note_warning(notes, notice.source_file))
+            note_asyncpg_warnings(self.notes, self._asyncpg)
         else:
-            self._driver.notices = _Psycopg2Notices(notes)
-
-
-class _Psycopg2Notices(list[str]):
-    """psycopg2 gives only the text of a warning, which may be in any language."""
-
-    def __init__(self, notes: dict[Any, Any]) -> None:
-        self._notes = notes
-
-    def append(self, text: str) -> None:
-        is_certain = "wait for synchronous replication" in text
-        self._notes[UNREPLICATED] = is_certain or self._notes.get(UNREPLICATED, False)
-        self[:] = [*self[-49:], text]
+            super().note_warnings()

@@ -35,9 +35,9 @@ def recording_asyncpg(
 
 @contextlib.contextmanager
 def recording_dbapi(
-    dbapi: Any, dialect: Any, statements: list[SetUpStatement], *, is_pooled: bool
+    dbapi: Any, driver: str, statements: list[SetUpStatement], *, is_pooled: bool
 ) -> Iterator[None]:
-    """For SQLAlchemy's connect events, which must be given the real connection.
+    """For SQLAlchemy's events and Django's signals, which must be given the real connection.
 
     Behind a pooler, what they set must not stay on its session, even if they commit. So each
     statement runs after the earlier ones in a transaction of its own, which is rolled back.
@@ -88,10 +88,12 @@ def recording_dbapi(
 
     connection_class = type(dbapi)
     with contextlib.ExitStack() as stack:
-        if dialect.driver == "psycopg2":
+        if driver == "psycopg2":
+            import psycopg2.extensions
+
             # Its classes are written in C, and an object of theirs cannot change its class.
             factory = dbapi.cursor_factory
-            dbapi.cursor_factory = ours = noting(factory or dialect.loaded_dbapi.extensions.cursor)
+            dbapi.cursor_factory = ours = noting(factory or psycopg2.extensions.cursor)
 
             @stack.callback
             def put_factory_back() -> None:
@@ -101,7 +103,7 @@ def recording_dbapi(
         else:
             dbapi.__class__ = _with_method(connection_class, cursor)
             stack.callback(setattr, dbapi, "__class__", connection_class)
-        if dialect.driver == "asyncpg":
+        if driver == "asyncpg":
             from sqlalchemy.util import await_only
 
             # What run_async() sends, which the driver reports in a callback.

@@ -57,6 +57,8 @@ class Block:
         self.is_brief = is_brief
         # Its statement says NOWAIT, so a lock that is taken is an answer and no accident.
         self.expects_busy = False
+        # No unit looks after its savepoints, so the branch must.
+        self.owns_savepoints = not is_brief
         self.transaction = cast(LocalTransaction, ambient_transaction())
         self.is_open = False
         self._outer = _blocks_variable.get()
@@ -253,7 +255,7 @@ class Block:
         if error is not None:
             self.branch.failure = self.branch.failure or error
         elif statement.savepoints:
-            maker = None if self.is_brief else self
+            maker = self if self.owns_savepoints else None
             self.branch.savepoints.note_success(statement, maker, self.branch.serial)
             if statement.recovers:
                 self.branch.failure = None

@@ -9,21 +9,16 @@ from sqlalchemy.util.concurrency import in_greenlet
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionError
 from participant_sdk._context.scope import ambient_transaction, scope_variable
-from participant_sdk.sql._sqlalchemy.cursors import (
-    UNKNOWN,
-    BufferedCursor,
-    DeclaredCursor,
-    GatedCursor,
-)
-from participant_sdk.sql._sqlalchemy.effects import Effect
-from participant_sdk.sql._sqlalchemy.gate import Gate
+from participant_sdk.sql._base.effects import Effect
+from participant_sdk.sql._dbapi.cursors import UNKNOWN, BufferedCursor, DeclaredCursor, GatedCursor
+from participant_sdk.sql._sqlalchemy.gate import UnitGate
 from participant_sdk.sql._sqlalchemy.units import Unit
 
 # The ways in which drivers begin or end a transaction, other than commit() and rollback().
 _TRANSACTION_CONTROL = ("tpc_", "begin", "set_", "transaction", "detach")
 
 
-class GatedConnection(Gate):
+class GatedConnection(UnitGate):
     def cursor(self, *args: Any, **options: Any) -> GatedCursor:
         is_streaming = bool(args or options)
         with self.turn():
@@ -129,11 +124,6 @@ class GatedConnection(Gate):
         self._units.note(unit, Effect.WRITES, self.branch.serial)
         self.branch.wrote = self.branch.may_have_written = True
         self.branch.running.release()
-
-    def join(self) -> None:
-        if not self._has_joined:
-            with self.turn():
-                pass
 
     def check_block(self) -> None:
         with self.turn() as block:

@@ -14,9 +14,10 @@ from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk.resource import Inventory
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import PATIENCE_S
+from participant_sdk.sql._base.effects import Effect
 from participant_sdk.sql._drivers.engine import EngineConnection
 from participant_sdk.sql._resource.open_database import OpenDatabase
-from participant_sdk.sql._sqlalchemy.effects import Effect, Functions
+from participant_sdk.sql._sqlalchemy.functions import Functions
 from participant_sdk.sql._sqlalchemy.units import Units, left_open
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from sqlalchemy import PoolProxiedConnection
 
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction, scope_variable
+from participant_sdk.sql._base import effects
 from participant_sdk.sql._resource.block import check_ambient
-from participant_sdk.sql._sqlalchemy import effects
 from participant_sdk.sql._sqlalchemy.dbapi import GatedConnection
 from participant_sdk.sql._sqlalchemy.gate import ended
 from participant_sdk.sql._sqlalchemy.open_engine import OpenEngine

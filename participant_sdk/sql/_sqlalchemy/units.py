@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted
+from participant_sdk.sql._base.effects import Effect
 from participant_sdk.sql._base.savepoints import Savepoint, Savepoints
 from participant_sdk.sql._base.statements import Statement
-from participant_sdk.sql._sqlalchemy.effects import Effect
 
 Run = Callable[[list[str]], None]
 

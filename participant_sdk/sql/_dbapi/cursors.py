@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from participant_sdk.sql._base.statements import Statement
+from participant_sdk.sql._dbapi.gate import Gate
 from participant_sdk.sql._resource.block import CONTINUATION
-from participant_sdk.sql._sqlalchemy.gate import Gate
 
 # Nothing is known of what it does, so the branch will be prepared.
 UNKNOWN = Statement(writes=True)
