@@ -17,6 +17,11 @@ from throwaway.site import GUNICORN, UVICORN, Listener, Site
 # The server, the stock application, and the same with txcoord.
 FRAMEWORKS = {
     "flask": (GUNICORN, "examples.flask_orders.shop:app", "examples.flask_orders.app:app"),
+    "django": (
+        GUNICORN,
+        "bench.django_stock:application",
+        "examples.django_orders.wsgi:application",
+    ),
     "fastapi": (UVICORN, "examples.fastapi_orders.shop:app", "examples.fastapi_orders.app:app"),
 }
 _PATHS = {"no query": "/ping", "one query": "/orders/first"}

@@ -13,5 +13,6 @@ class Served(NamedTuple):
 
 SERVERS = {
     "flask": Served(GUNICORN, "examples.flask_orders.app:app"),
+    "django": Served(GUNICORN, "examples.django_orders.wsgi:application"),
     "fastapi": Served(UVICORN, "examples.fastapi_orders.app:app"),
 }

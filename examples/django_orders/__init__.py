@@ -1,0 +1,1 @@
+"""A Django application whose orders and invoices are in two databases."""

@@ -1,0 +1,1 @@
+"""A database of Django's settings as a resource."""
