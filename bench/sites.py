@@ -31,7 +31,7 @@ from participant_sdk import (
     TransactionAborted,
     UnknownParticipant,
 )
-from txcoord.v1 import monitor_pb2, saga_pb2
+from txcoord.v1 import monitor_pb2
 from txcoord.v1.coordinator_pb2 import DESCRIPTOR
 from txcoord.wire.addresses import split_addresses
 from txcoord.wire.credentials import Credentials
@@ -46,7 +46,6 @@ _START_TIMEOUT_S = 120.0
 _NAMED_WAIT_S = 10.0
 _SETTLE_TIMEOUT_S = 60.0
 _GET_STATUS = monitor_pb2.DESCRIPTOR.services_by_name["Monitor"].methods_by_name["GetStatus"]
-_LIST_SAGAS = saga_pb2.DESCRIPTOR.services_by_name["SagaOperator"].methods_by_name["ListSagas"]
 _TRANSACT = DESCRIPTOR.services_by_name["Coordinator"].methods_by_name["Transact"]
 
 
@@ -187,30 +186,12 @@ class LocalSite(Site):
                     return bool(status.open)
         return False
 
-    async def delivered(self) -> None:
-        """Waits until no enqueued call is left."""
-        ask, request = (
-            bind(self._channel, _LIST_SAGAS),
-            saga_pb2.ListSagasRequest(enqueued=True, limit=1),
+    async def status(self) -> monitor_pb2.GetStatusResponse:
+        ask = bind(self._channel, _GET_STATUS)
+        status: monitor_pb2.GetStatusResponse = await ask(
+            monitor_pb2.GetStatusRequest(), timeout=_SETTLE_TIMEOUT_S
         )
-        deadline_s = time.perf_counter() + _SETTLE_TIMEOUT_S
-        while (await ask(request, timeout=_SETTLE_TIMEOUT_S)).sagas:
-            if time.perf_counter() > deadline_s:
-                raise ClusterFailed("The enqueued calls were not delivered in time.")
-            await asyncio.sleep(0.02)
-
-    async def waiting_sagas(self) -> int:
-        """How many healthy sagas wait for a signal or a time."""
-        ask, request, count = (
-            bind(self._channel, _LIST_SAGAS),
-            saga_pb2.ListSagasRequest(limit=1000),
-            0,
-        )
-        request.statuses.append(saga_pb2.SAGA_STATUS_RUNNING)
-        while sagas := (await ask(request, timeout=_SETTLE_TIMEOUT_S)).sagas:
-            count += sum(saga.next.HasField("wait") for saga in sagas)
-            request.before_id = sagas[-1].saga_id
-        return count
+        return status
 
     def resident_mib(self, process: str) -> float:
         return psutil.Process(self.cluster.processes[process].pid).memory_info().rss / 2**20

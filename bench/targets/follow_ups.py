@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,9 @@ from bench.sites import LocalSite, Site, local_site
 from bench.targets.figures import Figure, Row, share
 from bench.targets.setup import CONCURRENCY, Setup
 from bench.workloads import Send, Workload
+from coordinator.cli.demo.cluster import ClusterFailed
 from participant_sdk import Call, Saga
+from txcoord.v1.monitor_pb2 import GetStatusResponse
 
 _ACCOUNTS_PER_WAITING_SAGA = 2
 # The audit signals one saga in so many. It counts the others.
@@ -36,6 +38,14 @@ async def _enqueue_in_a_block(site: Site, moves: Sequence[Move]) -> None:
         transaction.enqueue(change(moves[2]))
 
 
+async def _until(site: LocalSite, is_done: Callable[[GetStatusResponse], bool]) -> None:
+    deadline_s = time.perf_counter() + _REST_TIMEOUT_S
+    while not is_done(await site.status()):
+        if time.perf_counter() > deadline_s:
+            raise ClusterFailed("The coordinator did not work off its backlog in time.")
+        await asyncio.sleep(0.03)
+
+
 def _until_delivered(site: LocalSite, send: Send) -> Contender:
     """The time to deliver the backlog counts too."""
     callers = [Workload(participants=3).operation(site, send)] * CONCURRENCY
@@ -44,7 +54,7 @@ def _until_delivered(site: LocalSite, send: Send) -> Contender:
         began_s = time.perf_counter()
         sample = await closed_loop(callers, seconds)
         commits = sample.per_second * (time.perf_counter() - began_s)
-        await site.delivered()
+        await _until(site, lambda status: not any(status.enqueued_calls.values()))
         return replace(sample, per_second=commits / (time.perf_counter() - began_s))
 
     return Contender(run)
@@ -90,7 +100,7 @@ async def waiting(setup: Setup, row: Row) -> None:
         large_mib, small_mib = (
             sum(map(site.resident_mib, site.cluster.processes)) for site in (loaded, empty)
         )
-        if (found := await loaded.waiting_sagas()) != count:
+        if (found := (await loaded.status()).waiting_sagas) != count:
             row.audit_faults.append(f"{found:,} of {count:,} sagas are waiting")
         for saga, (bank, account, amount) in sample:
             await saga.signal(APPROVAL)
@@ -125,8 +135,6 @@ async def _start_waiting(site: LocalSite, count: int) -> list[tuple[Saga[Any], M
                 sample.append((saga, moves[1]))
 
     await asyncio.gather(*(start() for _ in range(CONCURRENCY)))
-    deadline_s = time.perf_counter() + _REST_TIMEOUT_S
-    while await site.waiting_sagas() < count and time.perf_counter() < deadline_s:
-        await asyncio.sleep(0.5)
+    await _until(site, lambda status: status.waiting_sagas == count)
     calm_collector()
     return sample
