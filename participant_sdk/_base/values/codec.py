@@ -143,7 +143,10 @@ def encode_for_replay(result: object, returns: Any) -> str:
     if not (EXACT.change(result, read) or text.startswith(_SHAPED)):
         return text
     shaped = _write(_Shaped(result, shapes.shape_of(result)), what)
-    change = SAME.change(result, decode_replay(shaped, Any))
+    try:
+        change = SAME.change(result, decode_replay(shaped, Any))
+    except UnreadableResult:
+        change = "the objects in a set would read back as dicts"
     if change is None:
         return shaped
     if returns is not Any and not text.startswith(_SHAPED):

@@ -18,13 +18,13 @@ import attrs
 import msgspec
 import pydantic
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from participant_sdk import Call, InvalidRequest, StateMismatch, StateStore
 from participant_sdk._base.values import codec
 from participant_sdk._client import one_shot
-from participant_sdk._participant.methods import Declaration, Method
+from participant_sdk._participant.methods import Method
 
 
 class Colour(enum.Enum):
@@ -221,7 +221,9 @@ def through_state(kind, value):
 
 def method_of(function, **annotations):
     function.__annotations__ = annotations
-    return Method("bank", Declaration("method", function, None, False, False, False))
+    method = Method("method", function, None, False, False, False)
+    method.start("bank")
+    return method
 
 
 def through_argument(kind, value):
@@ -290,6 +292,7 @@ def test_an_awkward_value_reads_back_the_same_or_is_refused(case):
 @pytest.mark.parametrize("way", [through_state, through_replay])
 @quickly
 @given(ANYTHING)
+@example(frozenset([Address(zip_code=None)]))
 def test_a_value_with_no_annotation_reads_back_the_same_or_is_refused(way, value):
     check_same_or_refused(way, Any, value)
     check_same_or_refused(way, dict[str, Any], {"inside": value})
