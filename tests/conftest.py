@@ -13,9 +13,6 @@ pytest_plugins = ["tests.support.databases"]
 for _name in [name for name in os.environ if name.startswith("TXCOORD_")]:
     del os.environ[_name]
 
-# A shell starts a background job with Ctrl-C ignored, and some tests press it.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 _STDERR = sys.stderr
 
 
@@ -27,6 +24,12 @@ def daemon_logs_to_stderr():
     """
     structlog.reset_defaults()
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(_STDERR))
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell's background job starts with it ignored, and an earlier `serve` may have taken it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -74,6 +74,12 @@ class Rig:
         if peer not in self.hung_up and batch.ByteSize() <= MAX_BATCH_BYTES:
             self.step(self.core.on_participant_batch, peer, batch)
 
+    async def attach(self, peer, greeting, position=0):
+        """A store's first Hello in an epoch waits for the log."""
+        self.send(peer, greeting, position=position)
+        while await self.use_log():
+            pass
+
     def pass_time(self, seconds):
         self.now_s += seconds
         if self.core.clock.wake_s <= self.now_s:

@@ -91,7 +91,7 @@ def test_senseless_peers_harm_nobody_else(tmp_path):
 
 async def test_unknown_fields_in_a_context_cannot_overflow_a_participants_stream(tmp_path):
     async with Rig(tmp_path) as rig:
-        rig.send(2, hello("bank"))
+        await rig.attach(2, hello("bank"))
         begin = wire.Request()
         begin.begin.options.context.MergeFromString(unknown_field(3_900_000))
         rig.request(1, begin)
@@ -103,7 +103,7 @@ async def test_unknown_fields_in_a_context_cannot_overflow_a_participants_stream
 
 async def test_hello_with_a_made_up_branch_is_refused_before_it_has_any_effect(tmp_path):
     async with Rig(tmp_path) as rig:
-        rig.send(1, hello("bank"))
+        await rig.attach(1, hello("bank"))
         made_up = [rig.core.history.new_id()]
         rig.send(2, hello("bank", prepared=made_up))
         # Left in quarantine, it would fail inside an operator's `accept`.
@@ -113,7 +113,7 @@ async def test_hello_with_a_made_up_branch_is_refused_before_it_has_any_effect(t
 
 async def test_strangers_with_its_name_cannot_lock_out_the_holder(tmp_path):
     async with Rig(tmp_path) as rig:
-        rig.send(1, hello("bank"))
+        await rig.attach(1, hello("bank"))
         rig.step(rig.core.on_participant_gone, 1)
         for peer in range(10, 10 + MAX_ATTACHMENTS_PER_NAME + 1):
             rig.send(peer, hello("bank", "stranger"))
@@ -134,7 +134,7 @@ async def test_made_up_evidence_cannot_grow_the_heuristic_table_without_bound(tm
 
 async def test_a_hello_that_a_newer_stream_overtook_raises_no_alarm(tmp_path):
     async with Rig(tmp_path) as rig:
-        rig.send(1, hello("bank", rereads=True), position=8)
+        await rig.attach(1, hello("bank", rereads=True), position=8)
         rig.send(2, hello("bank", rereads=True), position=3)
         rig.send(3, hello("bank", rereads=True, known_position=3), position=3)
         assert rig.hung_up == {2, 3}

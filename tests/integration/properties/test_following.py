@@ -15,9 +15,8 @@ CLIENT, BANK, OTHER = 1, 2, 3
 @pytest.fixture
 async def rig(tmp_path):
     async with Rig(tmp_path) as rig:
-        rig.send(BANK, hello("bank"))
-        rig.send(OTHER, hello("other"))
-        await rig.use_log()
+        await rig.attach(BANK, hello("bank"))
+        await rig.attach(OTHER, hello("other"))
         yield rig
 
 

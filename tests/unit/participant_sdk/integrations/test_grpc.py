@@ -88,8 +88,12 @@ def service(shop, blocking):
     return [grpc.method_handlers_generic_handler(name, handlers) for name in ("Shop", "grpc.Own")]
 
 
+# For a request that is to be refused: grpc.aio reports a write that meets a refusal as INTERNAL.
+NOTHING = b""
+
+
 async def call(channel, kind, order, service="Shop", **options):
-    request = iter([order]) if kind.startswith("stream") else order
+    request = iter([order] if order else []) if kind.startswith("stream") else order
     method = getattr(channel, kind)(f"/{service}/{kind}")
     if isinstance(channel, grpc.aio.Channel):
         rpc = method(request, **options)
@@ -199,7 +203,7 @@ async def test_a_bad_header_runs_nothing(shop, client, monkeypatch):
 
     async def code_for(kind, header):
         with pytest.raises(grpc.RpcError) as raised:
-            await call(shop.bare, kind, b"add", metadata=((HEADER, header),))
+            await call(shop.bare, kind, NOTHING, metadata=((HEADER, header),))
         return raised.value.code()
 
     with pytest.raises(TransactionAborted, match="used twice"):
@@ -242,7 +246,7 @@ async def test_a_service_can_require_the_header(shop, client):
     for kind in KINDS:
         with pytest.raises(grpc.RpcError) as raised:
             async with client.transaction():
-                await call(shop.bare, kind, b"add")
+                await call(shop.bare, kind, NOTHING)
         assert (raised.value.code(), shop.runs) == (Code.FAILED_PRECONDITION, 0)
     assert await call(shop.bare, "unary_unary", b"look", service="grpc.Own") == b"None"
     async with client.transaction():
