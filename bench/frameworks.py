@@ -59,13 +59,20 @@ def _compare(sides: list[Listener], path: str, turns: int) -> dict[str, float]:
     for _ in range(5):
         for side in sides:
             _turn(side, path)
+    before_s = [_cpu_s(side) for side in sides]
     pairs = [[_turn(side, path) for side in sides] for _ in range(turns)]
+    cpu_s = [max(_cpu_s(side) - s, 1e-9) for side, s in zip(sides, before_s, strict=True)]
     stock_s, ours_s = map(statistics.median, zip(*pairs, strict=True))
     return {
         "stock_us": round(1e6 * stock_s),
         "txcoord_us": round(1e6 * ours_s),
         "extra_percent": round(100 * statistics.median(b / a - 1 for a, b in pairs), 1),
+        "extra_cpu_percent": round(100 * (cpu_s[1] / cpu_s[0] - 1), 1),
     }
+
+
+def _cpu_s(side: Listener) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in (side.process, *side.workers()))
 
 
 def _turn(side: Listener, path: str) -> float:

@@ -53,6 +53,10 @@ class Gate:
         self._timeout_s = timeout_s
         self._kind = relay.receive(participant, kind, serve_relayed)
 
+    def may_apply(self, method: str) -> bool:
+        """A quick look, for a request with no header."""
+        return method not in SAFE_METHODS or callable(self._require_header)
+
     def applies(self, method: str, headers: Sequence[str], subject: object) -> bool:
         """False if the request runs as it is. Raises Rejected if it lacks a required header."""
         if headers:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 
 from participant_sdk._client.client import Client
+from participant_sdk._context.scope import ambient_transaction
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._idempotency.keys import Keys
 from participant_sdk.integrations._idempotency.request import Request, check_size
@@ -44,14 +45,13 @@ class IdempotencyMiddleware:
         self._max_request_bytes = max_request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        may_write = scope.get("method", "GET") not in SAFE_METHODS
+        if not (may_write or ambient_transaction()):
+            return await self.app(scope, receive, send)
         with fresh_scope():
-            if (
-                scope.get("method", "GET") not in SAFE_METHODS
-                and (request := _request(scope)).is_keyed
-            ):
-                await self._once(request, scope, receive, send)
-            else:
-                await self.app(scope, receive, send)
+            if may_write and (request := _request(scope)).is_keyed:
+                return await self._once(request, scope, receive, send)
+            return await self.app(scope, receive, send)
 
     async def _once(self, request: Request, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from participant_sdk._context.scope import ambient_transaction
 from participant_sdk._participant.participant import Participant
 from participant_sdk.integrations._incoming import fresh_scope
 from participant_sdk.integrations._serving import relay
@@ -44,17 +45,20 @@ class TransactionMiddleware:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = scope.get("headers", ())
-        values = [value.decode("latin-1") for name, value in headers if name.lower() == _HEADER]
         self._replica.observe(scope)
+        values = []
+        for name, value in scope.get("headers", ()):
+            if name.lower() == _HEADER:
+                values.append(value.decode("latin-1"))
+        if not (values or ambient_transaction() or self._gate.may_apply(scope.get("method", ""))):
+            return await self.app(scope, receive, send)
         with fresh_scope():
             if scope["type"] == "http":
-                await self._serve(scope, values, receive, send)
-            elif values:
-                reason = "A WebSocket cannot join a transaction."
-                await send({"type": "websocket.close", "code": 1008, "reason": reason})
-            else:
-                await self.app(scope, receive, send)
+                return await self._serve(scope, values, receive, send)
+            if not values:
+                return await self.app(scope, receive, send)
+        reason = "A WebSocket cannot join a transaction."
+        return await send({"type": "websocket.close", "code": 1008, "reason": reason})
 
     async def _serve(self, scope: Scope, values: list[str], receive: Receive, send: Send) -> None:
         gate, attempt = self._gate, None
