@@ -386,7 +386,9 @@ async def test_a_request_inherits_an_open_transaction_but_never_an_ended_one(cli
     async with client.transaction() as tx:
         await middleware({"type": "http", "method": "GET", "headers": []}, None, None)
         leaked = contextvars.copy_context()
-    await asyncio.create_task(middleware({"type": "http"}, None, None), context=leaked)
+    await asyncio.create_task(
+        middleware({"type": "http", "method": "GET"}, None, None), context=leaked
+    )
     assert seen == [tx, None]
 
 
