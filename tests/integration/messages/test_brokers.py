@@ -282,8 +282,8 @@ async def balance_of(wallets):
         return await wallets.accounts["ida"].read(lambda account: account.balance)
 
 
-async def deposit(channel, wallets, message_id, amount):
-    body = json.dumps({"account": "ida", "amount": amount}).encode()
+async def deposit(channel, wallets, message_id, amount, account="ida"):
+    body = json.dumps({"account": account, "amount": amount}).encode()
     message = aio_pika.Message(body, message_id=message_id)
     await channel.default_exchange.publish(message, wallets.name)
 
@@ -299,9 +299,10 @@ async def test_a_consumer_that_dies_before_it_acknowledges_applies_once(broker, 
 
 
 async def test_a_consumer_sets_aside_what_it_can_never_apply(channel, wallets):
-    for message in [("m-1", 10), ("m-1", 99), ("m-2", "ten"), ("m" * 255, 1), ("m-3", 5)]:
+    bad = [("m-1", 99), ("m-2", "ten"), ("m" * 255, 1), ("m-3", 1, "a" * 5000), ("m-4", 1, "\0")]
+    for message in [("m-1", 10), *bad, ("m-5", 5)]:
         await deposit(channel, wallets, *message)
         await wallets.handle(await wallets.queue.get())
     rejected = await channel.get_queue(f"{wallets.name}.rejected")
-    ids = [(await until(lambda: rejected.get(fail=False))).message_id for _ in range(3)]
-    assert (ids, await balance_of(wallets)) == (["m-1", "m-2", "m" * 255], 15)
+    ids = [(await until(lambda: rejected.get(fail=False))).message_id for _ in bad]
+    assert (ids, await balance_of(wallets)) == ([message[0] for message in bad], 15)
