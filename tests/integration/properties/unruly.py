@@ -160,13 +160,25 @@ class Unruly:
         operation_id = random.choice(["", "one", "two", "three"])
         undoings = [*[{"compensate": "join"}] * 3, {"irreversible": True}, {"query": True}]
         steps = [self._call() | random.choice(undoings) for _ in range(random.randint(1, 3))]
+        if random.random() < 0.3:
+            steps[-1]["with_previous"] = True
+            steps.append({"wait": {"signal": "go", "duration_ms": random.choice([0, 5000])}})
         start = {
             "steps": steps,
             "operation_id": operation_id,
             "timeout_ms": random.choice([0, 5000]),
         }
         get = {"operation_id": operation_id, "wait_ms": random.choice([0, 5000])}
-        request = random.choice([wire.Request(start_saga=start), wire.Request(get_saga=get)])
+        later = {"calls": [self._call() | {"order_key": operation_id}], "sagas": [start]}
+        known = {"saga_id": random.choice([*self._rig.core.sagas.table.unfinished, ""])}
+        request = random.choice(
+            [
+                *[wire.Request(start_saga=start), wire.Request(get_saga=get)] * 2,
+                wire.Request(transact={"follow_ups": later}),
+                wire.Request(signal_saga=known | {"name": "go", "signal_id": operation_id}),
+                wire.Request(cancel_own_saga=known),
+            ]
+        )
         self._rig.request(random.choice(CLIENTS), self._spoil(request))
 
     def _attach(self):

@@ -107,7 +107,7 @@ class _Deployed(Feature):
         self._operator = asyncio.create_task(self._operate())
         while self._left > 0:
             await asyncio.sleep(self.world.spread(0.1, 1))
-            if self._other_share and self.world.chance(0.5):
+            if self._other_share and self.world.chance(0.7):
                 self.cluster.nodes[self.world.random.choice(self.hosts)].process.terminated.set()
         await asyncio.sleep(self.world.spread(0.01, 2))
 
@@ -244,6 +244,9 @@ class EnqueuedCalls(_Deployed):
 
     def _enqueue(self, transaction, key, line):
         delay_s = self.world.random.choice((0, 0, round(self.world.spread(0.01, 2), 3)))
+        if key == "deployed":
+            # Long enough for other code to come between the check and the call.
+            delay_s = round(self.world.spread(0.5, 3), 3)
         self._earliest_s[line] = min(
             self._earliest_s.get(line, float("inf")), self.world.now_s + delay_s - 0.002
         )
