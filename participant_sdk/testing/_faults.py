@@ -2,13 +2,12 @@
 
 from coordinator.core import ANONYMOUS, Principal
 from coordinator.runtime.engine import Engine
+from participant_sdk.testing._stores import InheritingLink, ParticipantLink
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.v1.participant_pb2 import AttachRequest, AttachResponse
 from txcoord.wire.failures import Failure, fail, reasons
 from txcoord.wire.link import Link
 
 ClientLink = Link[wire.ExchangeResponse, wire.ExchangeRequest]
-ParticipantLink = Link[AttachResponse, AttachRequest]
 
 _HIDDEN = "The test hid the outcome."
 
@@ -32,7 +31,7 @@ class FaultyEngine(Engine):
         await super().serve_client(_FaultyLink(link, self), who)
 
     async def serve_participant(self, link: ParticipantLink, who: Principal = ANONYMOUS) -> None:
-        await super().serve_participant(_WelcomingLink(link), who)
+        await super().serve_participant(InheritingLink(link), who)
 
     def take_fault(self, request: wire.Request) -> tuple[Fault, str] | None:
         """The oldest fault that is not spent, and the transaction, if this asks for a commit."""
@@ -47,22 +46,6 @@ class FaultyEngine(Engine):
         if epoch and epoch.core.gives_transaction(call.participant, call.method):
             return call.new_transaction_id
         return request.commit.transaction_id or request.transact.transaction_id
-
-
-class _WelcomingLink:
-    """Hides that a store belongs to an earlier test's log, for which it would be quarantined."""
-
-    def __init__(self, link: ParticipantLink) -> None:
-        self._link = link
-        self.send = link.send
-        self.close = link.close
-
-    async def receive(self) -> AttachRequest:
-        batch = await self._link.receive()
-        for message in batch.messages:
-            if message.HasField("hello"):
-                message.hello.ClearField("log")
-        return batch
 
 
 class _FaultyLink:

@@ -17,7 +17,13 @@ class Redirection:
 
     def spares(self, address: str) -> bool:
         """Whether a new dialer is for some other coordinator that a test has started."""
-        return self.usual_address is not None and address not in (self.usual_address, self.address)
+        if self.usual_address is None:
+            return False
+        return _spell(address) not in map(_spell, (self.usual_address, self.address))
+
+
+def _spell(address: str) -> str:
+    return address.replace("localhost:", "127.0.0.1:")
 
 
 current = Redirection()

@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from participant_sdk import (
     TransactionOption,
 )
 from participant_sdk.testing import LocalCoordinator
+from tests.support.waiting import until
 from tests.support.world import World
 
 
@@ -123,3 +125,35 @@ assert not (logging.root.handlers or structlog.is_configured() or "pytest" in sy
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+async def test_a_store_of_a_real_coordinator_is_refused_and_left_as_it_was(local, world):
+    real_address = world.address
+    await world.stop(await world.start(world.counter("a")))
+    world.address = local.address
+    stray = await world.start(world.counter("a"), attached=False)
+    with pytest.raises(TransactionAborted, match="belongs to a real coordinator"):
+        await stray.client.call("a", "set", value=1)
+    await world.stop(stray)
+    world.address = real_address
+    assert (await world.start(world.counter("a"), attached=False)).is_attached
+
+
+async def test_a_branch_that_an_earlier_test_left_prepared_is_aborted(local, world):
+    async def never(_):
+        prepared.set()
+        await asyncio.Event().wait()
+
+    prepared = asyncio.Event()
+    async with LocalCoordinator() as earlier:
+        world.address = earlier.address
+        killed = await world.start(world.counter("a"))
+        killed.resource.commit = never
+        calling = asyncio.create_task(killed.client.call("a", "set", value=1))
+        await prepared.wait()
+        calling.cancel()
+    await until(lambda: not killed.is_attached)
+    await world.stop(killed)
+    world.address = local.address
+    later = await world.start(world.counter("a"))
+    assert await later.client.transact([Call("a", "add", {"amount": 5})], attempts=1) == [5]

@@ -43,11 +43,12 @@ for participant in (site, started):
     participant.start()
 """
 TESTS = """
-import asyncio, pytest
+import asyncio, os, pytest
 from application import async_client, client, idle, on_sql, started
 from participant_sdk import Call, CoordinatorUnavailable, sync
 from participant_sdk.testing import LocalCoordinator
 
+USUAL = os.environ["TXCOORD_ADDRESS"]
 CALLS = [Call("site", "visit"), *(Call(name, "add") for name in ("started", "idle", "own"))]
 
 @pytest.mark.parametrize("n", [1, 2, 3])
@@ -61,7 +62,7 @@ def test_each_has_its_own_loop(coordinator, n):
     assert asyncio.run(async_client.transact(CALLS[:1])) == [n]
 
 def test_without_the_fixture_there_is_no_coordinator():
-    for each in (client, sync.Client()):
+    for each in (client, sync.Client(), sync.Client(USUAL.replace("127.0.0.1", "localhost"))):
         with pytest.raises(CoordinatorUnavailable, match="`coordinator` fixture"):
             each.outcome(operation_id="x", timeout=0.5)
 
