@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, TypedDict, TypeVar, Unpack, overload
@@ -12,6 +12,7 @@ from participant_sdk._base.values import annotations, codec
 from participant_sdk._base.values.decoder import Decoder
 
 F = TypeVar("F", bound=Callable[..., Any])
+_Variables = dict[Any, Any]
 
 _OPTIONS = "_txcoord_options"
 
@@ -69,17 +70,16 @@ class Declaration:
 
 def declarations(interface: Any) -> dict[str, Declaration]:
     """By attribute. Raises TypeError for what could not be called over the wire."""
-    if not isinstance(interface, type):
-        raise TypeError(f"An interface is a class, such as a Protocol, not {interface!r}.")
-    members: dict[str, Any] = {}
-    for base in reversed(interface.__mro__):
-        members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
-    found = {}
-    for attribute, member in members.items():
+    members: dict[str, tuple[object, type]] = {}
+    for base in reversed(bases_of(interface)):
+        own = dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
+        members |= {attribute: (member, base) for attribute, member in own.items()}
+    found, variables = {}, dict(_type_arguments(interface, {}))
+    for attribute, (member, base) in members.items():
         if not attribute.startswith("_"):
             title = f"{interface.__name__}.{attribute}"
             try:
-                found[attribute] = _declaration(title, attribute, member)
+                found[attribute] = _declaration(title, attribute, member, variables[base])
             except (TypeError, NameError) as error:
                 raise TypeError(f"{title} cannot be a method: {error}.") from None
     if not found:
@@ -87,7 +87,39 @@ def declarations(interface: Any) -> dict[str, Declaration]:
     return found
 
 
-def _declaration(title: str, attribute: str, function: object) -> Declaration:
+def bases_of(interface: Any) -> tuple[type, ...]:
+    """With itself first."""
+    kind = typing.get_origin(interface) or interface
+    if not isinstance(kind, type):
+        raise TypeError(f"An interface is a class, such as a Protocol, not {interface!r}.")
+    return kind.__mro__
+
+
+def _type_arguments(alias: Any, outer: _Variables) -> Iterator[tuple[type, _Variables]]:
+    """What the type variables stand for in a class such as `Shelf[Book]`, and in its bases."""
+    kind = typing.get_origin(alias) or alias
+    arguments = [_fill(argument, outer) for argument in typing.get_args(alias)]
+    variables = dict(zip(getattr(kind, "__parameters__", ()), arguments, strict=False))
+    yield kind, variables
+    aliases = {typing.get_origin(base): base for base in vars(kind).get("__orig_bases__", ())}
+    for base in kind.__bases__:
+        yield from _type_arguments(aliases.get(base, base), variables)
+
+
+def _fill(hint: Any, variables: _Variables) -> Any:
+    """Replaces its type variables. One that stands for nothing stays."""
+    if isinstance(hint, TypeVar):
+        return variables.get(hint, hint)
+    # Pydantic's `Page[T]` is the class itself.
+    is_alias = typing.get_origin(hint) or hasattr(hint, "__pydantic_generic_metadata__")
+    if is_alias and variables.keys() & (open_ones := getattr(hint, "__parameters__", ())):
+        return hint[tuple(variables.get(each, each) for each in open_ones)]
+    return hint
+
+
+def _declaration(
+    title: str, attribute: str, function: object, variables: _Variables
+) -> Declaration:
     if not isinstance(function, FunctionType):
         raise TypeError("the public members of an interface are `def`s that take `self`")
     name = options_of(function).get("name") or attribute
@@ -95,7 +127,7 @@ def _declaration(title: str, attribute: str, function: object) -> Declaration:
     signature = inspect.signature(MethodType(function, object()))
     for parameter in signature.parameters.values():
         check_parameter(parameter)
-    hints = hints_of(function)
+    hints = {key: _fill(hint, variables) for key, hint in hints_of(function).items()}
     for hint in hints.values():
         Decoder(hint).check_is_carried()
     return Declaration(title, name, function, signature, hints)

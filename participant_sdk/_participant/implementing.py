@@ -2,11 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, update_wrapper
-from types import MethodType
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from participant_sdk._base.interfaces import Declaration, declarations, hints_of, options_of
+from participant_sdk._base.interfaces import (
+    Declaration,
+    bases_of,
+    declarations,
+    hints_of,
+    options_of,
+)
 
 
 def methods_of(
@@ -20,12 +25,14 @@ def methods_of(
     for attribute, declaration in declared.items():
         function: Any = getattr(implementation, attribute, None)
         # A subclass of the interface inherits its empty bodies.
-        if not callable(function) or getattr(function, "__func__", None) is declaration.function:
+        empty = [vars(base).get(attribute) for base in bases_of(interface)]
+        if not callable(function) or getattr(function, "__func__", function) in empty:
             faults.append(f"it has no method `{attribute}`")
             continue
         faults += [f"`{attribute}` {fault}" for fault in _mismatches(declaration, function)]
         # The implementation runs, under the interface's annotations.
-        method = update_wrapper(partial(function), MethodType(declaration.function, implementation))
+        method: Any = partial(function)
+        method.__signature__, method.__annotations__ = declaration.signature, declaration.hints
         methods.append((method, options_of(declaration.function) | {"name": declaration.name}))
     if faults:
         raise TypeError(
@@ -57,7 +64,8 @@ def _mismatches(declaration: Declaration, function: Callable[..., Any]) -> Itera
         return
     for name in (*declared, "return"):
         ours, theirs = declaration.hints.get(name, Any), hints.get(name, Any)
+        is_generic = isinstance(theirs, TypeVar) or getattr(theirs, "__parameters__", None)
         # Two `Field(gt=0)` are never equal, but they print alike.
-        if theirs not in (Any, ours) and repr(theirs) != repr(ours):
+        if not is_generic and theirs not in (Any, ours) and repr(theirs) != repr(ours):
             spell = inspect.formatannotation
             yield f"has {spell(theirs)} for `{name}`, and the interface {spell(ours)}"

@@ -3,10 +3,10 @@ import socket
 import threading
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, Protocol
+from typing import Annotated, Generic, Protocol, TypeVar
 
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from participant_sdk import (
     Call,
@@ -238,3 +238,52 @@ async def test_annotations_that_need_no_carrying_are_accepted(world, client):
     await world.start(participant)
     with pytest.raises(TransactionAborted, match="closed"):
         await client.call("a", "refuse", why="closed")
+
+
+T = TypeVar("T")
+
+
+class Page(BaseModel, Generic[T]):
+    rows: list[T]
+
+
+class Shelf(Protocol[T]):
+    async def put(self, thing: T, *, more: list[T] | None = None) -> list[T]: ...
+
+    async def page(self, thing: T) -> Page[T]: ...
+
+
+class Holds(Shelf[Hold], Protocol):
+    pass
+
+
+class AnyShelf(Generic[T]):
+    async def put(self, thing: T, *, more: list[T] | None = None) -> list[T]:
+        assert [thing, *more] == [LAMP, LAMP]
+        return [thing]
+
+    async def page(self, thing: Hold) -> Page[Hold]:
+        return Page[Hold](rows=[thing])
+
+
+@pytest.mark.parametrize("interface", [Holds, Shelf[Hold]], ids=["subclass", "alias"])
+async def test_a_generic_interface_carries_the_types_that_it_was_given(world, client, interface):
+    participant = world.participant("a")
+    participant.implement(interface, AnyShelf())
+    await world.start(participant)
+    shelf = client.proxy(interface, "a")
+    assert await shelf.put(LAMP, more=[LAMP]) == [LAMP]
+    assert (await shelf.page(LAMP)).rows == [LAMP]
+
+
+async def test_an_empty_body_from_the_interfaces_base_is_no_implementation(world):
+    class Stricter(Undoable, Protocol):
+        @method(exclusive=True)
+        async def release(self, sku: str) -> None: ...
+
+    class Forgetful(Undoable):
+        async def reserve(self, sku):
+            return LAMP
+
+    with pytest.raises(TypeError, match="no method `release`"):
+        world.participant("a").implement(Stricter, Forgetful())
