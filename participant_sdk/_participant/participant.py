@@ -132,7 +132,7 @@ class Participant:
 
     def _add(self, method: Method) -> None:
         codec.check_name(title := method.name, "method name")
-        if self._host is not None:
+        if self._host is not None or self._is_started:
             raise RuntimeError(f'Declare "{title}" before participant "{self.name}" starts.')
         if title in self._methods:
             raise ValueError(f'Participant "{self.name}" already has a method "{title}".')

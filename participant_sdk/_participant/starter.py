@@ -74,7 +74,7 @@ class Starter:
             if self.is_running:
                 if self._is_used or role is Role.SERVES or now_s - began_s > _WATCH_S:
                     return
-                if role is Role.SUPERVISES:
+                if role is Role.ONLY_LOADS:
                     loop_thread.run(self._close(), loop_thread.background_loop())
             elif roles.is_importing() and now_s - began_s < _IMPORT_LIMIT_S:
                 imported_s = now_s
@@ -83,7 +83,7 @@ class Starter:
                 tries = 0 if error is None else tries + 1
             elif now_s - began_s > _WATCH_S:
                 tries += 1
-            elif role is Role.SUPERVISES:
+            elif role is Role.ONLY_LOADS:
                 imported_s = now_s
 
     def _serves(self, role: Role, idle_s: float) -> bool:

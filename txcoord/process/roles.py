@@ -1,4 +1,4 @@
-"""Tells a process that serves from one that only loads the application and has children serve.
+"""Tells a process that serves from one that only loads the application, as a supervisor does.
 
 Both import the same code, and no variable or hook is common to all servers. But the main thread's
 stack shows whose code has control.
@@ -11,20 +11,28 @@ from enum import Enum, auto
 
 class Role(Enum):
     SERVES = auto()
-    SUPERVISES = auto()
+    ONLY_LOADS = auto()
     UNKNOWN = auto()
 
 
 # By the start of "module:function". The innermost frame that has a row counts.
 _ROLES = {
-    "gunicorn.app.": Role.SUPERVISES,
+    "gunicorn.app.": Role.ONLY_LOADS,
     "gunicorn.workers.base:init_process": Role.SERVES,
-    "uvicorn.supervisors.": Role.SUPERVISES,
+    "uvicorn.supervisors.": Role.ONLY_LOADS,
     "uvicorn.server:": Role.SERVES,
-    "celery.bin.": Role.SUPERVISES,
+    "hypercorn.run:": Role.ONLY_LOADS,
+    "hypercorn.asyncio.": Role.SERVES,
+    "hypercorn.trio.": Role.SERVES,
+    "celery.bin.": Role.ONLY_LOADS,
     "billiard.process:_bootstrap": Role.SERVES,
-    "werkzeug._reloader:restart_with_reloader": Role.SUPERVISES,
-    "django.utils.autoreload:restart_with_reloader": Role.SUPERVISES,
+    "werkzeug._reloader:restart_with_reloader": Role.ONLY_LOADS,
+    "django.utils.autoreload:restart_with_reloader": Role.ONLY_LOADS,
+    # A shell may keep old code for days, and a migration has new code on an old schema.
+    "flask.cli:shell_command": Role.ONLY_LOADS,
+    "django.core.management.commands.shell:": Role.ONLY_LOADS,
+    "django.core.management.commands.migrate:": Role.ONLY_LOADS,
+    "alembic.command:": Role.ONLY_LOADS,
 }
 
 

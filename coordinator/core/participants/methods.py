@@ -29,9 +29,10 @@ def find_method(attachment: Attachment, name: str) -> wire.Method:
 
 
 def check_not_outdated(attachment: Attachment, name: str) -> None:
-    """For a replica that has a branch already. A new transaction may fare better."""
+    """For a replica that has a branch already. New transactions then avoid such replicas."""
     participant = attachment.participant
     if name not in attachment.methods and any(name in a.methods for a in participant.attachments):
+        participant.missed_method = name
         raise Refused(
             reasons.REASON_PARTICIPANT_UNAVAILABLE,
             f'The transaction is on a replica of "{participant.name}" that lacks "{name}", which '

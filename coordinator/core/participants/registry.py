@@ -71,6 +71,8 @@ class ParticipantRecord:
     # From its last Hello: whose writes its prepared branches used.
     dependencies: Sequence[wire.Dependency] = ()
     turn: int = 0
+    # The last that a transaction aborted for, since its branch was on a replica that lacks it.
+    missed_method: str = ""
     # Some attachment says so. Replicas share a database, so it holds for an older one too.
     prepare_frees_locks: bool = False
     # Whether its store is a SQL database. Assumed, until it has attached in this epoch.
@@ -113,8 +115,7 @@ class ParticipantRecord:
             able = in_processes(able, processes) or able
             if open_ended:
                 able = [a for a in able if a.kinds] or able
-                most = max(able, key=lambda a: len(a.methods)).methods.keys()
-                able = [a for a in able if not a.methods.keys() < most]
+                able = [a for a in able if self.missed_method in a.methods] or able
         return min(able, key=lambda a: a.last_turn, default=None)
 
     def pass_turn(self, attachment: Attachment) -> None:

@@ -194,12 +194,25 @@ async def test_work_goes_to_a_replica_that_has_the_method(world, client):
         assert await client.call("service", "added") == "new"
         both = [Call("service", "where"), Call("service", "added")]
         assert await client.transact(both) == ["new", "new"]
-        async with client.transaction():
-            await client.call("service", "where")
-            await client.call("service", "added")
         saga = await client.start_saga([Command("service", "added", compensate="where")])
         assert await saga.result() == ["new"]
 
 
 async def test_lone_calls_are_spread_over_two_replicas(client, pair):
     assert {await client.call("service", "where") for _ in range(2)} == {"one", "two"}
+
+
+async def test_a_new_replica_gets_only_its_share_of_blocks_until_one_needs_it(world, client):
+    await world.start(
+        replica(world, "service", "old"), replica(world, "service", "new", ("where", "added"))
+    )
+
+    async def block(*methods):
+        async with client.transaction():
+            return [await client.call("service", method) for method in methods]
+
+    assert [await block("where") for _ in range(2)] == [["old"], ["new"]]
+    with pytest.raises(TransactionAborted, match='lacks "added"') as aborted:
+        await block("where", "added")
+    assert aborted.value.retryable
+    assert [await block("where", "added") for _ in range(3)] == [["new", "new"]] * 3

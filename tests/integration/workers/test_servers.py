@@ -167,3 +167,24 @@ with sync.Client(sys.argv[2]).transaction(), engine.begin() as connection:
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")
     assert len(postgres.query("select n from rows")) == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["-m flask --app service shell", "-m django shell --settings service"]
+)
+async def test_a_shell_takes_none_of_the_services_calls(world, tmp_path, command):
+    shutil.copy(Path(__file__).with_name("service.py"), tmp_path)
+    # Any other program would have opened it by then.
+    typed = "import service, time; time.sleep(1.5); print('ended')\n"
+    done = await asyncio.to_thread(
+        subprocess.run,
+        [sys.executable, *command.split()],
+        cwd=tmp_path,
+        env=os.environ | {"TXCOORD_ADDRESS": world.address, "HOME": str(tmp_path)},
+        input=typed,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert "ended" in done.stdout, done
+    assert "service" not in world.core.participants.records

@@ -74,3 +74,13 @@ async def test_a_blocking_call_to_a_participant_on_the_callers_loop_fails_at_onc
         with pytest.raises(RuntimeError, match=r"asyncio\.to_thread"):
             blocking.transact([Call("a", "get")])
         assert await asyncio.to_thread(blocking.call, "a", "get") == 0
+
+
+async def test_a_method_after_start_is_refused_however_soon_it_comes(world):
+    participant = Participant("a", address=world.address)
+    participant.start()
+    try:
+        with pytest.raises(RuntimeError, match='Declare "late" before'):
+            participant.method(name="late")(lambda: None)
+    finally:
+        await asyncio.to_thread(participant.stop)
