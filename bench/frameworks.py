@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import math
 import statistics
 import tempfile
 import time
@@ -60,15 +61,30 @@ def _compare(sides: list[Listener], path: str, turns: int) -> dict[str, float]:
         for side in sides:
             _turn(side, path)
     before_s = [_cpu_s(side) for side in sides]
-    pairs = [[_turn(side, path) for side in sides] for _ in range(turns)]
+    pairs = [_pair(sides, path, n) for n in range(turns)]
+    extras = [100 * (ours_s / stock_s - 1) for stock_s, ours_s in pairs]
     cpu_s = [max(_cpu_s(side) - s, 1e-9) for side, s in zip(sides, before_s, strict=True)]
     stock_s, ours_s = map(statistics.median, zip(*pairs, strict=True))
     return {
         "stock_us": round(1e6 * stock_s),
         "txcoord_us": round(1e6 * ours_s),
-        "extra_percent": round(100 * statistics.median(b / a - 1 for a, b in pairs), 1),
+        "extra_percent": round(statistics.median(extras), 1),
+        "plus_or_minus": round(_margin(extras), 1),
         "extra_cpu_percent": round(100 * (cpu_s[1] / cpu_s[0] - 1), 1),
     }
+
+
+def _pair(sides: list[Listener], path: str, number: int) -> list[float]:
+    """Each side goes first in half of the pairs."""
+    step = -1 if number % 2 else 1
+    return [_turn(side, path) for side in sides[::step]][::step]
+
+
+def _margin(values: list[float]) -> float:
+    """Half of their median's 95% confidence interval, whatever their distribution."""
+    rank = max(0, int(len(values) / 2 - math.sqrt(len(values))))
+    ordered = sorted(values)
+    return (ordered[-1 - rank] - ordered[rank]) / 2
 
 
 def _cpu_s(side: Listener) -> float:

@@ -44,6 +44,8 @@ class TransactionMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         gate, method, attempt = self._gate, environ["REQUEST_METHOD"], None
+        if _HEADER not in environ and not gate.may_apply(method):
+            return self.app(environ, start_response)
         # A server joins repeated headers with commas.
         values = environ[_HEADER].split(",") if _HEADER in environ else []
         try:

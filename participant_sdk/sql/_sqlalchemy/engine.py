@@ -1,4 +1,7 @@
-"""Makes every connection of the application's engine, and of its copies, follow transactions."""
+"""Makes every connection of the application's engine, and of its copies, follow transactions.
+
+An engine that has any listener runs each statement by a slower path, so these hooks avoid events.
+"""
 
 import functools
 import itertools
@@ -9,7 +12,7 @@ from sqlalchemy import Connection, Engine, event
 
 from participant_sdk._base.errors import TransactionNotAllowed
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._context.scope import ambient_transaction
+from participant_sdk._context.scope import ambient_transaction, scope_variable
 from participant_sdk.sql._drivers.engine import AUTOCOMMITS
 from participant_sdk.sql._sqlalchemy.dbapi import GatedConnection
 from participant_sdk.sql._sqlalchemy.open_engine import OpenEngine
@@ -26,10 +29,14 @@ class EngineHooks:
         # Raises, to say why no resource is open.
         self.explain_closed: Callable[[], object]
         self._take_pool(engine)
+        had_events = "_has_events" in vars(engine)
         event.listen(engine, "engine_disposed", lambda _: self._take_pool(engine))
-        event.listen(engine, "engine_connect", _adopt, insert=True)
-        event.listen(engine, "before_cursor_execute", _note_statement)
+        if not had_events:
+            # This one event is sent regardless.
+            del engine._has_events
+        Connection.__new__ = staticmethod(_new_connection)  # type: ignore[assignment,method-assign]
         dialect: Any = engine.dialect
+        dialect.execution_ctx_cls = _noting(dialect.execution_ctx_cls)
         dialect._set_connection_characteristics = functools.partial(
             self._set_options, dialect._set_connection_characteristics
         )
@@ -37,7 +44,9 @@ class EngineHooks:
 
     def _take_pool(self, engine: Engine) -> None:
         pool: Any = engine.pool
-        pool.connect = functools.partial(Routed, pool.connect, self.open_engine)
+        pool.connect = functools.partial(
+            Routed, pool.connect, self.open_engine, engine.dialect.is_async
+        )
 
     def open_engine(self, transaction: LocalTransaction) -> OpenEngine:
         try:
@@ -110,24 +119,41 @@ def _check_options(gated: GatedConnection, options: Mapping[str, Any]) -> None:
         gated.refuse(refusal)
 
 
-def _adopt(connection: Connection) -> None:
-    # Copies of the engine that were made earlier know no class but SQLAlchemy's.
-    routed = connection._dbapi_connection
-    if type(connection) is Connection and isinstance(routed, Routed):
-        connection.__class__ = JoiningConnection
-        # Async code reads attributes such as `info` where it could not wait to join.
-        if connection.dialect.is_async and ambient_transaction() is not None:
-            routed.route().join()
+def _new_connection(
+    kind: type[Connection], engine: Any = None, connection: object = None, *_: Any, **__: Any
+) -> Connection:
+    """Copies of the engine that were made earlier know no class but SQLAlchemy's."""
+    if kind is Connection and engine is not None:
+        is_hooked = connection is None and hasattr(engine.dialect, "_txcoord_hooks")
+        if is_hooked or isinstance(connection, Routed):
+            kind = JoiningConnection
+    return object.__new__(kind)
 
 
-def _note_statement(connection: Connection, cursor: Any, sql: str, *details: Any) -> None:
-    target, context = connection._dbapi_connection, details[1]
-    if isinstance(target, Routed):
-        is_first = context is not None and not hasattr(context, "_txcoord_seen")
-        if is_first:
-            context._txcoord_seen = True
-        target.note_statement(sql, has_new_cursor=is_first)
-    elif not isinstance(target, GatedConnection) and (transaction := ambient_transaction()):
+@functools.cache
+def _noting(context_class: Any) -> Any:
+    """The dialect's class for one execution, which then sees those of older connections too."""
+
+    class Noting(context_class):  # type: ignore[misc]
+        def pre_exec(self) -> None:
+            target = self._dbapi_connection
+            if type(target) is Routed:
+                target.note_statement(self.statement, has_new_cursor=True)
+            else:
+                _check_joins(self.root_connection)
+            context_class.pre_exec(self)
+
+        def _execute_scalar(self, *args: Any, **options: Any) -> Any:
+            _check_joins(self.root_connection)
+            return super()._execute_scalar(*args, **options)
+
+    return Noting
+
+
+def _check_joins(connection: Connection) -> None:
+    joins = isinstance(connection._dbapi_connection, Routed | GatedConnection)
+    # SQLAlchemy's own, with which it gets to know the database, may not begin anything.
+    if not joins and connection._allow_autobegin and (transaction := ambient_transaction()):
         error = TransactionNotAllowed(
             "This connection was opened before its engine was given to SQLAlchemy(), so it cannot "
             "join a transaction. Open a new one."
@@ -145,9 +171,11 @@ class JoiningConnection(Connection):
         return target if isinstance(target, GatedConnection) else None
 
     def _execute_context(self, *args: Any, **options: Any) -> Any:
-        gated = self._gated()
+        routed: Any = self._dbapi_connection
+        is_plain = type(routed) is Routed and routed.is_plain
+        gated = None if is_plain and scope_variable.get().transaction is None else self._gated()
         if gated is None:
-            return super()._execute_context(*args, **options)
+            return Connection._execute_context(self, *args, **options)
         with gated.turn():
             _check_options(gated, self._execution_options)
             if not gated.is_block and gated.pooled.info[AUTOCOMMITS]:

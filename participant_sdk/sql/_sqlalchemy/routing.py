@@ -22,24 +22,39 @@ _MAX_STATEMENTS = 100
 class Routed:
     """Its attributes are those of the connection that `route` gives."""
 
+    plain: Any = None
+    gated: GatedConnection | None = None
+    # The transaction in which it, or its session, was made.
+    home: LocalTransaction | None = None
+    # It has met no transaction, so outside one there is nothing to check.
+    is_plain = False
+    # Cursors of the pool's connection whose statements go unseen.
+    _raw_cursors = 0
+    # A transaction whose changes were flushed through it elsewhere, and so must not commit.
+    stray: LocalTransaction | None = None
+    _is_closed = False
+
     def __init__(
         self,
         check_out: Callable[[], PoolProxiedConnection],
         join: Callable[[LocalTransaction], OpenEngine],
+        is_async: bool,
     ) -> None:
         self._check_out = check_out
         self._join = join
-        # The transaction in which it, or its session, was made.
-        self.home = ambient_transaction()
-        self.plain: Any = check_out() if self.home is None else None
-        self.gated: GatedConnection | None = None
         # What the pool's connection has run since its last commit or rollback. None if too much.
         self._statements: set[str] | None = set()
-        # Cursors of the pool's connection whose statements go unseen.
-        self._raw_cursors = 0
-        # A transaction whose changes were flushed through it elsewhere, and so must not commit.
-        self.stray: LocalTransaction | None = None
-        self._is_closed = False
+        if (transaction := scope_variable.get().transaction) is None:
+            self.plain, self.is_plain = check_out(), True
+            return
+        self.home = transaction
+        if is_async:
+            # Async code reads attributes such as `info` where it could not wait to join.
+            self.route().join()
+
+    def belong_to(self, transaction: LocalTransaction) -> None:
+        if self.home is None or self.home.is_closed:
+            self.home, self.is_plain = transaction, False
 
     def route(self) -> Any:
         if self._is_closed:
@@ -57,7 +72,7 @@ class Routed:
             return self.checked_out()
         gated = GatedConnection(self._join(ambient), ambient)
         self._check_plain(gated)
-        self.gated = gated
+        self.gated, self.is_plain = gated, False
         return gated
 
     def checked_out(self) -> Any:
@@ -96,14 +111,16 @@ class Routed:
 
     def note_statement(self, sql: str, *, has_new_cursor: bool) -> None:
         if self.gated is None:
-            self._raw_cursors = max(0, self._raw_cursors - has_new_cursor)
+            if self._raw_cursors:
+                self._raw_cursors -= has_new_cursor
             if self._statements is not None and len(self._statements) < _MAX_STATEMENTS:
                 self._statements.add(sql)
             else:
                 self._statements = None
 
     def cursor(self, *args: Any, **options: Any) -> Any:
-        target = self.route()
+        is_plain = self.is_plain and scope_variable.get().transaction is None
+        target = self.plain if is_plain else self.route()
         self._raw_cursors += target is self.plain
         return target.cursor(*args, **options)
 

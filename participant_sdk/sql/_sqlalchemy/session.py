@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 from sqlalchemy.orm.attributes import instance_state
 
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._context.scope import ambient_transaction
+from participant_sdk._context.scope import ambient_transaction, scope_variable
 from participant_sdk.sql._base.savepoints import Savepoint
 from participant_sdk.sql._sqlalchemy.after_commit import AfterCommit
 from participant_sdk.sql._sqlalchemy.engine import (
@@ -24,23 +24,27 @@ from participant_sdk.sql._sqlalchemy.routing import Routed
 
 
 class _Trail:
-    """Where one session has been."""
+    """Where one session has been. Every session has one, so it is cheap to make."""
 
-    def __init__(self, session: Session) -> None:
+    home: LocalTransaction | None = None
+    # The transaction in which its unflushed changes were made.
+    changed_in: LocalTransaction | None = None
+    hooks: EngineHooks | None = None
+    routes: tuple[Routed, ...] = ()
+    _watched_by: LocalTransaction | None = None
+    objects: weakref.WeakValueDictionary[str, Objects] | None = None
+
+    def __init__(self, session: Any) -> None:
         self._session = weakref.ref(session)
-        self.home: LocalTransaction | None = None
-        # The transaction in which its unflushed changes were made.
-        self.changed_in: LocalTransaction | None = None
-        self.hooks: EngineHooks | None = None
-        self.routes: list[Routed] = []
-        self._watched_by: LocalTransaction | None = None
-        self.objects = weakref.WeakValueDictionary[str, Objects]()
+        session._txcoord = self
 
     def objects_here(self, session: Session) -> Objects | None:
         """Only where the transaction began does the session's code wait for the outcome."""
         transaction = ambient_transaction()
         if transaction is None or not transaction.is_root or self.hooks is None:
             return None
+        if self.objects is None:
+            self.objects = weakref.WeakValueDictionary()
         if transaction.id not in self.objects:
             # The transaction keeps them, for as long as they may be needed.
             self.objects[transaction.id] = objects = Objects(session)
@@ -103,10 +107,11 @@ def follow_sessions() -> None:
     @functools.wraps(initialize)
     def initialize_and_note(session: Session, *args: Any, **options: Any) -> None:
         initialize(session, *args, **options)
-        if (transaction := ambient_transaction()) is not None:
+        if (transaction := scope_variable.get().transaction) is not None:
             _trail(session).home = transaction
 
     Session.__init__ = initialize_and_note  # type: ignore[method-assign,assignment]
+    Session._txcoord = None  # type: ignore[attr-defined]
     event.listen(Session, "after_transaction_create", _on_create)
     event.listen(Session, "before_attach", _on_attach)
     event.listen(Session, "after_begin", _on_begin)
@@ -118,10 +123,8 @@ def follow_sessions() -> None:
     event.listen(Session, "after_transaction_end", _on_end)
 
 
-def _trail(session: Session) -> _Trail:
-    attributes = vars(session)
-    trail: _Trail = attributes.get("_txcoord") or attributes.setdefault("_txcoord", _Trail(session))
-    return trail
+def _trail(session: Any) -> _Trail:
+    return session._txcoord or _Trail(session)
 
 
 def _block_of(session: Session) -> BlockConnection | None:
@@ -138,11 +141,11 @@ def _will_commit(session: Session) -> bool:
 
 
 def _on_create(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.nested and ambient_transaction() is not None:
-        # Its SAVEPOINT is sent only with its first statement, and a follow-up may come sooner.
-        savepoint = vars(transaction)["_txcoord"] = Savepoint("", None, 0)
-        savepoint.enter()
-    if transaction.parent is not None:
+    if transaction._parent is not None:
+        if transaction.nested and ambient_transaction() is not None:
+            # Its SAVEPOINT is sent only with its first statement, and a follow-up may come sooner.
+            savepoint = vars(transaction)["_txcoord"] = Savepoint("", None, 0)
+            savepoint.enter()
         return
     trail, identities = _trail(session), session.identity_map
     if not isinstance(identities._modified, _Modified):
@@ -162,15 +165,16 @@ def _on_attach(session: Session, _: object) -> None:
 
 def _on_begin(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
     trail, routed = _trail(session), connection._dbapi_connection
-    trail.hooks = hooks_of(connection) or trail.hooks
-    trail.objects_here(session)
+    trail.hooks = getattr(connection.dialect, "_txcoord_hooks", trail.hooks)
+    if scope_variable.get().transaction is not None:
+        trail.objects_here(session)
     if isinstance(connection, JoiningConnection) and isinstance(routed, Routed):
-        if transaction.parent is None:
-            trail.routes.append(routed)
-            if routed.home is None or routed.home.is_closed:
-                routed.home = trail.home
+        if transaction._parent is None:
+            trail.routes += (routed,)
+            if trail.home is not None:
+                routed.belong_to(trail.home)
             if not isinstance(session.bind, Connection):
-                connection._will_commit = _will_commit(session)
+                connection._will_commit = transaction.origin is SessionTransactionOrigin.BEGIN
     elif (block := _block_of(session)) and connection is not block:
         # The session keeps it, and would use it for a second try without asking again.
         connection.invalidate()
@@ -196,7 +200,7 @@ def _after_flush(session: Session, _: object) -> None:
 
 
 def _on_transient(session: Session, instance: object) -> None:
-    for objects in _trail(session).objects.values():
+    for objects in (_trail(session).objects or {}).values():
         objects.forget(instance_state(instance))
 
 
@@ -212,9 +216,8 @@ def _on_rollback(session: Session, transaction: SessionTransaction) -> None:
 
 
 def _on_end(session: Session, transaction: SessionTransaction) -> None:
-    if savepoint := vars(transaction).get("_txcoord"):
-        savepoint.is_open = False
-    if transaction.parent is None:
+    if transaction._parent is None:
         trail = _trail(session)
-        trail.changed_in = None
-        trail.routes.clear()
+        trail.changed_in, trail.routes = None, ()
+    elif savepoint := vars(transaction).get("_txcoord"):
+        savepoint.is_open = False

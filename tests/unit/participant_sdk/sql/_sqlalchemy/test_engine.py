@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
+import sys
 from typing import Annotated
 
 import fastapi
@@ -89,6 +90,37 @@ async def test_an_earlier_copy_and_a_disposed_engine_join(site, world, client):
             transaction.abort()
         engine.dispose()
     await site.audit(a=0, b=0)
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+async def test_a_query_outside_a_transaction_stays_on_sqlalchemys_fast_path(db):
+    def calls(engine):
+        names = []
+        for _ in range(2):
+            names.clear()
+            sys.setprofile(lambda frame, *_: names.append(frame.f_code.co_qualname))
+            try:
+                with Session(engine) as session:
+                    session.scalars(sa.select(Number)).all()
+            finally:
+                sys.setprofile(None)
+        return names
+
+    names = await on_engine(db, calls)
+    assert "Connection._execute_context" in names
+    assert not {"_JoinedListener.__init__", "Routed.route"} & set(names)
+
+
+@sync_engine
+async def test_the_applications_own_engine_listeners_run_in_the_transaction(db, site, client):
+    sa.event.listen(db.engine, "engine_connect", bump)
+    async with client.transaction() as transaction:
+        await on_engine(db, lambda engine: engine.connect().commit())
+        transaction.abort()
+    await site.audit(a=0, b=0)
+    async with client.transaction():
+        await on_engine(db, lambda engine: engine.connect().commit())
+    await site.audit(a=1, b=0)
 
 
 @sync_engine
