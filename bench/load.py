@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ Operation = Callable[[], Awaitable[object]]
 _HOUR_US = 3600 * 10**6
 # A generator that is behind starts this many, and then lets the replies in.
 _STARTS_PER_TURN = 1_000
+# A load that is less than this far behind has caught up.
+_CAUGHT_UP_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Tally:
     @property
     def commits(self) -> int:
         return int(self._commits_us.total_count)
+
+    @property
+    def failures(self) -> int:
+        return self._aborts + int(self._refusals_us.total_count)
 
     def commit(self, latency_s: float) -> None:
         self._commits_us.record_value(int(latency_s * 1e6))
@@ -93,18 +100,49 @@ async def closed_loop(callers: Sequence[Operation], seconds: float) -> Sample:
     return tally.sample(tally.commits / (time.perf_counter() - start_s))
 
 
+async def _generate(
+    group: asyncio.TaskGroup, tally: Tally, operation: Operation, rate: float, total: int
+) -> None:
+    start_s, started = time.perf_counter(), 0
+    while started < total:
+        due = min(total, int((time.perf_counter() - start_s) * rate) + 1)
+        for number in range(started, started := min(due, started + _STARTS_PER_TURN)):
+            group.create_task(tally.time(operation, start_s + number / rate))
+        await asyncio.sleep(start_s + started / rate - time.perf_counter())
+
+
 async def open_loop(operation: Operation, rate: float, seconds: float) -> Sample:
     """Operation n is due at n / rate, and its latency counts from then, however late it starts.
 
     The rate of commits leaves out the backlog that drains once the load has ended.
     """
     tally, start_s = Tally(), time.perf_counter()
-    total, started = max(1, round(rate * seconds)), 0
+    total = max(1, round(rate * seconds))
     async with asyncio.TaskGroup() as group:
-        while started < total:
-            due = min(total, int((time.perf_counter() - start_s) * rate) + 1)
-            for number in range(started, started := min(due, started + _STARTS_PER_TURN)):
-                group.create_task(tally.time(operation, start_s + number / rate))
-            await asyncio.sleep(start_s + started / rate - time.perf_counter())
+        await _generate(group, tally, operation, rate, total)
         commits, elapsed_s = tally.commits, time.perf_counter() - start_s
     return tally.sample(commits / elapsed_s, total / elapsed_s)
+
+
+async def catch_up(
+    operation: Operation, rate: float, pause: Callable[[], Awaitable[None]], limit_s: float
+) -> tuple[float, int]:
+    """An open loop with a pause in it. Returns the time to catch up, and how many did not commit.
+
+    It has caught up once little is outstanding and nothing fails. It gives up after `limit_s`.
+    """
+    tally, start_s = Tally(), time.perf_counter()
+    async with asyncio.TaskGroup() as group:
+        generating = group.create_task(_generate(group, tally, operation, rate, sys.maxsize))
+        await asyncio.sleep(1)
+        await pause()
+        resumed_s = now_s = time.perf_counter()
+        while now_s < resumed_s + limit_s:
+            failures = tally.failures
+            await asyncio.sleep(_CAUGHT_UP_S)
+            now_s = time.perf_counter()
+            behind_s = now_s - start_s - (tally.commits + tally.failures) / rate
+            if behind_s < _CAUGHT_UP_S and tally.failures == failures:
+                break
+        generating.cancel()
+    return now_s - resumed_s, tally.failures

@@ -107,6 +107,10 @@ class Work(Protocol):
         """Serving the waiters of a lock lowest first makes for fewer deadlocks."""
 
     @property
+    def rank(self) -> int:
+        """How many branches its transaction had already. Serve those that hold something first."""
+
+    @property
     def may_follow(self) -> bool:
         """Only for early release. It may pass finished branches of this kind with a lower turn."""
 
@@ -127,6 +131,8 @@ class Wait(NamedTuple):
     blockers: Sequence[str]
     key: str
     upgrade: bool = False
+    # It needs only one of them to end, as for a connection from a pool.
+    any_one: bool = False
 
 
 class Host(Protocol):

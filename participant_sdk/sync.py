@@ -192,6 +192,9 @@ class Client:
                 raise error
             return cast(T, result)
 
+        # Transactions are paced by their function, which is not this stand-in.
+        attempt.__wrapped__ = function  # type: ignore[attr-defined]
+
         async def attempts() -> T:
             return await self._client.run(attempt, **options)
 

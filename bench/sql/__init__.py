@@ -58,7 +58,7 @@ async def measure(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         cluster = stack.enter_context(Cluster(folder, banks=()))
         cluster.start(COORDINATOR)
-        banks = [_open_bank(stack, concurrency, accounts) for _ in range(2)]
+        banks = [open_bank(stack, concurrency, accounts) for _ in range(2)]
         ledgers = [Ledger([0] * accounts) for _ in banks]
         databases = Databases([bank.url for bank in banks], ledgers, concurrency)
         openings = {
@@ -77,7 +77,7 @@ async def measure(
         return results, audit(banks, ledgers)
 
 
-def _open_bank(stack: contextlib.ExitStack, concurrency: int, accounts: int) -> Database:
+def open_bank(stack: contextlib.ExitStack, concurrency: int, accounts: int) -> Database:
     room = 6 * concurrency + 20
     server = PostgresServer(
         shared_buffers="128MB", max_connections=room, max_prepared_transactions=room

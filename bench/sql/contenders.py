@@ -19,7 +19,7 @@ import sqlalchemy
 from sqlalchemy.orm import Session
 
 from bench.ledger import Ledger
-from bench.load import Sample, Tally, closed_loop
+from bench.load import Operation, Sample, Tally, closed_loop
 from bench.repeats import Contender
 from participant_sdk import Call, Client, Participant
 from participant_sdk.sql import Postgres
@@ -105,6 +105,30 @@ async def txcoord(
             yield databases.on_tasks(
                 [in_one_request if one_shot else in_a_block] * databases.concurrency
             )
+
+
+@contextlib.asynccontextmanager
+async def both_directions(databases: Databases, address: str) -> AsyncIterator[Operation]:
+    """A `run` that starts at either database, with pools of the default size."""
+    first, second = resources = [Postgres(url) for url in databases.urls]
+
+    async def operation() -> None:
+        async def transfer() -> None:
+            for database, account, amount in moves:
+                async with database.connection() as connection:
+                    await connection.execute(_CHANGE, account, amount)
+
+        source, target = databases.pick()
+        moves = random.sample([(first, source, -1), (second, target, 1)], 2)
+        await client.run(transfer)
+        databases.record(source, target)
+
+    async with contextlib.AsyncExitStack() as stack:
+        client = await stack.enter_async_context(Client(address))
+        await client.outcome(operation_id="none")
+        for name, resource in zip(("first", "second"), resources, strict=True):
+            await stack.enter_async_context(Participant(name, resource, address=address))
+        yield operation
 
 
 @contextlib.asynccontextmanager

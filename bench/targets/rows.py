@@ -1,14 +1,25 @@
 """The rows of the targets, in the table's order."""
 
-from bench.targets import endurance, follow_ups, scale, speed
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
 
-ROWS = {
+from bench.targets import endurance, follow_ups, recovery, scale, speed
+from bench.targets.figures import Row
+from bench.targets.setup import Setup
+
+ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "one-shot": speed.one_shot,
     "interactive": speed.interactive,
     "latency": speed.latency,
     "hot-key": speed.hot_key,
     "postgres": speed.postgres,
     "overload": endurance.overload,
+    "recovery-one-shot": partial(recovery.transfers, "one-shot"),
+    "recovery-interactive": partial(recovery.transfers, "interactive"),
+    "recovery-hot-pair": recovery.hot_pair,
+    "recovery-databases": recovery.databases,
+    "contention": recovery.contention,
     "history": scale.history,
     "keys": scale.keys,
     "participants": scale.participants,

@@ -44,6 +44,7 @@ from coordinator.core.transactions.relay import Relay
 from coordinator.core.transactions.routing import Router
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.voting import Voting
+from coordinator.core.transactions.winners import Winners
 
 
 class Parts(Part):
@@ -72,7 +73,8 @@ class Parts(Part):
         self.standalone = standalone = StandaloneCalls(transactions, lifecycle, router)
         relay = Relay(transactions, outcomes, router, voting, standalone)
         self.forwarding = forwarding = Forwarding(transactions, outcomes, router)
-        self.deadlocks = deadlocks = Deadlocks(transactions, standalone)
+        winners = Winners(transactions, outcomes)
+        self.deadlocks = deadlocks = Deadlocks(transactions, standalone, winners)
         self.recovery = recovery = Recovery(transactions)
         left_behind = LeftBehind(transactions, external_effects, recovery)
 
@@ -89,7 +91,7 @@ class Parts(Part):
             "commit": lifecycle.on_commit,
             "abort": lifecycle.on_abort,
             "transact": lifecycle.on_transact,
-            "get_outcome": outcomes.on_query,
+            "get_outcome": winners.on_query,
             "issue_ticket": relay.on_issue_ticket,
             "start_saga": sagas.admission.on_start,
             "get_saga": sagas.reports.on_get,

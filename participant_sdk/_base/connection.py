@@ -8,6 +8,7 @@ from random import Random
 from participant_sdk._base.admission import Admission, RetryBudget
 from participant_sdk._base.errors import CoordinatorUnavailable, to_error
 from participant_sdk._base.operation_ids import Namespace
+from participant_sdk._base.pacing import Pacing
 from txcoord.process import forking
 from txcoord.process.backoff import Backoff
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
@@ -108,6 +109,7 @@ class Connection:
         self.namespace = namespace
         self.random = random
         self.budget = RetryBudget()
+        self.pacing = Pacing()
         # Lists of calls that were seen to make nested calls, and so need their own prepare round.
         self.nesting: set[tuple[tuple[str, str], ...]] = set()
         # Set if it is the connection of a participant's own client.

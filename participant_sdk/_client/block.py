@@ -4,6 +4,7 @@ import contextlib
 import typing
 from collections.abc import Awaitable, Callable
 from contextvars import Token
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from participant_sdk._base.connection import Connection
@@ -176,6 +177,14 @@ class Block:
                 self._root.note_abort()
 
 
+def _code_of(function: Callable[..., object]) -> int:
+    """The same for every closure and partial of one function."""
+    function = getattr(function, "__wrapped__", function)
+    while isinstance(function, partial):
+        function = function.func
+    return id(getattr(function, "__code__", type(function)))
+
+
 async def run(
     connection: Connection,
     function: Callable[[], Awaitable[T]],
@@ -185,11 +194,12 @@ async def run(
     returns: Any,
 ) -> T:
     """Runs `function` in a block, and again after a retryable abort."""
-    retries = Retries(connection, attempts, options.timeout_s, connection.now_s())
+    kind = None if interactive.is_admitted(scope_variable.get()) else _code_of(function)
+    retries = Retries(connection, attempts, options.timeout_s, connection.now_s(), kind)
     while True:
         block = Block(connection, option, options)
         try:
-            async with block:
+            async with retries, block:
                 result = await function()
                 if options.operation_id is not None:
                     block.store_result(result, returns)

@@ -22,7 +22,7 @@ from participant_sdk._base.values import codec
 from participant_sdk._client import standing
 from participant_sdk._client.interactive import Options, is_admitted
 from participant_sdk._client.outcomes import ask_outcome, resolve
-from participant_sdk._client.retry import Retries
+from participant_sdk._client.retry import VICTIMS, Retries
 from participant_sdk._context import tracing
 from participant_sdk._context.accounting import GRACE_S
 from participant_sdk._context.scope import Scope, scope_variable
@@ -43,7 +43,12 @@ async def transact(
         request.transact.separate_prepare = True
     began_s, retries = connection.now_s(), None
     while True:
-        ending = await attempt(connection, request, options, scope)
+        if connection.pacing.windows:
+            retries = retries or _retries(connection, calls, attempts, options, began_s)
+            async with retries:
+                ending = await attempt(connection, request, options, scope)
+        else:
+            ending = await attempt(connection, request, options, scope)
         if not isinstance(ending, Failure):
             connection.budget.earn()
             return [
@@ -61,10 +66,23 @@ async def transact(
                 connection.nesting.add(_shape(calls))
             if not ending.external:
                 continue
-        retries = retries or Retries(connection, attempts, options.timeout_s, began_s)
+        elif ending.reason == reasons.REASON_DEADLOCK:
+            request.transact.in_order = len({call.participant for call in calls}) > 1
+        retries = retries or _retries(connection, calls, attempts, options, began_s)
         if not await retries.pause(ending):
             raise to_error(ending)
         options.age = retries.age
+
+
+def _retries(
+    connection: Connection,
+    calls: list[Call],
+    attempts: int | None,
+    options: Options,
+    began_s: float,
+) -> Retries:
+    kind = None if is_admitted(scope_variable.get()) else _shape(calls)
+    return Retries(connection, attempts, options.timeout_s, began_s, kind)
 
 
 def _shape(calls: list[Call]) -> tuple[tuple[str, str], ...]:
@@ -75,18 +93,22 @@ async def call_outside(
     connection: Connection, call: Call, timeout_s: float | None, scope: Scope
 ) -> Any:
     options = Options(timeout_s)
-    retries = Retries(connection, 1, options.timeout_s, connection.now_s())
+    kind = None if is_admitted(scope) else (call.participant, call.method)
+    retries = Retries(connection, None, options.timeout_s, connection.now_s(), kind)
     while True:
         request = call_request(call)
-        ending = await attempt(connection, request, options, scope)
+        async with retries:
+            ending = await attempt(connection, request, options, scope)
         if not isinstance(ending, Failure):
             return codec.decode_result(ending[0], call.returns)
         if ending.reason == reasons.REASON_INTERRUPTED:
             # The coordinator keeps no record of a call that runs without a transaction.
             ending.retryable = False
             ending.message += " If the method runs without one, it may have had effects."
-        if not (ending.reason in NEVER_STARTED and await retries.pause(ending)):
+        # Only a call that had a transaction of its own can be a retryable victim.
+        if not (ending.reason in (*NEVER_STARTED, *VICTIMS) and await retries.pause(ending)):
             raise to_error(ending)
+        options.age = retries.age
 
 
 def transact_request(calls: Sequence[Call], operation_id: str | None) -> wire.Request:

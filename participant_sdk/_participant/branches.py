@@ -59,6 +59,8 @@ class Branch:
     failure: Failure | None = None
     commits: bool = False
     turn: int = 0
+    # How many branches its transaction had before its latest call or join.
+    rank: int = 0
     # It is a one-shot that may pass the locks of those with a lower turn (rule 18).
     may_follow: bool = False
     # Until it votes: the branches that it passed, and whether it used their writes.

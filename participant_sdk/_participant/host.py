@@ -95,13 +95,14 @@ class ParticipantHost:
     def report_waits(self, waits: Sequence[Wait]) -> None:
         if self.standing.send is not None:
             report = wire.Waits()
-            for transaction_id, blockers, key, upgrade in waits[:_MAX_WAITS]:
+            for transaction_id, blockers, key, upgrade, any_one in waits[:_MAX_WAITS]:
                 # A long report is cut short to fit a message. Later ones cover the rest.
                 report.waits.add(
                     transaction_id=transaction_id,
                     blockers=blockers[: max(4, 20_000 // len(waits))],
                     key=key[:80],
                     upgrade=upgrade,
+                    any_one=any_one,
                 )
             self.standing.send(wire.FromParticipant(waits=report))
 

@@ -47,6 +47,7 @@ class Invocations:
                 return
             branch.running += 1
             branch.turn, branch.may_follow = invoke.turn, invoke.may_follow
+            branch.rank = invoke.rank
             task = self._loop.create_task(self._run_inside(invoke, branch, send, bound))
             branch.tasks.append(task)
         elif len(self.tasks) >= MAX_RUNNING:

@@ -115,7 +115,7 @@ class Joins:
         # Opened here and now, so that a later abort on this stream finds it.
         branch = self.branches.open(join.transaction_id, send)
         branch.running += 1
-        branch.turn = joined.turn
+        branch.turn, branch.rank = joined.turn, joined.rank
         if future.done():
             failure = fail(reasons.REASON_ORPHAN_CALL, "A call was cancelled while it joined.")
             self.branches.fail(branch, failure)
@@ -179,6 +179,12 @@ class Work:
     @property
     def turn(self) -> int:
         return self._branch.turn
+
+    @property
+    def rank(self) -> int:
+        """The coordinator may not have heard yet of the branches in this process."""
+        local = self._local
+        return max(self._branch.rank, len(local.branches) - 1 + local.has_called_out)
 
     @property
     def may_follow(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ import msgspec
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.interfaces import check_parameter, hints_of
 from participant_sdk._base.options import TransactionOption
+from participant_sdk._base.places import MAX_RANK
 from participant_sdk._base.saga_values import DECLARED, Declared
 from participant_sdk._base.values import codec
 from participant_sdk._base.values.decoder import Decoder, check_fields, check_floats
+from participant_sdk._context.scope import ambient_transaction
 from txcoord.v1 import participant_pb2 as wire
 
 # For each plain `def` method. They start as they are needed.
@@ -54,7 +57,10 @@ class Method:
         function = self.function
         self._is_async = inspect.iscoroutinefunction(function)
         # The loop's few threads could all wait for a lock whose holder needs one for its next call.
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, f"txcoord-{self.name}")
+        # By rank, or new calls that wait could take every thread from those that they wait for.
+        self._threads: defaultdict[int, ThreadPoolExecutor] = defaultdict(
+            partial(ThreadPoolExecutor, _MAX_THREADS, f"txcoord-{self.name}")
+        )
         try:
             hints = hints_of(function)
             parameters = self.parameters()
@@ -115,7 +121,7 @@ class Method:
             result = await self.function(**arguments)
         else:
             call = partial(contextvars.copy_context().run, _call_plain, self.function, arguments)
-            result = await asyncio.get_running_loop().run_in_executor(self._threads, call)
+            result = await asyncio.get_running_loop().run_in_executor(self._threads[_rank()], call)
             # A plain wrapper around an async function.
             if inspect.isawaitable(result):
                 result = await result
@@ -131,6 +137,12 @@ class Method:
                     f"The result of {self._title} does not fit its annotation: {error}."
                 ) from None
         return result_json
+
+
+def _rank() -> int:
+    transaction = ambient_transaction()
+    ranks = [branch.rank for branch in transaction.branches.values()] if transaction else []
+    return min(max(ranks, default=0), MAX_RANK)
 
 
 def _call_plain(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:

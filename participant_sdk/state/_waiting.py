@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted
+from participant_sdk._base.places import position
 from participant_sdk.resource import Host, Wait, Work
 from participant_sdk.state._chains import Chains
 from participant_sdk.state._locks import LockTable
@@ -12,7 +14,11 @@ from participant_sdk.state._locks import LockTable
 # Most waits are shorter than this, and cost no report.
 _REPORT_AFTER_S = 0.004
 _MAX_CHECK_S = 0.05
-_CHECK_PER_WAIT_S = 0.00005
+_CHECK_PER_WAIT_S = 0.000005
+_CHECK_PER_REPORTED_S = 0.00005
+# While a key changes hands, only this many of its line are reported. A deadlock stops the key.
+_FRONT = 16
+_STOPPED_S = 0.1
 _RELAXED_S = 3600.0
 
 
@@ -38,6 +44,8 @@ class Locks:
         self._finished: dict[str, tuple[int, Mapping[str, str]]] = {}
         # By owner and key: when the wait began, and what wakes it.
         self.waits: dict[str, dict[str, tuple[float, asyncio.Event]]] = {}
+        # When each key that is waited for last changed hands.
+        self._moved_s: dict[str, float] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._check_s = 0.0
         self._reported: list[Wait] = []
@@ -51,7 +59,8 @@ class Locks:
         if (lock := self.table.locks.get(key)) and (exclusive or lock.exclusive):
             for holder in [holder for holder in lock.holders if holder in self._finished]:
                 self._release_early(holder)
-        if not self.table.acquire(owner, key, exclusive, work.turn):
+        order = position(work.turn, work.rank) if lock else 0
+        if not self.table.acquire(owner, key, exclusive, order):
             return False
         if key not in self.chains.by_key:
             return True
@@ -130,15 +139,19 @@ class Locks:
             if waits is None or key not in waits:
                 continue
             waits.pop(key)[1].set()
+            self._moved_s[key] = self._loop.time()
             if not waits:
                 del self.waits[waiter]
             # Those behind it now wait for someone else, which may close a cycle.
             self._check_soon()
 
     def _check_soon(self) -> None:
-        delay_s = _REPORT_AFTER_S + _CHECK_PER_WAIT_S * len(self.waits)
+        delay_s = _REPORT_AFTER_S + self._check_cost_s()
         if self._timer is None or self._check_s > self._loop.time() + delay_s:
             self._schedule(delay_s)
+
+    def _check_cost_s(self) -> float:
+        return _CHECK_PER_WAIT_S * len(self.waits) + _CHECK_PER_REPORTED_S * len(self._reported)
 
     def _schedule(self, delay_s: float) -> None:
         if self._timer is not None:
@@ -152,12 +165,15 @@ class Locks:
         slack_s = _RELAXED_S if self._host.relaxed else 0.0
         report, has_young = [], False
         contended: dict[str, None] = {}
+        far_back = self._far_back(now_s)
         for owner, waits in self.waits.items():
             for key, (began_s, _) in waits.items():
                 contended[key] = None
                 if now_s - began_s >= self._settings.lock_acquire_timeout_s + slack_s:
                     message = f"Waited {now_s - began_s:.1f} s for {self._name(key)}."
                     self._abort(owner, AbortReason.LOCK_ACQUIRE_TIMEOUT, message)
+                elif owner in far_back.get(key, ()):
+                    continue
                 elif now_s - began_s >= _REPORT_AFTER_S:
                     report.append(self._describe(owner, key))
                 else:
@@ -170,7 +186,16 @@ class Locks:
         if has_young:
             self._check_soon()
         elif self.waits:
-            self._schedule(_MAX_CHECK_S + _CHECK_PER_WAIT_S * len(self.waits))
+            self._schedule(_MAX_CHECK_S + self._check_cost_s())
+
+    def _far_back(self, now_s: float) -> dict[str, set[str]]:
+        """By key: the waiters behind the front of a line that moves."""
+        self._moved_s = {key: s for key, s in self._moved_s.items() if now_s - s < _STOPPED_S}
+        return {
+            key: set(islice(lock.queue, _FRONT, None))
+            for key in self._moved_s
+            if (lock := self.table.locks.get(key)) and lock.queue
+        }
 
     def _describe(self, owner: str, key: str) -> Wait:
         lock = self.table.locks[key]

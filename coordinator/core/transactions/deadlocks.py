@@ -17,6 +17,7 @@ from coordinator.core.transactions.contention import Contention
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.transaction import Phase, Transaction
+from coordinator.core.transactions.winners import Winners
 from txcoord.v1.participant_pb2 import Waits
 from txcoord.wire.failures import fail, reasons
 
@@ -29,11 +30,17 @@ class Edge(NamedTuple):
     upgrade: bool = False
     # The waiter needs a participant that is stopping, and that waits for the blocker.
     parked: bool = False
+    # The waiter needs only one of this lock's blockers to end.
+    any_one: bool = False
+
+
+Graph = dict[Transaction, list[Edge]]
 
 
 @dataclass
 class Deadlocks(TransactionPart):
     standalone: StandaloneCalls
+    winners: Winners
     contention: Contention = field(default_factory=Contention)
     reports: dict[Attachment, Waits] = field(default_factory=dict)
     _leaving: dict[Attachment, None] = field(default_factory=dict)
@@ -63,6 +70,7 @@ class Deadlocks(TransactionPart):
         if early_release.has_grown and self.reports:
             self._search_soon()
         early_release.has_grown = False
+        self.winners.flush()
 
     def _search_soon(self) -> None:
         self._search_s = min(self._search_s, self.clock.now_s + DEADLOCK_SEARCH_S)
@@ -77,15 +85,20 @@ class Deadlocks(TransactionPart):
         # Those that a cascade is about to abort are in no real cycle.
         self.transactions.recheck()
         graph = self._graph()
+        has_pools = any(edge.any_one for edges in graph.values() for edge in edges)
+        if has_pools:
+            _drop_waits_that_end(graph)
         cleared: set[Transaction] = set()
         for start in list(graph):
             while cycle := _find_cycle(graph, start, cleared):
                 self._break(cycle)
                 self.transactions.recheck()
+                if has_pools:
+                    _drop_waits_that_end(graph)
 
-    def _graph(self) -> dict[Transaction, list[Edge]]:
+    def _graph(self) -> Graph:
         undecided = self.transactions.open
-        graph: dict[Transaction, list[Edge]] = {}
+        graph: Graph = {}
         for attachment, report in self.reports.items():
             name = attachment.participant.name
             for wait in report.waits:
@@ -93,15 +106,17 @@ class Deadlocks(TransactionPart):
                 if waiter is None or name not in waiter.branches or waiter.phase is Phase.FAILING:
                     continue
                 lock = f"{wait.key[:256]!r} at {name}"
-                graph.setdefault(waiter, []).extend(
-                    Edge(waiter, blocker, lock, wait.upgrade)
+                edges = [
+                    Edge(waiter, blocker, lock, wait.upgrade, any_one=wait.any_one)
                     for blocker_id in wait.blockers
                     if (blocker := undecided.get(blocker_id))
                     and blocker is not waiter
                     and blocker.phase is not Phase.FAILING
                     # Several names may share a database, and so its locks.
                     and (name in blocker.branches or attachment.hello.shared)
-                )
+                ]
+                if not wait.any_one or len(edges) == len(wait.blockers):
+                    graph.setdefault(waiter, []).extend(edges)
         parked = self._parked()
         for waiter, _ in parked:
             graph.setdefault(waiter, [])
@@ -152,7 +167,7 @@ class Deadlocks(TransactionPart):
         # aborting a child frees nothing that is waited for.
         hopeless = len(locks) == 1 and not locks[0].parked
         candidates = [edge.waiter if hopeless else edge.blocker for edge in locks]
-        victim = max(candidates or [cycle[0].waiter], key=lambda transaction: transaction.age)
+        victim = max(candidates or [cycle[0].waiter], key=lambda t: (_can_yield(t), t.age))
         start = next(i for i, edge in enumerate(cycle) if edge.waiter is victim)
         story = "; ".join(
             f"{'it' if edge.waiter is victim else 'that one'} waits for "
@@ -163,14 +178,40 @@ class Deadlocks(TransactionPart):
         upgrades = all(edge.upgrade for edge in cycle)
         hint = " Use exclusive=True to read what you will write." if upgrades else ""
         reason = reasons.REASON_LOCK_UPGRADE if upgrades else reasons.REASON_DEADLOCK
-        self.transactions.abort(
-            victim, fail(reason, f"Deadlock: {story}.{hint}", retryable=not hopeless)
-        )
+        failure = fail(reason, f"Deadlock: {story}.{hint}", retryable=not hopeless)
+        winner = cycle[start - 1].waiter
+        # A child's retry must not wait: its parent's locks may be what the winner needs next.
+        if not (hopeless or winner is victim or awaited_by(victim.context)):
+            failure.has_winner = self.winners.note(winner, victim)
+        if victim.one_shot and _can_yield(victim) and not hopeless:
+            victim.one_shot.in_order = True
+            self.transactions.abort_to_rerun(victim, failure)
+        else:
+            self.transactions.abort(victim, failure)
 
 
-def _find_cycle(
-    graph: dict[Transaction, list[Edge]], start: Transaction, cleared: set[Transaction]
-) -> list[Edge]:
+def _can_yield(transaction: Transaction) -> bool:
+    """Whether it took its locks side by side, in no order, and can be run again in order."""
+    one_shot = transaction.one_shot
+    if one_shot is None or one_shot.in_order or transaction.external:
+        return False
+    return any(call.participant != one_shot.calls[0].participant for call in one_shot.calls)
+
+
+def _drop_waits_that_end(graph: Graph) -> None:
+    """A wait for any one of several is in no deadlock while one of them can still finish."""
+    stuck = {waiter for waiter in graph if waiter.phase < Phase.DECIDING}
+    before = None
+    while before != len(stuck):
+        before = len(stuck)
+        for waiter, edges in graph.items():
+            ending = {edge.lock for edge in edges if edge.any_one and edge.blocker not in stuck}
+            edges[:] = [edge for edge in edges if not (edge.any_one and edge.lock in ending)]
+            if not any(edge.blocker in stuck for edge in edges):
+                stuck.discard(waiter)
+
+
+def _find_cycle(graph: Graph, start: Transaction, cleared: set[Transaction]) -> list[Edge]:
     """Depth-first search. `cleared` gathers the transactions from which no cycle is reachable."""
     if start in cleared or start.phase >= Phase.DECIDING:
         return []

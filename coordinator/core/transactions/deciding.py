@@ -155,14 +155,17 @@ class Transactions(Part):
             self.on_unanimous(transaction)
 
     def give_up_one_round(self, transaction: Transaction) -> None:
-        """Aborts an attempt in which a method made a nested call. Queues a rerun, if it can."""
+        message = "A listed method made a nested call, so the votes need a round of their own."
+        self.abort_to_rerun(transaction, fail(reasons.REASON_NEEDS_SEPARATE_PREPARE, message))
+
+    def abort_to_rerun(self, transaction: Transaction, failure: Failure) -> None:
+        """Aborts a one-shot's attempt, and queues another in two rounds, if it can."""
         one_shot = transaction.one_shot
         if one_shot and one_shot.can_rerun and not transaction.external:
             self.to_rerun.append((transaction, one_shot, transaction.waiters))
             transaction.waiters = []
             transaction.hooks = tuple(h for h in transaction.hooks if h not in one_shot.hooks)
-        message = "A listed method made a nested call, so the votes need a round of their own."
-        self.abort(transaction, fail(reasons.REASON_NEEDS_SEPARATE_PREPARE, message))
+        self.abort(transaction, failure)
 
     def on_unanimous(self, transaction: Transaction) -> None:
         if transaction.follow_ups:

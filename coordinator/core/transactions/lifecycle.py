@@ -64,6 +64,7 @@ class Lifecycle(TransactionPart):
             self.outcomes.refuse(caller, transaction, refusal)
             return
         one_shot = OneShot(calls, operation_id, digest, can_rerun=not request.transaction_id)
+        one_shot.in_order = request.in_order
         if request.HasField("follow_ups"):
             one_shot.follow_ups = (request.follow_ups, caller.who)
         if transaction is None:

@@ -1,5 +1,6 @@
 """Runs one-shot calls: in one round if it can, and again in two if a method makes a nested call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,7 +9,7 @@ from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.early_release import may_depend
 from coordinator.core.transactions.operations import Operations
-from coordinator.core.transactions.routing import Router
+from coordinator.core.transactions.routing import Router, rank_of
 from coordinator.core.transactions.transaction import Branch, Invocation, OneShot, Transaction
 from txcoord.v1.coordinator_pb2 import TransactionOptions
 from txcoord.v1.participant_pb2 import TRANSACTION_OPTION_CREATE, Method
@@ -55,7 +56,7 @@ class OneShots(TransactionPart):
         """Runs in two rounds each attempt that has given up its one round."""
         while self.transactions.to_rerun:
             old, one_shot, waiters = self.transactions.to_rerun.popleft()
-            if one_shot.hooks:
+            if one_shot.hooks and not one_shot.in_order:
                 if len(self._nesting) >= limits.MAX_METHODS * 10:
                     self._nesting.clear()
                 self._nesting.update((c.participant, c.method) for c in one_shot.calls)
@@ -100,29 +101,51 @@ class OneShots(TransactionPart):
                 one_shot.one_round = False
             for slot in own:
                 external |= find_listable(attachment, calls[slot].method).external
-        if external:
-            # A nested call would end a one-round attempt, and this one cannot be run again.
+        if external or one_shot.in_order:
+            # A nested call would end a one-round attempt, and an external one cannot be run again.
             one_shot.one_round = False
         if absent or (external and not one_shot.is_logged):
             again = partial(self._start, transaction)
             self.router.hold(one_shot, absent, transaction.id, transaction.context, again)
             return
         transaction.results_json = [""] * len(calls)
-        transaction.turn = self.clock.next_age()
+        transaction.turn = transaction.age if one_shot.in_order else self.clock.next_age()
+        rank = 0 if transaction.context is None else rank_of(transaction)
         for attachment, own in plan:
-            self._invoke(transaction, one_shot, attachment, own)
+            transaction.branches[attachment.participant.name] = Branch(attachment, len(own))
+            attachment.participant.load += 1
+            if not one_shot.in_order:
+                self._invoke(transaction, one_shot, attachment, own, rank)
+        if one_shot.in_order and plan:
+            self._invoke_in_order(transaction, one_shot, rank)
         if one_shot.one_round or not plan:
             self.transactions.await_votes(transaction, one_round=True)
         else:
             self.transactions.activate(transaction)
 
+    def _invoke_in_order(self, transaction: Transaction, one_shot: OneShot, rank: int) -> None:
+        sends: list[Callable[[], None]] = []
+        reached: set[str] = set()
+        for slot, call in enumerate(one_shot.calls):
+            attachment, held = transaction.branches[call.participant].attachment, len(reached)
+            sends += [partial(self._invoke, transaction, one_shot, attachment, [slot], rank + held)]
+            reached.add(call.participant)
+        one_shot.unsent = sends[:0:-1]
+        sends[0]()
+
     def _invoke(
-        self, transaction: Transaction, one_shot: OneShot, attachment: Attachment, slots: list[int]
+        self,
+        transaction: Transaction,
+        one_shot: OneShot,
+        attachment: Attachment,
+        slots: list[int],
+        rank: int,
     ) -> None:
         participant = attachment.participant
-        transaction.branches[participant.name] = Branch(attachment, len(slots), slots=slots)
-        participant.load += 1
+        transaction.branches[participant.name].slots = slots
         invoke = self.router.send(attachment, transaction.context, transaction)
+        if rank:
+            invoke.rank = rank
         for slot in slots:
             invoke.calls.append(one_shot.calls[slot])
         for hook in one_shot.hooks:

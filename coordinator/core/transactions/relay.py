@@ -11,7 +11,7 @@ from coordinator.core.participants.registry import Attachment
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.outcomes import Outcomes, too_late
 from coordinator.core.transactions.replies import tell_aborted
-from coordinator.core.transactions.routing import Router, home_of, processes_of
+from coordinator.core.transactions.routing import Router, home_of, processes_of, rank_of
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.tickets import Tickets
 from coordinator.core.transactions.transaction import (
@@ -100,10 +100,11 @@ class Relay(TransactionPart):
                 again = partial(self._route, caller, transaction, number, invocation, request)
                 self.router.hold(invocation, absent, transaction.id, context, again)
             else:
+                rank = rank_of(transaction)
                 self._add_call(transaction, attachment)
                 invocation.attachment = attachment
                 invoke = self.router.send(attachment, context, transaction)
-                invoke.number = number
+                invoke.number, invoke.rank = number, rank
                 invoke.calls.add(method=request.method, arguments_json=request.arguments_json)
         except Refused as refusal:
             tell_aborted(self.effects, caller, self.outcomes.doom(transaction, refusal.failure))
@@ -180,6 +181,8 @@ class Relay(TransactionPart):
             del transaction.invocations[result.number]
         elif self.voting.collect(transaction, branch.slots, result.results_json):
             del transaction.invocations[result.number]
+            if transaction.one_shot and transaction.one_shot.unsent:
+                transaction.one_shot.unsent.pop()()
             if all(i.caller is not None for i in transaction.invocations.values()):
                 self.voting.prepare(transaction)
 
@@ -228,6 +231,7 @@ class Relay(TransactionPart):
         joined: attach.Joined,
     ) -> None:
         joined.turn, context = transaction.turn, transaction.context
+        joined.rank = rank_of(transaction)
         if join.ticket and (tickets := transaction.tickets):
             if join.kind and home_of(transaction, attachment, join.kind) is not attachment:
                 tickets.check(join.ticket, attachment.participant.name)

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import count
 
 from coordinator.core.base.part import Part
+from coordinator.core.participants.methods import awaited_by
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, in_processes
 from coordinator.core.transactions.external_effects import ExternalEffects
 from coordinator.core.transactions.transaction import OneShot, Routed, Transaction
@@ -55,6 +56,11 @@ class Router(Part):
             invoke.context.CopyFrom(context)
         self.effects.send(attachment.peer, message)
         return invoke
+
+
+def rank_of(transaction: Transaction) -> int:
+    """How much it holds already. Participants serve such work before new work (rule 27)."""
+    return len(transaction.branches) + bool(awaited_by(transaction.context))
 
 
 def processes_of(transaction: Transaction) -> list[str]:

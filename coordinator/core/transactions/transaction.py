@@ -1,6 +1,6 @@
 """An undecided transaction, its branches and calls, and the hooks that features hang on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -118,6 +118,10 @@ class OneShot(Routed):
     fingerprint: str | None = None
     # Prepare travels with the calls.
     one_round: bool = False
+    # Each call starts when the one before it has returned, as in a block.
+    in_order: bool = False
+    # For that: what sends each of the remaining calls, last first.
+    unsent: list[Callable[[], None]] | None = None
     # The coordinator made the transaction's id and no caller knows it, so another may replace it.
     can_rerun: bool = False
     # It is read-only because its one call came from outside any transaction, not by request.

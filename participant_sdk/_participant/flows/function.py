@@ -39,7 +39,9 @@ class SagaFunction(Method):
             loop.call_soon(self._play, history, arguments, context=context)
             await asyncio.sleep(0)
         else:
-            await loop.run_in_executor(self._threads, context.run, self._play, history, arguments)
+            await loop.run_in_executor(
+                self._threads[0], context.run, self._play, history, arguments
+            )
 
     def _play(self, history: History, arguments: dict[str, Any]) -> None:
         async def play_async() -> Any:

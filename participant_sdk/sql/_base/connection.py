@@ -86,6 +86,9 @@ async def learn_once(
 
 
 class Pool(Protocol):
+    # The most connections that it gives out at once. May be infinite.
+    size: float
+
     async def acquire(self) -> SqlConnection: ...
 
     async def close(self) -> None: ...

@@ -22,7 +22,7 @@ _WAIT_S = 30.0
 
 class DjangoPool(DbapiPool):
     def __init__(self, alias: str, size: int) -> None:
-        super().__init__()
+        super().__init__(size)
         self._alias = alias
         self.places = threading.Semaphore(size)
         self.idle: collections.deque[DjangoConnection] = collections.deque()

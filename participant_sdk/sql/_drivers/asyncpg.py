@@ -33,6 +33,7 @@ class AsyncpgPool:
     ) -> None:
         self._connect = connect
         self._init = init
+        self.size: float = size
         self._places = asyncio.Semaphore(size)
         self._idle: list[tuple[float, AsyncpgConnection]] = []
         self._is_closed = False

@@ -20,7 +20,8 @@ _COM_RESET_CONNECTION = 31
 
 
 class DbapiPool(abc.ABC):
-    def __init__(self) -> None:
+    def __init__(self, size: float) -> None:
+        self.size = size
         self._loop = asyncio.get_running_loop()
         # Those who wait for a connection must not hold up those who have one.
         self._waiting = ThreadPoolExecutor(32, "txcoord-sql-pool")

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine, event, exc
+from sqlalchemy.pool import QueuePool
 from sqlalchemy.pool.base import ResetStyle
 from sqlalchemy.util import await_only, greenlet_spawn
 
@@ -31,11 +33,18 @@ _RECORDING = "txcoord_recording"
 _CHECKOUT = "txcoord_checkout"
 
 
+def _size_of(engine: Engine) -> float:
+    pool = engine.pool
+    if isinstance(pool, QueuePool) and pool._max_overflow >= 0:
+        return pool.size() + pool._max_overflow
+    return math.inf
+
+
 class EnginePool(DbapiPool):
     """A twin of the engine's pool, so that nothing of ours reaches its other users."""
 
     def __init__(self, engine: Engine) -> None:
-        super().__init__()
+        super().__init__(_size_of(engine))
         self.dialect = engine.dialect
         self._pool = engine.pool.recreate()
         # Each comes back idle, and with MariaDB's completion_type a rollback would begin anew.

@@ -1,6 +1,7 @@
 """Gives each branch a connection that is fit for use, and begins it at the right isolation."""
 
 from participant_sdk._base.errors import AbortReason, TransactionNotAllowed
+from participant_sdk._base.places import Places, position
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Pool
 from participant_sdk.sql._dialects.dialect import Dialect
@@ -13,6 +14,9 @@ _SERIALIZABLE = "SERIALIZABLE"
 class BranchPool:
     def __init__(self, pool: Pool, dialect: Dialect, isolation: str) -> None:
         self.turns = Turns()
+        self.places = Places(pool.size)
+        # The rank of each branch that has a place.
+        self._placed: dict[Branch, int] = {}
         self._pool = pool
         self._dialect = dialect
         self._isolation = isolation
@@ -23,6 +27,9 @@ class BranchPool:
         """Sets `branch.connection`, unless the connection that it got had to be dropped."""
         branch.is_connecting = True
         try:
+            if branch not in self._placed and (work := branch.work):
+                rank = work.rank
+                self._placed[branch] = await self.places.take(position(work.turn, rank), rank)
             connection = await self._pool.acquire()
         finally:
             branch.is_connecting = False
@@ -48,6 +55,8 @@ class BranchPool:
 
     def on_end(self, branch: Branch) -> None:
         self.turns.leave(branch.gid.transaction_id)
+        if branch in self._placed:
+            self.places.leave(self._placed.pop(branch))
         if (failure := branch.failure) is None:
             return
         if branch.is_exclusive and self._dialect.is_conflict(failure):

@@ -90,7 +90,7 @@ class OpenDatabase:
         self._orphans = Orphans(self._ledger, self._finishing, self.store, committing)
         # Now, while the server has a connection to spare.
         await self._orphans.connect()
-        chores = (self.store.keep_forgetting(), self._waits.keep_reporting(self.host, self.turns))
+        chores = (self.store.keep_forgetting(), self._waits.keep_reporting(self.host, self._pool))
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
     async def close(self) -> None:

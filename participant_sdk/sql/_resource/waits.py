@@ -9,13 +9,13 @@ from participant_sdk.resource import Host, Wait
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Reserved
 from participant_sdk.sql._dialects.dialect import Dialect
+from participant_sdk.sql._resource.branch_pool import BranchPool
 from participant_sdk.sql._resource.explaining import Chore
-from participant_sdk.sql._resource.turns import Turns
 from txcoord.process.backoff import Backoff
 
 # A statement that runs at two ticks in a row may be waiting, so the database is asked.
 _TICK = Backoff(0.02, 0.16)
-# Any one holder could free a connection. Once none has for this long, all count as in the way.
+# Once no holder has freed its connection for this long, the pool may be part of a deadlock.
 _POOL_STALL_S = 0.5
 
 
@@ -27,14 +27,15 @@ class Waits:
     _reading: Chore
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def keep_reporting(self, host: Host, turns: Turns) -> None:
-        branches = self._branches
+    async def keep_reporting(self, host: Host, pool: BranchPool) -> None:
+        branches, turns, places = self._branches, pool.turns, pool.places
         running: dict[str, int] = {}
         reported: list[Wait] = []
-        holders: list[str] = []
+        stayers: set[str] = set()
         moved_s, needless_asks = host.loop.time(), 0
         while True:
             if not (branches or reported):
+                places.lend(False)
                 self.has_work.clear()
                 await self.has_work.wait()
             await asyncio.sleep(_TICK.delay_s(needless_asks))
@@ -46,12 +47,17 @@ class Waits:
             # On a busy server all statements are slow, and asking would only add to that.
             needless_asks = needless_asks + 1 if slow and not waits else 0
 
-            held_before, holders = holders, [t for t, b in branches.items() if b.connection]
-            if holders != held_before:
-                moved_s = began_s
-            elif holders and began_s - moved_s >= _POOL_STALL_S:
+            holders = [t for t, b in branches.items() if b.connection]
+            staying = stayers.intersection(holders)
+            # Work that passes through the kept places does not move the line of new work.
+            if not staying or len(staying) < max(len(stayers), len(holders)) - places.kept:
+                stayers, moved_s = set(holders), began_s
+            is_stalled = began_s - moved_s >= _POOL_STALL_S
+            places.lend(is_stalled)
+            if is_stalled and len(holders) >= places.taken:
                 key = "a connection from the full pool"
-                waits += [Wait(t, holders, key) for t, b in branches.items() if b.is_connecting]
+                connecting = [t for t, b in branches.items() if b.is_connecting]
+                waits += [Wait(t, holders, key, any_one=True) for t in connecting]
             if holder := turns.holder:
                 key = "its turn among exclusive transactions"
                 waits += [Wait(t, [holder], key) for t in turns.waiters]

@@ -378,6 +378,7 @@ class TransactRequest(google.protobuf.message.Message):
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     SEPARATE_PREPARE_FIELD_NUMBER: builtins.int
+    IN_ORDER_FIELD_NUMBER: builtins.int
     FOLLOW_UPS_FIELD_NUMBER: builtins.int
     operation_id: builtins.str
     """Commits at most once within its retention, and is bound to these calls."""
@@ -388,6 +389,10 @@ class TransactRequest(google.protobuf.message.Message):
     separate_prepare: builtins.bool
     """Ask for votes after all calls have finished, as methods that make nested calls need. The
     coordinator does this by itself unless the caller made the id.
+    """
+    in_order: builtins.bool
+    """Start each call when the one before it has returned, and not side by side. Set it on a retry
+    after DEADLOCK. The coordinator does this by itself unless the caller made the id.
     """
     @property
     def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MethodCall]:
@@ -407,10 +412,11 @@ class TransactRequest(google.protobuf.message.Message):
         transaction_id: builtins.str = ...,
         options: global___TransactionOptions | None = ...,
         separate_prepare: builtins.bool = ...,
+        in_order: builtins.bool = ...,
         follow_ups: txcoord.v1.saga_pb2.FollowUps | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["follow_ups", b"follow_ups", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "follow_ups", b"follow_ups", "operation_id", b"operation_id", "options", b"options", "separate_prepare", b"separate_prepare", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "follow_ups", b"follow_ups", "in_order", b"in_order", "operation_id", b"operation_id", "options", b"options", "separate_prepare", b"separate_prepare", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___TransactRequest = TransactRequest
 
@@ -449,15 +455,19 @@ class GetOutcomeRequest(google.protobuf.message.Message):
 
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     OPERATION_ID_FIELD_NUMBER: builtins.int
+    AFTER_WINNER_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     operation_id: builtins.str
+    after_winner: builtins.bool
+    """For the victim of a deadlock: answer only once the transaction that beat it has ended."""
     def __init__(
         self,
         *,
         transaction_id: builtins.str = ...,
         operation_id: builtins.str = ...,
+        after_winner: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["operation_id", b"operation_id", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_winner", b"after_winner", "operation_id", b"operation_id", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___GetOutcomeRequest = GetOutcomeRequest
 

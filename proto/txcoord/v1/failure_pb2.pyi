@@ -205,6 +205,7 @@ class Failure(google.protobuf.message.Message):
     DECLINED_FIELD_NUMBER: builtins.int
     NESTED_FIELD_NUMBER: builtins.int
     MISFIT_FIELD_NUMBER: builtins.int
+    HAS_WINNER_FIELD_NUMBER: builtins.int
     reason: global___Reason.ValueType
     message: builtins.str
     """For people. At most 1,000 bytes are passed on."""
@@ -229,6 +230,8 @@ class Failure(google.protobuf.message.Message):
     """For INVALID_REQUEST, on streams only: the arguments do not fit the method, which did not run.
     A saga whose step meets this, also in a nested call, is parked and not turned back.
     """
+    has_winner: builtins.bool
+    """For a deadlock, on streams only: `GetOutcomeRequest.after_winner` tells when to retry."""
     def __init__(
         self,
         *,
@@ -242,7 +245,8 @@ class Failure(google.protobuf.message.Message):
         declined: builtins.bool = ...,
         nested: builtins.bool = ...,
         misfit: builtins.bool = ...,
+        has_winner: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "declined", b"declined", "error_type", b"error_type", "external", b"external", "message", b"message", "misfit", b"misfit", "nested", b"nested", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "declined", b"declined", "error_type", b"error_type", "external", b"external", "has_winner", b"has_winner", "message", b"message", "misfit", b"misfit", "nested", b"nested", "reason", b"reason", "retryable", b"retryable", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___Failure = Failure

@@ -334,6 +334,7 @@ class Invoke(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
     MAY_FOLLOW_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     number: builtins.int
     transaction_id: builtins.str
     """The first invocation opens the branch. Empty for work outside any transaction."""
@@ -346,6 +347,10 @@ class Invoke(google.protobuf.message.Message):
     may_follow: builtins.bool
     """Optional to act on. The branch may pass the locks of those on this stream that have this flag
     and a lower turn, once they have done their work. Its `Vote` must then name them.
+    """
+    rank: builtins.int
+    """Optional to act on. How many branches the transaction had before this call, counting one for a
+    parent. Serving those that hold something first lets a backlog drain.
     """
     @property
     def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[txcoord.v1.coordinator_pb2.MethodCall]: ...
@@ -368,9 +373,10 @@ class Invoke(google.protobuf.message.Message):
         step: global___StepContext | None = ...,
         turn: builtins.int = ...,
         may_follow: builtins.bool = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["context", b"context", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "context", b"context", "may_follow", b"may_follow", "number", b"number", "prepare", b"prepare", "step", b"step", "transaction_id", b"transaction_id", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "context", b"context", "may_follow", b"may_follow", "number", b"number", "prepare", b"prepare", "rank", b"rank", "step", b"step", "transaction_id", b"transaction_id", "turn", b"turn"]) -> None: ...
 
 global___Invoke = Invoke
 
@@ -878,10 +884,12 @@ class Joined(google.protobuf.message.Message):
     CONTEXT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     RELAY_WITHIN_MS_FIELD_NUMBER: builtins.int
     number: builtins.int
     turn: builtins.int
     """As in `Invoke`."""
+    rank: builtins.int
     relay_within_ms: builtins.int
     """Only for a `Join` with a kind. Nothing is granted and the ticket is unspent, since another
     replica has the transaction. Send a `Relay`. The transaction times out after this long.
@@ -897,10 +905,11 @@ class Joined(google.protobuf.message.Message):
         context: txcoord.v1.coordinator_pb2.CallContext | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
         turn: builtins.int = ...,
+        rank: builtins.int = ...,
         relay_within_ms: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["context", b"context", "failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "failure", b"failure", "number", b"number", "relay_within_ms", b"relay_within_ms", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "failure", b"failure", "number", b"number", "rank", b"rank", "relay_within_ms", b"relay_within_ms", "turn", b"turn"]) -> None: ...
 
 global___Joined = Joined
 
@@ -991,11 +1000,14 @@ class Wait(google.protobuf.message.Message):
     BLOCKERS_FIELD_NUMBER: builtins.int
     KEY_FIELD_NUMBER: builtins.int
     UPGRADE_FIELD_NUMBER: builtins.int
+    ANY_ONE_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     key: builtins.str
     """For the deadlock's error message."""
     upgrade: builtins.bool
     """It holds the lock shared and wants it exclusive."""
+    any_one: builtins.bool
+    """It needs only one of the blockers to end, as for a connection from a pool."""
     @property
     def blockers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Transactions that must end first."""
@@ -1007,8 +1019,9 @@ class Wait(google.protobuf.message.Message):
         blockers: collections.abc.Iterable[builtins.str] | None = ...,
         key: builtins.str = ...,
         upgrade: builtins.bool = ...,
+        any_one: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blockers", b"blockers", "key", b"key", "transaction_id", b"transaction_id", "upgrade", b"upgrade"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_one", b"any_one", "blockers", b"blockers", "key", b"key", "transaction_id", b"transaction_id", "upgrade", b"upgrade"]) -> None: ...
 
 global___Wait = Wait
 

@@ -39,7 +39,7 @@ class Run:
     """One transaction, which is also its `Work`."""
 
     def __init__(self, turn, random):
-        self.transaction_id, self.turn = f"t{turn}", turn
+        self.transaction_id, self.turn, self.rank = f"t{turn}", turn, 0
         self.may_follow = random.random() < 0.85
         self.steps = [
             (random.choice(KEYS), random.choice(("read", "read", "write", "write", "lock")))

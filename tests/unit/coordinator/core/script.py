@@ -255,10 +255,11 @@ class Client:
         listed = [{**_call(call), "arguments_json": arguments} for call in calls]
         fields = {"operation_id": operation_id, "separate_prepare": separate_prepare}
         fields["follow_ups"] = options.pop("follow_ups", None)
+        fields["in_order"] = options.pop("in_order", False)
         return self._send("transact", t, calls=listed, options=options or None, **fields)
 
-    def outcome(self, t="", operation_id=""):
-        query = {"transaction_id": self._s.id(t), "operation_id": operation_id}
+    def outcome(self, t="", operation_id="", **fields):
+        query = {"transaction_id": self._s.id(t), "operation_id": operation_id, **fields}
         return self._request(f"outcome {t or operation_id}", get_outcome=query)
 
     def ticket(self, t, ticket):
@@ -393,10 +394,9 @@ class Participant:
         self._joining[join.number] = join.transaction_id
         return self._send(join=join)
 
-    def waits(self, t, behind, key="k", upgrade=False):
-        wait = attach.Wait(
-            transaction_id=self._s.id(t), blockers=[self._s.id(behind)], key=key, upgrade=upgrade
-        )
+    def waits(self, t, behind, key="k", **fields):
+        blockers = [self._s.id(name) for name in behind.split()]
+        wait = attach.Wait(transaction_id=self._s.id(t), blockers=blockers, key=key, **fields)
         return self._send(waits={"waits": [wait]})
 
     def waits_no_more(self):

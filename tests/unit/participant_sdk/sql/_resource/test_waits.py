@@ -14,6 +14,7 @@ from tests.support.sql import (
     Site,
     add,
     both_servers,
+    drivers,
     execute,
     in_block,
     select,
@@ -169,6 +170,28 @@ async def test_a_deadlock_between_two_full_pools_is_found(site, world, client, n
     [abort] = await cross(client, lambda: execute(one, select()), lambda: execute(two, select()))
     assert abort.reason is AbortReason.DEADLOCK
     assert "full pool" in abort.message
+
+
+@drivers("Postgres", "asyncpg")
+@pytest.mark.parametrize("where", ["in this process", "behind calls"])
+async def test_a_crowd_in_both_directions_drains_through_two_small_pools(
+    site, world, client, new_database, where, monkeypatch
+):
+    monkeypatch.setattr("participant_sdk.sql._resource.waits._POOL_STALL_S", LONG_S)
+    sites = {"one": site, "two": Site(world, site.driver, new_database())}
+    resources = {name: await each.start(name, pool_size=3) for name, each in sites.items()}
+
+    async def visit(names):
+        async with client.transaction(timeout=60):
+            for name in names:
+                local = where == "in this process"
+                await (execute(resources[name], select()) if local else client.call(name, "get"))
+
+    orders = [("one", "two"), ("two", "one")]
+    for names in orders:
+        await visit(names)
+    await asyncio.gather(*map(visit, orders * 16))
+    assert world.daemon.engine.stats.aborts.total() == 0
 
 
 @pytest.mark.parametrize(

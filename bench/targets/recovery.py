@@ -1,0 +1,160 @@
+"""The rows on overload that ends: catching up after a pause, and crowds on a few keys or pools."""
+
+import asyncio
+import contextlib
+import random
+import subprocess
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import psutil
+
+from bench import sql
+from bench.ledger import Ledger
+from bench.load import Operation, calm_collector, catch_up, closed_loop
+from bench.moves import Move, change
+from bench.repeats import Contender, Spread, progress
+from bench.sites import LocalSite, local_site
+from bench.sql import contenders
+from bench.targets.figures import Figure, Row, growth, share
+from bench.targets.setup import CONCURRENCY, Setup
+from bench.workloads import Workload
+from coordinator.cli.demo.cluster import COORDINATOR, Cluster
+
+_PAUSE_S = 3.0
+_LOAD = 0.7
+_CAUGHT_UP_S = 15.0
+_WORKERS = 32
+
+Pause = Callable[[], Awaitable[None]]
+
+
+async def _freeze(pid: int) -> None:
+    """With its children, which is where a PostgreSQL server does its work."""
+    parent = psutil.Process(pid)
+    with contextlib.ExitStack() as frozen:
+        for process in (parent, *parent.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                frozen.callback(process.resume)
+        await asyncio.sleep(_PAUSE_S)
+
+
+async def _freeze_caller() -> None:
+    time.sleep(_PAUSE_S)
+
+
+def _pauses(cluster: Cluster, other: str, pid: int) -> dict[str, Pause]:
+    daemon = partial(_freeze, cluster.processes[COORDINATOR].pid)
+    return {"the daemon": daemon, other: partial(_freeze, pid), "the caller": _freeze_caller}
+
+
+def _state_pauses(site: LocalSite) -> dict[str, Pause]:
+    return _pauses(site.cluster, "a participant", site.cluster.processes[site.cluster.banks[0]].pid)
+
+
+async def _catch_up(row: Row, what: str, operation: Operation, rate: float, pause: Pause) -> None:
+    seconds, failures = await catch_up(operation, rate, pause, _CAUGHT_UP_S + 1)
+    progress(f"{what}: {seconds:.1f} s")
+    basis = f"{rate:,.0f}/s; {failures:,} aborted or were refused"
+    row.figures.append(Figure(what, Spread.of([seconds]), "{:.1f} s", basis, at_most=_CAUGHT_UP_S))
+
+
+async def _after_each(
+    setup: Setup, row: Row, load: str, callers: Sequence[Operation], pauses: dict[str, Pause]
+) -> None:
+    await closed_loop(callers, min(1.0, setup.plan.seconds))
+    rate = _LOAD * (await closed_loop(callers, setup.plan.seconds)).per_second
+    for process, pause in pauses.items():
+        what = (
+            f"{load} at {_LOAD:.0%} of the peak: caught up after {_PAUSE_S:g} s without {process}"
+        )
+        await _catch_up(row, what, callers[0], rate, pause)
+
+
+async def transfers(mode: str, setup: Setup, row: Row) -> None:
+    async with local_site(2, setup.accounts) as site:
+        callers = [Workload(mode).operation(site)] * CONCURRENCY
+        await _after_each(
+            setup, row, f"{mode.capitalize()} transfers", callers, _state_pauses(site)
+        )
+        row.audit_faults += await site.audit()
+
+
+def _adding(site: LocalSite, moves: Sequence[Move], *, shuffled: bool) -> Operation:
+    """One `run` that makes the moves one after another."""
+
+    async def operation() -> None:
+        async def make_moves() -> None:
+            for move in order:
+                await site.client.send(change(move))
+
+        order = random.sample(moves, len(moves)) if shuffled else moves
+        await site.client.run(make_moves)
+        for bank, account, amount in moves:
+            site.ledgers[bank].balances[account] += amount
+
+    return operation
+
+
+async def hot_pair(setup: Setup, row: Row) -> None:
+    async with local_site(2, 2) as site:
+        operation = _adding(site, [(bank, 0, 1) for bank in site.ledgers], shuffled=True)
+        load, pauses = "Runs in both directions on one pair of keys", _state_pauses(site)
+        await _catch_up(row, f"{load}, 50 a second: caught up", operation, 50, pauses["the daemon"])
+        await _after_each(setup, row, load, [operation] * _WORKERS, pauses)
+        row.audit_faults += await site.audit()
+
+
+async def databases(setup: Setup, row: Row) -> None:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        cluster = stack.enter_context(Cluster(folder, banks=()))
+        cluster.start(COORDINATOR)
+        banks = [sql.open_bank(stack, _WORKERS, setup.accounts) for _ in range(2)]
+        ledgers = [Ledger([0] * setup.accounts) for _ in banks]
+        both = contenders.Databases([bank.url for bank in banks], ledgers, _WORKERS)
+        async with contenders.both_directions(both, cluster.address) as operation:
+            calm_collector()
+            load = "Runs in both directions on two PostgreSQL databases"
+            crowds = {f"{n} workers": _closed(operation, n) for n in (300, _WORKERS)}
+            many, few = row.keep(await setup.plan.interleave(crowds)).values()
+            row.figures.append(share(f"{load}, 300 workers against {_WORKERS}", many, few, 0.8))
+            server = cast(subprocess.Popen[bytes], banks[0].server.process)
+            pauses = _pauses(cluster, "a database", server.pid)
+            await _after_each(setup, row, load, [operation] * _WORKERS, pauses)
+        row.audit_faults += sql.audit(banks, ledgers)
+
+
+def _closed(operation: Operation, workers: int) -> Contender:
+    return Contender(partial(closed_loop, [operation] * workers))
+
+
+async def contention(setup: Setup, row: Row) -> None:
+    async with local_site(2, 2) as site:
+        moves = [(bank, account, 1) for bank in site.ledgers for account in (0, 1)]
+        orders = {
+            "random order": _closed(_adding(site, moves, shuffled=True), _WORKERS),
+            "one order": _closed(_adding(site, moves, shuffled=False), _WORKERS),
+        }
+        shuffled, ordered = row.keep(await setup.plan.interleave(orders)).values()
+        what = "Runs on four keys in random order, of the ordered rate"
+        row.figures.append(share(what, shuffled, ordered, 0.5))
+
+        daemon = psutil.Process(site.cluster.processes[COORDINATOR].pid)
+        add = _adding(site, moves[:1], shuffled=False)
+
+        async def cpu_ms(waiters: int) -> float:
+            began_s, rounds = sum(daemon.cpu_times()[:2]), 1000 // waiters
+            for _ in range(rounds):
+                await asyncio.gather(*(add() for _ in range(waiters)))
+            return float(1000 * (sum(daemon.cpu_times()[:2]) - began_s) / rounds)
+
+        pairs = [(await cpu_ms(1000), await cpu_ms(100)) for _ in range(setup.plan.repeats)]
+        what = "The daemon's CPU for 1,000 runs that wait for one key, against 100"
+        row.figures.append(growth(what, [p[0] for p in pairs], [p[1] for p in pairs], "ms", 12))
+        row.audit_faults += await site.audit()
