@@ -229,7 +229,8 @@ async def local_site(
         _Processes(Path(folder), hosted, log_url, standbys) as cluster,
     ):
         async with contextlib.aclosing(LocalSite(cluster)) as site:
-            await prefill_history(SqliteLog(cluster.folder / COORDINATOR), records, names[:2])
+            if log_url is None:
+                await prefill_history(SqliteLog(cluster.folder / COORDINATOR), records, names[:2])
             for name in cluster.daemons:
                 cluster.start(name)
             for number, name in enumerate(names):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from bench.targets import endurance, follow_ups, recovery, scale, speed
+from bench.targets import bounds, endurance, follow_ups, recovery, scale, speed
 from bench.targets.figures import Row
 from bench.targets.setup import Setup
 
@@ -20,6 +20,8 @@ ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "recovery-hot-pair": recovery.hot_pair,
     "recovery-databases": recovery.databases,
     "contention": recovery.contention,
+    "backlog": bounds.backlog,
+    "disk": bounds.disk,
     "history": scale.history,
     "keys": scale.keys,
     "participants": scale.participants,

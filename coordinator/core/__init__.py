@@ -7,6 +7,7 @@
 from coordinator.core.access.audit import Actor
 from coordinator.core.access.keyring import TOKEN_KIND, Token, Tokens, id_in, mint
 from coordinator.core.access.rules import RULES, authorize
+from coordinator.core.base.disk import MIN_RESERVE_BYTES, Space
 from coordinator.core.base.effects import BrokenInvariant, Lookups, Output
 from coordinator.core.base.principals import ANONYMOUS, Principal, Role
 from coordinator.core.base.records import (
@@ -22,9 +23,13 @@ from coordinator.core.base.records import (
     Registration,
 )
 from coordinator.core.base.settings import (
+    MAX_UNSENT_BYTES,
     PRUNE_BATCH,
     PRUNE_INTERVAL_S,
     RENEWALS_PER_LEASE,
+    SHRINK_INTERVAL_S,
+    SLOW_READER_BYTES,
+    ByteLimits,
     Settings,
 )
 from coordinator.core.base.stats import BOUNDS_S, Gauges, SagaTrace, Stats, Trace

@@ -8,6 +8,7 @@ from coordinator.core.access.audit import Actor
 from coordinator.core.access.guard import ACTIONS
 from coordinator.core.access.keyring import Token, Tokens
 from coordinator.core.access.rules import RULES
+from coordinator.core.base.disk import Space
 from coordinator.core.base.effects import Caller, Lookups, Output, Unfenced
 from coordinator.core.base.principals import ANONYMOUS, Principal
 from coordinator.core.base.records import Findings, LogWrite, Recovered
@@ -57,6 +58,8 @@ class Core:
         parts, effects = self._parts, self._effects
         transactions = parts.transactions
         while True:
+            if effects.queued:
+                effects.fill_write()
             transactions.recheck()
             parts.one_shots.rerun()
             if transactions.to_vet:
@@ -151,6 +154,7 @@ class Core:
         """The next write, if one is due. Only one may be under way at a time."""
         if not self._effects.write_is_due:
             return None
+        self._parts.stats.disk.written_bytes += self._effects.write_bytes
         parts, write = self._parts, self._effects.take_write()
         write.position = self.position + 1
         write.elapsed_ms = self.elapsed_ms
@@ -172,6 +176,20 @@ class Core:
 
     def found(self, findings: Findings) -> None:
         self._effects.found(findings)
+
+    def found_too_heavy(self) -> None:
+        """In place of `found`. The questions come again, fewer at a time."""
+        self._effects.give_back_lookups()
+
+    def measured(self, space: Space) -> None:
+        """Call between writes: now and then, and whenever `Stats.disk` needs it."""
+        disk = self._parts.stats.disk
+        was_full = disk.is_full
+        disk.measured(space)
+        if disk.is_full and not was_full:
+            self._effects.notice("error", "refusing new work", cause=disk.complaint())
+        elif was_full and not disk.is_full:
+            self._effects.notice("info", "the log's disk has room again")
 
     # Stopping
 
@@ -208,9 +226,13 @@ class Core:
     def elapsed_ms(self) -> int:
         return self._clock.elapsed_ms
 
-    @property
-    def queued_lookups(self) -> int:
-        return len(self._effects.questions)
+    def has_lookups_queued(self, count: int) -> bool:
+        """That many, or fewer if their answers have been heavy."""
+        return len(self._effects.questions) >= min(count, self._effects.round_size)
+
+    def has_writes_queued(self) -> bool:
+        """Whether the log is so far behind that no more large records should be let in."""
+        return self._effects.queued_bytes > self._parts.settings.bytes.queued
 
     def id_prefix(self) -> str:
         return self._parts.history.id_prefix()

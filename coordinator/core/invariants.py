@@ -9,12 +9,13 @@ from coordinator.core.parts import Parts
 from coordinator.core.sagas.lanes import Lane
 from coordinator.core.sagas.table import state_of
 from coordinator.core.transactions.operations import operation_id_of
+from coordinator.core.transactions.shares import awaited_by
 from coordinator.core.transactions.transaction import Phase
 
 
 def check_invariants(parts: Parts) -> None:
     for what, kept, found in chain(
-        _of_transactions(parts), _of_participants(parts), _of_sagas(parts)
+        _of_transactions(parts), _of_bytes(parts), _of_participants(parts), _of_sagas(parts)
     ):
         if kept != found:
             raise BrokenInvariant(f"The core has {kept!r} for {what}, but there are {found!r}.")
@@ -43,8 +44,27 @@ def _of_transactions(parts: Parts) -> _Checks:
         if t.phase > Phase.ACTIVE:
             yield "votes missing", t.votes_missing, sum(not b.ballot for b in t.branches.values())
         if t.phase in (Phase.VOTED, Phase.DECIDING):
-            awaited = (t.votes_missing, bool(own.predecessors))
+            is_queued = t.phase is Phase.VOTED and t in transactions.queued
+            awaited = (t.votes_missing, bool(own.predecessors) or is_queued)
             yield "votes and predecessors awaited", (0, t.phase is Phase.VOTED), awaited
+
+
+def _of_bytes(parts: Parts) -> _Checks:
+    shares, limits, effects = parts.transactions.shares, parts.settings.bytes, parts.effects
+    used: Counter[str] = Counter()
+    for t, (size_bytes, names) in shares.charges.items():
+        yield f"whether {t.id} is open", True, t.id in parts.transactions.open
+        used.update(dict.fromkeys(names, size_bytes))
+    for call in parts.standalone.open.values():
+        used[call.participant.name] += call.size_bytes * (call.size_bytes > limits.small)
+    yield "shares", shares.used_bytes, used
+    yield "shares overrun", [], [name for name in used if used[name] > limits.per_participant]
+    for t in parts.transactions.open.values():
+        if t.size_bytes > limits.small and t.phase in (Phase.ONE_ROUND, Phase.PREPARING):
+            size_bytes, names = shares.charges.get(t, (0, ()))
+            is_charged = size_bytes == t.size_bytes and set(awaited_by(t)) <= set(names)
+            yield f"whether {t.id} is charged", True, is_charged
+    yield "bytes that await a write", effects.queued_bytes, sum(n for n, _ in effects.queued)
 
 
 def _of_participants(parts: Parts) -> _Checks:

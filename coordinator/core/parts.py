@@ -51,7 +51,8 @@ class Parts(Part):
     def __init__(
         self, recovered: Recovered, settings: Settings, stats: Stats, random: Random, now_s: float
     ) -> None:
-        clock, effects = Clock(now_s, recovered.elapsed_ms), Effects(recovered.is_shared)
+        clock = Clock(now_s, recovered.elapsed_ms)
+        effects = Effects(settings.bytes, recovered.is_shared)
         history = History(recovered, clock, effects, random)
         super().__init__(base := Base(settings, clock, effects, stats, random, history))
 

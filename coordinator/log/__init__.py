@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from coordinator.core import Entry, Findings, Listing, LogWrite, Recovered
+from coordinator.core import Entry, Findings, Listing, LogWrite, Recovered, Space
 
 
 class LogUnusable(Exception):
     """The log cannot be used, and trying again will not help. The message says why."""
+
+
+class LogFull(OSError):
+    """It failed for want of disk space. The message is fit for any caller to read."""
 
 
 class DecisionLog(Protocol):
@@ -32,6 +36,11 @@ class DecisionLog(Protocol):
     async def find_entries(self, names: Sequence[str]) -> list[Entry]:
         """Reads the entries whose key or alias is among the names, each once, in any order."""
 
+    async def weigh(
+        self, transaction_ids: Sequence[str], operation_ids: Sequence[str], names: Sequence[str]
+    ) -> int:
+        """About how many bytes `find` and `find_entries` would read."""
+
     async def list_entries(self, listing: Listing) -> list[Entry]:
         """Leaves the bodies empty, since they may be large. Keys compare as bytes."""
 
@@ -41,6 +50,11 @@ class DecisionLog(Protocol):
         Expired entries take up what is left of the limit.
         Returns how many of both went. Writes nothing if none has expired.
         """
+
+    async def shrink(self) -> bool:
+        """Gives some unused space back, briefly. Returns whether it did."""
+
+    async def measure(self) -> Space: ...
 
     async def close(self) -> None:
         """Never fails, also when `open` did. The log can be opened again."""

@@ -1,5 +1,7 @@
 """The decision log in one SQLite file."""
 
+import contextlib
+import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import aiosqlite
 import msgspec
 
 from coordinator.core import (
+    MIN_RESERVE_BYTES,
     Decision,
     Entry,
     EpochRecord,
@@ -16,9 +19,12 @@ from coordinator.core import (
     LogWrite,
     Recovered,
     Registration,
+    Space,
 )
-from coordinator.log import LogUnusable
+from coordinator.log import LogFull, LogUnusable
+from coordinator.log.sqlite_space import PAGES, Pages, room_beside
 from txcoord.storage.sqlite import SqliteFile, SqliteFormat, to_json
+from txcoord.storage.sqlite_copy import is_being_copied
 from txcoord.wire import ids
 
 FILE_NAME = "log.sqlite"
@@ -58,10 +64,15 @@ _VERSION_1 = """
 """
 # Sagas are stored in a new way, and there are enqueued calls, which an older daemon would overlook.
 _VERSION_2 = ""
-FORMAT = SqliteFormat((_VERSION_1, _VERSION_2), "decision log", application_id=0x7478636C)
+FORMAT = SqliteFormat(
+    (_VERSION_1, _VERSION_2), "decision log", application_id=0x7478636C, can_shrink=True
+)
 
 # A trigger runs many statements as one. These are temporary, and so no part of the format.
 _PROCEDURES = """
+-- Some builds zero each page that they free, so that pruning would need as much room as it makes.
+pragma secure_delete = fast;
+
 create temp view do_open (epoch_id, log_id, restored) as select 0, 0, 0;
 create temp trigger on_open instead of insert on do_open begin
     insert into meta select new.log_id, 0, null, null where not exists (select 1 from meta);
@@ -134,6 +145,14 @@ select json_group_array(json_array({_ENTRY})) from entries where rowid in (
     union all
     select rowid from entries where alias in (select value from json_each(?1))
 )
+"""
+_WEIGH = """
+select (select total(length(record)) from decisions
+        where transaction_id in (select value from json_each(?1)))
+    + (select total(length(record)) from decisions
+        where operation_id in (select value from json_each(?2)))
+    + (select total(length(body)) from entries where key in (select value from json_each(?3)))
+    + (select total(length(body)) from entries where alias in (select value from json_each(?3)))
 """
 _LIST_ENTRIES = """
 select key, kind, '', expires_ms, alias from entries
@@ -217,6 +236,12 @@ class SqliteLog(SqliteFile):
         [(found,)] = await self._run(_FIND_ENTRIES, to_json(names))
         return _entries(found)
 
+    async def weigh(
+        self, transaction_ids: Sequence[str], operation_ids: Sequence[str], names: Sequence[str]
+    ) -> int:
+        [(size,)] = await self._run(_WEIGH, *map(to_json, (transaction_ids, operation_ids, names)))
+        return int(size)
+
     async def list_entries(self, listing: Listing) -> list[Entry]:
         return [Entry(*row) for row in await self._run(_LIST_ENTRIES, *listing)]
 
@@ -233,3 +258,32 @@ class SqliteLog(SqliteFile):
                 to_json(keys),
             )
         return len(expired) + len(keys)
+
+    async def shrink(self) -> bool:
+        step = (await self._pages()).shrinking(self.path)
+        # A step ends with a checkpoint, which would tear a backup.
+        if not step or self._database is None or is_being_copied(self._database):
+            return False
+        await self._database.executescript(step)
+        return True
+
+    async def measure(self) -> Space:
+        return (await self._pages()).space(self.path)
+
+    async def _pages(self) -> Pages:
+        [row] = await self._run(PAGES)
+        return Pages(*row)
+
+    def _explain(self, error: sqlite3.Error) -> Exception:
+        """SQLite often reports a full disk as a mere I/O error."""
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        with contextlib.suppress(OSError):
+            if code == sqlite3.SQLITE_FULL or (
+                code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+                and room_beside(self.path) < MIN_RESERVE_BYTES
+            ):
+                return LogFull(
+                    f"The log's disk is full. Make {MIN_RESERVE_BYTES >> 20} MiB of room on it, "
+                    "and leave the log's own files alone. The log then prunes by itself."
+                )
+        return super()._explain(error)

@@ -10,7 +10,7 @@ from random import Random, SystemRandom
 import structlog
 
 from coordinator.core import ANONYMOUS, Core, Gauges, Principal, Recovered, Settings, Stats, Tokens
-from coordinator.log import DecisionLog, LogUnusable
+from coordinator.log import DecisionLog, LogFull, LogUnusable
 from coordinator.log.shared import Deposed, SharedLog
 from coordinator.runtime.epoch import Epoch, LogFailed
 from coordinator.runtime.standby import POLL_S, Standby
@@ -53,6 +53,8 @@ class Engine:
         self.on_tokens_changed: Callable[[Tokens], None] = lambda _: None
         self.standby = Standby(log, settings.lease_s, clock) if isinstance(log, SharedLog) else None
         self.log = log
+        # Why the log last failed, until it opens again.
+        self._failure: BaseException | None = None
         self._restored = restored
         self._random = random or SystemRandom()
         self._clock = clock
@@ -63,6 +65,10 @@ class Engine:
     @property
     def is_ready(self) -> bool:
         return self.epoch is not None and not self._stopping.is_set()
+
+    @property
+    def is_log_full(self) -> bool:
+        return self.stats.disk.is_full or isinstance(self._failure, LogFull)
 
     @property
     def role(self) -> Role:
@@ -128,7 +134,7 @@ class Engine:
             )
 
     def _begin(self, recovered: Recovered) -> None:
-        self._restored = False
+        self._restored, self._failure = False, None
         core = Core(recovered, self.settings, self.stats, self._random, self._clock())
         self.epoch = Epoch(
             core, self.log, self.settings, self.stats, self._clock, self._logger, self._use_tokens
@@ -162,6 +168,7 @@ class Engine:
             if isinstance(error, Deposed):
                 self._logger.warning("another daemon has taken over")
             elif error is not None:
+                self._failure = error
                 self.stats.log_failures += 1
                 if complaint != (complaint := repr(error)):
                     self._logger.error("the log failed, and will be opened again", cause=complaint)
@@ -212,7 +219,10 @@ class Engine:
     def why_not_serving(self) -> str:
         if self.role is Role.STANDBY:
             return "This coordinator is a standby. Ask the leader, or list every address."
-        return "The log is not open."
+        if isinstance(self._failure, LogFull):
+            return str(self._failure)
+        # Any other cause may name hosts and files, and the caller may have no token.
+        return "The log is not open. The daemon's output says why."
 
     async def serve_client(
         self, link: Link[ExchangeResponse, ExchangeRequest], who: Principal = ANONYMOUS

@@ -11,9 +11,12 @@ import structlog
 
 from coordinator.core import (
     ANONYMOUS,
+    MAX_UNSENT_BYTES,
     PRUNE_BATCH,
     PRUNE_INTERVAL_S,
     RENEWALS_PER_LEASE,
+    SHRINK_INTERVAL_S,
+    SLOW_READER_BYTES,
     Command,
     Core,
     Findings,
@@ -165,7 +168,7 @@ class Epoch:
         self, link: Link[ExchangeResponse, ExchangeRequest], who: Principal = ANONYMOUS
     ) -> None:
         peer = next(self._numbers)
-        stream = self._clients[peer] = Stream(link, self._wrap_replies)
+        stream = self._clients[peer] = Stream(link, self._wrap_replies, on_backlog=self._shed)
 
         def on_requests(requests: list[Request]) -> None:
             for request in requests:
@@ -177,6 +180,8 @@ class Epoch:
                     await asyncio.sleep(0)
                 if self._is_busy():
                     await self._wait_for_log(self._is_busy)
+                if stream.backlog_bytes > SLOW_READER_BYTES:
+                    await stream.catch_up(SLOW_READER_BYTES)
                 self.step(on_requests, batch.requests[start : start + _SLICE])
 
         if self.core.is_draining:
@@ -188,7 +193,17 @@ class Epoch:
             self.step(self.core.on_client_gone, peer)
 
     def _is_busy(self) -> bool:
-        return self.core.queued_lookups >= _SLICE
+        return self.core.has_lookups_queued(_SLICE)
+
+    def _streams(self) -> list[Stream[Any, Any, Any]]:
+        return [*self._clients.values(), *self._participants.values()]
+
+    def _shed(self) -> None:
+        """Those who do not read may keep only so much between them. The worst loses its stream."""
+        streams = self._streams()
+        if sum(stream.backlog_bytes for stream in streams) > MAX_UNSENT_BYTES:
+            self._logger.warning("ended a stream whose other end does not read")
+            max(streams, key=lambda stream: stream.backlog_bytes).give_up()
 
     def _wrap_replies(self, replies: list[Reply]) -> ExchangeResponse:
         return ExchangeResponse(
@@ -205,13 +220,15 @@ class Epoch:
         self, link: Link[AttachResponse, AttachRequest], who: Principal = ANONYMOUS
     ) -> None:
         peer = next(self._numbers)
-        stream = self._participants[peer] = Stream(link, self._wrap_messages)
+        stream = self._participants[peer] = Stream(link, self._wrap_messages, on_backlog=self._shed)
 
         def on_batch(batch: AttachRequest) -> Awaitable[None] | None:
             if peer in self._participants:
                 self.step(self.core.on_participant_batch, peer, batch, who)
             if self.core.is_holding(peer):
                 return self._wait_for_log(lambda: self.core.is_holding(peer))
+            if self.core.has_writes_queued() and batch.ByteSize() > self._settings.bytes.small:
+                return self._wait_for_log(self.core.has_writes_queued)
             return None
 
         try:
@@ -263,16 +280,29 @@ class Epoch:
                 self._stats.log_write_s.observe(self._clock() - began_s)
                 self.step(core.written, write)
             if lookups is not None:
-                self.step(core.found, await look_up(self._log, lookups))
+                await self._answer_lookups(lookups)
             self._log_moved.set()
-            if self._prune_is_due:
-                if await self._log.prune(core.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
-                    self._log_work.set()
-                else:
-                    self._prune_is_due = False
-                    self._prune_timer = self._loop.call_later(PRUNE_INTERVAL_S, self._prune_soon)
+            if was_due := self._prune_is_due:
+                await self._prune()
+            if was_due or self._stats.disk.needs_measuring:
+                self.step(core.measured, await self._log.measure())
         except Exception as error:
             raise LogFailed from error
+
+    async def _answer_lookups(self, lookups: Lookups) -> None:
+        names = (lookups.transaction_ids, lookups.operation_ids, lookups.entry_names)
+        if lookups.may_be_heavy and await self._log.weigh(*names) > self._settings.bytes.found:
+            self.step(self.core.found_too_heavy)
+        else:
+            self.step(self.core.found, await look_up(self._log, lookups))
+
+    async def _prune(self) -> None:
+        if await self._log.prune(self.core.elapsed_ms, PRUNE_BATCH) == PRUNE_BATCH:
+            self._log_work.set()
+            return
+        pause_s = SHRINK_INTERVAL_S if await self._log.shrink() else PRUNE_INTERVAL_S
+        self._prune_is_due = False
+        self._prune_timer = self._loop.call_later(pause_s, self._prune_soon)
 
     def _renew_lease(self) -> None:
         """An idle leader writes too, and so learns if it was deposed."""
@@ -308,11 +338,7 @@ class Epoch:
         for timer in (self._timer, self._prune_timer, self._renewal_timer):
             if timer is not None:
                 timer.cancel()
-        streams: list[Stream[Any, Any, Any]] = [
-            *self._clients.values(),
-            *self._participants.values(),
-        ]
-        for stream in streams:
+        for stream in self._streams():
             stream.finish()
         for future in self._awaited.values():
             if not future.done():

@@ -40,6 +40,31 @@ groups:
           summary: The decision log has failed lately.
           runbook: docs/operate/runbook.md#txcoordlogfailing
 
+      - alert: TxcoordLogFull
+        expr: max_over_time(txcoord_log_full[5m]) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: New work is refused, as the log's disk is full.
+          runbook: docs/operate/runbook.md#txcoordlogfull
+
+      - alert: TxcoordStalled
+        expr: txcoord_stalled_transactions > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Work is waiting, and little commits.
+          runbook: docs/operate/runbook.md#txcoordstalled
+
+      - alert: TxcoordLogFilling
+        expr: >-
+          predict_linear(txcoord_log_free_bytes[30m], 4 * 3600) < 0
+          or txcoord_log_free_bytes < txcoord_log_size_bytes / 4
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The log's disk is nearly full, or will be within four hours.
+          runbook: docs/operate/runbook.md#txcoordlogfilling
+
       - alert: TxcoordBranchesOverdue
         expr: txcoord_participant_in_doubt_branches > 0
         for: 5m

@@ -20,6 +20,10 @@ from txcoord.wire.link import Dialer, Link, LinkClosed, LinkRefused, Stream
 _FRESH_S = 1.0
 _REFRESH_TIMEOUT_S = 3.0
 _SWEEP_S = 0.1
+# A timer that fires this late shows that our own loop stalled, and heard nothing meanwhile. The
+# silence then says nothing of the coordinator, which gets one more chance.
+_STALL_S = 1.0
+_SECOND_CHANCE_S = 3.0
 ASK_AGAIN_S = 0.01
 _REDIAL = Backoff(0.01, 0.4)
 
@@ -36,6 +40,7 @@ class Session:
         # not slow the rest.
         self._lingering = 0
         self._swept_number = 0
+        self._excused_until_s = -math.inf
         self._sweep: asyncio.TimerHandle | None = None
         self.admission = Admission()
         self.latest = ExchangeResponse()
@@ -53,7 +58,7 @@ class Session:
         self.tell(request)
         self._pending[self._number] = (future, deadline_s)
         if self._sweep is None:
-            self._sweep = self._loop.call_later(_SWEEP_S, self._expire)
+            self._sweep_soon()
         return future
 
     def tell(self, request: Request) -> None:
@@ -87,16 +92,27 @@ class Session:
             elif reply.failure.reason == reasons.REASON_NOT_SERVING:
                 self.draining = True
 
-    def _expire(self) -> None:
+    def _sweep_soon(self) -> None:
+        self._sweep = self._loop.call_later(_SWEEP_S, self._expire, self._loop.time() + _SWEEP_S)
+
+    def _expire(self, due_s: float) -> None:
         """One timer for all requests. It is a backstop: the coordinator keeps the deadlines."""
         now_s = self._loop.time()
+        # Never twice running, or a loop that keeps stalling would wait for good.
+        if now_s - due_s > _STALL_S and due_s > self._excused_until_s + _SWEEP_S:
+            self._excused_until_s = now_s + _SECOND_CHANCE_S
+        if now_s < self._excused_until_s:
+            self._sweep_soon()
+            return
         for number in [n for n, (_, deadline_s) in self._pending.items() if deadline_s <= now_s]:
             future, _ = self._pending.pop(number)
             if not future.done():
                 future.set_result(None)
         self._lingering = sum(number <= self._swept_number for number in self._pending)
         self._swept_number = self._number
-        self._sweep = self._loop.call_later(_SWEEP_S, self._expire) if self._pending else None
+        self._sweep = None
+        if self._pending:
+            self._sweep_soon()
 
 
 def _wrap(requests: list[Request]) -> ExchangeRequest:
@@ -160,6 +176,7 @@ class Connection:
         return session if now_s - session.heard_s < _FRESH_S else None
 
     async def wait(self, deadline_s: float, *, admitted: bool = False) -> Session:
+        has_stalled = False
         while (session := self.ready(now_s := self.now_s(), admitted=admitted)) is None:
             if self.is_closed:
                 raise CoordinatorUnavailable("The client is closed. Nothing was sent.")
@@ -170,7 +187,11 @@ class Connection:
                 )
             if self._connecting is None:
                 self._connecting = asyncio.create_task(self._connect())
-            done, _ = await asyncio.wait([self._connecting], timeout=deadline_s - now_s)
+            wait_s = min(deadline_s - now_s, _STALL_S)
+            done, _ = await asyncio.wait([self._connecting], timeout=wait_s)
+            if not has_stalled and self.now_s() - now_s > wait_s + _STALL_S:
+                has_stalled = True
+                deadline_s = max(deadline_s, self.now_s() + _SECOND_CHANCE_S)
             if done and self._refusal is not None:
                 raise to_error(self._refusal)
         return session
@@ -180,7 +201,8 @@ class Connection:
         while True:
             session = await self.wait(deadline_s, admitted=True)
             # A copy, as the last one may still be queued, and must keep its number.
-            reply = await session.ask(copy.deepcopy(request), deadline_s)
+            answer_by_s = max(deadline_s, self.now_s() + _STALL_S)
+            reply = await session.ask(copy.deepcopy(request), answer_by_s)
             if reply is not None and not reply.HasField("failure"):
                 return reply
             if reply is not None and reply.failure.reason != reasons.REASON_OVERLOADED:

@@ -100,6 +100,7 @@ class Attachment:
         self._inventory = inventory
         self._stream = Stream(link, self._wrap)
         self.send: Callable[[wire.FromParticipant], None] = self._stream.put
+        host.invocations.unsent_bytes = lambda: self._stream.backlog_bytes
         self.end = self._stream.end
         self.finish = self._stream.finish
         self._welcomed = False

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import Declined, UnknownMethod, to_failure
@@ -19,9 +19,12 @@ from participant_sdk._participant.methods import Method, Misfit
 from participant_sdk.resource import Host
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
-from txcoord.wire.failures import fail, reasons
+from txcoord.wire.failures import Refused, fail, reasons
 
 MAX_RUNNING = 20_000
+# Of large results that have yet to leave. Well before its stream would end, which fails everyone.
+MAX_OWED_BYTES = 256 << 20
+_LARGE_BYTES = 16 << 10
 
 
 class _Missing(UnknownMethod):
@@ -38,6 +41,9 @@ class Invocations:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self.tasks: dict[asyncio.Task[None], None] = {}
+        # Results that are on their way to the stream, and what waits in it.
+        self._owed_bytes = 0
+        self.unsent_bytes: Callable[[], int] = lambda: 0
 
     def start(self, invoke: wire.Invoke, send: Send, bound: asyncio.Event) -> None:
         """Tasks start in the order of arrival, so one-shots ask for their locks in that order."""
@@ -187,6 +193,23 @@ class Invocations:
             results.append(result)
             size_bytes += len(result) if result.isascii() else len(result.encode())
             limits.check_size(size_bytes, "The results")
+        if size_bytes > _LARGE_BYTES:
+            self._reserve(size_bytes)
+
+    def _reserve(self, size_bytes: int) -> None:
+        """Until the current task has sent its results, or failed."""
+        if self._owed_bytes + self.unsent_bytes() + size_bytes > MAX_OWED_BYTES:
+            raise Refused(
+                reasons.REASON_OVERLOADED,
+                f'Results that participant "{self._branches.name}" has yet to send are at the '
+                f"limit of {MAX_OWED_BYTES >> 20} MiB.",
+            )
+
+        def release(_: object) -> None:
+            self._owed_bytes -= size_bytes
+
+        self._owed_bytes += size_bytes
+        asyncio.current_task().add_done_callback(release)  # type: ignore[union-attr]
 
 
 def _log(error: BaseException) -> None:

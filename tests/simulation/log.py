@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from coordinator.core import EpochRecord, Findings, Recovered
+from coordinator.core import EpochRecord, Findings, Recovered, Space
 from coordinator.log import LogUnusable
 from tests.simulation.disk import Fenced
 from txcoord.wire import ids
@@ -30,6 +30,7 @@ class LogData:
     # They stay in `epochs` for the checks, and the coordinator is not shown them.
     pruned_epochs: set = field(default_factory=set)
     kept_epochs: int = Recovered.kept_epochs
+    space: Space = field(default_factory=Space)
 
     def raise_watermark(self, epoch_id, watermark_ms):
         self.watermarks_ms[epoch_id] = max(self.watermarks_ms.get(epoch_id, 0), watermark_ms)
@@ -138,6 +139,23 @@ class SimulatedLog:
             ]
 
         return await self._read("log: find entries", look)
+
+    async def weigh(self, transaction_ids, operation_ids, names):
+        def look():
+            data = self._disk.data
+            found = [e.body for e in data.entries.values() if e.key in names or e.alias in names]
+            for d in data.decisions.values():
+                if d.transaction_id in transaction_ids or d.operation_id in operation_ids:
+                    found.append(str(d))
+            return sum(map(len, found))
+
+        return await self._read("log: weigh", look)
+
+    async def shrink(self):
+        return False
+
+    async def measure(self):
+        return self._disk.data.space
 
     async def list_entries(self, listing):
         def look():

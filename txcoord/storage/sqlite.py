@@ -32,6 +32,8 @@ pragma temp_store = memory;
 class SqliteFormat(Format):
     title: str
     application_id: int
+    # Whether a new file is made so that it can give unused pages back.
+    can_shrink: bool = False
 
 
 class _Unlogged(sqlite3.Connection):
@@ -69,6 +71,8 @@ class SqliteFile:
             self._database = await open_database(self.path, self._format)
         except Unusable as error:
             raise self._unusable(str(error)) from None
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
         await self._database.executescript(procedures)
 
     async def _run(self, statement: str, *parameters: object) -> Any:
@@ -77,9 +81,11 @@ class SqliteFile:
         try:
             return await self._database.execute_fetchall(statement, parameters)
         except sqlite3.Error as error:
-            if isinstance(diagnosis := _diagnose(error, self.path, self._format), Unusable):
-                raise self._unusable(str(diagnosis)) from None
-            raise
+            raise self._explain(error) from None
+
+    def _explain(self, error: sqlite3.Error) -> Exception:
+        diagnosis = _diagnose(error, self.path, self._format)
+        return self._unusable(str(diagnosis)) if isinstance(diagnosis, Unusable) else error
 
     async def close(self) -> None:
         database, self._database = self._database, None
@@ -164,6 +170,8 @@ def _make_private(path: Path, format: SqliteFormat) -> None:
 async def _migrate(database: aiosqlite.Connection, path: Path, format: SqliteFormat) -> None:
     """One transaction. The connection keeps the lock of its first read, so nobody comes between."""
     pending = await _pending(database, path, format)
+    if format.can_shrink and not path.stat().st_size:
+        await database.execute("pragma auto_vacuum = incremental")
     await database.executescript(_PRAGMAS)
     if pending:
         await database.executescript(

@@ -23,6 +23,10 @@ class CopyFailed(Exception):
     """The message says why, and the original is unharmed."""
 
 
+def is_being_copied(database: aiosqlite.Connection) -> bool:
+    return database in _being_copied
+
+
 async def copy_live(database: aiosqlite.Connection, source: Path, target: Path) -> None:
     """Writes all that is committed by now to `target`, an empty file.
 

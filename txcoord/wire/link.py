@@ -76,20 +76,30 @@ class Stream(Generic[M, Out, In]):
         link: Link[Out, In],
         wrap: Callable[[list[M]], Out],
         count_under_way: Callable[[], int] = lambda: 0,
+        on_backlog: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_backlog = on_backlog
         self._count_under_way = count_under_way
         self._link = link
         self._wrap = wrap
         self._batches: deque[list[M]] = deque()
         self._last_bytes = 0
+        # Of the batches before the last, which are full.
+        self._sizes_bytes: deque[int] = deque()
+        self.backlog_bytes = 0
+        self._shrunk = asyncio.Event()
         self._wake = asyncio.Event()
         self._finishing = False
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def put(self, message: M) -> None:
         if not self._batches or self._last_bytes > BATCH_BYTES:
-            if len(self._batches) * BATCH_BYTES > MAX_BACKLOG_BYTES:
-                self.end("the other end does not read")
+            if self._batches and not self._ended.done():
+                self._sizes_bytes.append(self._last_bytes)
+                self.backlog_bytes += self._last_bytes
+                self._on_backlog()
+                if len(self._batches) * BATCH_BYTES > MAX_BACKLOG_BYTES:
+                    self.give_up()
             if self._ended.done():
                 return
             self._batches.append([])
@@ -97,6 +107,17 @@ class Stream(Generic[M, Out, In]):
             self._wake.set()
         self._batches[-1].append(message)
         self._last_bytes += message.ByteSize() + _FRAMING_BYTES
+
+    async def catch_up(self, backlog_bytes: int) -> None:
+        """For `on_batch`. Waits until no more than this is unsent."""
+        while self.backlog_bytes > backlog_bytes:
+            self._shrunk.clear()
+            await self._shrunk.wait()
+
+    def give_up(self) -> None:
+        self.end("the other end does not read")
+        self._sizes_bytes.clear()
+        self.backlog_bytes = 0
 
     def end(self, why: str) -> None:
         """Ends `run` now."""
@@ -147,6 +168,9 @@ class Stream(Generic[M, Out, In]):
                     await asyncio.sleep(0)
                 usual_size += (len(self._batches[0]) - usual_size) / 4
                 sent += len(self._batches[0])
+                if self._sizes_bytes:
+                    self.backlog_bytes -= self._sizes_bytes.popleft()
+                    self._shrunk.set()
                 await self._link.send(self._wrap(self._batches.popleft()))
             if self._finishing:
                 return

@@ -5,7 +5,7 @@ the log has answered stays here.
 """
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,10 +14,11 @@ from typing import Any, Literal, NamedTuple
 
 from coordinator.core.base.principals import ANONYMOUS, Principal
 from coordinator.core.base.records import Entry, Findings, Listing, LogWrite
-from coordinator.core.base.settings import MAX_LOOKUPS
+from coordinator.core.base.settings import MAX_LOOKUPS, ByteLimits
 from txcoord.v1.coordinator_pb2 import Reply
 from txcoord.v1.participant_pb2 import ToParticipant
 from txcoord.wire.failures import Failure, Refused, reasons
+from txcoord.wire.limits import MAX_VALUE_BYTES
 
 _by_peer: Callable[[], Any] = partial(defaultdict, list)
 
@@ -66,6 +67,16 @@ class Lookups:
     operation_ids: list[str] = field(default_factory=list)
     entry_names: list[str] = field(default_factory=list)
     listings: list[Listing] = field(default_factory=list)
+    # If so, weigh the answers first, and give the questions back if they are too heavy.
+    may_be_heavy: bool = False
+
+
+class _Question(NamedTuple):
+    then: Callable[[Findings], None]
+    transaction_ids: Sequence[str]
+    operation_ids: Sequence[str]
+    entry_names: Sequence[str]
+    listings: Sequence[Listing]
 
 
 class Unfenced(Enum):
@@ -88,17 +99,23 @@ class ProtocolViolation(Exception):
 
 
 class Effects:
-    def __init__(self, is_shared: bool = False) -> None:
+    def __init__(self, limits: ByteLimits, is_shared: bool) -> None:
+        self._limits = limits
         self.is_shared = is_shared
         self.out = Output()
         self.write = LogWrite()
         self.write_is_due = False
-        self.lookups = Lookups()
+        # About how large the write has grown, and what waits for room in a later one.
+        self.write_bytes = 0
+        self.queued: deque[tuple[int, Callable[[], None]]] = deque()
+        self.queued_bytes = 0
         # Who waits for the write and the look-ups that are collecting, and for those under way.
         self._next_write: list[Callable[[], None]] = []
         self._this_write: list[Callable[[], None]] = []
-        self.questions: list[Callable[[Findings], None]] = []
-        self._asked: list[Callable[[Findings], None]] = []
+        self.questions: list[_Question] = []
+        self._asked: list[_Question] = []
+        # How many are asked at once. It halves when their answers are too heavy.
+        self.round_size = MAX_LOOKUPS
 
     def reply(self, caller: Caller, reply: Reply, unfenced: Unfenced | None = None) -> None:
         """Every reply leaves through here. It waits for the fence, unless it says why not."""
@@ -122,7 +139,28 @@ class Effects:
 
     def put_entry(self, entry: Entry) -> None:
         self.write.entries[entry.key] = entry
+        self.write_bytes += len(entry.body)
         self.write_is_due = True
+
+    def has_room_for(self, size_bytes: int) -> bool:
+        """In the write that is collecting. Small records pass the large ones that wait."""
+        if size_bytes <= self._limits.small:
+            return self.write_bytes < 2 * self._limits.write
+        return self.write_bytes < self._limits.write and not self.queued
+
+    def await_room(self, size_bytes: int, then: Callable[[], None]) -> None:
+        """Continues once a later write has room, in the order of asking."""
+        self.queued.append((size_bytes, then))
+        self.queued_bytes += size_bytes
+        self.write_is_due = True
+
+    def fill_write(self) -> None:
+        while self.queued and self.write_bytes < self._limits.write:
+            size_bytes, then = self.queued.popleft()
+            self.queued_bytes -= size_bytes
+            then()
+        if self.queued:
+            self.write_is_due = True
 
     def after_write(self, then: Callable[[], None]) -> None:
         """Continues once all that has collected so far is durable, in the order of asking."""
@@ -141,6 +179,7 @@ class Effects:
 
     def take_write(self) -> LogWrite:
         write, self.write, self.write_is_due = self.write, LogWrite(), False
+        self.write_bytes = 0
         self._this_write, self._next_write = self._next_write, []
         return write
 
@@ -168,22 +207,33 @@ class Effects:
         entry_names: Sequence[str] = (),
         listings: Sequence[Listing] = (),
     ) -> None:
-        self.lookups.transaction_ids += transaction_ids
-        self.lookups.operation_ids += operation_ids
-        self.lookups.entry_names += entry_names
-        self.lookups.listings += listings
-        self.questions.append(then)
+        named = (tuple(transaction_ids), tuple(operation_ids), tuple(entry_names), tuple(listings))
+        self.questions.append(_Question(then, *named))
 
     def find_entry(self, name: str, then: Callable[[Entry | None], None]) -> None:
         """By key or by alias."""
         self.find(lambda findings: then(findings.entries.get(name)), entry_names=[name])
 
     def take_lookups(self) -> Lookups:
-        lookups, self.lookups = self.lookups, Lookups()
-        self._asked, self.questions = self.questions, []
+        self._asked = self.questions[: self.round_size]
+        del self.questions[: self.round_size]
+        lookups = Lookups(
+            may_be_heavy=len(self._asked) > max(1, self._limits.found // MAX_VALUE_BYTES)
+        )
+        for question in self._asked:
+            lookups.transaction_ids += question.transaction_ids
+            lookups.operation_ids += question.operation_ids
+            lookups.entry_names += question.entry_names
+            lookups.listings += question.listings
         return lookups
+
+    def give_back_lookups(self) -> None:
+        self.round_size = len(self._asked) // 2
+        self.questions, self._asked = self._asked + self.questions, []
 
     def found(self, findings: Findings) -> None:
         asked, self._asked = self._asked, []
-        for then in asked:
-            then(findings)
+        if len(asked) == self.round_size:
+            self.round_size *= 2
+        for question in asked:
+            question.then(findings)

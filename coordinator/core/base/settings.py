@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-MAX_OPEN_BYTES = 256 << 20
+# Of replies and calls that their streams have yet to send, in all.
+MAX_UNSENT_BYTES = 320 << 20
+# A client's requests are not read while this much of its replies is unsent.
+SLOW_READER_BYTES = 16 << 20
 MAX_LOOKUPS = 50_000
 MAX_HEURISTICS = 10_000
 MAX_LEFT_BEHIND_PER_PARTICIPANT = 1_000
@@ -30,6 +33,8 @@ CLOCK_SAVE_S = 60.0
 RENEWALS_PER_LEASE = 4
 PRUNE_INTERVAL_S = 1.0
 PRUNE_BATCH = 2_000
+# Between two steps of giving disk space back.
+SHRINK_INTERVAL_S = 0.05
 # Timers that fall due within this long of each other fire in one sweep.
 TIMER_SLACK_S = 0.01
 # How soon a deadlock is looked for, after an edge that came with no report of lock waits.
@@ -51,6 +56,23 @@ SAGA_LANE_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
+class ByteLimits:
+    """No option sets these. Tests lower them."""
+
+    # A transaction up to this size counts only against the limits on their number.
+    small: int = 4 << 10
+    # Of the requests and results of open transactions, and of those that await one participant.
+    open: int = 256 << 20
+    per_participant: int = 128 << 20
+    # A write takes large records up to this size, and small ones up to twice that.
+    write: int = 4 << 20
+    # While this much waits for a write, streams that bring more are not read.
+    queued: int = 32 << 20
+    # Of the answers to one round of look-ups.
+    found: int = 16 << 20
+
+
+@dataclass(frozen=True)
 class Settings:
     transaction_timeout_s: float = 10.0
     prepare_timeout_s: float = 20.0
@@ -65,3 +87,4 @@ class Settings:
     # On a shared log: how long a leader may go without writing before it is replaced.
     lease_s: float = 4.0
     dev: bool = False
+    bytes: ByteLimits = ByteLimits()

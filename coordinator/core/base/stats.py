@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+from coordinator.core.base.disk import Disk
+
 # Past this the oldest are dropped, as they all are where nothing exports them.
 MAX_TRACES = 10_000
 BOUNDS_S = (
@@ -73,6 +75,7 @@ class Stats:
     sagas_compensated: int = 0
     calls_delivered: int = 0
     calls_discarded: int = 0
+    disk: Disk = field(default_factory=Disk)
     commit_s: Histogram = field(default_factory=Histogram)
     prepare_s: Histogram = field(default_factory=Histogram)
     takeover_s: Histogram = field(default_factory=Histogram)
@@ -85,6 +88,7 @@ class Gauges:
     open: int = 0
     in_doubt: int = 0
     stuck: int = 0
+    stalled: int = 0
     heuristic: int = 0
     oldest_age_s: float = 0.0
     attached: int = 0

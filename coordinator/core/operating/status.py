@@ -2,15 +2,17 @@
 
 import json
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from coordinator.core.base.stats import Gauges
+from coordinator.core.operating import stalls
 from coordinator.core.operating.evidence import MAX_NAMED
 from coordinator.core.participants.registry import ParticipantRecord
 from coordinator.core.participants.turned_away import Stranger
 from coordinator.core.parts import Parts
 from coordinator.core.sagas.table import calls_by_status, sagas_by_status
+from coordinator.core.transactions.shares import awaited_by
 from txcoord.v1.monitor_pb2 import Concern, GetStatusResponse
 
 # Only the participant knows its database's URL.
@@ -19,7 +21,7 @@ RECOVER_COMMAND = "txcoord recover URL"
 _MAX_CONCERNS = 100
 _MAX_KEYS = 10
 _GRAVEST_FIRST = (
-    *("in_doubt", "heuristic", "quarantined", "stuck"),
+    *("in_doubt", "heuristic", "log_full", "stalled", "quarantined", "stuck"),
     *("stuck_sagas", "stuck_calls", "paused_sagas", "paused_calls", "detached"),
 )
 
@@ -33,6 +35,7 @@ def gauges(parts: Parts) -> Gauges:
         open=len(times_s),
         in_doubt=len({t for participant in records for t in participant.all_in_doubt()}),
         stuck=sum(map(parts.confirmations.is_stuck, unconfirmed)),
+        stalled=len(stalls.stalled(parts)),
         heuristic=len({h.transaction_id for h in parts.confirmations.heuristics}),
         oldest_age_s=parts.clock.now_s - min(times_s, default=parts.clock.now_s),
         attached=sum(bool(participant.attachments) for participant in records),
@@ -47,6 +50,7 @@ def status(parts: Parts) -> GetStatusResponse:
     now, counts = gauges(parts), parts.sagas.table.counts()
     sagas, calls = sagas_by_status(counts), calls_by_status(counts)
     concerns = [*_of_participants(parts), *_of_sagas(sagas, calls, counts["parked"])]
+    concerns += _of_load(parts)
     concerns.sort(key=lambda concern: (_GRAVEST_FIRST.index(concern.kind), concern.participant))
     # The last place is kept for it, so that it neither hides the rest nor is hidden.
     turned_away = list(_of_strangers(parts.turned_away.lately()))
@@ -71,6 +75,24 @@ def status(parts: Parts) -> GetStatusResponse:
     for (name, key), waits in parts.deadlocks.contention.top(_MAX_KEYS, parts.clock.now_s):
         response.contended_keys.add(participant=name, key=key, waits=waits)
     return response
+
+
+def _of_load(parts: Parts) -> Iterator[Concern]:
+    if parts.stats.disk.is_full:
+        yield Concern(kind="log_full", text=parts.stats.disk.complaint())
+    if waiting := stalls.stalled(parts):
+        text = (
+            f"Work is waiting, and little commits: {len(waiting):,} transactions have been open "
+            f"for over {stalls.WAITING_S:g} s, and {stalls.recent_commits(parts):,} committed in "
+            f"the last {stalls.WINDOW_S:g} s."
+        )
+        awaited = Counter(name for transaction in waiting for name in awaited_by(transaction))
+        if most := [f'"{name}" ({count:,})' for name, count in awaited.most_common(3)]:
+            text += f" They are held up at {', '.join(most)}."
+        first = waiting[0].id
+        yield Concern(
+            kind="stalled", text=text, command=f"txcoord show {first}", transaction_id=first
+        )
 
 
 def _of_participants(parts: Parts) -> Iterator[Concern]:

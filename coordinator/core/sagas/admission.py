@@ -37,6 +37,7 @@ class Admission(TransactionPart):
         draft = Draft(parsing.saga(request, caller.who.identity), request.ByteSize())
         if self.transactions.draining:
             raise Refused(reasons.REASON_NOT_SERVING, "The coordinator is stopping.")
+        self.stats.disk.check_new_work()
         if (
             self.starting >= MAX_STARTING_SAGAS
             or self._starting_bytes + draft.size_bytes > MAX_STARTING_SAGA_BYTES
@@ -48,8 +49,14 @@ class Admission(TransactionPart):
         self.starting += 1
         self._starting_bytes += draft.size_bytes
         case = Case([draft], None)
-        case.done = partial(self._vetted, caller, case)
+        case.done = partial(self._take_turn, caller, case)
         self.vetting.open(case)
+
+    def _take_turn(self, caller: Caller, case: Case, failure: Failure | None) -> None:
+        if self.effects.has_room_for(size_bytes := case.drafts[0].size_bytes):
+            self._vetted(caller, case, failure)
+        else:
+            self.effects.await_room(size_bytes, partial(self._vetted, caller, case, failure))
 
     def _vetted(self, caller: Caller, case: Case, failure: Failure | None) -> None:
         self.vetting.close(case)
@@ -58,6 +65,8 @@ class Admission(TransactionPart):
             if failure is None or draft.earlier is not None:
                 failure = None
                 self.check([draft])
+                if draft.earlier is None:
+                    self.stats.disk.check_write(self.effects.write_bytes + draft.size_bytes)
         except Refused as refusal:
             failure = refusal.failure
         if failure is not None:

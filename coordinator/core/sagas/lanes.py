@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.core.base.settings import (
-    MAX_OPEN_BYTES,
     MAX_STEPS_PER_PARTICIPANT,
     SAGA_LANE_POLL_S,
 )
@@ -111,7 +110,7 @@ class Lanes:
         elif (
             participant is not None
             and self.running < self._max_running
-            and self._transactions.open_bytes < MAX_OPEN_BYTES // 2
+            and self._leaves_bytes(participant.name)
         ):
             try:
                 self._transactions.check_room(0, None)
@@ -122,6 +121,15 @@ class Lanes:
                 return True
         self._timers.set(lane, SAGA_LANE_POLL_S, partial(self._recheck, lane))
         return False
+
+    def _leaves_bytes(self, name: str) -> bool:
+        """Steps can wait, so they leave room for the callers who cannot."""
+        transactions, limits = self._transactions, self._transactions.settings.bytes
+        return (
+            transactions.open_bytes < limits.open * 3 // 4
+            and transactions.shares.used_bytes[name] < limits.per_participant // 2
+            and transactions.stats.disk.takes_steps
+        )
 
     def _on_attach(self, lane: Lane) -> None:
         self._unparked += lane.parked

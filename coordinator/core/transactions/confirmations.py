@@ -30,6 +30,7 @@ class Confirmation:
     writers: dict[ParticipantRecord, Attachment | None]
     unacknowledged: list[ParticipantRecord]
     retry_s: float
+    results_bytes: int
     # For the timeline. None for a commit of an earlier epoch.
     began_s: float | None = None
     prepare_began_s: float | None = None
@@ -77,8 +78,9 @@ class Confirmations(Part):
         """Starts phase two of a durable commit."""
         transaction_id, now_s = decision.transaction_id, self.clock.now_s
         retry_s = now_s + self._first_retry_s
+        retention_s, size_bytes = self.retention_s(decision), sum(map(len, decision.results_json))
         confirmation = self.pending[transaction_id] = Confirmation(
-            transaction_id, now_s, self.retention_s(decision), writers, [*writers], retry_s
+            transaction_id, now_s, retention_s, writers, [*writers], retry_s, size_bytes
         )
         self.clock.wake_at(retry_s)
         for participant, preferred in writers.items():
@@ -121,10 +123,18 @@ class Confirmations(Part):
             _release(confirmation.readers, list(confirmation.readers))
         if not unacknowledged:
             expires_ms = self.clock.elapsed_ms + round(confirmation.retention_s * 1000)
-            self.effects.write.confirmed.append((confirmation.transaction_id, expires_ms))
-            if self.lazy_write_s is None:
-                self.lazy_write_s = self.clock.now_s + LAZY_WRITE_S
-                self.clock.wake_at(self.lazy_write_s)
+            # SQLite writes the whole record again.
+            if self.effects.has_room_for(size_bytes := confirmation.results_bytes):
+                self._record(confirmation, expires_ms)
+            else:
+                self.effects.await_room(size_bytes, partial(self._record, confirmation, expires_ms))
+
+    def _record(self, confirmation: Confirmation, expires_ms: int) -> None:
+        self.effects.write.confirmed.append((confirmation.transaction_id, expires_ms))
+        self.effects.write_bytes += confirmation.results_bytes
+        if self.lazy_write_s is None:
+            self.lazy_write_s = self.clock.now_s + LAZY_WRITE_S
+            self.clock.wake_at(self.lazy_write_s)
 
     def give_up_on(self, participant: ParticipantRecord) -> int:
         """Makes each commit that awaits a retired participant heuristic. Returns how many."""

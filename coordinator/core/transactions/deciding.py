@@ -8,13 +8,13 @@ from coordinator.core.base.effects import BrokenInvariant, Caller
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.principals import Principal
 from coordinator.core.base.records import Decision
-from coordinator.core.base.settings import MAX_OPEN_BYTES
 from coordinator.core.base.stats import Trace, is_sampled
 from coordinator.core.participants.methods import lone_write, narrow
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from coordinator.core.transactions.confirmations import Confirmations
 from coordinator.core.transactions.early_release import EarlyRelease
 from coordinator.core.transactions.replies import tell_aborted, tell_committed
+from coordinator.core.transactions.shares import Shares
 from coordinator.core.transactions.transaction import OneShot, Phase, Transaction
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import TransactionOptions
@@ -42,6 +42,9 @@ _NEXT = {
     Phase.COMMITTED: set(),
     Phase.ABORTED: set(),
 }
+# About what a commit takes in the log, beside its results.
+_RECORD_BYTES = 256
+_COMMITS_KEPT = 10_000
 # The transaction never ran, so it is no abort in the metrics.
 _DUPLICATES = (
     reasons.REASON_ALREADY_COMMITTED,
@@ -65,7 +68,13 @@ class Transactions(Part):
         self.confirmations = confirmations
         self.open: dict[str, Transaction] = {}
         self.open_bytes = 0
+        self.shares = Shares(self.settings.bytes)
+        self._small_bytes = self.settings.bytes.small
         self.standalone_calls = 0
+        # Unanimous, and waiting for room in a write of the log. They can still abort.
+        self.queued: set[Transaction] = set()
+        # When the latest commits were announced.
+        self.commits_s: deque[float] = deque(maxlen=_COMMITS_KEPT)
         self.draining = False
         self.early_release = EarlyRelease(self.history, self.open)
         # Attempts that gave up their one round, each with the callers who go on waiting.
@@ -85,14 +94,28 @@ class Transactions(Part):
                 reasons.REASON_OVERLOADED,
                 f"The coordinator is at its limit of {limit:,} open transactions (--max-open).",
             )
-        self.check_bytes(size_bytes)
+        if size_bytes > self._small_bytes:
+            self.check_bytes(size_bytes)
 
-    def check_bytes(self, size_bytes: int) -> None:
-        if self.open_bytes + size_bytes > MAX_OPEN_BYTES:
+    def check_bytes(self, size_bytes: int, held_bytes: int = 0) -> None:
+        """For more bytes of a transaction that may hold some already."""
+        limit = self.settings.bytes.open
+        if self.open_bytes + size_bytes > limit and held_bytes + size_bytes > self._small_bytes:
             raise Refused(
                 reasons.REASON_OVERLOADED,
-                f"Open requests are at the limit of {MAX_OPEN_BYTES >> 20} MiB in all.",
+                f"Open requests and their results are at the limit of {limit >> 20} MiB in all.",
             )
+
+    def may_wait(self, transaction: Transaction) -> bool:
+        """Call when it has grown, or waits for others than before. Aborts it if it has no room."""
+        if transaction.size_bytes > self._small_bytes:
+            try:
+                if self.shares.charge(transaction):
+                    self.check_bytes(0, transaction.size_bytes)
+            except Refused as refusal:
+                self.abort(transaction, refusal.failure)
+                return False
+        return True
 
     def timeout_s(self, options: TransactionOptions | None) -> float:
         if options is None or not options.timeout_ms:
@@ -173,7 +196,7 @@ class Transactions(Part):
         elif self.early_release.of(transaction).predecessors:
             _enter(transaction, Phase.VOTED)
         else:
-            self._commit(transaction)
+            self._commit_in_turn(transaction)
 
     def on_branch_failed(self, transaction: Transaction, failure: Failure) -> None:
         """Aborts for what a branch did. The caller hears of it once the data behind it is real."""
@@ -200,9 +223,21 @@ class Transactions(Part):
             elif links.held_failure is not None:
                 self.effects.after_write(partial(self.abort, dependent, links.held_failure))
             elif dependent.phase is Phase.VOTED:
-                self._commit(dependent)
+                self._commit_in_turn(dependent)
 
     # Deciding
+
+    def _commit_in_turn(self, transaction: Transaction) -> None:
+        if self.effects.has_room_for(transaction.size_bytes):
+            self._commit(transaction)
+        elif transaction not in self.queued:
+            self.queued.add(transaction)
+            self.effects.await_room(transaction.size_bytes, partial(self._on_turn, transaction))
+
+    def _on_turn(self, transaction: Transaction) -> None:
+        self.queued.discard(transaction)
+        if transaction.phase < Phase.DECIDING:
+            self._commit(transaction)
 
     def _commit(self, transaction: Transaction) -> None:
         transaction.voted_s = self.clock.now_s
@@ -219,7 +254,10 @@ class Transactions(Part):
             fingerprint=transaction.one_shot.fingerprint if transaction.one_shot else None,
             identity=transaction.identity,
         )
+        write_bytes = self.effects.write_bytes + transaction.size_bytes + _RECORD_BYTES
         try:
+            if writers or transaction.hooks:
+                self.stats.disk.check_write(write_bytes)
             for hook in transaction.hooks:
                 hook.check_commit(decision)
         except Refused as refusal:
@@ -228,6 +266,7 @@ class Transactions(Part):
         _enter(transaction, Phase.DECIDING)
         announce = partial(self._announce, transaction, decision)
         if writers or transaction.hooks:
+            self.effects.write_bytes = write_bytes
             for hook in transaction.hooks:
                 hook.on_commit(decision)
             if not writers:
@@ -248,6 +287,7 @@ class Transactions(Part):
         """Tells callers and branches of a commit that is durable, or that changed nothing."""
         _enter(transaction, Phase.COMMITTED)
         self.stats.committed += 1
+        self.commits_s.append(self.clock.now_s)
         writers: dict[ParticipantRecord, Attachment | None] = {}
         shared = False
         for branch in transaction.branches.values():
@@ -316,6 +356,8 @@ class Transactions(Part):
         del self.open[transaction.id]
         self.early_release.links.pop(transaction, None)
         self.open_bytes -= transaction.size_bytes
+        if transaction.size_bytes > self._small_bytes:
+            self.shares.release(transaction)
         for branch in transaction.branches.values():
             branch.attachment.participant.load -= 1
         self.history.remember(transaction.id, cause, transaction.identity)

@@ -130,6 +130,8 @@ class Lifecycle(TransactionPart):
         if options is not None:
             methods.check_context(options.context)
         self.transactions.check_room(size_bytes, options)
+        if self.stats.disk.is_full and not (options and _needs_no_new_room(options.context)):
+            self.stats.disk.check_new_work()
         transaction_id = transaction_id or self.history.new_id()
         transaction = self.transactions.add(transaction_id, options, caller.who.identity)
         transaction.waiters.append(caller)
@@ -171,3 +173,8 @@ class Lifecycle(TransactionPart):
                 failure = fail(reasons.REASON_REQUESTED, "The caller asked to abort.")
             self.transactions.abort(transaction, failure)
         self.outcomes.answer(caller, request.transaction_id)
+
+
+def _needs_no_new_room(context: wire.CallContext) -> bool:
+    """Reading needs no record, and nested work belongs to something that is already admitted."""
+    return bool(context.read_only or context.depth or context.parent_id)

@@ -37,6 +37,8 @@ class OneShots(TransactionPart):
         for hook in one_shot.hooks:
             hook.on_open(transaction)
         self.transactions.hold(transaction, size_bytes)
+        if not self.transactions.may_wait(transaction):
+            return
         if one_shot.follow_ups:
             transaction.follow_ups = {"": one_shot.follow_ups}
         self.operations.claim(transaction, one_shot.operation_id, one_shot.fingerprint, self._start)

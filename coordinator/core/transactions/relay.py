@@ -110,6 +110,7 @@ class Relay(TransactionPart):
             tell_aborted(self.effects, caller, self.outcomes.doom(transaction, refusal.failure))
             return
         transaction.invocations[number] = invocation
+        self.transactions.may_wait(transaction)
 
     def _leave(self, caller: Caller, transaction: Transaction, request: wire.CallRequest) -> None:
         """Runs a CREATE or SUPPRESS method, whose failure is not the caller's transaction's."""
@@ -140,7 +141,7 @@ class Relay(TransactionPart):
         if transaction.call_count > MAX_CALLS_PER_TRANSACTION:
             raise limits.invalid(f"Over the limit of {MAX_CALLS_PER_TRANSACTION:,} calls.")
         if size_bytes:
-            self.transactions.check_bytes(size_bytes)
+            self.transactions.check_bytes(size_bytes, transaction.size_bytes)
             self.transactions.hold(transaction, size_bytes)
 
     def _add_call(self, transaction: Transaction, attachment: Attachment) -> None:
@@ -185,6 +186,8 @@ class Relay(TransactionPart):
                 transaction.one_shot.unsent.pop()()
             if all(i.caller is not None for i in transaction.invocations.values()):
                 self.voting.prepare(transaction)
+            else:
+                self.transactions.may_wait(transaction)
 
     def on_issue_ticket(self, caller: Caller, request: wire.IssueTicketRequest) -> None:
         transaction = self.transactions.open.get(request.transaction_id)

@@ -64,6 +64,8 @@ class StandaloneCalls(TransactionPart):
                 return
         self.transactions.check_room(entry.size_bytes, options)
         self.participants.check_room(participant)
+        if entry.size_bytes > self.settings.bytes.small:
+            self.transactions.shares.check(participant.name, entry.size_bytes)
         number = next(self.router.numbers)
         if attachment is None or (method.external and context.parent_id and not entry.is_logged):
             again = partial(self._resume, number, request)
@@ -135,5 +137,7 @@ class StandaloneCalls(TransactionPart):
     def _account(self, entry: StandaloneCall, sign: int) -> None:
         self.transactions.standalone_calls += sign
         self.transactions.open_bytes += sign * entry.size_bytes
+        if entry.size_bytes > self.settings.bytes.small:
+            self.transactions.shares.used_bytes[entry.participant.name] += sign * entry.size_bytes
         if entry.attachment is not None:
             entry.participant.load += sign

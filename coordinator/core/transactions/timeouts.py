@@ -13,7 +13,10 @@ def abort_overdue(transactions: Transactions, clock: Clock) -> None:
         if transaction.phase < Phase.DECIDING and clock.is_due(transaction.deadline_s):
             links = transactions.early_release.of(transaction)
             waited = f"{clock.now_s - transaction.began_s:.1f} s"
-            transactions.abort(transaction, _timeout(transaction, links, waited))
+            failure = _timeout(transaction, links, waited)
+            if transaction in transactions.queued:
+                failure.message = f"After {waited} it still waited for its turn at the log."
+            transactions.abort(transaction, failure)
 
 
 def _timeout(transaction: Transaction, links: Links, waited: str) -> Failure:

@@ -19,6 +19,8 @@ class Voting(TransactionPart):
             message = f"Commit was requested while {orphan}."
             self.transactions.abort(transaction, fail(reasons.REASON_ORPHAN_CALL, message))
             return
+        if not self.transactions.may_wait(transaction):
+            return
         self.transactions.await_votes(transaction, one_round=False)
         prepare = wire.ToParticipant(prepare=wire.Prepare(transaction_id=transaction.id))
         for branch in transaction.branches.values():
@@ -58,7 +60,7 @@ class Voting(TransactionPart):
             if vote.HasField("follow_ups"):
                 transactions.add_follow_ups(transaction, name, vote.follow_ups, attachment.who)
             transaction.votes_missing -= 1
-            if not transaction.votes_missing:
+            if transactions.may_wait(transaction) and not transaction.votes_missing:
                 transactions.on_unanimous(transaction)
 
     def collect(

@@ -17,6 +17,7 @@ from coordinator.core import (
     LogWrite,
     Recovered,
     Registration,
+    Space,
 )
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import schema, statements
@@ -207,6 +208,13 @@ class PostgresLog:
         [rows] = await self._as_leader(statements.FIND_ENTRIES, [name.encode() for name in names])
         return list({entry.key: entry for entry in _entries(rows)}.values())
 
+    async def weigh(
+        self, transaction_ids: Sequence[str], operation_ids: Sequence[str], names: Sequence[str]
+    ) -> int:
+        encoded = ([name.encode() for name in each] for each in (operation_ids, names))
+        [size] = await self._as_leader(statements.WEIGH, transaction_ids, *encoded)
+        return int(size)
+
     async def list_entries(self, listing: Listing) -> list[Entry]:
         [rows] = await self._as_leader(
             statements.LIST_ENTRIES, listing.kind, listing.before_key.encode(), listing.limit
@@ -216,6 +224,15 @@ class PostgresLog:
     async def prune(self, elapsed_ms: int, limit: int) -> int:
         [count] = await self._as_leader(statements.PRUNE, elapsed_ms, limit)
         return int(count)
+
+    async def shrink(self) -> bool:
+        """That is autovacuum's work."""
+        return False
+
+    async def measure(self) -> Space:
+        """No statement tells how much room the server's disk has."""
+        [size] = await self._fetch_fenced(statements.SIZE)
+        return Space(int(size))
 
     async def _as_leader(self, statement: str, *values: object) -> Any:
         if not self._epoch_id:

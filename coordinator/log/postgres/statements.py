@@ -153,3 +153,17 @@ LIST_ENTRIES = _if_leading(
         "key, kind, ''::bytea, expires_ms, alias",
     )
 )
+WEIGH = _if_leading("""
+    (select coalesce(sum(octet_length(record)), 0) from (
+        select record from txcoord_log_decisions where transaction_id = any($2)
+        union all select record from txcoord_log_decisions where operation_id = any($3)
+        union all select body from txcoord_log_entries where key = any($4)
+        union all select body from txcoord_log_entries where alias = any($4)
+    ) found)
+""")
+SIZE = """
+select
+    pg_total_relation_size('txcoord_log_decisions') + pg_total_relation_size('txcoord_log_entries')
+        + pg_total_relation_size('txcoord_log_expiries')
+        + pg_total_relation_size('txcoord_log_unconfirmed')
+"""

@@ -33,6 +33,8 @@ _OPTIONS = (
     *TRANSPORT_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
+    # A socket that never speaks would keep its descriptor for two minutes.
+    ("grpc.server_handshake_timeout_ms", 10_000),
     # By default a second daemon would share the port in silence.
     ("grpc.so_reuseport", 0),
 )

@@ -1,5 +1,6 @@
 """Exports the engine's counts to Prometheus. Every known series starts at zero."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class EngineCollector(Collector):
             ("open_transactions", "Undecided or unconfirmed.", gauges.open),
             ("in_doubt_transactions", "Prepared, with no decision to give.", gauges.in_doubt),
             ("stuck_transactions", "Commits that keep failing to confirm.", gauges.stuck),
+            ("stalled_transactions", "Waiting, while little commits.", gauges.stalled),
             ("heuristic_transactions", "A branch did not follow the decision.", gauges.heuristic),
             ("oldest_transaction_age_seconds", "Of the open ones.", gauges.oldest_age_s),
             ("attached_participants", "Names with a process attached.", gauges.attached),
@@ -74,6 +76,18 @@ class EngineCollector(Collector):
             )
         yield from self._sagas()
         yield from self._leadership()
+        yield from self._disk()
+
+    def _disk(self) -> Iterator[Metric]:
+        disk = self._engine.stats.disk
+        size_bytes, free_bytes = disk.space
+        for name, text, value in (
+            ("size_bytes", "What the log takes on disk.", size_bytes),
+            ("free_bytes", "What it can add before it is full.", free_bytes - disk.reserve_bytes),
+            ("full", "1 while work is refused for want of disk.", self._engine.is_log_full),
+        ):
+            if value < math.inf:
+                yield GaugeMetricFamily(f"txcoord_log_{name}", text, max(0, value))
 
     def _leadership(self) -> Iterator[Metric]:
         family = GaugeMetricFamily("txcoord_role", "1 for this daemon's role.", labels=["role"])

@@ -72,6 +72,8 @@ class Pages:
         except EpochEnded:
             is_standby = self._engine.role is Role.STANDBY
             cause = "is a standby. Open the leader's page" if is_standby else "waits for its log"
+            if self._engine.is_log_full:
+                cause += ", whose disk is full"
             raise web.HTTPServiceUnavailable(text=f"This coordinator {cause}.\n") from None
         if isinstance(answer, Failure):
             raise web.HTTPBadRequest(text=f"{answer.message}\n")

@@ -1,5 +1,7 @@
 """Serves metrics, probes and pages from the event loop, so a stalled loop fails them all."""
 
+from typing import cast
+
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
@@ -7,6 +9,7 @@ from prometheus_client.exposition import choose_encoder
 from coordinator.runtime.engine import Engine, Role
 from coordinator.server.gate import Gate
 from coordinator.server.security import Security
+from coordinator.server.web.listener import Listener
 from coordinator.server.web.metrics import EngineCollector
 from coordinator.server.web.pages import Pages
 from coordinator.server.web.protection import protect, server_logger
@@ -24,6 +27,8 @@ class WebServer:
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/readyz", self._readiness)
         Pages(engine, app)
+        app.on_response_prepare.append(_close_after)
+        self._listener: Listener | None = None
         self._runner = web.AppRunner(app, access_log=None, logger=server_logger, shutdown_timeout=1)
 
     async def start(self, host: str, port: int, gate: Gate, security: Security) -> int:
@@ -32,10 +37,12 @@ class WebServer:
         protect(self.app, gate, security.http_hosts if is_loopback(host) else None)
         await self._runner.setup()
         context = security.certificates.http_context() if security.certificates else None
-        await web.TCPSite(self._runner, host, port, ssl_context=context).start()
-        return int(self._runner.addresses[0][1])
+        self._listener = Listener(cast(web.Server, self._runner.server), context)
+        return self._listener.start(host, port)
 
     async def stop(self) -> None:
+        if self._listener is not None:
+            await self._listener.stop()
         await self._runner.cleanup()
 
     async def _metrics(self, request: web.Request) -> web.Response:
@@ -50,3 +57,9 @@ class WebServer:
             return web.Response(text="ready\n")
         is_standby = self._engine.role is Role.STANDBY
         return web.Response(status=503, text="standby\n" if is_standby else "not ready\n")
+
+
+async def _close_after(_: web.Request, response: web.StreamResponse) -> None:
+    response.force_close()
+    # The headers are made by now.
+    response.headers["Connection"] = "close"

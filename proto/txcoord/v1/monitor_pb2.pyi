@@ -100,8 +100,7 @@ class Concern(google.protobuf.message.Message):
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """One of in_doubt, heuristic, quarantined, stuck, detached, stuck_sagas, paused_sagas,
-    stuck_calls, paused_calls and
-    turned_away.
+    stuck_calls, paused_calls, log_full, stalled and turned_away.
     """
     participant: builtins.str
     text: builtins.str

@@ -23,6 +23,12 @@ CASES = {
     "TxcoordHeuristicOutcome": {"txcoord_heuristic_transactions": ("1x40", "0x40")},
     "TxcoordStuckCommits": {"txcoord_stuck_transactions": ("3x40", "0x20 3 0x20")},
     "TxcoordLogFailing": {"txcoord_log_failures_total": ("0x15 1x25", "4x40")},
+    "TxcoordLogFull": {"txcoord_log_full": ("1x40", "0x40")},
+    "TxcoordStalled": {"txcoord_stalled_transactions": ("0x15 90x25", "0x20 90 0x20")},
+    "TxcoordLogFilling": {
+        "txcoord_log_size_bytes": ("100+10x40", "100+10x5 150x35"),
+        "txcoord_log_free_bytes": ("1000-10x40", "90000-10x5 89950x35"),
+    },
     "TxcoordBranchesOverdue": {"txcoord_participant_in_doubt_branches": ("2x40", "0x19 2x2 0x20")},
     "TxcoordParticipantQuarantined": {"txcoord_quarantined_participants": ("1x40", "0x40")},
     "TxcoordParticipantDetached": {"txcoord_detached_participants": ("1x40", "0x19 1x2 0x20")},

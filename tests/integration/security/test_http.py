@@ -83,8 +83,6 @@ async def test_revoking_cuts_off_a_response_that_streams(secured):
 async def test_malformed_request_does_not_put_its_token_in_the_log(secured, caplog):
     caplog.set_level(logging.DEBUG)
     reader, writer = await asyncio.open_connection(*secured.daemon.http_address.split(":"))
-    writer.write(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
-    await reader.readuntil(b"ok\n")
     writer.write(f"GET / HTTP/1.1\r\nAuthorization: Bearer {secured.admin}\0\r\n\r\n".encode())
     assert b" 400 " in await reader.read()
     writer.close()

@@ -286,3 +286,17 @@ class LogContract:
         with pytest.raises(Exception):  # noqa: B017 - each log has errors of its own
             await log.write(decisions=[decision(1)])
         assert (await log.open(SECOND)).unconfirmed == []
+
+    async def test_weighing_counts_what_a_look_up_would_read(self, log):
+        results = ["1" * 10_000]
+        first, second = decision(1, results_json=results), decision(2, results_json=results)
+        second.operation_id = HARD_TEXT
+        entries = [Entry("key", "kind", "x" * 10_000), Entry("k", "kind", "x" * 10_000, alias="a")]
+        await log.put(*entries, decisions=[first, second])
+        assert await log.log.weigh([transaction_id(3)], ["other"], ["none"]) == 0
+        weight = await log.log.weigh([first.transaction_id], [HARD_TEXT], ["key", "a"])
+        assert 40_000 <= weight < 41_000
+
+    async def test_a_log_says_how_much_room_it_has(self, log):
+        assert (await log.log.measure()).free_bytes > 0
+        assert not await log.log.shrink()

@@ -3,7 +3,7 @@
 const TONES = {
   good: ["attached", "committed", "applied", "prepared", "running", "healthy"],
   warn: ["detached", "unconfirmed", "awaited", "paused", "paused sagas", "paused calls", "compensating", "stopping", "turned away"],
-  bad: ["stuck", "stuck sagas", "stuck calls", "in doubt", "heuristic", "quarantined", "unreachable"],
+  bad: ["log full", "stalled", "stuck", "stuck sagas", "stuck calls", "in doubt", "heuristic", "quarantined", "unreachable"],
 };
 
 /** `el("td.number", …children)`. Children that are null or false are left out. */

@@ -148,6 +148,9 @@ class Harness:
         assert self._write is None and self._lookups is not None, "No look-up is under way."
         self._step(self._answer)
 
+    def measure(self, space):
+        self._step(self._core.measured, space)
+
     def prune(self):
         self._log.prune(self._core.elapsed_ms)
 

@@ -219,6 +219,9 @@ class Log:
     def answer(self):
         return self._s.event(self._s.harness.answer_lookups)
 
+    def measure(self, space):
+        return self._s.event(self._s.harness.measure, space)
+
     def prune(self):
         return self._s.event(self._s.harness.prune)
 
@@ -456,6 +459,9 @@ class Operator:
         """What `txcoord participants` shows of it."""
         listed = self._look(operator_pb2.ListParticipantsRequest()).participants
         return next(p for p in listed if p.name == name)
+
+    def status(self):
+        return self._look(monitor_pb2.GetStatusRequest())
 
     def version_of(self, t):
         """Of what `txcoord show` shows."""
