@@ -36,6 +36,7 @@ from coordinator.core.transactions.external_effects import ExternalEffects
 from coordinator.core.transactions.forwarding import Forwarding
 from coordinator.core.transactions.left_behind import LeftBehind
 from coordinator.core.transactions.lifecycle import Lifecycle
+from coordinator.core.transactions.local_branches import LocalBranches
 from coordinator.core.transactions.one_shots import OneShots
 from coordinator.core.transactions.operations import Operations
 from coordinator.core.transactions.outcomes import Outcomes
@@ -45,6 +46,7 @@ from coordinator.core.transactions.routing import Router
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.voting import Voting
 from coordinator.core.transactions.winners import Winners
+from txcoord.v1.coordinator_pb2 import EnlistRequest
 
 
 class Parts(Part):
@@ -68,8 +70,15 @@ class Parts(Part):
         external_effects = ExternalEffects(transactions)
         router = Router(base, external_effects)
         self.one_shots = OneShots(transactions, operations, router)
+        self.local_branches = LocalBranches(transactions, self.identities, outcomes)
         self.lifecycle = lifecycle = Lifecycle(
-            transactions, operations, outcomes, self.one_shots, voting
+            transactions,
+            operations,
+            outcomes,
+            self.one_shots,
+            voting,
+            self.local_branches,
+            external_effects,
         )
         self.standalone = standalone = StandaloneCalls(transactions, lifecycle, router)
         relay = Relay(transactions, outcomes, router, voting, standalone)
@@ -94,6 +103,7 @@ class Parts(Part):
             "transact": lifecycle.on_transact,
             "get_outcome": winners.on_query,
             "issue_ticket": relay.on_issue_ticket,
+            "enlist": self._on_enlist,
             "start_saga": sagas.admission.on_start,
             "get_saga": sagas.reports.on_get,
             "signal_saga": sagas.signals.on_signal,
@@ -124,6 +134,10 @@ class Parts(Part):
             recovery,
             on_message,
         )
+
+    def _on_enlist(self, caller: Caller, request: EnlistRequest) -> None:
+        self.local_branches.on_enlist(caller, request)
+        self.deadlocks.on_enlisted()
 
 
 class Sagas:

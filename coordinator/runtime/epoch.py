@@ -45,6 +45,8 @@ _UNARY_PEER = 0
 # A client's requests are taken this many at a time, and not while as many await the log. So a huge
 # batch cannot stall the loop, nor have thousands of stored results read and queued at once.
 _SLICE = 256
+# When it stops, clients get this long to tell of transactions that they have begun.
+_UNTOLD_WAIT_S = 0.05
 
 
 class EpochEnded(Exception):
@@ -212,6 +214,7 @@ class Epoch:
             transaction_timeout_ms=round(self._settings.transaction_timeout_s * 1000),
             prepare_timeout_ms=round(self._settings.prepare_timeout_s * 1000),
             takes_follow_ups=True,
+            log_position=self.core.position,
             max_open=self._settings.max_open,
             max_open_per_participant=self._settings.max_open_per_participant,
         )
@@ -324,6 +327,8 @@ class Epoch:
             stream.put(_stopping())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
+                if self._clients:
+                    await asyncio.sleep(_UNTOLD_WAIT_S)
                 while not (self.core.is_idle or self.ended.is_set()):
                     await asyncio.sleep(0.01)
         self._stopping = True

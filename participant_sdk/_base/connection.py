@@ -9,6 +9,7 @@ from participant_sdk._base.admission import Admission, RetryBudget
 from participant_sdk._base.errors import CoordinatorUnavailable, to_error
 from participant_sdk._base.operation_ids import Namespace
 from participant_sdk._base.pacing import Pacing
+from participant_sdk._base.untold import Untold
 from txcoord.process import forking
 from txcoord.process.backoff import Backoff
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, ExchangeResponse, Reply, Request
@@ -32,7 +33,7 @@ class Session:
     """One stream. A reply of None means that it was lost: the request may or may not have run."""
 
     def __init__(self, link: Link[ExchangeRequest, ExchangeResponse]) -> None:
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._stream = Stream(link, _wrap, lambda: len(self._pending) - self._lingering)
         self._pending: dict[int, tuple[asyncio.Future[Reply | None], float]] = {}
         self._number = 0
@@ -43,6 +44,7 @@ class Session:
         self._excused_until_s = -math.inf
         self._sweep: asyncio.TimerHandle | None = None
         self.admission = Admission()
+        self.untold = Untold()
         self.latest = ExchangeResponse()
         self.id_prefix = ""
         self.heard_s = -math.inf
@@ -51,7 +53,7 @@ class Session:
         self.task = asyncio.create_task(self._run())
 
     def ask(self, request: Request, deadline_s: float) -> asyncio.Future[Reply | None]:
-        future: asyncio.Future[Reply | None] = self._loop.create_future()
+        future: asyncio.Future[Reply | None] = self.loop.create_future()
         if self.ended:
             future.set_result(None)
             return future
@@ -74,6 +76,7 @@ class Session:
             self.end(await self._stream.run(self._on_batch))
         finally:
             self.end("closed")
+            self.untold.hurry()
             if self._sweep is not None:
                 self._sweep.cancel()
             for future, _ in self._pending.values():
@@ -84,20 +87,21 @@ class Session:
     def _on_batch(self, batch: ExchangeResponse) -> None:
         self.latest = batch
         self.id_prefix = batch.id_prefix
-        self.heard_s = self._loop.time()
+        self.heard_s = self.loop.time()
         for reply in batch.replies:
             if entry := self._pending.pop(reply.number, None):
                 if not entry[0].done():
                     entry[0].set_result(reply)
             elif reply.failure.reason == reasons.REASON_NOT_SERVING:
                 self.draining = True
+                self.untold.hurry()
 
     def _sweep_soon(self) -> None:
-        self._sweep = self._loop.call_later(_SWEEP_S, self._expire, self._loop.time() + _SWEEP_S)
+        self._sweep = self.loop.call_later(_SWEEP_S, self._expire, self.loop.time() + _SWEEP_S)
 
     def _expire(self, due_s: float) -> None:
         """One timer for all requests. It is a backstop: the coordinator keeps the deadlines."""
-        now_s = self._loop.time()
+        now_s = self.loop.time()
         # Never twice running, or a loop that keeps stalling would wait for good.
         if now_s - due_s > _STALL_S and due_s > self._excused_until_s + _SWEEP_S:
             self._excused_until_s = now_s + _SECOND_CHANCE_S
@@ -140,6 +144,7 @@ class Connection:
         # Set if the last attempt to connect had its token refused, which no waiting would mend.
         self._refusal: Failure | None = None
         self._failures = 0
+        self._last_age = 0
         self._cause = "no answer"
         self.is_closed = False
 
@@ -164,6 +169,12 @@ class Connection:
 
     def new_id(self, session: Session) -> str:
         return ids.new_transaction_id(session.id_prefix, self.random)
+
+    def new_age(self, session: Session, now_s: float) -> int:
+        """About what the coordinator would give a transaction that it heard of now."""
+        elapsed_s = ids.stamp_of(session.id_prefix) / 1000 + now_s - session.heard_s
+        self._last_age = max(self._last_age + 1, int(elapsed_s * 1e6))
+        return self._last_age
 
     def redial_delay_s(self, failures: int) -> float:
         return _REDIAL.delay_s(failures, self.random)

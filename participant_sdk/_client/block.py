@@ -21,8 +21,9 @@ from participant_sdk._client import interactive
 from participant_sdk._client.interactive import Options, Replayed
 from participant_sdk._client.outcomes import may_have_run_external
 from participant_sdk._client.retry import Retries
-from participant_sdk._context import tracing
+from participant_sdk._context import follow_ups, tracing
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction
+from participant_sdk._context.root import Root
 from participant_sdk._context.scope import (
     Scope,
     SuppressedScope,
@@ -51,7 +52,7 @@ class Block:
         self._options = options
         self._made_in = None if option in LEAVING else scope_variable.get().transaction
         self._token: Token[Scope] | None = None
-        self._root: LocalTransaction | None = None
+        self._root: Root | None = None
         self._joined: LocalTransaction | None = None
         self._suppressed: SuppressedScope | None = None
         self._result_json = ""
@@ -159,8 +160,13 @@ class Block:
             committing = interactive.commit(self._root, self._options, self._result_json)
             try:
                 await (committing if self._span is None else self._span.end_with(committing))
-            except TransactionAborted:
-                await self._root.announce(committed=False)
+            except BaseException as ending:
+                if self._root.failure is None:
+                    follow_ups.warn_unheard(self._root.follow_ups, self._root.id)
+                elif isinstance(ending, Exception):
+                    await self._root.announce(committed=False)
+                else:
+                    self._root.note_abort()
                 raise
             if self._root.follow_ups or self._root.on_abort:
                 await self._root.announce(committed=self._root.failure is None)

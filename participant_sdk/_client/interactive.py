@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from participant_sdk._base import metrics
 from participant_sdk._base.calls import check_timeout
-from participant_sdk._base.connection import ASK_AGAIN_S, Connection
+from participant_sdk._base.connection import ASK_AGAIN_S, Connection, Session
 from participant_sdk._base.errors import (
     NEVER_STARTED,
     AlreadyCommitted,
@@ -25,10 +25,11 @@ from participant_sdk._client import standing
 from participant_sdk._client.outcomes import resolve
 from participant_sdk._context import follow_ups, tracing
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
+from participant_sdk._context.root import Root
 from participant_sdk._context.scope import TOP, Scope
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire import ids
-from txcoord.wire.failures import is_abort, reasons
+from txcoord.wire.failures import Failure, fail, is_abort, reasons
 
 
 @dataclass(slots=True)
@@ -126,8 +127,8 @@ class Replayed(AlreadyCommitted):
         )
 
 
-async def begin(connection: Connection, options: Options, outer: Scope) -> LocalTransaction:
-    """Begin is sent but not awaited, unless an operation id must be claimed first."""
+async def begin(connection: Connection, options: Options, outer: Scope) -> Root:
+    """Nothing is sent yet, unless an operation id must be claimed first."""
     if standing.needs_check():
         await standing.check(connection, (), options.timeout_s)
     began_s = connection.now_s()
@@ -137,32 +138,23 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Local
         session = connection.ready(connection.now_s()) or await connection.wait(
             began_s + (options.timeout_s or connection.timeout_s), admitted=admitted
         )
-        now_s = connection.now_s()
-        loop = asyncio.get_running_loop()
-        transaction = LocalTransaction(connection.new_id(session), connection, loop, {}, session)
-        transaction.deadline_s = (
-            began_s + options.timeout_s if options.timeout_s else now_s + connection.timeout_s
-        )
-        request = wire.Request()
-        request.begin.transaction_id = transaction.id
-        request.begin.process_id = connection.process_id
-        options.fill(request.begin.options, outer, transaction.deadline_s - now_s)
+        root, request = _new_root(connection, session, options, outer, began_s, connection.now_s())
         if operation_id is None:
-            transaction.begun = session.ask(request, transaction.deadline_s + GRACE_S)
-            return transaction
+            root.begin_later(request)
+            return root
         request.begin.operation_id = connection.namespace.full(operation_id)
         request.begin.function = options.function_name or ids.NAMELESS_FUNCTION
         if options.request is not None:
             request.begin.request_json = codec.encode_request(options.request, "The request")
         try:
-            reply = await session.ask(request, transaction.deadline_s + GRACE_S)
+            reply = await session.ask(request, root.deadline_s + GRACE_S)
         except asyncio.CancelledError:
-            session.tell(wire.Request(abort=wire.AbortRequest(transaction_id=transaction.id)))
+            session.tell(wire.Request(abort=wire.AbortRequest(transaction_id=root.id)))
             raise
         if reply is not None and reply.HasField("begin"):
             if reply.begin.replayed:
                 raise Replayed(operation_id, reply.begin)
-            return transaction
+            return root
         if reply is not None and reply.failure.reason not in NEVER_STARTED:
             raise to_error(reply.failure)
         if connection.now_s() > began_s + (options.timeout_s or connection.timeout_s):
@@ -170,58 +162,131 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Local
         await asyncio.sleep(ASK_AGAIN_S)
 
 
-def abandon(transaction: LocalTransaction) -> None:
-    """Ends a doomed root. No answer is needed: without a Commit, it cannot commit."""
-    transaction.is_closed = True
-    failure = transaction.failure or lost()
-    metrics.count_abort(to_abort(failure).reason)
-    if transaction.session is not None:
-        abort = wire.AbortRequest(transaction_id=transaction.id, cause=failure)
-        transaction.session.tell(wire.Request(abort=abort))
-
-
-async def commit(transaction: LocalTransaction, options: Options, result_json: str = "") -> None:
-    """Returns after a commit, or after an abort that `Transaction.abort` asked for."""
-    transaction.close()
-    session, connection = transaction.session, transaction.connection
-    try:
-        if transaction.tickets:
-            await transaction.settle()
-    except BaseException as error:
-        transaction.doom_by(error)
-        abandon(transaction)
-        raise
-    if session is None or session.ended:
-        transaction.doom(lost())
-    elif not session.latest.takes_follow_ups and (
-        refusal := follow_ups.refusal_by_older(transaction.follow_ups)
-    ):
-        transaction.doom(refusal)
-    if session is None or transaction.failure is not None:
-        abandon(transaction)
-        if transaction.wants_abort:
-            return
-        raise to_abort(transaction.failure or lost())
+def _new_root(
+    connection: Connection,
+    session: Session,
+    options: Options,
+    outer: Scope,
+    began_s: float,
+    now_s: float,
+) -> tuple[Root, wire.Request]:
     request = wire.Request()
-    request.commit.transaction_id = transaction.id
+    begin = request.begin
+    deadline_s = began_s + options.timeout_s if options.timeout_s else now_s + connection.timeout_s
+    options.fill(begin.options, outer, deadline_s - now_s)
+    root = Root(
+        connection.new_id(session),
+        connection,
+        session.loop,
+        {},
+        session=session,
+        deadline_s=deadline_s,
+        age=options.age or connection.new_age(session, now_s),
+        is_child=is_admitted(outer),
+    )
+    begin.transaction_id, begin.process_id = root.id, connection.process_id
+    begin.may_have_local, begin.options.age = True, root.age
+    return root, request
+
+
+def abandon(root: Root) -> None:
+    """Ends a doomed root."""
+    root.is_closed = True
+    failure = root.failure or lost()
+    metrics.count_abort(to_abort(failure).reason)
+    root.abort(failure)
+
+
+async def commit(root: Root, options: Options, result_json: str = "") -> None:
+    """Returns after a commit, or after an abort that `Transaction.abort` asked for."""
+    root.close()
+    try:
+        if root.tickets:
+            await root.settle()
+        _check_can_commit(root)
+        # With work elsewhere the coordinator asks all branches at once, when all have their locks.
+        if root.local and not root.has_called_out and root.failure is None:
+            await root.prepare()
+            _check_can_commit(root)
+    except BaseException as error:
+        root.doom_by(error)
+        abandon(root)
+        raise
+    if root.failure is not None:
+        abandon(root)
+        if root.wants_abort:
+            return
+        raise to_abort(root.failure)
+    request = wire.Request()
+    request.commit.transaction_id = root.id
     if result_json:
         request.commit.result_json = result_json
-    if transaction.follow_ups:
-        follow_ups.write(transaction.follow_ups, request.commit.follow_ups)
-    reply = await session.ask(request, max(transaction.deadline_s, connection.now_s()) + GRACE_S)
-    if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
-        timeout_s = options.timeout_s or connection.timeout_s
-        outcome = await resolve(connection, transaction.id, options.operation_id, timeout_s)
-        failure = outcome.failure if outcome.outcome == wire.OUTCOME_ABORTED else None
-    else:
-        failure = None if reply.HasField("commit") else reply.failure
+    if root.follow_ups:
+        follow_ups.write(root.follow_ups, request.commit.follow_ups)
+    failure = await _decision(root, options, root.ask_to_commit(request))
     if failure is None:
         metrics.committed.inc()
+        await root.applied()
         return
-    transaction.doom(failure)
-    aborted = to_abort(transaction.failure or failure)
+    root.doom(failure)
+    aborted = to_abort(root.failure or failure)
     metrics.count_abort(aborted.reason)
-    raise aborted if is_abort(transaction.failure or failure) else transaction.error()
+    raise aborted if is_abort(root.failure or failure) else root.error()
+
+
+def _check_can_commit(root: Root) -> None:
+    session = root.session
+    if root.aborted_by is not None:
+        root.doom(root.aborted_by)
+    elif session.ended:
+        root.doom(lost())
+    elif root.begin is not None and not root.is_voting and root.loop.time() > root.deadline_s:
+        root.doom(fail(reasons.REASON_TRANSACTION_TIMEOUT, "It was unfinished at its timeout."))
+    elif not session.latest.takes_follow_ups and (
+        refusal := follow_ups.refusal_by_older(root.follow_ups)
+    ):
+        root.doom(refusal)
+
+
+async def _decision(
+    root: Root, options: Options, asked: asyncio.Future[wire.Reply | None]
+) -> Failure | None:
+    """None for a commit. The local branches follow it, even if the caller is cancelled."""
+    try:
+        reply = await (asyncio.shield(asked) if root.local else asked)
+    except asyncio.CancelledError:
+        if root.local:
+            asked.add_done_callback(lambda _: _follow_unawaited(root, asked.result()))
+        raise
+    if _follow(root, reply):
+        return None if reply is None or reply.HasField("commit") else reply.failure
+    try:
+        timeout_s = options.timeout_s or root.connection.timeout_s
+        outcome = await resolve(root.connection, root.id, options.operation_id, timeout_s)
+    except BaseException:
+        root.let_go()
+        raise
+    if outcome.outcome == wire.OUTCOME_ABORTED:
+        root.undo(outcome.failure)
+        return outcome.failure
+    root.apply()
+    return None
+
+
+def _follow_unawaited(root: Root, reply: wire.Reply | None) -> None:
+    if not _follow(root, reply):
+        root.let_go()
+
+
+def _follow(root: Root, reply: wire.Reply | None) -> bool:
+    """False if the reply says nothing for certain."""
+    if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
+        return False
+    if reply.HasField("commit"):
+        root.apply()
+    else:
+        root.undo(reply.failure)
+    return True
 
 
 async def call_inside(

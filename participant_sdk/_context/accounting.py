@@ -27,9 +27,8 @@ class LocalTransaction:
     loop: asyncio.AbstractEventLoop
     # The branches that it has joined, by their participant's host.
     branches: dict[object, Any]
-    # Only the root has these: the stream that began it, and the reply to its Begin.
+    # Only the root has one: the stream that began it.
     session: Session | None = None
-    begun: asyncio.Future[Reply | None] | None = None
     deadline_s: float = math.inf
     # Set once it is doomed.
     failure: Failure | None = None
@@ -102,6 +101,7 @@ class LocalTransaction:
         """For work that it waits for without including it."""
         self._check_may_call()
         self.has_called_out = True
+        self.tell()
 
     def _check_may_call(self) -> None:
         """A nested call, work that leaves and a header could each leak undecided data (rule 18)."""
@@ -110,20 +110,11 @@ class LocalTransaction:
                 self.doom(failure)
                 raise self.error()
 
+    def tell(self) -> None:
+        """From any thread: sends what the coordinator has yet to hear. Only a root has any."""
+
     async def started(self) -> None:
         """Returns once other streams may name the transaction."""
-        begun = self.begun
-        if begun is None:
-            return
-        if not begun.done():
-            if asyncio.get_running_loop() is self.loop:
-                await asyncio.shield(begun)
-            else:
-                waiting = asyncio.run_coroutine_threadsafe(self.started(), self.loop)
-                await asyncio.wrap_future(waiting)
-        if begun.result() is None or self._begin_failure():
-            self.doom(lost())
-            raise self.error()
 
     async def ask(self, connection: Connection, request: Request, deadline_s: float) -> Reply:
         """Sends a request that is part of the transaction. A lost reply dooms it."""
@@ -131,6 +122,7 @@ class LocalTransaction:
         now_s = connection.now_s()
         deadline_s = min(deadline_s, self.deadline_s + GRACE_S)
         session = self.session
+        self.tell()
         if session is None or connection is not self.connection:
             await self.started()
             session = connection.ready(now_s, admitted=True) or await connection.wait(
@@ -181,7 +173,7 @@ class LocalTransaction:
     def doom(self, failure: Failure) -> None:
         """Keeps the first cause."""
         if self.failure is None:
-            self.failure = self._begin_failure() or failure
+            self.failure = failure
             self.failure.transaction_id = self.id
 
     def doom_by(self, error: BaseException) -> None:
@@ -205,11 +197,6 @@ class LocalTransaction:
 
     def error(self) -> TransactionError:
         return to_error(self.failure or lost())
-
-    def _begin_failure(self) -> Failure | None:
-        """Begin is not awaited, so its refusal first shows as the failure of later requests."""
-        reply = self.begun.result() if self.begun is not None and self.begun.done() else None
-        return reply.failure if reply is not None and reply.HasField("failure") else None
 
     # Ending
 

@@ -74,6 +74,12 @@ async def announce(follow_ups: Iterable[FollowUp], transaction_id: str, committe
                 logger.exception("A callback failed after transaction %s.", transaction_id)
 
 
+def warn_unheard(follow_ups: Iterable[FollowUp], transaction_id: str) -> None:
+    if any(f.listener is not None and not f.is_dropped for f in follow_ups):
+        message = "The outcome of transaction %s is unknown here, so its callbacks do not run."
+        logger.warning(message, transaction_id)
+
+
 async def call_on(
     loop: asyncio.AbstractEventLoop, context: contextvars.Context, callback: Callable[[], object]
 ) -> None:

@@ -147,11 +147,13 @@ class Transaction:
         self._local = local
 
     def __repr__(self) -> str:
-        return f"<Transaction {self.id}>"
+        return f"<Transaction {self._local.id}>"
 
     @property
     def id(self) -> str:
         """What `Client.outcome` and the command line know it by."""
+        # Whoever learns the id may ask about it, which would abort one that is unheard of.
+        self._local.tell()
         return self._local.id
 
     def abort(self) -> None:

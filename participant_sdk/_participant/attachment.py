@@ -183,6 +183,7 @@ class Attachment:
         self._welcomed = True
         self._host.standing.ping_interval_s = welcome.ping_interval_ms / 1000
         self._host.relaxed = welcome.relaxed
+        self._host.local.key = welcome.key
         self._branches.takes_follow_ups = welcome.takes_follow_ups
         self._host.log = LogMark(welcome.log.log_id, welcome.log.epoch_id, welcome.log.position)
         acknowledge(self.send, self._inventory.applied)

@@ -1,11 +1,10 @@
 """A participant's branches, from the first call to the acknowledgement (rules 7, 10, 13, 14)."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
@@ -18,7 +17,13 @@ from participant_sdk._base.errors import (
 from participant_sdk._base.logs import logger
 from participant_sdk._base.metrics import ParticipantMetrics
 from participant_sdk._client.outcomes import has_committed
-from participant_sdk._context.follow_ups import FollowUp, announce, refusal_by_older, write
+from participant_sdk._context.follow_ups import (
+    FollowUp,
+    announce,
+    refusal_by_older,
+    warn_unheard,
+    write,
+)
 from participant_sdk.resource import Resource
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import Failure, fail, reasons
@@ -46,6 +51,25 @@ _NEXT = {
 }
 
 
+_ABORTS_KEPT = 1_000
+
+
+class Caller(Protocol):
+    """The block in this process that began a branch's transaction."""
+
+    # It has asked for the vote, and will carry it.
+    is_voting: bool
+
+    def tell(self) -> None:
+        """Has it tell the coordinator of the branch."""
+
+    def on_voted(self) -> None: ...
+
+    def on_undone(self, failure: Failure) -> None: ...
+
+    def on_applied(self) -> None: ...
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Branch:
     id: str
@@ -66,6 +90,7 @@ class Branch:
     # Until it votes: the branches that it passed, and whether it used their writes.
     predecessors: "dict[Branch, bool] | None" = None
     follow_ups: list[FollowUp] = field(default_factory=list)
+    caller: Caller | None = None
 
     def call_refusal(self) -> Failure | None:
         """Undecided data must not leave the method. Run in two rounds, it gets none."""
@@ -98,6 +123,9 @@ class Branches:
         # The SDK's own calls into the resource, which are never cancelled while it is open.
         self.chores: dict[asyncio.Task[None], None] = {}
         self._committing: set[str] = set()
+        # Work or a second abort may come by another way, so each is kept for a scan or two.
+        self._aborted: dict[str, Failure] = {}
+        self._aborted_before: list[str] = []
         # As the coordinator's last Welcome said.
         self.takes_follow_ups = False
 
@@ -108,12 +136,21 @@ class Branches:
 
     def open(self, transaction_id: str, send: Send) -> Branch:
         branch = self.table.get(transaction_id)
-        if branch is None:
+        if branch is None and (failure := self._aborted.get(transaction_id)):
+            branch = Branch(transaction_id, send, Stage.FAILED, failure=failure)
+        elif branch is None:
             branch = self.table[transaction_id] = Branch(transaction_id, send)
         return branch
 
+    def has_aborted(self, transaction_id: str) -> bool:
+        """Lately, that is."""
+        return transaction_id in self._aborted
+
     def adopt(self, prepared: Sequence[str]) -> None:
         """Takes on what a scan found, and drops what an earlier scan found that has since gone."""
+        for transaction_id in self._aborted_before:
+            self._aborted.pop(transaction_id, None)
+        self._aborted_before = list(self._aborted)
         listed = set(prepared)
         for branch in list(self.table.values()):
             if branch.send is None and branch.id not in listed:
@@ -138,11 +175,13 @@ class Branches:
         branch.follow_ups = []
 
         async def tell() -> None:
-            with contextlib.suppress(TransactionError):
+            try:
                 outcome = committed
                 if outcome is None:
                     outcome = await has_committed(self._connection, branch.id)
                 await announce(listeners, branch.id, outcome)
+            except TransactionError:
+                warn_unheard(listeners, branch.id)
 
         if listeners:
             self.spawn(tell())
@@ -178,6 +217,8 @@ class Branches:
                 task.cancel()
             self.spawn(self._rollback(branch.id))
         self._announce(branch, committed=branch.commits)
+        if branch.caller is not None:
+            branch.caller.on_undone(branch.failure)
 
     async def _rollback(self, transaction_id: str) -> None:
         try:
@@ -192,7 +233,10 @@ class Branches:
         for transaction_id in transaction_ids:
             if branch := self.table.pop(transaction_id, None):
                 self._undo(branch, cause, here=False)
-            elif self._resource.shared:
+                self._aborted[transaction_id] = branch.failure or cause
+                if len(self._aborted) > _ABORTS_KEPT:
+                    del self._aborted[next(iter(self._aborted))]
+            elif self._resource.shared and transaction_id not in self._aborted:
                 self.spawn(self._rollback(transaction_id))
 
     def on_detach(self) -> None:
@@ -214,6 +258,9 @@ class Branches:
         if branch is None:
             failure = fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, "The branch is unknown.")
             self._vote_no(Branch(transaction_id, send), failure)
+        elif branch.failure is not None:
+            # Its first no may have come before the coordinator knew of the branch.
+            self._vote_no(branch, branch.failure)
         elif self.start_prepare(branch):
             self.spawn(self.prepare(branch, bound, ()))
 
@@ -226,10 +273,12 @@ class Branches:
         branch.enter(Stage.PREPARING)
         return True
 
-    async def prepare(self, branch: Branch, bound: asyncio.Event, results: Sequence[str]) -> None:
+    async def prepare(
+        self, branch: Branch, bound: asyncio.Event | None, results: Sequence[str]
+    ) -> None:
         wrote = False
         try:
-            if not bound.is_set():
+            if bound is not None and not bound.is_set():
                 await bound.wait()
             if not self.takes_follow_ups and (refusal := refusal_by_older(branch.follow_ups)):
                 raise to_abort(refusal)
@@ -244,6 +293,9 @@ class Branches:
             await self._rollback(branch.id)
             return
         branch.enter(Stage.PREPARED if wrote else Stage.READ_ONLY)
+        if branch.caller is not None and branch.caller.is_voting:
+            branch.caller.on_voted()
+            return
         message = wire.FromParticipant()
         vote = message.vote
         vote.transaction_id = branch.id
@@ -287,6 +339,8 @@ class Branches:
         for transaction_id, found in applied.items():
             if branch := self.table.get(transaction_id):
                 self._announce(branch, committed=found)
+                if branch.caller is not None:
+                    branch.caller.on_applied()
             self.table.pop(transaction_id, None)
         acknowledge(send, [t for t, found in applied.items() if found])
         acknowledge(send, [t for t, found in applied.items() if not found], vanished=True)

@@ -11,6 +11,7 @@ from participant_sdk._client.standing import Standing
 from participant_sdk._participant.branches import Branches, Send
 from participant_sdk._participant.invocations import Invocations
 from participant_sdk._participant.joins import Joins, Work
+from participant_sdk._participant.local import LocalBranches
 from participant_sdk._participant.methods import Method
 from participant_sdk._participant.relays import Handler, Relays
 from participant_sdk.resource import LogMark, Resource, Wait
@@ -31,14 +32,14 @@ class LeftBehind:
         # By transaction id.
         self.unnoted: dict[str, wire.FromParticipant] = {}
 
-    def report(self, transaction_id: str, message: str, send: Send | None) -> None:
+    def report(self, transaction_id: str, message: str, send: Send | None, is_local: bool) -> None:
         if transaction_id in self.unnoted:
             return
         text = message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
         # All that remains if the process dies now, or if too many reports wait.
         logger.error('"%s" cannot undo all of transaction %s: %r', self._name, transaction_id, text)
         report = wire.FromParticipant(
-            left_behind=wire.LeftBehind(transaction_id=transaction_id, message=text)
+            left_behind=wire.LeftBehind(transaction_id=transaction_id, message=text, local=is_local)
         )
         if len(self.unnoted) < _MAX_REPORTS:
             self.unnoted[transaction_id] = report
@@ -71,7 +72,8 @@ class ParticipantHost:
         self.branches = Branches(name, resource, self.metrics, connection)
         self.invocations = Invocations(self, methods, self.branches, connection)
         self.relays = Relays(self.standing, handlers)
-        self.joins = Joins(self.branches, self.standing, connection, self.relays)
+        self.local = LocalBranches(self, resource, self.branches, self.standing)
+        self.joins = Joins(self.local, self.standing, connection, self.relays)
         self.left_behind = LeftBehind(name)
         # Done once the resource must be closed and opened again.
         self.fault: asyncio.Future[Exception] = self.loop.create_future()
@@ -88,12 +90,17 @@ class ParticipantHost:
         branch = self.branches.table.get(transaction_id)
         # A branch can open before the store is bound, and the report must precede its vote.
         send = (branch.send if branch else None) or self.standing.send
-        self.left_behind.report(transaction_id, message, send)
+        # One that has left the table may have been aborted by its caller just now.
+        is_local = (
+            branch.caller is not None if branch else self.branches.has_aborted(transaction_id)
+        )
+        self.left_behind.report(transaction_id, message, send, is_local)
         if branch is not None:
             self.branches.fail(branch, not_undone(self.name, message))
 
     def report_waits(self, waits: Sequence[Wait]) -> None:
         if self.standing.send is not None:
+            self.local.tell_of(waits[:_MAX_WAITS])
             report = wire.Waits()
             for transaction_id, blockers, key, upgrade, any_one in waits[:_MAX_WAITS]:
                 # A long report is cut short to fit a message. Later ones cover the rest.

@@ -9,7 +9,6 @@ from typing import Self
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
     AbortReason,
-    PermissionDenied,
     TransactionAborted,
     TransactionEnded,
     TransactionRequired,
@@ -18,8 +17,10 @@ from participant_sdk._base.errors import (
 )
 from participant_sdk._client.standing import Standing
 from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk._context.root import Root
 from participant_sdk._context.scope import scope_variable
-from participant_sdk._participant.branches import Branch, Branches, Send, Stage
+from participant_sdk._participant.branches import Branch, Send, Stage
+from participant_sdk._participant.local import LocalBranches
 from participant_sdk._participant.relays import Elsewhere, Relays
 from participant_sdk.resource import Host
 from txcoord.process.backoff import Backoff
@@ -37,28 +38,46 @@ _Answer = Granted | Failure | Elsewhere
 
 class Joins:
     def __init__(
-        self, branches: Branches, standing: Standing, connection: Connection, relays: Relays
+        self, local: LocalBranches, standing: Standing, connection: Connection, relays: Relays
     ) -> None:
         self._relays = relays
-        self.branches = branches
+        self.branches = local.branches
         self._standing = standing
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         # The open stream's unanswered requests, by number.
         self._asked: dict[int, tuple[wire.Join, asyncio.Future[_Answer]]] = {}
         self._number = 0
-        # Set once the coordinator has refused a join without a ticket.
-        self._needs_tickets = False
+        self.local = local
 
     async def join_ambient(self, transaction: LocalTransaction) -> Branch:
-        """Joins a transaction of this process. Another identity's must invite it with a ticket."""
-        if not self._needs_tickets or transaction.connection is self._connection:
-            try:
-                return (await self.join(transaction.id, "", transaction.deadline_s))[0]
-            except PermissionDenied:
-                self._needs_tickets = True
+        """A block opens its own branch. A method invites this participant, as with a header."""
+        self._check_loop()
+        if isinstance(transaction, Root):
+            if self._standing.send is None:
+                await self._wait_until_attached(transaction.deadline_s)
+            # Another task may have opened it meanwhile.
+            return transaction.branches.get(self.local.host) or self.local.open(transaction)
         ticket = await transaction.await_ticket()
-        return (await self.join(transaction.id, ticket, transaction.deadline_s))[0]
+        branch, _ = await self.join(transaction.id, ticket, transaction.deadline_s)
+        # The transaction accounts for the work from here on.
+        branch.running -= 1
+        branch.calls += 1
+        return branch
+
+    def _check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            name = self.branches.name
+            raise RuntimeError(
+                f'Participant "{name}" was started on another event loop. Async code needs it on '
+                "its own: use `async with` on it there, as in an ASGI lifespan, and not start()."
+            )
+
+    async def _wait_until_attached(self, deadline_s: float) -> None:
+        standing = self._standing
+        if standing.send is None and not (standing.is_stopping or standing.refusal):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(standing.attached.wait(), deadline_s - self._loop.time())
 
     async def join(
         self, transaction_id: str, ticket: str, deadline_s: float = math.inf, *, kind: str = ""
@@ -68,12 +87,7 @@ class Joins:
         With the `kind` of a request that can be relayed, it may raise Elsewhere.
         """
         loop = self._loop
-        if asyncio.get_running_loop() is not loop:
-            name = self.branches.name
-            raise RuntimeError(
-                f'Participant "{name}" was started on another event loop. Async code needs it on '
-                "its own: use `async with` on it there, as in an ASGI lifespan, and not start()."
-            )
+        self._check_loop()
         began_s, polls = loop.time(), 0
         if math.isinf(deadline_s):
             deadline_s = began_s + self._connection.timeout_s
@@ -90,10 +104,8 @@ class Joins:
         return result
 
     async def _ask(self, join: wire.Join, deadline_s: float) -> _Answer:
+        await self._wait_until_attached(deadline_s)
         standing = self._standing
-        if standing.send is None and not (standing.is_stopping or standing.refusal):
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(standing.attached.wait(), deadline_s - self._loop.time())
         if standing.send is None:
             return standing.detached_failure()
         future: asyncio.Future[_Answer] = self._loop.create_future()
@@ -161,13 +173,7 @@ class Work:
         return self
 
     async def _join(self) -> Branch:
-        transaction = self._local
-        await transaction.started()
-        branch = await self._joins.join_ambient(transaction)
-        # The transaction accounts for the work from here on.
-        branch.running -= 1
-        branch.calls += 1
-        transaction.branches[self._host] = branch
+        branch = self._local.branches[self._host] = await self._joins.join_ambient(self._local)
         return branch
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:

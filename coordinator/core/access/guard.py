@@ -34,7 +34,7 @@ class Guard(TransactionPart):
             if not (rule.is_work and takes_part):
                 raise not_yours(transaction.id)
         if who.role is not Role.PARTICIPANT:
-            self._drop_foreign_parent(who, message)
+            self._drop_foreign_parent(who, getattr(message, "begin", message))
         if who.reach is None:
             return
         for name in _participants_in(message):

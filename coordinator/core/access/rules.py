@@ -36,6 +36,7 @@ RULES: dict[str, Rule] = {
     "Coordinator.GetOutcome": _CALLERS,
     "Coordinator.IssueTicket": _WORKERS,
     "Coordinator.Exchange": _CALLERS,
+    "Coordinator.Enlist": _CALLERS,
     "Sagas.StartSaga": _CALLERS,
     # Only a saga's own identity is shown its arguments and results.
     "Sagas.GetSaga": _ANYONE,

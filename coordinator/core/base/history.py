@@ -94,6 +94,11 @@ class History:
         if self._young_bytes > GENERATION_BYTES and self._rotated_ms + 1 < self._clock.elapsed_ms:
             self._rotate()
 
+    def bar(self, transaction_id: str, abort: Failure, identity: str = "") -> None:
+        """For an id that has not started. From now on it has aborted."""
+        abort.transaction_id = transaction_id
+        self.remember(transaction_id, abort, identity)
+
     def recent_abort(self, transaction_id: str) -> Failure | None:
         entry = self._young.get(transaction_id) or self._old.get(transaction_id)
         return Failure.FromString(entry.partition(b"\0")[2]) if entry else None

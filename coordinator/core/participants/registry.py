@@ -29,6 +29,8 @@ class Attachment:
     who: Principal = ANONYMOUS
     quarantine: str = ""
     accepted: bool = False
+    # A secret that only its process is given, once it is accepted.
+    key: str = field(default="", repr=False)
     leaving: bool = False
     last_turn: int = 0
     # Of requests that other replicas may relay to it.
@@ -138,6 +140,8 @@ class Participants(Part):
         super().__init__(base)
         self.records = {r.name: ParticipantRecord(r.name, r) for r in registrations}
         self.attachments: dict[int, Attachment] = {}
+        # Those that are accepted.
+        self.by_key: dict[str, Attachment] = {}
 
     def known(self, name: str) -> ParticipantRecord:
         participant = self.records.get(name)
@@ -201,6 +205,8 @@ class Participants(Part):
     def admit(self, attachment: Attachment) -> None:
         participant = attachment.participant
         attachment.accepted = True
+        attachment.key = ids.new_ticket(self.random)
+        self.by_key[attachment.key] = attachment
         attachment.unreported = attachment.hello.applied_count
         attachment.quarantine = ""
         attachment.in_doubt = {}
@@ -219,6 +225,7 @@ class Participants(Part):
         del self.attachments[attachment.peer]
         if attachment.accepted:
             attachment.accepted = False
+            del self.by_key[attachment.key]
             participant.attachments.remove(attachment)
             participant.in_doubt = {} if participant.attachments else attachment.in_doubt
             self.effects.notice("info", "participant detached", participant=participant.name)

@@ -99,7 +99,7 @@ class Attaching(TransactionPart):
         # Checked first: `welcome` replaces other attachments, and may run for an operator.
         for transaction_id in hello.prepared:
             if transaction_id not in self.transactions.open:
-                self.recovery.check_began(transaction_id)
+                self.recovery.check_stamp(transaction_id)
         self.identities.check_room(hello)
         attachment = self.participants.greet(peer, hello, position)
         attachment.who = who
@@ -155,10 +155,11 @@ class Attaching(TransactionPart):
             ping_interval_ms=round(self.settings.ping_interval_s * 1000),
             relaxed=self.settings.dev,
             takes_follow_ups=True,
+            key=attachment.key,
         )
         self.effects.send(attachment.peer, wire.ToParticipant(welcome=welcome))
         self.confirmations.resend(participant)
-        self.recovery.on_inquiry(attachment, attachment.hello.prepared, skip_pending=True)
+        self.recovery.on_welcome(attachment)
         # Decisions go first, so that parked work does not wait on locks that they free.
         self.confirmations.flush()
         for key in list(participant.parked):

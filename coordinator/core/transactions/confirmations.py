@@ -73,9 +73,12 @@ class Confirmations(Part):
         return self.settings.operation_retention_s
 
     def add(
-        self, decision: Decision, writers: dict[ParticipantRecord, Attachment | None]
+        self,
+        decision: Decision,
+        writers: dict[ParticipantRecord, Attachment | None],
+        caller_applies: bool = False,
     ) -> Confirmation:
-        """Starts phase two of a durable commit."""
+        """Starts phase two of a durable commit. Where its caller tells them, this only repeats."""
         transaction_id, now_s = decision.transaction_id, self.clock.now_s
         retry_s = now_s + self._first_retry_s
         retention_s, size_bytes = self.retention_s(decision), sum(map(len, decision.results_json))
@@ -85,6 +88,8 @@ class Confirmations(Part):
         self.clock.wake_at(retry_s)
         for participant, preferred in writers.items():
             participant.load += 1
+            if caller_applies and preferred and preferred.accepted:
+                continue
             if attachment := participant.route(preferred):
                 self._commits[attachment.peer].append(transaction_id)
         return confirmation

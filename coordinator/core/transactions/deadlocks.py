@@ -55,6 +55,11 @@ class Deadlocks(TransactionPart):
         self.reports[attachment] = report
         self._search()
 
+    def on_enlisted(self) -> None:
+        """A report may have named the transaction before its caller did."""
+        if self.reports:
+            self._search_soon()
+
     def on_leave(self, attachment: Attachment) -> None:
         attachment.leaving = True
         self._leaving[attachment] = None

@@ -84,10 +84,14 @@ class Transactions(Part):
 
     # Starting
 
-    def check_room(self, size_bytes: int, options: TransactionOptions | None) -> None:
-        # Nested work belongs to something that is already admitted.
-        if self.draining and not (options and (options.context.depth or options.context.parent_id)):
-            raise Refused(reasons.REASON_NOT_SERVING, "The coordinator is stopping.")
+    def check_room(
+        self, size_bytes: int, options: TransactionOptions | None, is_under_way: bool = False
+    ) -> None:
+        if self.draining and not is_under_way:
+            # Nested work belongs to something that is already admitted.
+            is_nested = options and (options.context.depth or options.context.parent_id)
+            if not is_nested:
+                raise Refused(reasons.REASON_NOT_SERVING, "The coordinator is stopping.")
         limit = self.settings.max_open
         if len(self.open) + len(self.confirmations.pending) + self.standalone_calls >= limit:
             raise Refused(
@@ -165,7 +169,7 @@ class Transactions(Part):
 
     def await_votes(self, transaction: Transaction, one_round: bool) -> None:
         _enter(transaction, Phase.ONE_ROUND if one_round else Phase.PREPARING)
-        transaction.votes_missing = len(transaction.branches)
+        transaction.votes_missing = 0 if transaction.caller_applies else len(transaction.branches)
         transaction.prepare_began_s = self.clock.now_s
         wait_s = max(self.settings.prepare_timeout_s, transaction.timeout_s if one_round else 0)
         deadline_s = self.clock.now_s + wait_s
@@ -174,8 +178,14 @@ class Transactions(Part):
             transaction.deadline_s = deadline_s
             transaction.awaits_votes_only = True
             self.clock.wake_at(deadline_s)
-        if not transaction.branches:
+        if not transaction.votes_missing:
             self.on_unanimous(transaction)
+
+    def await_local_votes(self, transaction: Transaction) -> None:
+        if not transaction.awaits_votes_only:
+            transaction.deadline_s = self.clock.now_s + self.settings.prepare_timeout_s
+            transaction.awaits_votes_only = True
+            self.clock.wake_at(transaction.deadline_s)
 
     def give_up_one_round(self, transaction: Transaction) -> None:
         message = "A listed method made a nested call, so the votes need a round of their own."
@@ -295,13 +305,13 @@ class Transactions(Part):
             if branch.ballot == wire.BALLOT_PREPARED:
                 writers[attachment.participant] = attachment
                 shared = shared or attachment.hello.shared
-            elif attachment.accepted:
+            elif attachment.accepted and not transaction.caller_applies:
                 self.confirmations.send_commit(attachment, transaction.id)
         if writers:
-            confirmation = self.confirmations.add(decision, writers)
+            confirmation = self.confirmations.add(decision, writers, transaction.caller_applies)
             confirmation.began_s = transaction.began_s
             confirmation.prepare_began_s = transaction.prepare_began_s
-        if shared:
+        if shared and not transaction.caller_applies:
             tell = partial(self._tell_committed, transaction)
             self.confirmations.hold_until_visible(transaction.id, transaction, tell)
         else:

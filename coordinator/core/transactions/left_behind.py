@@ -32,6 +32,9 @@ class LeftBehind(TransactionPart):
         if transaction is None:
             judge = partial(self._judge, attachment, transaction_id, message)
             self.recovery.find(transaction_id, judge)
+        elif report.local and transaction.may_name_branches and name not in transaction.branches:
+            # The report has overtaken the caller, who will abort.
+            self._record(attachment, transaction_id, message)
         elif name not in transaction.branches or transaction.phase is Phase.DECIDING:
             self._answer(attachment, transaction_id)
         else:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from coordinator.core.base.effects import Caller, Unfenced
 from coordinator.core.participants import methods
 from coordinator.core.transactions.deciding import TransactionPart
+from coordinator.core.transactions.external_effects import ExternalEffects
+from coordinator.core.transactions.local_branches import LocalBranches
 from coordinator.core.transactions.one_shots import OneShots
 from coordinator.core.transactions.operations import (
     Operations,
@@ -12,12 +14,13 @@ from coordinator.core.transactions.operations import (
     transact_fingerprint,
 )
 from coordinator.core.transactions.outcomes import Outcomes, in_use
+from coordinator.core.transactions.replies import tell_aborted
 from coordinator.core.transactions.transaction import OneShot, Phase, Transaction
 from coordinator.core.transactions.voting import Voting
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1.participant_pb2 import Method
 from txcoord.wire import limits
-from txcoord.wire.failures import Refused, fail, reasons
+from txcoord.wire.failures import Refused, as_abort, fail, is_not_undone, reasons
 
 
 @dataclass
@@ -26,20 +29,30 @@ class Lifecycle(TransactionPart):
     outcomes: Outcomes
     one_shots: OneShots
     voting: Voting
+    local_branches: LocalBranches
+    external_effects: ExternalEffects
 
     def on_begin(self, caller: Caller, request: wire.BeginRequest) -> None:
         digest = None
-        if request.process_id:
-            limits.check_name(request.process_id, "process id")
         if operation_id := request.operation_id:
             limits.check_name(operation_id, "operation id")
             limits.check_size(len(request.request_json.encode()), "The request")
             limits.check_json(request.request_json or "null", "The request")
             digest = begin_fingerprint(request)
-        options = request.options if request.HasField("options") else None
-        if transaction := self._open(caller, request.transaction_id, options, 0, None):
-            transaction.owner, transaction.process_id = caller.peer, request.process_id
+        if transaction := self._open_block(caller, request.transaction_id, request):
             self.operations.claim(transaction, operation_id, digest, self._begin)
+
+    def _open_block(
+        self, caller: Caller, transaction_id: str, request: wire.BeginRequest
+    ) -> Transaction | None:
+        if request.process_id:
+            limits.check_name(request.process_id, "process id")
+        options = request.options if request.HasField("options") else None
+        is_under_way = request.may_have_local and not request.operation_id
+        if transaction := self._open(caller, transaction_id, options, 0, None, is_under_way):
+            transaction.owner, transaction.process_id = caller.peer, request.process_id
+            transaction.may_have_local = request.may_have_local
+        return transaction
 
     def _begin(self, transaction: Transaction) -> None:
         self.transactions.activate(transaction)
@@ -105,6 +118,7 @@ class Lifecycle(TransactionPart):
             or transaction.one_shot
             or transaction.call_count
             or transaction.hooks
+            or transaction.may_have_local
         ):
             self.effects.fail(caller, in_use(transaction.id))
             return False
@@ -123,13 +137,14 @@ class Lifecycle(TransactionPart):
         options: wire.TransactionOptions | None,
         size_bytes: int,
         digest: str | None,
+        is_under_way: bool = False,
     ) -> Transaction | None:
         """Admits a transaction. Returns None if its id cannot start; the caller is then told."""
         if transaction_id and not self.outcomes.may_open(caller, transaction_id, digest):
             return None
         if options is not None:
             methods.check_context(options.context)
-        self.transactions.check_room(size_bytes, options)
+        self.transactions.check_room(size_bytes, options, is_under_way)
         if self.stats.disk.is_full and not (options and _needs_no_new_room(options.context)):
             self.stats.disk.check_new_work()
         transaction_id = transaction_id or self.history.new_id()
@@ -151,6 +166,15 @@ class Lifecycle(TransactionPart):
 
     def on_commit(self, caller: Caller, request: wire.CommitRequest) -> None:
         transaction = self.transactions.open.get(request.transaction_id)
+        if transaction is None and request.HasField("begin"):
+            transaction = self._begin_at_commit(caller, request)
+        if transaction and transaction.may_name_branches:
+            try:
+                self.local_branches.take(transaction, caller.who, request)
+            except Refused as refusal:
+                self.transactions.abort(transaction, refusal.failure)
+                tell_aborted(self.effects, caller, refusal.failure)
+                return
         if transaction and transaction.phase is Phase.STARTING and not transaction.one_shot:
             message = "Commit was requested before Begin had answered."
             self.transactions.abort(transaction, fail(reasons.REASON_ORPHAN_CALL, message))
@@ -165,10 +189,31 @@ class Lifecycle(TransactionPart):
             self.transactions.add_follow_ups(transaction, "", request.follow_ups, caller.who)
         self.voting.prepare(transaction)
 
+    def _begin_at_commit(self, caller: Caller, request: wire.CommitRequest) -> Transaction | None:
+        transaction_id = request.transaction_id
+        limits.check_transaction_id(transaction_id)
+        if not self.history.may_start(transaction_id):
+            return None
+        try:
+            if request.begin.operation_id or not request.begin.may_have_local:
+                raise limits.invalid("This transaction needs a Begin of its own.")
+            transaction = self._open_block(caller, transaction_id, request.begin)
+        except Refused as refusal:
+            # The caller will undo its branches, so a repeat must not commit them (rule 2).
+            self.history.bar(transaction_id, as_abort(refusal.failure), caller.who.identity)
+            raise
+        if transaction is not None:
+            transaction.waiters.clear()
+            self.transactions.activate(transaction)
+        return transaction
+
     def on_abort(self, caller: Caller, request: wire.AbortRequest) -> None:
         if transaction := self.transactions.open.get(request.transaction_id):
             if request.HasField("cause"):
                 failure = methods.reported(request.cause, "the caller")
+                if is_not_undone(failure):
+                    # It has overtaken the report of a local branch.
+                    self.external_effects.note_effect(transaction.id)
             else:
                 failure = fail(reasons.REASON_REQUESTED, "The caller asked to abort.")
             self.transactions.abort(transaction, failure)

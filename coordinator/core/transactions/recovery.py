@@ -11,9 +11,17 @@ from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.transactions.deciding import TransactionPart
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import ids, limits
+from txcoord.wire.failures import fail, reasons
 
 
 class Recovery(TransactionPart):
+    def on_welcome(self, attachment: Attachment) -> None:
+        prepared: Sequence[str] = attachment.hello.prepared
+        if len(attachment.participant.attachments) > 1:
+            # A sibling's caller may be about to commit these. If not, the newcomer will ask again.
+            prepared = [t for t in prepared if not self._is_unheard_of(t)]
+        self.on_inquiry(attachment, prepared, skip_pending=True)
+
     def on_inquiry(
         self, attachment: Attachment, transaction_ids: Sequence[str], skip_pending: bool = False
     ) -> None:
@@ -81,13 +89,21 @@ class Recovery(TransactionPart):
         else:
             forget()
 
-    def check_began(self, transaction_id: str) -> None:
+    def check_stamp(self, transaction_id: str) -> None:
         limits.check_transaction_id(transaction_id)
-        if self.history.has_not_begun(transaction_id):
+        if self.history.is_from_the_future(transaction_id):
             raise ProtocolViolation(f"Transaction {transaction_id} never began.")
 
+    def _is_unheard_of(self, transaction_id: str) -> bool:
+        is_open = transaction_id in self.transactions.open
+        return not is_open and self.history.may_start(transaction_id)
+
     def find(self, transaction_id: str, then: Callable[[Verdict], None]) -> None:
-        self.check_began(transaction_id)
+        self.check_stamp(transaction_id)
+        if self._is_unheard_of(transaction_id):
+            # The verdict will be an abort, so its caller must not commit it later (rule 2).
+            message = "A participant asked about the transaction before its caller had named it."
+            self.history.bar(transaction_id, fail(reasons.REASON_INTERRUPTED, message))
 
         def found(findings: Findings) -> None:
             then(self.history.verdict(transaction_id, findings))

@@ -11,7 +11,13 @@ from coordinator.core.participants.registry import Attachment
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.outcomes import Outcomes, too_late
 from coordinator.core.transactions.replies import tell_aborted
-from coordinator.core.transactions.routing import Router, home_of, processes_of, rank_of
+from coordinator.core.transactions.routing import (
+    Router,
+    home_of,
+    on_another_replica,
+    processes_of,
+    rank_of,
+)
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.tickets import Tickets
 from coordinator.core.transactions.transaction import (
@@ -153,11 +159,7 @@ class Relay(TransactionPart):
             branch = transaction.branches[participant.name] = Branch(attachment)
             participant.load += 1
         elif branch.attachment is not attachment:
-            raise limits.invalid(
-                f'The transaction already has a branch on another replica of "{participant.name}", '
-                "and this work cannot be relayed there. Give every replica the same middleware or "
-                "interceptor, or call through the coordinator."
-            )
+            raise on_another_replica(participant.name)
         branch.calls += 1
 
     def on_result(self, attachment: Attachment, result: attach.Result) -> None:

@@ -16,6 +16,8 @@ from coordinator.core.transactions.external_effects import ExternalEffects
 from coordinator.core.transactions.transaction import OneShot, Routed, Transaction
 from txcoord.v1.coordinator_pb2 import CallContext
 from txcoord.v1.participant_pb2 import Invoke, ToParticipant
+from txcoord.wire import limits
+from txcoord.wire.failures import Refused
 
 
 @dataclass
@@ -76,6 +78,14 @@ def home_of(transaction: Transaction, asker: Attachment, kind: str) -> Attachmen
     able = [a for a in asker.participant.attachments if kind in a.kinds]
     beside = in_processes(able, processes_of(transaction))
     return asker if asker in beside or not beside else beside[0]
+
+
+def on_another_replica(name: str) -> Refused:
+    return limits.invalid(
+        f'The transaction already has a branch on another replica of "{name}", '
+        "and this work cannot be relayed there. Give every replica the same middleware or "
+        "interceptor, or call through the coordinator."
+    )
 
 
 def _resume(call: Routed, again: Callable[[], None]) -> None:

@@ -147,6 +147,8 @@ class Transaction:
     identity: str = ""
     # Of the process that began it, if that said so.
     process_id: str = ""
+    # Its caller may have branches that it has yet to name.
+    may_have_local: bool = False
     # The client stream whose end aborts it, until commit is requested.
     owner: int | None = None
     # Everyone who awaits the decision, or the start.
@@ -175,6 +177,12 @@ class Transaction:
     voted_s: float = 0.0
     # Whether `deadline_s` is the prepare timeout's.
     awaits_votes_only: bool = False
+    # They came with the request to commit, and the answer tells the branches.
+    caller_applies: bool = False
+
+    @property
+    def may_name_branches(self) -> bool:
+        return self.may_have_local and self.phase is Phase.ACTIVE
 
     @property
     def parked_on(self) -> ParticipantRecord | None:

@@ -22,6 +22,8 @@ class Voting(TransactionPart):
         if not self.transactions.may_wait(transaction):
             return
         self.transactions.await_votes(transaction, one_round=False)
+        if transaction.caller_applies:
+            return
         prepare = wire.ToParticipant(prepare=wire.Prepare(transaction_id=transaction.id))
         for branch in transaction.branches.values():
             self.effects.send(branch.attachment.peer, prepare)
@@ -34,6 +36,10 @@ class Voting(TransactionPart):
             return
         name, ballot = attachment.participant.name, vote.ballot
         branch = transaction.branches.get(name)
+        is_known = branch is not None and branch.attachment is attachment
+        if ballot == wire.BALLOT_NO and transaction.may_have_local and not is_known:
+            # It has overtaken the caller, who knows of the failure too.
+            return
         if branch is None or branch.attachment is not attachment or branch.ballot:
             raise ProtocolViolation(f"A second vote, or no branch, in {transaction.id}.")
         if vote.uses or vote.follows:

@@ -138,6 +138,7 @@ class BeginRequest(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     FUNCTION_FIELD_NUMBER: builtins.int
     PROCESS_ID_FIELD_NUMBER: builtins.int
+    MAY_HAVE_LOCAL_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     """Leave empty, or make one from `ExchangeResponse.id_prefix`."""
     operation_id: builtins.str
@@ -150,6 +151,8 @@ class BeginRequest(google.protobuf.message.Message):
     """
     process_id: builtins.str
     """Optional: the caller's `Hello.process_id`. Calls go to that process's replicas, if it has any."""
+    may_have_local: builtins.bool
+    """The caller may open local branches, and may have begun its work. See `LocalBranch`."""
     @property
     def options(self) -> global___TransactionOptions: ...
     def __init__(
@@ -161,9 +164,10 @@ class BeginRequest(google.protobuf.message.Message):
         options: global___TransactionOptions | None = ...,
         function: builtins.str = ...,
         process_id: builtins.str = ...,
+        may_have_local: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["function", b"function", "operation_id", b"operation_id", "options", b"options", "process_id", b"process_id", "request_json", b"request_json", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["function", b"function", "may_have_local", b"may_have_local", "operation_id", b"operation_id", "options", b"options", "process_id", b"process_id", "request_json", b"request_json", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___BeginRequest = BeginRequest
 
@@ -287,6 +291,97 @@ class CallResponse(google.protobuf.message.Message):
 global___CallResponse = CallResponse
 
 @typing.final
+class LocalBranch(google.protobuf.message.Message):
+    """A branch that the caller opened in its own process without asking. Optional: `Join` does the same
+    in more round trips. A participant's `Welcome.key` shows that the coordinator knows of these.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    PREPARED_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """`Welcome.key` of the attachment on which the branch opened."""
+    prepared: builtins.bool
+    """With `LocalBranches.voted`: it votes PREPARED, and otherwise READ_ONLY."""
+    position: builtins.int
+    """With a vote: as `AttachRequest.position`."""
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        prepared: builtins.bool = ...,
+        position: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "position", b"position", "prepared", b"prepared"]) -> None: ...
+
+global___LocalBranch = LocalBranch
+
+@typing.final
+class LocalBranches(google.protobuf.message.Message):
+    """All of a transaction's local branches."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BRANCHES_FIELD_NUMBER: builtins.int
+    VOTED_FIELD_NUMBER: builtins.int
+    voted: builtins.bool
+    """The transaction has made no call and issued no ticket, and these have all voted. On the answer
+    the caller applies or undoes them, and their participants acknowledge as usual.
+    """
+    @property
+    def branches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LocalBranch]: ...
+    def __init__(
+        self,
+        *,
+        branches: collections.abc.Iterable[global___LocalBranch] | None = ...,
+        voted: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["branches", b"branches", "voted", b"voted"]) -> None: ...
+
+global___LocalBranches = LocalBranches
+
+@typing.final
+class EnlistRequest(google.protobuf.message.Message):
+    """Names local branches ahead of the commit. Send it before a call or a ticket, when one of them
+    waits or is waited for, and within 0.2 s in any case. After a failure, undo them.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    BRANCHES_FIELD_NUMBER: builtins.int
+    PREPARING_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    preparing: builtins.bool
+    """The caller is preparing them, so the prepare timeout takes the place of the transaction's."""
+    @property
+    def branches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LocalBranch]: ...
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+        branches: collections.abc.Iterable[global___LocalBranch] | None = ...,
+        preparing: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["branches", b"branches", "preparing", b"preparing", "transaction_id", b"transaction_id"]) -> None: ...
+
+global___EnlistRequest = EnlistRequest
+
+@typing.final
+class EnlistResponse(google.protobuf.message.Message):
+    """The branches are part of the transaction."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___EnlistResponse = EnlistResponse
+
+@typing.final
 class CommitRequest(google.protobuf.message.Message):
     """Asks to commit."""
 
@@ -295,6 +390,8 @@ class CommitRequest(google.protobuf.message.Message):
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     RESULT_JSON_FIELD_NUMBER: builtins.int
     FOLLOW_UPS_FIELD_NUMBER: builtins.int
+    LOCAL_FIELD_NUMBER: builtins.int
+    BEGIN_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     result_json: builtins.str
     """Stored with the commit, and replayed to a duplicate of the operation id."""
@@ -302,15 +399,25 @@ class CommitRequest(google.protobuf.message.Message):
     def follow_ups(self) -> txcoord.v1.saga_pb2.FollowUps:
         """A repeat of the request adds none."""
 
+    @property
+    def local(self) -> global___LocalBranches:
+        """Needed after `may_have_local`, even if there are none."""
+
+    @property
+    def begin(self) -> global___BeginRequest:
+        """With local votes and no operation id, this takes the place of an earlier `Begin`."""
+
     def __init__(
         self,
         *,
         transaction_id: builtins.str = ...,
         result_json: builtins.str = ...,
         follow_ups: txcoord.v1.saga_pb2.FollowUps | None = ...,
+        local: global___LocalBranches | None = ...,
+        begin: global___BeginRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["follow_ups", b"follow_ups"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["follow_ups", b"follow_ups", "result_json", b"result_json", "transaction_id", b"transaction_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["begin", b"begin", "follow_ups", b"follow_ups", "local", b"local"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["begin", b"begin", "follow_ups", b"follow_ups", "local", b"local", "result_json", b"result_json", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___CommitRequest = CommitRequest
 
@@ -566,6 +673,7 @@ class Request(google.protobuf.message.Message):
     GET_SAGA_FIELD_NUMBER: builtins.int
     SIGNAL_SAGA_FIELD_NUMBER: builtins.int
     CANCEL_OWN_SAGA_FIELD_NUMBER: builtins.int
+    ENLIST_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Above 0, and chosen by the client. The reply repeats it."""
     @property
@@ -590,6 +698,8 @@ class Request(google.protobuf.message.Message):
     def signal_saga(self) -> txcoord.v1.saga_pb2.SignalSagaRequest: ...
     @property
     def cancel_own_saga(self) -> txcoord.v1.saga_pb2.CancelOwnSagaRequest: ...
+    @property
+    def enlist(self) -> global___EnlistRequest: ...
     def __init__(
         self,
         *,
@@ -605,10 +715,11 @@ class Request(google.protobuf.message.Message):
         get_saga: txcoord.v1.saga_pb2.GetSagaRequest | None = ...,
         signal_saga: txcoord.v1.saga_pb2.SignalSagaRequest | None = ...,
         cancel_own_saga: txcoord.v1.saga_pb2.CancelOwnSagaRequest | None = ...,
+        enlist: global___EnlistRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "enlist"] | None: ...
 
 global___Request = Request
 
@@ -632,6 +743,7 @@ class Reply(google.protobuf.message.Message):
     GET_SAGA_FIELD_NUMBER: builtins.int
     SIGNAL_SAGA_FIELD_NUMBER: builtins.int
     CANCEL_OWN_SAGA_FIELD_NUMBER: builtins.int
+    ENLIST_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     number: builtins.int
     @property
@@ -657,6 +769,8 @@ class Reply(google.protobuf.message.Message):
     @property
     def cancel_own_saga(self) -> txcoord.v1.saga_pb2.CancelOwnSagaResponse: ...
     @property
+    def enlist(self) -> global___EnlistResponse: ...
+    @property
     def failure(self) -> txcoord.v1.failure_pb2.Failure: ...
     def __init__(
         self,
@@ -673,11 +787,12 @@ class Reply(google.protobuf.message.Message):
         get_saga: txcoord.v1.saga_pb2.GetSagaResponse | None = ...,
         signal_saga: txcoord.v1.saga_pb2.SignalSagaResponse | None = ...,
         cancel_own_saga: txcoord.v1.saga_pb2.CancelOwnSagaResponse | None = ...,
+        enlist: global___EnlistResponse | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "enlist", "failure"] | None: ...
 
 global___Reply = Reply
 
@@ -712,6 +827,7 @@ class ExchangeResponse(google.protobuf.message.Message):
     MAX_OPEN_FIELD_NUMBER: builtins.int
     MAX_OPEN_PER_PARTICIPANT_FIELD_NUMBER: builtins.int
     TAKES_FOLLOW_UPS_FIELD_NUMBER: builtins.int
+    LOG_POSITION_FIELD_NUMBER: builtins.int
     id_prefix: builtins.str
     """Add 20 random lower-case hex digits to make a transaction id. Use it within a second or so."""
     transaction_timeout_ms: builtins.int
@@ -725,6 +841,8 @@ class ExchangeResponse(google.protobuf.message.Message):
     """It knows `follow_ups`, and every field of `StartSagaRequest`. An older coordinator would ignore
     them, so do not send them without this.
     """
+    log_position: builtins.int
+    """As in `AttachResponse`, for local branches."""
     @property
     def replies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reply]: ...
     def __init__(
@@ -737,7 +855,8 @@ class ExchangeResponse(google.protobuf.message.Message):
         max_open: builtins.int = ...,
         max_open_per_participant: builtins.int = ...,
         takes_follow_ups: builtins.bool = ...,
+        log_position: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "max_open", b"max_open", "max_open_per_participant", b"max_open_per_participant", "prepare_timeout_ms", b"prepare_timeout_ms", "replies", b"replies", "takes_follow_ups", b"takes_follow_ups", "transaction_timeout_ms", b"transaction_timeout_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "log_position", b"log_position", "max_open", b"max_open", "max_open_per_participant", b"max_open_per_participant", "prepare_timeout_ms", b"prepare_timeout_ms", "replies", b"replies", "takes_follow_ups", b"takes_follow_ups", "transaction_timeout_ms", b"transaction_timeout_ms"]) -> None: ...
 
 global___ExchangeResponse = ExchangeResponse

@@ -77,6 +77,11 @@ class CoordinatorStub(object):
                 request_serializer=txcoord_dot_v1_dot_coordinator__pb2.IssueTicketRequest.SerializeToString,
                 response_deserializer=txcoord_dot_v1_dot_coordinator__pb2.IssueTicketResponse.FromString,
                 _registered_method=True)
+        self.Enlist = channel.unary_unary(
+                '/txcoord.v1.Coordinator/Enlist',
+                request_serializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistResponse.FromString,
+                _registered_method=True)
         self.Exchange = channel.stream_stream(
                 '/txcoord.v1.Coordinator/Exchange',
                 request_serializer=txcoord_dot_v1_dot_coordinator__pb2.ExchangeRequest.SerializeToString,
@@ -144,6 +149,13 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Enlist(self, request, context):
+        """Names branches that the caller has opened in its own process.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Exchange(self, request_iterator, context):
         """The same requests, in batches on one stream. They start in order and finish in any order.
         When the stream ends, transactions that it began and has not asked to commit are aborted.
@@ -189,6 +201,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.IssueTicket,
                     request_deserializer=txcoord_dot_v1_dot_coordinator__pb2.IssueTicketRequest.FromString,
                     response_serializer=txcoord_dot_v1_dot_coordinator__pb2.IssueTicketResponse.SerializeToString,
+            ),
+            'Enlist': grpc.unary_unary_rpc_method_handler(
+                    servicer.Enlist,
+                    request_deserializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistResponse.SerializeToString,
             ),
             'Exchange': grpc.stream_stream_rpc_method_handler(
                     servicer.Exchange,
@@ -393,6 +410,33 @@ class Coordinator(object):
             '/txcoord.v1.Coordinator/IssueTicket',
             txcoord_dot_v1_dot_coordinator__pb2.IssueTicketRequest.SerializeToString,
             txcoord_dot_v1_dot_coordinator__pb2.IssueTicketResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Enlist(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Coordinator/Enlist',
+            txcoord_dot_v1_dot_coordinator__pb2.EnlistRequest.SerializeToString,
+            txcoord_dot_v1_dot_coordinator__pb2.EnlistResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -279,12 +279,15 @@ class Welcome(google.protobuf.message.Message):
     PING_INTERVAL_MS_FIELD_NUMBER: builtins.int
     RELAXED_FIELD_NUMBER: builtins.int
     TAKES_FOLLOW_UPS_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
     ping_interval_ms: builtins.int
     """The longest pause between inquiries about an in-doubt branch."""
     relaxed: builtins.bool
     """The coordinator runs with --dev: make timeouts long enough for a breakpoint."""
     takes_follow_ups: builtins.bool
     """It knows `Vote.follow_ups`. An older coordinator would ignore that, so vote NO instead."""
+    key: builtins.str
+    """A secret, with which callers in this process speak for this attachment. See `LocalBranch`."""
     @property
     def log(self) -> global___LogMark: ...
     def __init__(
@@ -294,9 +297,10 @@ class Welcome(google.protobuf.message.Message):
         ping_interval_ms: builtins.int = ...,
         relaxed: builtins.bool = ...,
         takes_follow_ups: builtins.bool = ...,
+        key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["log", b"log", "ping_interval_ms", b"ping_interval_ms", "relaxed", b"relaxed", "takes_follow_ups", b"takes_follow_ups"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "log", b"log", "ping_interval_ms", b"ping_interval_ms", "relaxed", b"relaxed", "takes_follow_ups", b"takes_follow_ups"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -796,16 +800,20 @@ class LeftBehind(google.protobuf.message.Message):
 
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    LOCAL_FIELD_NUMBER: builtins.int
     transaction_id: builtins.str
     message: builtins.str
     """For operators. At most 300 bytes are kept."""
+    local: builtins.bool
+    """It is a `LocalBranch`, which its caller may have yet to name."""
     def __init__(
         self,
         *,
         transaction_id: builtins.str = ...,
         message: builtins.str = ...,
+        local: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "transaction_id", b"transaction_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["local", b"local", "message", b"message", "transaction_id", b"transaction_id"]) -> None: ...
 
 global___LeftBehind = LeftBehind
 

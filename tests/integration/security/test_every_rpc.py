@@ -44,6 +44,7 @@ BEYOND_ADMINS = {
     "Coordinator.Transact": CALLERS,
     "Coordinator.GetOutcome": CALLERS,
     "Coordinator.IssueTicket": CALLERS,
+    "Coordinator.Enlist": CALLERS,
     "Coordinator.Exchange": CALLERS,
     "Sagas.StartSaga": CALLERS,
     "Sagas.SignalSaga": CALLERS,

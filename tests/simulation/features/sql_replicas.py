@@ -219,7 +219,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
                     self._fail(f"{link.process} acknowledges {transaction_id} too early.")
                 elif transaction_id in (server.unreplicated or ()):
                     self._fail(f"{link.process} acknowledges {transaction_id}, unreplicated.")
-                elif self._voters[server, transaction_id] is not link.process.node:
+                elif self._voters.get((server, transaction_id)) is not link.process.node:
                     self.world.count("path: a replica acknowledged a sibling's branch")
 
     def unsettled(self):

@@ -152,7 +152,7 @@ class Workload:
 
         async def body():
             sightings = []
-            tries.append((current_transaction().id, sightings))
+            tries.append((current_transaction()._local.id, sightings))
             await interpret(client, None, request.plan.number, steps, sightings)
             return sightings
 

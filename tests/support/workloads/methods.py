@@ -74,7 +74,8 @@ def call_of(step):
 async def interpret(client, lists, plan, steps, sightings):
     """Runs the steps in the ambient transaction, and adds what they see to `sightings`."""
     transaction = current_transaction()
-    label = label_of(transaction.id) if transaction else ""
+    # Reading `id` would have the coordinator told of the transaction at once.
+    label = label_of(transaction._local.id) if transaction else ""
     sightings.append(Sighting(plan, label))
 
     def append(step, row):

@@ -244,6 +244,22 @@ class Client:
         fields = {"operation_id": operation_id, "request_json": request_json}
         return self._send("begin", t, options=options or None, **fields)
 
+    def begin_local(self, t, **options):
+        return self._send("begin", t, may_have_local=True, options=options or None)
+
+    def enlist(self, t, *participants, preparing=False):
+        branches = [{"key": p.key} for p in participants]
+        return self._send("enlist", t, branches=branches, preparing=preparing)
+
+    def commit_local(self, t, *participants, voted=True, readers=(), begin=None):
+        """`begin` is the options of a Begin that comes with it."""
+        branches = [
+            {"key": p.key, "prepared": p not in readers, "position": p.position}
+            for p in participants
+        ]
+        begin = None if begin is None else {"may_have_local": True, "options": begin}
+        return self._send("commit", t, local={"branches": branches, "voted": voted}, begin=begin)
+
     def call(self, t, participant, method="add", **fields):
         return self._send("call", t, participant=participant, method=method, **fields)
 
@@ -421,7 +437,7 @@ class Participant:
     def _read(self, kind, body):
         match kind:
             case "welcome":
-                self.mark = body.log
+                self.mark, self.key = body.log, body.key
                 return [kind]
             case "invoke":
                 self._calls[body.transaction_id] += len(body.calls)
@@ -542,6 +558,8 @@ def _reply_text(request, reply):
             return body.result_json
         case "abort":
             return "aborted"
+        case "enlist":
+            return "enlisted"
         case "issue_ticket":
             return "issued"
         case "get_outcome":
