@@ -63,3 +63,8 @@ MIDDLEWARE = ["{PACKAGE}.IdempotencyMiddleware"]
 def test_a_server_with_a_wrong_set_up_does_not_start(manage, change, message):
     load = "from django.core.wsgi import get_wsgi_application as get; get()"
     assert message in manage("shell", "-c", load, fails=True, CHANGE=change).splitlines()[-1]
+
+
+def test_a_crowd_in_both_directions_drains_through_two_small_pools(manage):
+    change = "for a in ('default', 'billing'): DATABASES[a]['TRANSACTION_POOL_SIZE'] = 3"
+    assert "Ran 1 test " in manage("test", "--noinput", "shop.cases.crowd", CHANGE=change)

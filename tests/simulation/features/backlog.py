@@ -17,8 +17,9 @@ def _install(participant, resource):
     marks = resource.state("marks", dict) if isinstance(resource, StateStore) else None
 
     @participant.method(exclusive=marks is not None)
-    async def hold(key: str) -> None:
+    async def hold(key: str, after_s: float = 0) -> None:
         """Takes the key's lock, or a connection."""
+        await asyncio.sleep(after_s)
         if marks is not None:
             await marks[key].read()
         else:
@@ -151,3 +152,10 @@ class Backlog(sql_replicas.SqlReplicas):
 
         one_shot = partial(self._client.transact, [Call(n, "hold", {"key": "k"}) for n in "xy"])
         await asyncio.gather(*map(repeat, [block, one_shot] * 4))
+
+        # Here the block is the younger of the two.
+        late = [Call("x", "hold", {"key": "k", "after_s": 0.4}), Call("y", "hold", {"key": "k"})]
+        older = asyncio.create_task(self._client.transact(late))
+        await asyncio.sleep(0.2)
+        await block()
+        await older
