@@ -12,9 +12,9 @@ from django.db import connections
 from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk._base.options import TransactionOption
 from participant_sdk._context.accounting import LocalTransaction
-from participant_sdk._context.scope import Transaction, ambient, ambient_transaction, scope_variable
+from participant_sdk._context.scope import Transaction, ambient, scope_variable
 from participant_sdk.integrations.django import _participants
-from participant_sdk.integrations.django._on_commit import Hook, due_variable
+from participant_sdk.integrations.django._on_commit import Hook, due_hooks
 from participant_sdk.sql._base.branch import Branch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -102,21 +102,24 @@ def atomic(option: Any = TransactionOption.CREATE_OR_JOIN, **options: Any) -> An
 
 @contextlib.contextmanager
 def _block(option: TransactionOption, options: dict[str, Any]) -> Iterator[Transaction]:
-    outer, outer_due = scope_variable.get(), due_variable.get((None, []))
+    outer, inner = scope_variable.get(), None
     due: list[Hook] = []
     branches: dict[str, Branch] = {}
     try:
         with _participants.client().transaction(option, **options) as handle:
-            transaction = ambient_transaction()
+            inner = scope_variable.get()
+            transaction = inner.transaction
             if transaction is None or transaction is outer.transaction:
                 yield handle
                 return
-            due_variable.set((transaction, due))
+            due_hooks[transaction] = due
             try:
                 yield handle
             except Exception:
                 look_back(transaction)
                 raise
+            finally:
+                del due_hooks[transaction]
             if transaction.wants_abort:
                 look_back(transaction)
             branches = _participants.branches(transaction)
@@ -124,8 +127,9 @@ def _block(option: TransactionOption, options: dict[str, Any]) -> Iterator[Trans
         _raise_refused_prepare(abort, branches)
         raise
     finally:
-        due_variable.set(outer_due)
-        scope_variable.set(outer)
+        # An abandoned generator's block may end in the midst of any other code's transaction.
+        if scope_variable.get() is inner:
+            scope_variable.set(outer)
     # Under CREATE, they must not join the transaction around this one.
     with ambient(outer.outside()) if due else contextlib.nullcontext():
         for hook in due:

@@ -88,7 +88,7 @@ class Engine(Stock):  # type: ignore[misc]
         if inside is None or not callable(func):
             super().on_commit(func, robust)
         else:
-            _on_commit.add(inside, func, robust)
+            _on_commit.add(inside.transaction, self.alias, func, robust)
 
     # Once the transaction is doomed these are not needed, and their error would hide its cause.
 

@@ -7,23 +7,23 @@ from asgiref.sync import async_to_sync
 from django.http import HttpRequest, HttpResponse
 
 from participant_sdk._base.errors import TransactionAborted
-from participant_sdk._context.scope import ambient
+from participant_sdk._context.scope import TOP, ambient, scope_variable
 from participant_sdk.integrations._serving.answers import Headers, Rejected, Response
 from participant_sdk.integrations._serving.attempt import Attempt, wait
 from participant_sdk.integrations._serving.own import OwnAttempt
 
-# On a request: what its view raised. Django turns that into a response before middleware sees it.
-RAISED = "_txcoord_raised"
+_ATTEMPT = "_txcoord_attempt"
 
 
 def run(attempt: Attempt, request: HttpRequest, get_response: Callable[[HttpRequest], Any]) -> Any:
     """Returns the response once it may be sent."""
     response = None
+    setattr(request, _ATTEMPT, attempt)
     try:
         try:
             with ambient(attempt.scope):
                 response = get_response(request)
-                _settle(attempt, response, getattr(request, RAISED, None))
+                _settle(attempt, response)
             if attempt.is_open:
                 wait(attempt.commit())
                 if response.streaming:
@@ -40,14 +40,24 @@ def run(attempt: Attempt, request: HttpRequest, get_response: Callable[[HttpRequ
     return response
 
 
-def _settle(attempt: Attempt, response: Any, raised: Exception | None) -> None:
-    transaction = attempt.scope.transaction
-    if raised is not None and transaction is not None and attempt.is_open:
-        transaction.fail_with(raised)
-        if isinstance(attempt, OwnAttempt):
-            # Whatever response an error handler has made of it.
-            cause = transaction.error()
+def fail(request: HttpRequest, raised: Exception) -> HttpResponse | None:
+    """Takes what the view raised, before Django or other middleware makes a response of it."""
+    attempt: Attempt | None = getattr(request, _ATTEMPT, None)
+    if attempt is None or not attempt.is_open or attempt.scope.transaction is None:
+        return None
+    attempt.scope.transaction.fail_with(raised)
+    if isinstance(attempt, OwnAttempt):
+        cause = attempt.scope.transaction.error()
+        # As under Django's ATOMIC_REQUESTS, error pages and error logs come after the rollback.
+        scope_variable.set(TOP)
+        try:
             wait(attempt.abort(cause if isinstance(cause, TransactionAborted) else raised))
+        except Rejected as rejection:
+            return to_django(rejection.response)
+    return None
+
+
+def _settle(attempt: Attempt, response: Any) -> None:
     _add_headers(response, wait(attempt.start(response.status_code, headers_of(response))))
     if not attempt.is_open:
         return

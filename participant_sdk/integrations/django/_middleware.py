@@ -51,8 +51,8 @@ class _Middleware(abc.ABC):
             return sync_to_async(self._answer)(request, async_to_sync(self._get_response))
         return self._answer(request, self._get_response)
 
-    def process_exception(self, request: Any, exception: Exception) -> None:
-        setattr(request, _exchange.RAISED, exception)
+    def process_exception(self, request: Any, exception: Exception) -> Any:
+        return _exchange.fail(request, exception)
 
     def _answer(self, request: Any, get_response: GetResponse) -> Any:
         if not _testing.allows(self._alias):
@@ -83,7 +83,8 @@ class TransactionMiddleware(_Middleware):
         super().__init__(get_response)
         self._is_atomic = bool(_settings.option("ATOMIC_REQUESTS"))
         self._required = _settings.option("REQUIRE_HEADER") or False
-        self._gate = _gate(self._alias, self._is_atomic, self._required)
+        timeout_s = _settings.option("TIMEOUT")
+        self._gate = _gate(self._alias, self._is_atomic, self._required, timeout_s)
 
     def _concerns(self, request: Any) -> bool:
         if _HEADER in request.META or callable(self._required):
@@ -159,7 +160,7 @@ def _wants_transaction(request: Any) -> bool:
 
 
 @functools.cache
-def _gate(alias: str, is_atomic: bool, required: Any) -> Gate:
+def _gate(alias: str, is_atomic: bool, required: Any, timeout_s: float | None) -> Gate:
     """Shared by the process's handlers, of which the one for relayed requests is made later."""
     return Gate(
         _participants.participant(alias),
@@ -167,7 +168,7 @@ def _gate(alias: str, is_atomic: bool, required: Any) -> Gate:
         lambda facts, body: relay.in_thread(_serve_relayed, environ_of(facts, body)),
         require_header=required,
         atomic_requests=is_atomic and _wants_transaction,
-        timeout_s=_settings.option("TIMEOUT"),
+        timeout_s=timeout_s,
     )
 
 

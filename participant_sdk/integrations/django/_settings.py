@@ -1,5 +1,6 @@
 """Reads DATABASES and TXCOORD, and says what is wrong with them."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,8 +8,10 @@ from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
+from django.db.utils import load_backend
 from django.utils.module_loading import import_string
 
+from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.values import codec
 from participant_sdk.integrations.django import _testing
@@ -24,12 +27,24 @@ _AUTHENTICATION = "django.contrib.auth.middleware.AuthenticationMiddleware"
 
 def aliases() -> list[str]:
     """Those on txcoord's engines, with "default" first."""
-    ours = [alias for alias, db in connections.settings.items() if db["ENGINE"] in _VENDORS]
+    ours = [alias for alias, db in connections.settings.items() if _vendor(db["ENGINE"])]
     return sorted(ours, key=lambda alias: alias != "default")
 
 
+@functools.cache
+def _vendor(engine: str) -> str:
+    """Empty unless the engine is one of txcoord's, or a subclass of one."""
+    try:
+        classes = load_backend(engine).DatabaseWrapper.__mro__
+    except ImproperlyConfigured:
+        # Django says so itself, if that alias is ever used.
+        return _VENDORS.get(engine, "")
+    packages = (each.__module__.removesuffix(".base") for each in classes)
+    return next((_VENDORS[package] for package in packages if package in _VENDORS), "")
+
+
 def resource(alias: str) -> DjangoDatabase:
-    return DjangoDatabase(alias, _VENDORS[connections.settings[alias]["ENGINE"]])
+    return DjangoDatabase(alias, _vendor(connections.settings[alias]["ENGINE"]))
 
 
 def option(name: str) -> Any:
@@ -61,7 +76,7 @@ def _check_databases() -> Iterator[checks.CheckMessage]:
     owners: dict[str, str] = {}
     for alias, database in connections.settings.items():
         where, name = f"DATABASES[{alias!r}]", database.get("PARTICIPANT")
-        if database["ENGINE"] not in _VENDORS:
+        if not _vendor(database["ENGINE"]):
             if name is not None:
                 message = f"{where} has a PARTICIPANT, but its ENGINE is not txcoord's."
                 yield _error(3, message, f"Set ENGINE to {' or '.join(_VENDORS)}.")
@@ -79,12 +94,6 @@ def _check_databases() -> Iterator[checks.CheckMessage]:
                 message = f"DATABASES[{owners[name]!r}] and {where} are both PARTICIPANT {name!r}."
                 hint = "Give each its own name. Leave a read replica on Django's own engine."
                 yield _error(2, message, hint)
-            if database["ATOMIC_REQUESTS"]:
-                yield checks.Warning(
-                    f"{where} has ATOMIC_REQUESTS, which commits each database by itself.",
-                    'Remove it, and set TXCOORD = {"ATOMIC_REQUESTS": True}.',
-                    id="txcoord.W001",
-                )
 
 
 def _check_options() -> Iterator[checks.CheckMessage]:
@@ -100,6 +109,21 @@ def _check_options() -> Iterator[checks.CheckMessage]:
         if options.get(name) and joining not in middleware:
             message = f"TXCOORD[{name!r}] does nothing without its middleware."
             yield _error(6, message, f"Add {joining} to MIDDLEWARE.")
+    for alias in () if options.get("ATOMIC_REQUESTS") else aliases():
+        if connections.settings[alias]["ATOMIC_REQUESTS"]:
+            yield checks.Warning(
+                f"DATABASES[{alias!r}] has ATOMIC_REQUESTS, which commits each database by "
+                "itself, and inside which a view cannot use txcoord's atomic().",
+                'Set TXCOORD = {"ATOMIC_REQUESTS": True}, or remove it.',
+                id="txcoord.W001",
+            )
+    if options.get("ATOMIC_REQUESTS") and options.get("REQUIRE_HEADER") is True:
+        message = "REQUIRE_HEADER refuses every request that ATOMIC_REQUESTS is for."
+        yield _error(9, message, "Keep one in TXCOORD, or make REQUIRE_HEADER a function.")
+    try:
+        check_timeout(options.get("TIMEOUT"))
+    except InvalidRequest as error:
+        yield _error(9, f"TXCOORD['TIMEOUT']: {error}", "Correct that setting.")
     if not aliases() and (joining in middleware or keyed in middleware):
         message = "txcoord's middleware is installed, but no database is on its engines."
         yield _error(7, message, f"Set an ENGINE to {' or '.join(_VENDORS)}.")

@@ -25,10 +25,10 @@ def environment(postgres, mariadb):
 
 @pytest.fixture
 def manage(environment):
-    def run(*arguments, fails=False, **variables):
+    def run(*arguments, fails=False, folder=PROJECT, **variables):
         done = subprocess.run(
             [sys.executable, "manage.py", *arguments],
-            cwd=PROJECT,
+            cwd=folder,
             env=environment | variables,
             capture_output=True,
             text=True,

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from django.core.management import call_command
 
 PACKAGE = "participant_sdk.integrations.django"
 
@@ -15,22 +16,26 @@ def test_the_cases_pass_on_psycopg_and_mariadb(manage):
     assert count_run(manage("test", "--noinput", "--pattern", "case_*.py")) > 70
 
 
-def test_the_cases_pass_on_psycopg2(manage, new_postgres):
+def test_the_cases_pass_on_psycopg2_and_a_kept_database_works_again_in_parallel(
+    manage, new_postgres
+):
     variables = {"DRIVER": "psycopg2", "BILLING_URL": new_postgres().url}
-    assert count_run(manage("test", "--noinput", "shop.cases.case_engines", **variables)) > 25
+    assert count_run(manage("test", "--keepdb", "shop.cases.case_engines", **variables)) > 25
+    chosen = ("-k", "both_commit", "-k", "error_status", "shop.cases.case_atomic")
+    assert count_run(manage("test", "--keepdb", "--parallel=2", *chosen, **variables)) == 2
 
 
-def test_a_kept_test_database_works_again_and_in_parallel(manage, new_postgres):
-    variables = {"BILLING_URL": new_postgres().url}
-    cases = ("shop.cases.case_atomic.UnderTestCase", "shop.cases.case_atomic.AcrossAliases")
-    manage("test", "--keepdb", "-k", "both_commit", cases[1], **variables)
-    manage("test", "--keepdb", "-k", "both_commit", cases[1], **variables)
-    manage("test", "--noinput", "--parallel=2", "-k", "both", "-k", "status", *cases, **variables)
+def test_a_new_project_works_with_the_admin_and_djangos_options(manage, new_postgres, tmp_path):
+    call_command("startproject", "new", tmp_path)
+    with (tmp_path / "new" / "settings.py").open("a") as settings:
+        settings.write("from stock_site.additions import add\nadd(globals())\n")
+    output = manage("test", "stock_site.cases", folder=tmp_path, BILLING_URL=new_postgres().url)
+    assert count_run(output) == 5
 
 
 def test_commands_need_no_daemon_and_leave_the_database_alone(manage, postgres):
-    manage("migrate")
-    manage("shell", "-c", "Item.objects.create(name='a')")
+    migrate = "from django.core.management import call_command; call_command('migrate')"
+    manage("shell", "-c", f"{migrate}; Item.objects.create(name='a')")
     assert postgres.query("select name, to_regclass('txcoord_stores') from shop_item") == [
         ("a", None)
     ]
@@ -43,12 +48,12 @@ DATABASES["small"] = DATABASES["billing"] | {{"PARTICIPANT": "s", "TRANSACTION_P
 DATABASES["number"] = DATABASES["billing"] | {{"PARTICIPANT": 7}}
 del DATABASES["default"]["PARTICIPANT"]
 DATABASES["stock"]["PARTICIPANT"] = "stock"
-TXCOORD = {{"ATOMIC_REQUESTS": True, "ADRESS": ""}}
+TXCOORD = {{"REQUIRE_HEADER": True, "ADRESS": "", "TIMEOUT": "soon"}}
 MIDDLEWARE = ["{PACKAGE}.IdempotencyMiddleware"]
 """
     output = manage("check", fails=True, CHANGE=change)
     found = sorted(re.findall(r"txcoord\.(\w\d+)", output))
-    assert found == ["E001", "E002", "E003", "E004", "E004", "E005", "E006", "E008", "W001"]
+    assert found == ["E001", "E002", "E003", "E004", "E004", "E005", "E006", "E008", "E009", "W001"]
     assert "Traceback" not in output
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from participant_sdk import Client, TransactionAborted
 from tests.faults.web.trial import attached
+from tests.support.waiting import until
 from throwaway.site import GUNICORN, UVICORN, Site
 
 WSGI = "django.core.wsgi:get_wsgi_application()"
@@ -15,9 +16,10 @@ ASGI = "django.core.asgi:get_asgi_application"
 
 
 @pytest.fixture
-def site(manage, environment, postgres, mariadb, tmp_path, monkeypatch):
-    manage("migrate")
-    manage("migrate", "--database", "billing")
+def site(environment, postgres, mariadb, tmp_path, monkeypatch):
+    columns = "name varchar(40) unique, count int, parent_id int, data json, at timestamp null"
+    for database in (postgres, mariadb):
+        database.query(f"create table shop_item (id serial primary key, {columns})")
     monkeypatch.setenv("PYTHONPATH", environment["PYTHONPATH"])
     monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "shop.settings")
     site = Site(tmp_path, postgres, mariadb)
@@ -69,6 +71,16 @@ async def test_a_transactions_requests_may_reach_any_worker(site, command, app, 
                         if (await asyncio.gather(small, large))[1].status_code == 413:
                             break
     assert counts(site) == [3 * n] * 2
+
+
+async def test_a_new_worker_finishes_a_killed_ones_branches_with_no_request(site):
+    with site.serving(GUNICORN, WSGI, workers=1) as server:
+        await attached(site, 1)
+        async with connect(server) as http:
+            with pytest.raises(httpx.TransportError):
+                await http.post("/die-at-commit/kept")
+        await until(lambda: counts(site) == [1, 1], 60)
+    assert site.orders.prepared() == site.billing.prepared() == []
 
 
 async def test_runserver_attaches_before_any_request_with_no_middleware(site, monkeypatch):

@@ -30,7 +30,7 @@ def database(name):
 
 
 DATABASES = {
-    "default": database("orders"),
+    "default": database("orders") | {"ENGINE": "shop.engine"},
     "billing": database("billing"),
     "stock": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
 }

@@ -1,14 +1,19 @@
+import contextlib
 import os
+import signal
+import threading
+import time
 
-from django.db import transaction
+from django.db import IntegrityError, transaction
 from django.http import Http404, HttpResponse, JsonResponse, StreamingHttpResponse
 from django.urls import path
 
-from participant_sdk import current_transaction
-from participant_sdk.integrations.django import atomic
+from participant_sdk import AbortReason, TransactionAborted, current_transaction
+from participant_sdk.integrations.django import atomic, participant
 from shop.models import Item
 
 committed = []
+entered, go_on = threading.Event(), threading.Event()
 
 
 def caller(request):
@@ -37,6 +42,13 @@ def add(request, name):
         raise ValueError("no")
     if name == "missing":
         raise Http404
+    if name == "marked":
+        transaction.set_rollback(True)
+    if name == "caught":
+        with contextlib.suppress(IntegrityError):
+            Item.objects.create(name=name)
+    if name == "deadlock":
+        raise TransactionAborted(AbortReason.DEADLOCK, "It lost.")
     if name == "orphan":
         Item.objects.filter(name=name).update(parent_id=999_999)
     facts = {"count": Item.objects.using("billing").count(), "pid": os.getpid()}
@@ -44,6 +56,26 @@ def add(request, name):
     response = JsonResponse(facts, status=402 if name == "refused" else 201)
     response.set_cookie("last", name, samesite="Lax")
     return response
+
+
+def slow(request, name):
+    entered.set()
+    go_on.wait(10)
+    return add(request, name)
+
+
+def linger(request, name):
+    add_both(name)
+    for _ in range(200):
+        Item.objects.count()
+        time.sleep(0.05)
+    return HttpResponse()
+
+
+def die_at_commit(request, name):
+    for alias in ("default", "billing"):
+        participant(alias).resource.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    return add(request, name)
 
 
 async def add_async(request, name):
@@ -68,6 +100,9 @@ def ambient(request):
 urlpatterns = [
     path("add/<name>", add),
     path("by-hand/<name>", atomic(add)),
+    path("slow/<name>", slow),
+    path("die-at-commit/<name>", die_at_commit),
+    path("linger/<name>", linger),
     path("async/<name>", add_async),
     path("stream/<name>", stream),
     path("ambient", ambient),

@@ -1,7 +1,9 @@
 """Transactions across aliases, and under TestCase."""
 
 import asyncio
+import functools
 
+from asgiref.sync import sync_to_async
 from django.core.management import call_command
 from django.db import connections, transaction
 from django.db.backends.signals import connection_created
@@ -14,7 +16,7 @@ from participant_sdk import (
     TransactionOption,
 )
 from participant_sdk.integrations.django import atomic, client
-from shop.cases.base import Boom, Case, aborting, names
+from shop.cases.base import Boom, Case, aborting, in_thread, names
 from shop.models import Item
 from shop.urls import add_both, committed
 
@@ -88,6 +90,50 @@ class AcrossAliases(Case):
                 assert stock.explain()
             transaction.on_commit(lambda: stock.create(name="b"))
         assert names("stock") == ["a", "b"]
+
+    def test_a_hook_on_a_stock_engine_waits_for_the_commit(self):
+        log, stock = [], transaction.atomic(using="stock")
+
+        def hook(name):
+            transaction.on_commit(lambda: log.append(name), using="stock")
+
+        with aborting():
+            hook("aborted")
+        with atomic():
+            hook("bare")
+            with stock:
+                hook("inner")
+            with self.assertRaises(Boom), stock:
+                hook("undone")
+                raise Boom
+            assert log == []
+        with stock:
+            atomic(hook)("outer")
+            assert log == ["bare", "inner"]
+        assert log == ["bare", "inner", "outer"]
+
+    def test_closing_an_abandoned_generator_leaves_the_running_code_inside(self):
+        def rows():
+            with atomic():
+                yield
+
+        in_thread(functools.partial(next, abandoned := rows())).result()
+        with aborting():
+            abandoned.close()
+            add_both("undone")
+        assert names() == names("billing") == []
+
+    async def test_threads_of_asgirefs_pool_are_inside(self):
+        def add(name):
+            add_both(name)
+            connections.close_all()
+
+        with self.assertRaises(Boom):
+            async with atomic():
+                await sync_to_async(add, thread_sensitive=False)("undone")
+                assert await Item.objects.aexists()
+                raise Boom
+        assert not await Item.objects.aexists()
 
     def test_a_stock_engine_may_connect_inside(self):
         def set_up(connection, **_):

@@ -1,6 +1,7 @@
 """What holds on each engine, inside a transaction."""
 
 import datetime
+import functools
 import io
 import threading
 import unittest
@@ -82,6 +83,16 @@ class OnEachEngine:
             assert self.items.get_or_create(name="b")[1]
         assert self.stored() == ["a", "b"]
 
+    def test_get_or_create_that_loses_a_race_gets_the_winners_row(self):
+        def overtake():
+            in_thread(lambda: self.add("a", count=1), inherit=False).result()
+            return 2
+
+        with atomic():
+            item, is_new = self.items.get_or_create(name="a", defaults={"count": overtake})
+            self.items.bulk_create([Item(name="a"), Item(name="b")], ignore_conflicts=True)
+        assert (item.count, is_new, self.stored()) == (1, False, ["a", "b"])
+
     def test_an_error_that_is_caught_with_no_savepoint_aborts(self):
         with self.assertRaisesRegex(TransactionAborted, "was caught"), atomic():
             self.add("a")
@@ -114,7 +125,8 @@ class OnEachEngine:
         with atomic():
             with self.assertRaisesRegex(RuntimeError, "durable"), self.inner(durable=True):
                 pass
-            for end in (transaction.commit, transaction.rollback):
+            manual = functools.partial(transaction.set_autocommit, True)
+            for end in (transaction.commit, transaction.rollback, manual):
                 self.assertRaises(TransactionManagementError, end, self.alias)
             assert not transaction.get_autocommit(self.alias)
         assert transaction.get_autocommit(self.alias)

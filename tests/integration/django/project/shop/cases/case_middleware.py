@@ -1,14 +1,19 @@
 import io
 import logging
+from concurrent import futures
 from unittest import mock
 
-from asgiref.sync import sync_to_async
-from django.test import Client
+from asgiref.sync import async_to_sync, sync_to_async
+from django.conf import settings
+from django.core.signals import got_request_exception
+from django.db import connections
+from django.test import AsyncClient, Client, override_settings
 
 from participant_sdk import TransactionAborted
 from participant_sdk.integrations.django import atomic
 from shop.cases.base import Boom, Case, in_thread, names
-from shop.urls import committed
+from shop.models import Item
+from shop.urls import committed, entered, go_on
 
 KEY = {"idempotency-key": "1", "x-user": "ida"}
 
@@ -25,8 +30,9 @@ class Requests(Case):
         self.enterContext(mock.patch.object(logging.getLogger("django.request"), "disabled", True))
 
     def test_only_a_success_commits(self):
-        statuses = {"kept": 201, "refused": 402, "missing": 404, "raises": 500}
-        assert {name: post(f"/add/{name}").status_code for name in statuses} == statuses
+        statuses = {"kept": 201, "refused": 402, "missing": 404, "raises": 500, "deadlock": 503}
+        with self.assertLogs("participant_sdk"):
+            assert {name: post(f"/add/{name}").status_code for name in statuses} == statuses
         assert names() == names("billing") == committed == ["kept"]
 
     def test_a_commit_that_fails_takes_the_place_of_the_success(self):
@@ -34,6 +40,55 @@ class Requests(Case):
             response = post("/add/orphan")
         assert response.status_code == 500 and not response.cookies
         assert names() == names("billing") == committed == []
+
+    def test_what_handles_a_views_error_runs_after_the_rollback(self):
+        def record(**_):
+            Item.objects.create(name=f"error {len(names())}")
+            connections.close_all()
+
+        got_request_exception.connect(record)
+        self.addCleanup(got_request_exception.disconnect, record)
+        assert post("/add/raises").status_code == 500
+        assert post("/add/raises", headers=KEY | {"x-user": "eva"}).status_code == 500
+        asgi = AsyncClient(raise_request_exception=False)
+        assert async_to_sync(asgi.post)("/add/raises").status_code == 500
+        assert (names(), names("billing")) == (["error 0", "error 1", "error 2"], [])
+
+    def test_an_aliass_own_atomic_requests_never_undoes_that_alias_alone(self):
+        self.enterContext(mock.patch.dict(connections.settings["default"], ATOMIC_REQUESTS=True))
+        assert post("/add/marked").status_code == 201
+        with self.assertLogs("participant_sdk"):
+            assert post("/add/caught").status_code == 500
+        assert post("/add/kept").status_code == 201
+        assert names() == names("billing") == ["kept"]
+
+    def test_a_header_may_be_required(self):
+        with override_settings(TXCOORD={"REQUIRE_HEADER": True, "CALLER": "shop.urls.caller"}):
+            assert post("/add/refused").status_code == 428
+            assert self.client.get("/ambient").status_code == 200
+            with atomic() as tx:
+                post("/add/joined", headers=tx.headers())
+        assert names() == ["joined"]
+
+    def test_a_request_that_outlasts_the_timeout_aborts(self):
+        self.enterContext(override_settings(TXCOORD=settings.TXCOORD | {"TIMEOUT": 0.5}))
+        for headers in ({}, KEY | {"x-user": "max"}):
+            with self.assertLogs("participant_sdk"):
+                assert post("/linger/a", headers=headers).status_code == 503
+        assert names() == names("billing") == []
+
+    def test_a_repeated_key_waits_only_if_that_is_asked_for(self):
+        def send():
+            return post("/slow/a", headers=KEY | {"idempotency-key": "waits"})
+
+        first = in_thread(send)
+        assert entered.wait(10)
+        assert send().status_code == 409
+        with override_settings(TXCOORD=settings.TXCOORD | {"WAIT": True}):
+            second = in_thread(send)
+            assert not futures.wait([second], 0.2).done
+            go_on.set()
+            assert second.result().json() == first.result().json()
 
     def test_safe_methods_and_non_atomic_views_get_no_transaction(self):
         assert post("/ambient").json()["inside"]

@@ -1,1 +1,0 @@
-"""Django is set up once for a process, so these tests run a project of their own."""

@@ -1,0 +1,1 @@
+"""For a project that `startproject` has made."""
