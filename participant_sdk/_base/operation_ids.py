@@ -27,7 +27,7 @@ class FullId(str):
 
 
 class Namespace:
-    """Keeps one application's operation ids apart. The coordinator sees "NAMESPACE/ID"."""
+    """Keeps one application's operation ids and order keys apart, as "NAMESPACE/NAME"."""
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None:
@@ -36,13 +36,13 @@ class Namespace:
                 raise InvalidRequest(f'A namespace cannot hold a "/", as {name!r} does.')
         self._prefix = "" if name is None else f"{name}/"
 
-    def full(self, operation_id: str) -> str:
-        codec.check_name(operation_id, "operation id")
-        if isinstance(operation_id, FullId):
-            return str(operation_id)
+    def full(self, name: str, what: str = "operation id") -> str:
+        codec.check_name(name, what)
+        if isinstance(name, FullId):
+            return str(name)
         if self._prefix:
-            codec.check_name(self._prefix + operation_id, "operation id with its namespace")
-        return self._prefix + operation_id
+            codec.check_name(self._prefix + name, f"{what} with its namespace")
+        return self._prefix + name
 
     def short(self, full_id: str) -> str:
         return full_id.removeprefix(self._prefix)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 from participant_sdk._base import calls
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
 from participant_sdk._base.options import Call
-from participant_sdk._base.values import codec
 from participant_sdk._context import tracing, waiting_thread
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.follow_ups import FollowUp, call_on, check_room
@@ -186,8 +185,7 @@ class Transaction:
             )
             calls.fill(work, call, is_bound=False)
             if order_key is not None:
-                codec.check_name(order_key, "order key")
-                work.order_key = order_key
+                work.order_key = self._local.connection.namespace.full(order_key, "order key")
             if tracing.spans is not None:
                 tracing.spans.stamp(work)
             leave_to_coordinator(self._local, work)

@@ -48,11 +48,11 @@ def out_of_reach(identity: str, participant: str) -> Refused:
     return denied(f'The token of "{identity}" may not use participant {participant[:256]!r}.')
 
 
-def scoped(identity: str, operation_id: str) -> str:
-    """An operation id as the core and the log know it. Each identity has its own."""
-    return f"{identity}{_SCOPE_MARK}{operation_id}" if identity and operation_id else operation_id
+def scoped(identity: str, name: str) -> str:
+    """An operation id or order key as the core and the log know it. Each identity has its own."""
+    return f"{identity}{_SCOPE_MARK}{name}" if identity and name else name
 
 
-def unscoped(operation_id: str) -> str:
-    """An operation id as its owner wrote it."""
-    return operation_id.rpartition(_SCOPE_MARK)[2]
+def unscoped(name: str) -> str:
+    """An operation id or order key as its owner wrote it."""
+    return name.rpartition(_SCOPE_MARK)[2]

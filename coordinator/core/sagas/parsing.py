@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from coordinator.core.base.principals import Principal, out_of_reach
+from coordinator.core.base.principals import Principal, out_of_reach, scoped
 from coordinator.core.participants import methods
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.step import FUNCTION, Step, Wait
@@ -38,7 +38,8 @@ def enqueued_call(request: wire.EnqueuedCall, identity: str) -> Saga:
     step.timeout_ms, step.due_ms = request.timeout_ms, _duration(request.delay_ms, "The delay")
     if request.order_key:
         limits.check_name(request.order_key, "order key")
-    new = Saga("", [step], identity=identity, sequence=1, order_key=request.order_key)
+    order_key = scoped(identity, request.order_key)
+    new = Saga("", [step], identity=identity, sequence=1, order_key=order_key)
     trace(new, request)
     return new
 

@@ -128,7 +128,7 @@ class Reports(Part):
         report.operation_id = saga.operation_id
         report.status = self.table.status(saga)
         report.age_ms = max(0, self.clock.elapsed_ms - saga.started_ms)
-        report.enqueued, report.order_key = saga.is_enqueued, saga.order_key
+        report.enqueued, report.order_key = saga.is_enqueued, unscoped(saga.order_key)
         if (function := saga.function) is not None:
             report.function.participant = function.participant
             report.function.method = function.method

@@ -31,6 +31,7 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
     unseen: list[str] = []
     # Above 0 for an enqueued call. It rises in commit order.
     sequence: int = 0
+    # Scoped to its identity.
     order_key: str = ""
     # How many steps are behind it.
     settled: int = 0

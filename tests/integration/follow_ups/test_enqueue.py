@@ -7,8 +7,10 @@ import pytest
 from participant_sdk import (
     AbortReason,
     Call,
+    Client,
     InvalidRequest,
     OperationIdConflict,
+    Participant,
     TransactionAborted,
     TransactionEnded,
     TransactionError,
@@ -100,6 +102,26 @@ async def test_a_failing_call_holds_up_only_its_key(world, desk, client):
     assert not desk.seen("do a2")
     desk.script.clear()
     assert await delivered(world, desk) == ["b1", "b2", "a1", "a2"]
+
+
+async def test_each_namespace_has_order_keys_of_its_own(world, desk):
+    shop = Participant("shop", address=world.address, namespace="shop")
+
+    @shop.method
+    async def send(what: str) -> None:
+        current_transaction().enqueue(do(what), order_key="order-17")
+
+    await world.start(shop)
+    desk.script["do first"] = [ValueError("down")] * 100
+    async with shop.client.transaction() as tx:
+        tx.enqueue(do("first"), order_key="order-17")
+    async with Client(world.address, namespace="billing") as billing:
+        await billing.transact([Call("shop", "send", {"what": "second"})])
+        async with billing.transaction() as tx:
+            tx.enqueue(do("bill"), order_key="order-17")
+    await until(desk.journal)
+    desk.script.clear()
+    assert await delivered(world, desk) == ["bill", "first", "second"]
 
 
 async def test_a_delay_outlasts_a_restart(world, desk, client):

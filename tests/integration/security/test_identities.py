@@ -311,6 +311,18 @@ async def test_only_its_own_identity_signals_or_cancels_a_saga(secured, ida):
     assert await saga.result() == [2]
 
 
+async def test_a_call_holds_up_no_order_key_of_another_identity(secured, a, ida):
+    bob = await secured.client_of("bob")
+    for client, amount, delay in ((ida, 1, 3600), (ida, 10, 0), (bob, 100, 0)):
+        async with client.transaction() as tx:
+            tx.enqueue(add(amount), delay=delay, order_key="order-17")
+    assert await until(lambda: ida.call("a", "get")) == 100
+    request = saga_pb2.ListSagasRequest(enqueued=True)
+    monitor = await secured.token("monitor", "monitor")
+    listed = await secured.ask(monitor, "SagaOperator.ListSagas", request)
+    assert [call.order_key for call in listed.sagas] == ["order-17"] * 2
+
+
 async def test_a_limited_participant_can_neither_enqueue_nor_ask_for_a_step_out_of_reach(
     secured, a, ida
 ):
