@@ -235,20 +235,28 @@ def cancel(name: str, own: bool, yes: bool, address: str) -> None:
 @sagas.command("mark-done")
 @click.argument("name", metavar="ID")
 @click.option("--result", default="null", metavar="JSON", help="What later steps see.")
+@click.option("--step", type=click.IntRange(0), help="Which step of a parallel group.")
 @yes_option
 @address_option
-def mark_done(name: str, result: str, yes: bool, address: str) -> None:
+def mark_done(name: str, result: str, step: int | None, yes: bool, address: str) -> None:
     """Record that you did by hand what a stuck or paused saga is to do next."""
     saga = _find_unfinished(address, name)
-    confirm(f"This will count as done by hand, and will not run: {_action(saga.next)}.", yes)
+    action = saga.next
+    if step is not None and step != action.step:
+        if step >= len(saga.steps):
+            raise click.ClickException(f"Saga {saga.saga_id} has no step {step}.")
+        call = saga.steps[step]
+        action = wire.NextAction(step=step, participant=call.participant, method=call.method)
+    confirm(f"This will count as done by hand, and will not run: {_action(action)}.", yes)
     request = wire.MarkStepDoneRequest(
         saga_id=saga.saga_id,
-        step=saga.next.step,
-        compensation=saga.next.compensation,
+        step=action.step,
+        compensation=action.compensation,
+        function=action.asks_function,
         result_json=result,
     )
     ask(address, "MarkStepDone", request)
-    click.echo(f"Marked as done: {_action(saga.next)}.")
+    click.echo(f"Marked as done: {_action(action)}.")
 
 
 def _status(saga: wire.Saga) -> str:

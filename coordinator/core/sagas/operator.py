@@ -1,5 +1,6 @@
 """What an operator can do to a saga, or to an enqueued call."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from coordinator.core.sagas.runner import Runner
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.step import Error, Step
 from coordinator.core.sagas.table import Table
+from coordinator.core.sagas.vetting import learn, newest_for
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, Refused
@@ -130,18 +132,28 @@ class SagaOperator(Part):
         limits.check_size(len(result_json.encode()), "The result")
         limits.check_json(result_json, "The result")
 
+        def step_of(saga: Saga) -> Step:
+            named = (request.step, request.compensation, request.function)
+            for step in saga.due:
+                if named == (saga.index_of(step), saga.is_compensating, step is saga.function):
+                    return step
+            raise limits.invalid(f"Saga {saga.id} is not at that step. Look at it again.")
+
         def check(saga: Saga) -> None:
-            if (saga.index, saga.is_compensating) != (request.step, request.compensation):
-                raise limits.invalid(f"Saga {saga.id} is not at that step. Look at it again.")
+            step = step_of(saga)
             if self.table.status(saga) not in (wire.SAGA_STATUS_STUCK, wire.SAGA_STATUS_PAUSED):
                 raise limits.invalid(f"Saga {saga.id} is neither stuck nor paused.")
-            if saga.step.as_declared:
-                raise limits.invalid("Nothing says yet how that step is undone, so it must run.")
+            self._learn(step)
+            if step.as_declared:
+                raise limits.invalid(
+                    f'Only "{step.participant}" can say how that step is undone. Start it, with '
+                    f'a method "{step.method}" that declares its compensation.'
+                )
             saga.check_result(result_json)
 
         def change(saga: Saga) -> None:
             now_ms = self.clock.elapsed_ms
-            saga.advance(saga.step, result_json, now_ms, wire.SAGA_EVENT_KIND_MARKED_DONE)
+            saga.advance(step_of(saga), result_json, now_ms, wire.SAGA_EVENT_KIND_MARKED_DONE)
             saga.settle(now_ms, is_at_rest=True)
             what = "the compensation of step" if request.compensation else "step"
             self.audit.record(actor, "sagas mark-done", saga.id, f"{what} {request.step}")
@@ -188,10 +200,18 @@ class SagaOperator(Part):
             for step in self._external_steps(saga):
                 step.uncertain = True
 
+    def _learn(self, step: Step) -> None:
+        """How the step is undone, which the runner asks only when it starts an attempt."""
+        participant = self.participants.records.get(step.participant)
+        if step.as_declared and participant and (attachment := newest_for(participant, step)):
+            with contextlib.suppress(Refused):
+                learn(step, attachment)
+
     def _external_steps(self, saga: Saga) -> list[Step]:
         return [] if saga.is_compensating else list(filter(self._is_external, saga.due))
 
     def _is_external(self, step: Step) -> bool:
+        self._learn(step)
         if step.query:
             return False
         participant = self.participants.records.get(step.participant)

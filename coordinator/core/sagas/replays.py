@@ -31,6 +31,12 @@ class Replay:
     # Once it has ended: the answer, or why there is none.
     outcome: attach.Replayed | str = ""
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether the function has returned or raised."""
+        answer = self.outcome
+        return not (isinstance(answer, str) or answer.steps or answer.HasField("departure"))
+
 
 @dataclass
 class Replays(Part):

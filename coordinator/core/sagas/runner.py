@@ -59,7 +59,7 @@ class Runner(TransactionPart):
             # Decisions go first, so that a step does not wait on locks that they free.
             self.confirmations.flush()
             for saga, step in self.lanes.take_ready():
-                if not self.table.is_paused(saga):
+                if step is saga.function or not self.table.is_paused(saga):
                     self._start(saga, step)
 
     # Waiting
@@ -93,7 +93,10 @@ class Runner(TransactionPart):
     def proceed(self, saga: Saga) -> None:
         """Ends whatever wait the saga is in, and sets it on the way to its next attempts."""
         self._stop_waiting(saga)
-        if saga.is_finished or self.table.is_paused(saga):
+        if saga.is_finished:
+            return
+        if self.table.is_paused(saga):
+            self._look_ahead(saga)
             return
         if saga.order_key and self.table.first_in_line(saga.order_key) is not saga:
             return
@@ -116,6 +119,16 @@ class Runner(TransactionPart):
             self.changed(saga)
             return
         self._wait(saga, [step for step in saga.due if step not in running], now_ms)
+
+    def _look_ahead(self, saga: Saga) -> None:
+        """An operator can mark a paused saga's step as done only once its function has named it."""
+        function, now_ms = saga.function, self.clock.elapsed_ms
+        if function is None or function not in saga.due or saga in self.attempts:
+            return
+        if function.due_ms > now_ms:
+            self.timers.set(saga, (function.due_ms - now_ms) / 1000, partial(self.proceed, saga))
+        elif function.participant in self.participants.records:
+            self.lanes.enter(saga, function, self.table.kept[saga.id].size_bytes)
 
     def _wait(self, saga: Saga, steps: list[Step], now_ms: int) -> None:
         again, wake_ms, is_queued = partial(self.proceed, saga), math.inf, False
@@ -241,8 +254,7 @@ class Runner(TransactionPart):
     def _park(self, saga: Saga, step: Step, failure: Failure) -> None:
         if not step.parked:
             self._note_trouble(step)
-        index = len(saga.steps) if step is saga.function else step.index
-        error = Error(index, reason_name(failure.reason), failure.message)
+        error = Error(saga.index_of(step), reason_name(failure.reason), failure.message)
         saga.hinder(step, error, self.clock.elapsed_ms, parks=True)
         self._back_off(saga, step, False)
         self.changed(saga)
@@ -288,6 +300,9 @@ class Runner(TransactionPart):
 
     def _on_replayed(self, replay: Replay) -> None:
         saga = replay.saga
+        if replay.is_ending and self.table.is_paused(saga):
+            # The lost end of the log may have ended it in another way.
+            return
         for step in self.replays.take_in(replay):
             self._back_off(saga, step, step is saga.function)
         if saga.is_finished or saga.is_compensating:

@@ -94,7 +94,11 @@ class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
 
     @property
     def index(self) -> int:
-        return len(self.steps) if (step := self.step) is self.function else step.index
+        return self.index_of(self.step)
+
+    def index_of(self, step: Step) -> int:
+        """A function stands for the step that it is yet to ask for."""
+        return len(self.steps) if step is self.function else step.index
 
     def method_of(self, step: Step) -> str:
         return step.method if self.cause is None else step.compensate

@@ -32,7 +32,9 @@ class _SagaStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     SAGA_STATUS_STUCK: _SagaStatus.ValueType  # 3
     """It keeps failing at something that it cannot simply give up, or is parked. Retries go on."""
     SAGA_STATUS_PAUSED: _SagaStatus.ValueType  # 4
-    """The log was restored, so it may have gone further than the log knows."""
+    """The log was restored, so it may have gone further than the log knows. Its function is still
+    asked for the next step, which does not run.
+    """
     SAGA_STATUS_COMPLETED: _SagaStatus.ValueType  # 5
     """Every step happened."""
     SAGA_STATUS_COMPENSATED: _SagaStatus.ValueType  # 6
@@ -48,7 +50,9 @@ SAGA_STATUS_COMPENSATING: SagaStatus.ValueType  # 2
 SAGA_STATUS_STUCK: SagaStatus.ValueType  # 3
 """It keeps failing at something that it cannot simply give up, or is parked. Retries go on."""
 SAGA_STATUS_PAUSED: SagaStatus.ValueType  # 4
-"""The log was restored, so it may have gone further than the log knows."""
+"""The log was restored, so it may have gone further than the log knows. Its function is still
+asked for the next step, which does not run.
+"""
 SAGA_STATUS_COMPLETED: SagaStatus.ValueType  # 5
 """Every step happened."""
 SAGA_STATUS_COMPENSATED: SagaStatus.ValueType  # 6
@@ -218,7 +222,7 @@ class EnqueuedCall(google.protobuf.message.Message):
     delay_ms: builtins.int
     """From the commit. At most 366 days."""
     order_key: builtins.str
-    """Calls with the same key run one at a time, in commit order, whoever enqueued them and whatever
+    """Calls that one identity enqueues with the same key run one at a time, in commit order, whatever
     they call. A delayed one holds up those behind it. Within a transaction, those of votes come
     first, by the order in which their participants were first used, and then those of the request.
     """
@@ -868,8 +872,8 @@ global___DiscardCallResponse = DiscardCallResponse
 
 @typing.final
 class MarkStepDoneRequest(google.protobuf.message.Message):
-    """Refused unless `step` and `compensation` are still those of `Saga.next`. If that is the saga's
-    function, the saga completes with the result.
+    """Refused unless it names what `Saga.next` still does, or another step of that group that has yet
+    to end.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -878,11 +882,14 @@ class MarkStepDoneRequest(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     COMPENSATION_FIELD_NUMBER: builtins.int
     RESULT_JSON_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
     saga_id: builtins.str
     step: builtins.int
     compensation: builtins.bool
     result_json: builtins.str
     """The result that later steps see. Empty means null."""
+    function: builtins.bool
+    """As `NextAction.asks_function`. The saga then completes with the result."""
     def __init__(
         self,
         *,
@@ -890,8 +897,9 @@ class MarkStepDoneRequest(google.protobuf.message.Message):
         step: builtins.int = ...,
         compensation: builtins.bool = ...,
         result_json: builtins.str = ...,
+        function: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compensation", b"compensation", "result_json", b"result_json", "saga_id", b"saga_id", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compensation", b"compensation", "function", b"function", "result_json", b"result_json", "saga_id", b"saga_id", "step", b"step"]) -> None: ...
 
 global___MarkStepDoneRequest = MarkStepDoneRequest
 

@@ -216,6 +216,36 @@ async def test_a_waiting_function_is_healthy_and_is_shown_and_signalled(world, d
     assert "woke" in await sagas("show", "o-17")
 
 
+async def test_what_a_function_did_after_the_backup_is_marked_done_and_does_not_run_again(
+    world, desk, client, sagas
+):
+    orders = world.participant("orders")
+
+    @orders.saga
+    async def place(flow) -> None:
+        await flow.wait("approval")
+        await flow.step(desk.step("a"))
+        await flow.parallel(desk.step("b"), desk.step("c"))
+
+    async def mark_done(expected, *options):
+        async def is_next():
+            return expected in await sagas("list")
+
+        await until(is_next)
+        await sagas("mark-done", saga.id, "-y", *options)
+
+    await world.start(orders)
+    saga = await client.start_saga(Call("orders", "place"))
+    await world.start_daemon(restored=True)
+    await mark_done("step 0 (wait")
+    await mark_done("step 1 (desk.do)")
+    await mark_done("step 2 (desk.do)", "--step=3")
+    assert "no step 4" in await sagas("mark-done", saga.id, "-y", "--step=4", fails=True)
+    await sagas("resume", saga.id, "-y")
+    await saga.result()
+    assert await desk.journal() == ["do b"]
+
+
 async def test_a_saga_can_be_cancelled_under_its_own_identity(desk, client, sagas):
     saga = await client.start_saga([Wait("approval")])
     assert "That is a saga" in await sagas("discard", saga.id, "-y", fails=True)

@@ -32,7 +32,9 @@ _METHODS = [
     attach.Method(name="undo", option=attach.TRANSACTION_OPTION_CREATE_OR_JOIN),
     attach.Method(name="create", option=attach.TRANSACTION_OPTION_CREATE),
     attach.Method(name="suppress", option=attach.TRANSACTION_OPTION_SUPPRESS),
-    attach.Method(name="charge", option=attach.TRANSACTION_OPTION_JOIN, external=True),
+    attach.Method(
+        name="charge", option=attach.TRANSACTION_OPTION_JOIN, external=True, compensate="undo"
+    ),
     attach.Method(name="flow", option=attach.TRANSACTION_OPTION_NOT_ALLOWED, saga=True),
     attach.Method(name="paired", option=attach.TRANSACTION_OPTION_JOIN, compensate="undo"),
 ]
@@ -520,9 +522,9 @@ class Operator:
     def resume_all(self, seen_count=None):
         return self._ask("resume", saga_pb2.ResumeSagasRequest(all=True, seen_count=seen_count))
 
-    def mark_done(self, saga, step, compensation=False):
+    def mark_done(self, saga, step, compensation=False, function=False):
         request = saga_pb2.MarkStepDoneRequest(
-            saga_id=self._s.id(saga), step=step, compensation=compensation
+            saga_id=self._s.id(saga), step=step, compensation=compensation, function=function
         )
         return self._ask(f"mark done {saga}", request)
 

@@ -1,5 +1,7 @@
 """The steps of a group run side by side, and the saga moves only when all are at rest."""
 
+from participant_sdk._context.steps import current_step, step_variable
+
 
 def running(s, *steps):
     s.client.start_saga(*steps).expect("log <- s1 at step 0")
@@ -52,6 +54,27 @@ def test_a_cancel_waits_for_the_step_that_is_decided_and_aborts_the_other(s):
     s.client.cancel("s1").expect("b <- abort x2")
     s.log.land().expect("a <- commit x1", "log <- s1 undoing step 0")
     s.log.land().expect("client <- cancel s1: done", "a <- invoke x3 undo for s1 step 0 + prepare")
+
+
+def test_an_unknown_step_is_undone_as_unknown_though_a_later_one_of_its_group_committed(s):
+    s.client.start_saga("a.charge", "&b.add").expect("log <- s1 at step 0")
+    s.log.land().expect(
+        "client <- start saga: started s1",
+        "b <- invoke x1 add for s1 step 1 + prepare",
+        "log <- external x2; s1 at step 0, uncertain",
+    )
+    s.log.land().expect("a <- invoke x2 charge for s1 step 0")
+    s.b.vote("x1", read_only=True).expect("log <- commit x1; s1 at step 0, uncertain")
+    s.log.land().expect("b <- commit x1")
+    s.client.cancel("s1").expect("a <- abort x2", "log <- s1 undoing step 1")
+    s.log.land().expect("client <- cancel s1: done", "b <- invoke x3 undo for s1 step 1 + prepare")
+    s.b.vote("x3", read_only=True).expect("log <- commit x3; s1 undoing step 0")
+    s.log.land().expect("b <- commit x3", "a <- invoke x4 undo for s1 step 0 + prepare")
+    for participant, committed in ((s.b, True), (s.a, False)):
+        token = step_variable.set(participant.last["invoke"].step)
+        undoes = current_step().undoes
+        step_variable.reset(token)
+        assert undoes.committed is committed
 
 
 def test_a_wait_cannot_be_in_a_group(s):
