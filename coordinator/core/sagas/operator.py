@@ -47,10 +47,15 @@ class SagaOperator(Part):
     ) -> None:
         if request.all == bool(request.saga_id):
             raise limits.invalid("Name one saga, or ask for all.")
-        named = [self._unfinished(request.saga_id)] if request.saga_id else None
-        sagas = named or self.table.unfinished.values()
-        paused = [s for s in sagas if self.table.is_paused(s) and not s.is_finished]
-        if named and not paused:
+        if request.all:
+            paused = [
+                self.table.unfinished[saga_id]
+                for saga_id, status, _ in self.table.outlines()
+                if status == wire.SAGA_STATUS_PAUSED
+            ]
+        elif self.table.is_paused(named := self._unfinished(request.saga_id)):
+            paused = [named]
+        else:
             raise limits.invalid(f"Saga {request.saga_id} is not paused.")
         if request.HasField("seen_count") and request.seen_count != len(paused):
             raise limits.invalid(

@@ -24,7 +24,7 @@ _DEFAULT_LISTED = 100
 _MAX_LISTED = 1_000
 # With a saga's arguments and results, a report still fits one message.
 _MAX_HISTORY_BYTES = 512 << 10
-_IN_TROUBLE = ("stuck", "parked", "stuck call")
+_IN_TROUBLE = (wire.SAGA_STATUS_STUCK, wire.SAGA_STATUS_PAUSED)
 _STATUS_OF_KIND = {kind: status for status, kind in FINISHED_KINDS.items()}
 
 
@@ -75,6 +75,8 @@ class Reports(Part):
 
     def _stop_waiting(self, saga: Saga, question: Question) -> None:
         del self._waiters[saga][question]
+        if not self._waiters[saga]:
+            del self._waiters[saga]
         self._waiter_count -= 1
         question.wait_s = 0
         self._look_up(question)
@@ -203,17 +205,19 @@ class Reports(Part):
         limit, before_id = request.limit or _DEFAULT_LISTED, request.before_id or "~"
         statuses, is_for_calls = set(request.statuses), request.enqueued
 
-        def is_wanted(saga: Saga) -> bool:
-            if saga.id >= before_id or saga.is_enqueued != is_for_calls or saga.is_finished:
-                return False
-            return not statuses or self.table.status(saga) in statuses
-
         def found(findings: Findings) -> None:
             finished = (entry for listing in listings for entry in findings.listings[listing])
             reports = {entry.key: self._outline(entry) for entry in finished}
-            wanted = filter(is_wanted, self.table.unfinished.values())
-            for saga in heapq.nlargest(limit + 1, wanted, key=lambda saga: saga.id):
-                report = reports[saga.id] = wire.Saga()
+            wanted = (
+                saga_id
+                for saga_id, status, is_call in self.table.outlines()
+                if saga_id < before_id
+                and is_call == is_for_calls
+                and (not statuses or status in statuses)
+            )
+            for saga_id in heapq.nlargest(limit + 1, wanted):
+                saga = self.table.unfinished[saga_id]
+                report = reports[saga_id] = wire.Saga()
                 self._summarise(saga, report)
                 self._withhold(who, saga, report)
             newest = [reports[saga_id] for saga_id in sorted(reports, reverse=True)]
@@ -225,15 +229,9 @@ class Reports(Part):
 
     def in_brief(self, limit: int) -> list[wire.Saga]:
         """For any monitor: those in trouble, and then the oldest."""
-        table, gaps, reports = self.table, self.history.gaps, []
-        for _, saga_id in heapq.nsmallest(
-            limit,
-            (
-                (kept.state not in _IN_TROUBLE and kept.gaps == gaps, saga_id)
-                for saga_id, kept in table.kept.items()
-                if kept.state
-            ),
-        ):
+        table, reports = self.table, []
+        ranked = ((status not in _IN_TROUBLE, saga_id) for saga_id, status, _ in table.outlines())
+        for _, saga_id in heapq.nsmallest(limit, ranked):
             saga = table.unfinished[saga_id]
             reports.append(report := wire.Saga())
             self._summarise(saga, report)

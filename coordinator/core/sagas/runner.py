@@ -44,7 +44,7 @@ class Runner(TransactionPart):
     # Changes that wait until the saga's attempts are over.
     _interruptions: dict[Saga, list[Callable[[], None]]] = field(default_factory=dict)
     # Of each step's last failed attempt, so that a retry wins its next deadlock.
-    _ages: dict[Step, int] = field(default_factory=dict)
+    _ages: dict[tuple[str, int], int] = field(default_factory=dict)
     _newly_stuck: Counter[str] = field(default_factory=Counter)
 
     def flush(self) -> None:
@@ -126,7 +126,7 @@ class Runner(TransactionPart):
         if function is None or function not in saga.due or saga in self.attempts:
             return
         if function.due_ms > now_ms:
-            self.timers.set(saga, (function.due_ms - now_ms) / 1000, partial(self.proceed, saga))
+            self._wake_in(saga, function.due_ms - now_ms)
         elif function.participant in self.participants.records:
             self.lanes.enter(saga, function, self.table.kept[saga.id].size_bytes)
 
@@ -135,6 +135,7 @@ class Runner(TransactionPart):
         for step in steps:
             if step.wait is not None:
                 wake_ms = step.wait.ends_ms or math.inf
+                self.table.unfinished.pack(saga)
             elif step.due_ms > now_ms:
                 wake_ms = min(wake_ms, step.due_ms)
                 if step.parked:
@@ -150,22 +151,29 @@ class Runner(TransactionPart):
         if saga.can_turn_back and saga.stopped_ms is None:
             wake_ms = min(wake_ms, saga.deadline_ms)
         if wake_ms < math.inf:
-            self.timers.set(saga, (wake_ms - now_ms) / 1000, again)
+            self._wake_in(saga, wake_ms - now_ms)
         elif is_queued and not saga.stuck:
             self._watch(saga)
+
+    def _wake_in(self, saga: Saga, delay_ms: float) -> None:
+        # By id, or the timer would keep a packed saga in memory.
+        self.timers.set(saga.id, delay_ms / 1000, partial(self._wake, saga.id))
+
+    def _wake(self, saga_id: str) -> None:
+        self.proceed(self.table.unfinished[saga_id])
 
     def _hold_until_visible(self, saga: Saga, then: Callable[[], None]) -> bool:
         hold = self.confirmations.hold_until_visible
         return any(hold(unseen, saga, then, bounded=False) for unseen in saga.unseen)
 
     def _stop_waiting(self, saga: Saga) -> None:
-        self.timers.cancel(saga)
+        self.timers.cancel(saga.id)
         self.lanes.leave(saga)
 
     def _watch(self, saga: Saga) -> None:
         """For one with no deadline. It waits as long as the attempts that would make it stuck."""
         wait_s = self.settings.transaction_timeout_s * self.settings.confirmation_retry_limit
-        self.timers.set(saga, wait_s, partial(self._waited_long, saga))
+        self.timers.set(saga.id, wait_s, partial(self._waited_long, saga))
 
     def _waited_long(self, saga: Saga) -> None:
         if saga.is_finished:
@@ -205,7 +213,7 @@ class Runner(TransactionPart):
             self.table.save(saga)
         self.table.remove(saga)
         for step in saga.steps if self._ages else ():
-            self._ages.pop(step, None)
+            self._ages.pop((saga.id, step.index), None)
         if saga.is_enqueued and saga.is_compensating:
             self.stats.calls_discarded += 1
         elif saga.is_enqueued:
@@ -241,7 +249,7 @@ class Runner(TransactionPart):
             running[step] = replay = Replay(saga, step, attachment, self._ended.append)
             self.replays.send(replay)
             return
-        age = self._ages.pop(step, 0)
+        age = self._ages.pop((saga.id, step.index), 0)
         running[step] = attempt = Attempt(saga, step, self.table, age, self._on_end)
         # The saga advances in the commit record itself, so the step needs no operation id.
         one_shot = OneShot([attempt.call], hooks=(attempt,))
@@ -284,13 +292,13 @@ class Runner(TransactionPart):
             failure.external or attempt.options.age
         ):
             # Another transaction's failure. Unless it repeats, it earns no back-off.
-            self._ages[step] = failure.age
+            self._ages[saga.id, step.index] = failure.age
             self.proceed(saga)
         else:
             parks = attempt.met_other_code(failure)
             saga.fail(step, failure, self.clock.elapsed_ms, attempt.was_uncertain, parks)
             if step.error is None:
-                self._ages[step] = failure.age
+                self._ages[saga.id, step.index] = failure.age
                 self._back_off(saga, step, failure.external)
             self.changed(saga)
         if step.parked and not was_parked:

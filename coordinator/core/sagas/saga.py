@@ -17,7 +17,7 @@ from txcoord.wire.failures import Failure, is_not_undone, reason_name, reasons
 DEFAULT_TIMEOUT_MS = round(limits.DEFAULT_SAGA_TIMEOUT_S * 1000)
 
 
-class Saga(Struct, array_like=True, omit_defaults=True, eq=False):
+class Saga(Struct, array_like=True, omit_defaults=True, eq=False, weakref=True):
     """It is stored by position, so add fields only at the end. Times are the log's elapsed time."""
 
     id: str

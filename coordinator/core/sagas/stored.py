@@ -26,12 +26,12 @@ ALIAS_PREFIX = "saga operation/"
 MAX_WHOLE_BYTES = 2 << 10
 
 encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Saga).decode
+unpack = msgspec.json.Decoder(Saga).decode
 
 
 def decode(body: str) -> Saga:
     """Of one that is spread out, this gives neither steps nor a function."""
-    return format_1.decode(body) if body.startswith("{") else _decode(body)
+    return format_1.decode(body) if body.startswith("{") else unpack(body)
 
 
 def read_unfinished(entries: Sequence[Entry]) -> Iterator[tuple[Saga, int, "Pieces | None"]]:

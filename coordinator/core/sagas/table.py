@@ -1,6 +1,7 @@
 """The unfinished sagas and enqueued calls. Finished sagas are only in the log."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from coordinator.core.base.part import Base, Part
@@ -8,7 +9,13 @@ from coordinator.core.base.principals import scoped
 from coordinator.core.base.records import Entry, Recovered
 from coordinator.core.sagas import stored
 from coordinator.core.sagas.saga import Saga
+from coordinator.core.sagas.unfinished import Unfinished
 from txcoord.v1 import saga_pb2 as wire
+
+_STATUS_OF_STATE = {
+    **dict.fromkeys(("stuck", "parked", "stuck call"), wire.SAGA_STATUS_STUCK),
+    "compensating": wire.SAGA_STATUS_COMPENSATING,
+}
 
 
 @dataclass(slots=True)
@@ -26,7 +33,7 @@ class Table(Part):
         super().__init__(base)
         self._retention_ms = round(self.settings.operation_retention_s * 1000)
         # A saga leaves once its end is durable.
-        self.unfinished: dict[str, Saga] = {}
+        self.unfinished = Unfinished()
         self.kept: dict[str, Kept] = {}
         self.size_bytes = 0
         # Counted as they change, since a scrape must not walk them all. By gaps and state.
@@ -51,11 +58,18 @@ class Table(Part):
         back = saga.is_compensating
         if saga.is_finished:
             return wire.SAGA_STATUS_COMPENSATED if back else wire.SAGA_STATUS_COMPLETED
-        if self.is_paused(saga):
+        return self._status(saga.gaps, state_of(saga))
+
+    def _status(self, gaps: int, state: str) -> wire.SagaStatus.ValueType:
+        if gaps != self.history.gaps:
             return wire.SAGA_STATUS_PAUSED
-        if saga.stuck or any(step.parked for step in saga.due):
-            return wire.SAGA_STATUS_STUCK
-        return wire.SAGA_STATUS_COMPENSATING if back else wire.SAGA_STATUS_RUNNING
+        return _STATUS_OF_STATE.get(state, wire.SAGA_STATUS_RUNNING)
+
+    def outlines(self) -> Iterator[tuple[str, wire.SagaStatus.ValueType, bool]]:
+        """Of each that has yet to finish: id, status, and whether it is a call. It unpacks none."""
+        for saga_id, kept in self.kept.items():
+            if kept.state:
+                yield saga_id, self._status(kept.gaps, kept.state), kept.state.endswith("call")
 
     def counts(self) -> Counter[str]:
         """By the names that `state_of` gives, and "paused" and "paused call"."""
@@ -108,7 +122,6 @@ class Table(Part):
         self.effects.put_entry(Entry(key, kind, "", self.clock.elapsed_ms))
 
     def _add(self, saga: Saga) -> Kept:
-        self.unfinished[saga.id] = saga
         kept = self.kept[saga.id] = Kept(gaps=saga.gaps)
         self.states[saga.gaps, ""] += 1
         if saga.is_enqueued:
@@ -119,6 +132,7 @@ class Table(Part):
         return kept
 
     def _count(self, saga: Saga, kept: Kept, size_bytes: int) -> None:
+        self.unfinished.put(saga)
         self.size_bytes += size_bytes - kept.size_bytes
         if saga.is_enqueued:
             self.call_bytes_to[saga.steps[0].participant] += size_bytes - kept.size_bytes
@@ -127,7 +141,7 @@ class Table(Part):
         self.states[kept.gaps, kept.state] += 1
 
     def remove(self, saga: Saga) -> None:
-        del self.unfinished[saga.id]
+        self.unfinished.remove(saga)
         kept = self.kept.pop(saga.id)
         self.size_bytes -= kept.size_bytes
         self.states[kept.gaps, kept.state] -= 1

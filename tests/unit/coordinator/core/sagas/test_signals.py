@@ -1,5 +1,11 @@
 """Waits hold nothing, and signals are durable and arrive once."""
 
+import weakref
+
+import pytest
+
+from tests.support.insides import Insides
+
 DAY_S = 86_400
 GO = {"wait": {"signal": "go"}}
 
@@ -119,3 +125,21 @@ def test_only_an_operator_can_cancel_a_saga_that_a_restore_has_paused(s):
     s.restart(restored=True)
     s.client.cancel("s1").expect("client <- cancel s1: INVALID_REQUEST")
     s.operator.cancel("s1").expect("log <- s1 compensated; audit")
+
+
+@pytest.mark.parametrize("wait", [GO, {"wait": {"signal": "go", "duration_ms": 5000}}])
+def test_a_saga_that_waits_is_kept_encoded_also_after_it_was_looked_at(s, wait):
+    def is_unpacked():
+        saga = weakref.ref(Insides(s.harness._core).sagas.table.unfinished[s.id("s1")])
+        return saga() is not None
+
+    waiting(s, wait, "a.add")
+    assert not is_unpacked()
+    s.other.get_saga("s1", wait_ms=100)
+    s.wait(0.2).expect("other <- get s1: running")
+    assert not is_unpacked()
+    s.other.get_saga("s1", wait_ms=1000)
+    s.client.signal("s1", "go").expect("log <- s1 at step 1")
+    s.log.land().expect("client <- signal s1: done", "a <- invoke x1 add for s1 step 1 + prepare")
+    s.a.vote("x1").expect("log <- commit x1 at a; s1 completed")
+    s.log.land().expect("a <- commit x1", "other <- get s1: completed")
