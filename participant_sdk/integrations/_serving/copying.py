@@ -10,9 +10,11 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar, copy_context
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn
 
 _MAX_PARTS = 10_000
+# Py_TPFLAGS_IMMUTABLETYPE, which marks a class that is written in C.
+_IS_BUILT_IN = 1 << 8
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _FROM_TEXT: dict[type, Callable[[str], object]] = {
     int: int,
@@ -26,8 +28,10 @@ _FROM_TEXT: dict[type, Callable[[str], object]] = {
 class NotRelayed:
     """Stands for a value that could not be copied, so that nobody takes it for absent."""
 
+    _txcoord_name: str
+
     def __init__(self, name: str) -> None:
-        self._txcoord_name = name
+        vars(self)["_txcoord_name"] = name
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise RuntimeError(
@@ -36,7 +40,9 @@ class NotRelayed:
         )
 
     __getattr__ = __getitem__ = __setitem__ = __iter__ = __call__ = _refuse
-    __bool__ = __eq__ = __str__ = _refuse
+    __bool__ = __eq__ = __str__ = __setattr__ = __delattr__ = _refuse
+    # Or else isinstance() would say no.
+    __class__ = property(_refuse)
 
 
 def pack(values: Mapping[str, object]) -> dict[str, Any]:
@@ -60,12 +66,58 @@ def unpack(packed: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+class Changes:
+    """What a handler does to its copies, so that outer middleware can save a session, say."""
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        self._values, self._packed = dict(values), pack(values)
+
+    def to(self, values: Mapping[str, object]) -> list[tuple[str, bool, Any]]:
+        """Each one's name, whether it is still the same object, and what it holds."""
+        return [
+            (name, self._values.get(name) is values[name], packed)
+            for name, packed in pack(values).items()
+            if name not in self._packed or self._packed[name] != packed
+        ]
+
+
+def apply(changes: list[tuple[str, bool, Any]], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The new values. An object that the handler changed is changed here too, as others hold it."""
+    changed = unpack({name: packed for name, _, packed in changes})
+    for name, is_same, _ in changes:
+        old, new = values.get(name), changed[name]
+        if is_same and type(old) is type(new) and type(old) not in (tuple, frozenset):
+            if old is not new:
+                _overwrite(old, new)
+            changed[name] = old
+    return changed
+
+
+def _overwrite(old: Any, new: Any) -> None:
+    if isinstance(old, dict):
+        dict.clear(old)
+        dict.update(old, dict.items(new))
+    elif isinstance(old, list | set):
+        old.__init__(new)  # type: ignore[misc]
+    state = object.__getstate__(new)
+    _set_state(old, *(state if type(state) is tuple else (state, None)))
+
+
+def _set_state(value: object, attributes: dict[str, Any] | None, slots: Any) -> None:
+    if attributes:
+        object.__getattribute__(value, "__dict__").update(attributes)
+    for name, item in (slots or {}).items():
+        object.__setattr__(value, name, item)
+
+
 def _pack(value: Any, budget: Iterator[int]) -> list[Any]:
     kind = type(value)
     if next(budget, None) is None:
         raise TypeError("too large")
     if value is None or kind in (bool, float, bytes):
         return ["plain", value]
+    if kind is datetime.datetime and not isinstance(value.tzinfo, datetime.timezone | None):
+        raise TypeError("its text has the offset, but not the zone")
     if kind in _FROM_TEXT:
         # A path may hold lone surrogates.
         text = value.encode("unicode_escape").decode() if kind is str else str(value)
@@ -76,9 +128,10 @@ def _pack(value: Any, budget: Iterator[int]) -> list[Any]:
         return ["dict", *(_pack(item, budget) for item in value.items())]
     if issubclass(kind, enum.Enum):
         return ["enum", _name(kind), value.name]
-    _check_plain(kind)
+    items = dict(dict.items(value)) if _base_of(kind) is dict else None
     state = object.__getstate__(value)
-    return ["object", _name(kind), _pack(state if type(state) is tuple else (state, None), budget)]
+    parts = (*state, items) if type(state) is tuple else (state, None, items)
+    return ["object", _name(kind), _pack(parts, budget), _home(value)]
 
 
 def _unpack(packed: list[Any]) -> Any:
@@ -94,20 +147,28 @@ def _unpack(packed: list[Any]) -> Any:
         return _FROM_TEXT[kind](parts[1])
     if tag == "enum" and issubclass(kind, enum.Enum):
         return kind[parts[1]]
-    _check_plain(kind)
-    value = object.__new__(kind)
-    attributes, slots = _unpack(parts[1])
-    if attributes:
-        object.__getattribute__(value, "__dict__").update(attributes)
-    for name, item in (slots or {}).items():
-        object.__setattr__(value, name, item)
-    return value
+    value = _base_of(kind).__new__(kind)
+    attributes, slots, items = _unpack(parts[1])
+    if items:
+        dict.update(value, items)
+    _set_state(value, attributes, slots)
+    if (home := parts[2]) is None:
+        return value
+    # A constant, such as ANONYMOUS, is compared by identity.
+    constant = _find(home)
+    if _pack(constant, iter(range(_MAX_PARTS)))[1:3] != parts[:2]:
+        raise TypeError("it differs between the replicas")
+    return constant
 
 
-def _check_plain(kind: Any) -> None:
-    """It must be all attributes, and own nothing. A bare object is a marker, known by identity."""
-    if kind is object or kind.__new__ is not object.__new__ or hasattr(kind, "__del__"):
+def _base_of(kind: Any) -> Any:
+    """It must be all attributes and items, and own nothing. A bare object is only a marker."""
+    base = dict if issubclass(kind, dict) else object
+    built_in = {each for each in kind.__mro__ if each.__flags__ & _IS_BUILT_IN} - {Generic}
+    is_plain = kind.__new__ is base.__new__ and built_in <= {base, object}
+    if not is_plain or kind in (object, NotRelayed) or hasattr(kind, "__del__"):
         raise TypeError("not a plain class")
+    return base
 
 
 def _name(kind: type) -> str:
@@ -124,8 +185,12 @@ def _find(name: str) -> Any:
 
 
 def pack_context() -> dict[str, Any]:
-    """The context variables that modules declare. Middleware keeps a tenant or a user in them."""
-    values = {home: value for key, value in copy_context().items() if (home := _home(key))}
+    """The context variables that have a name. Middleware keeps a tenant or a user in them."""
+    values = {
+        home: value
+        for variable, value in copy_context().items()
+        if not variable.name.startswith("txcoord") and (home := _home(variable))
+    }
     # A library copes without its own, such as a tracer's span, and would trip over a stand-in.
     return {name: item for name, item in pack(values).items() if item or not _is_library(name)}
 
@@ -136,15 +201,29 @@ def unpack_context(packed: Mapping[str, Any]) -> None:
             _find(name).set(value)
 
 
-@functools.lru_cache(1000)
-def _home(variable: ContextVar[Any]) -> str | None:
-    if variable.name.startswith("txcoord"):
-        return None
+def _home(value: object) -> str | None:
+    """Its name as an attribute of a module, or of a module's class."""
+    return _homes(len(sys.modules)).get(id(value), (None, None))[0]
+
+
+@functools.lru_cache(1)
+def _homes(_module_count: int) -> dict[int, tuple[str, object]]:
+    """It holds each value, so that no other takes its id."""
+    homes: dict[int, tuple[str, object]] = {}
+
+    def note(prefix: str, owner: object) -> list[tuple[str, Any]]:
+        items = list(getattr(owner, "__dict__", {}).items())
+        for name, value in items:
+            kind = type(value)
+            if kind is ContextVar or not (kind.__flags__ & _IS_BUILT_IN or issubclass(kind, type)):
+                homes.setdefault(id(value), (f"{prefix}{name}", value))
+        return items
+
     for module_name, module in list(sys.modules.items()):
-        for name, value in list(getattr(module, "__dict__", {}).items()):
-            if value is variable:
-                return f"{module_name}:{name}"
-    return None
+        for name, value in note(f"{module_name}:", module):
+            if issubclass(type(value), type) and vars(value).get("__module__") == module_name:
+                note(f"{module_name}:{name}.", value)
+    return homes
 
 
 def _is_library(home: str) -> bool:

@@ -15,7 +15,7 @@ from participant_sdk._participant.participant import Participant, ready
 from participant_sdk._participant.relays import Elsewhere as Elsewhere
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._incoming import NotJoined, join
-from participant_sdk.integrations._serving import relay
+from participant_sdk.integrations._serving import copying, relay
 from participant_sdk.integrations._serving.answers import Rejected, Response
 from participant_sdk.integrations._serving.attempt import Attempt
 from participant_sdk.integrations._serving.joined import JoinedAttempt
@@ -23,7 +23,13 @@ from participant_sdk.integrations._serving.own import AtomicAttempt
 
 _ATOMIC_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
 
+# It leaves in the facts what the application has made of them.
 Serve = Callable[[dict[str, Any], bytes], Awaitable[Response]]
+
+
+class _Answer(msgspec.Struct):
+    response: Response
+    changes: list[tuple[str, bool, Any]]
 
 
 class Gate:
@@ -51,7 +57,8 @@ class Gate:
         self._require_header = require_header
         self._atomic_requests = atomic_requests
         self._timeout_s = timeout_s
-        self._kind = relay.receive(participant, kind, serve_relayed)
+        self._serve_relayed = serve_relayed
+        self._kind = relay.receive(participant, relay.next_kind(participant, kind), self._answer)
 
     def may_apply(self, method: str) -> bool:
         """A quick look, for a request with no header."""
@@ -93,15 +100,20 @@ class Gate:
 
     async def relay(
         self, elsewhere: Elsewhere, facts: Mapping[str, object], body: bytes
-    ) -> Response:
-        """The other replica's response, or why there is none."""
+    ) -> tuple[Response, dict[str, Any]]:
+        """The other replica's response, or why there is none, and the facts that it changed."""
         try:
             answer = await elsewhere.relay(relay.pack(facts, body))
         except InvalidRequest as error:
-            return Rejected(413, str(error), to_failure(error)).response
+            return Rejected(413, str(error), to_failure(error)).response, {}
         except TransactionError as error:
-            return _rejected(NotJoined(error)).response
-        return msgspec.msgpack.decode(answer, type=Response)
+            return _rejected(NotJoined(error)).response, {}
+        answered = msgspec.msgpack.decode(answer, type=_Answer)
+        return answered.response, copying.apply(answered.changes, facts)
+
+    async def _answer(self, facts: dict[str, Any], body: bytes) -> _Answer:
+        changes = copying.Changes(facts)
+        return _Answer(await self._serve_relayed(facts, body), changes.to(facts))
 
 
 def _rejected(refusal: NotJoined) -> Rejected:

@@ -35,10 +35,17 @@ def pack(facts: Mapping[str, object], body: bytes) -> bytes:
     return msgspec.msgpack.encode(_Request(copying.pack(facts), copying.pack_context(), body))
 
 
+def next_kind(participant: Participant, kind: str) -> str:
+    """The kind to join with. Replicas make their middleware in the same order."""
+    counts = _kinds.setdefault(participant, Counter())
+    counts[kind] += 1
+    return f"{kind}/{counts[kind]}"
+
+
 def receive(
     participant: Participant, kind: str, serve: Callable[[dict[str, Any], bytes], Awaitable[object]]
 ) -> str:
-    """Returns the kind to join with. Replicas make their middleware in the same order."""
+    """Returns the kind, or nothing if it cannot be served."""
 
     async def handle(_header: str, packed: bytes) -> bytes:
         request = msgspec.msgpack.decode(packed, type=_Request)
@@ -46,9 +53,6 @@ def receive(
         is_relayed.set(True)
         return msgspec.msgpack.encode(await serve(copying.unpack(request.facts), request.body))
 
-    counts = _kinds.setdefault(participant, Counter())
-    counts[kind] += 1
-    kind = f"{kind}/{counts[kind]}"
     try:
         serve_relayed(participant, kind, handle)
     except ValueError:

@@ -26,6 +26,12 @@ def kind_of(app: App) -> str:
     return f"asgi/{digest(*paths)[:8]}"
 
 
+def put(facts: dict[str, Any], scope: Scope) -> None:
+    for name, value in facts.items():
+        place = scope.setdefault("state", {}) if name.startswith(_STATE) else scope
+        place[name.removeprefix(_STATE)] = value
+
+
 class Replica:
     """This process's side of relaying, for one middleware."""
 
@@ -58,10 +64,10 @@ class Replica:
 
     async def serve(self, facts: dict[str, Any], body: bytes) -> Response:
         scope: Scope = {**self._outer, "state": dict(self._lifespan_state)}
-        for name, value in facts.items():
-            place = scope["state"] if name.startswith(_STATE) else scope
-            place[name.removeprefix(_STATE)] = value
-        return await on_loop(self._serve(scope, body), self._loop or asyncio.get_running_loop())
+        put(facts, scope)
+        response = await on_loop(self._serve(scope, body), self._loop or asyncio.get_running_loop())
+        facts.update(self.facts(scope))
+        return response
 
     async def _serve(self, scope: Scope, body: bytes) -> Response:
         """Returns with the response, while background tasks go on."""

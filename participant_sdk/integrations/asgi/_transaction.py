@@ -9,7 +9,7 @@ from participant_sdk.integrations._serving import relay
 from participant_sdk.integrations._serving.answers import Rejected
 from participant_sdk.integrations._serving.gate import Elsewhere, Gate
 from participant_sdk.integrations.asgi._exchange import Exchange, answer, read_body
-from participant_sdk.integrations.asgi._relaying import Replica, kind_of
+from participant_sdk.integrations.asgi._relaying import Replica, kind_of, put
 from participant_sdk.integrations.asgi._types import App, Receive, Scope, Send
 from txcoord.wire import ids
 
@@ -69,7 +69,9 @@ class TransactionMiddleware:
             return await answer(send, rejection.response)
         except Elsewhere as elsewhere:
             if (body := await read_body(receive, relay.MAX_BYTES)) is not None:
-                await answer(send, await gate.relay(elsewhere, self._replica.facts(scope), body))
+                response, changed = await gate.relay(elsewhere, self._replica.facts(scope), body)
+                put(changed, scope)
+                await answer(send, response)
             return None
         if attempt is None:
             return await self.app(scope, receive, send)

@@ -21,7 +21,7 @@ from participant_sdk.integrations._serving.attempt import wait
 from participant_sdk.integrations._serving.gate import Elsewhere, Gate
 from participant_sdk.integrations.django import _exchange, _participants, _settings, _testing
 from participant_sdk.integrations.django._engine import Engine
-from participant_sdk.integrations.wsgi._environ import environ_of, request_of
+from participant_sdk.integrations.wsgi._environ import environ_of, facts_of, request_of
 from participant_sdk.integrations.wsgi._exchange import to_bytes
 
 _HEADER = "HTTP_TXCOORD_CONTEXT"
@@ -101,8 +101,8 @@ class TransactionMiddleware(_Middleware):
         try:
             attempt = wait(gate.open(values, f"{method} {request.path}"))
         except Elsewhere as elsewhere:
-            facts, body = _exchange.environ_of(request), _read(request, relay.MAX_BYTES)
-            return _exchange.to_django(wait(gate.relay(elsewhere, facts, body)))
+            facts, body = facts_of(_exchange.environ_of(request)), _read(request, relay.MAX_BYTES)
+            return _exchange.to_django(wait(gate.relay(elsewhere, facts, body))[0])
         # The header is spent, and forwarding it would abort the transaction.
         request.META.pop(_HEADER, None)
         vars(request).pop("headers", None)

@@ -44,10 +44,15 @@ class _Interceptor:
     ) -> None:
         self._participant = participant
         self._require_header = require_header
-        self._kind = relay.receive(participant, "grpc", self._serve_relayed)
+        self._kind = relay.next_kind(participant, "grpc")
         # How the server finds a handler, and its loop if it has one. Its first RPC shows them.
         self._find: Callable[[Any], Any] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
+
+    def _start_receiving(self, find: Callable[[Any], Any]) -> None:
+        """Until then, the coordinator prefers other replicas for a transaction's first call."""
+        self._find = find
+        self._kind = relay.receive(self._participant, self._kind, self._serve_relayed)
 
     def _needs_header(self, method: str) -> bool:
         required = self._require_header
@@ -75,8 +80,6 @@ class _Interceptor:
         )
 
     async def _serve_relayed(self, facts: dict[str, Any], body: bytes) -> Answer:
-        if self._find is None:
-            return Answer(code="UNAVAILABLE", details="The replica has yet to serve an RPC.")
         serving = self._find_and_serve(self._find, facts, body)
         return await loop_thread.on_loop(serving, self._loop or asyncio.get_running_loop())
 
@@ -102,7 +105,7 @@ class ServerInterceptor(_Interceptor, grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if self._find is None:
             self._loop = asyncio.get_running_loop()
-            self._find = reusable(continuation, type(handler_call_details))
+            self._start_receiving(reusable(continuation, type(handler_call_details)))
         return self._intercept(await continuation(handler_call_details), handler_call_details)
 
 
@@ -110,7 +113,8 @@ class SyncServerInterceptor(_Interceptor, grpc.ServerInterceptor):
     """The same for `grpc.server`."""
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        self._find = self._find or continuation
+        if self._find is None:
+            self._start_receiving(continuation)
         return self._intercept(continuation(handler_call_details), handler_call_details)
 
 

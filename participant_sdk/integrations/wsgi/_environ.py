@@ -1,6 +1,7 @@
 """Reads a WSGI request, and rebuilds one that was relayed."""
 
 import io
+import os
 import sys
 from typing import Any
 from wsgiref.types import WSGIEnvironment
@@ -10,6 +11,7 @@ from participant_sdk.integrations._serving.answers import Rejected
 
 # A server's own objects, which frameworks look for and use if they are there.
 _SERVERS = ("wsgi.", "gunicorn.", "werkzeug.", "uwsgi.", "waitress.", "mod_wsgi.")
+_INHERITED = "txcoord.inherited"
 
 
 def read_body(environ: WSGIEnvironment, max_bytes: int) -> bytes:
@@ -49,15 +51,19 @@ def request_of(environ: WSGIEnvironment) -> Request:
 
 
 def facts_of(environ: WSGIEnvironment) -> dict[str, object]:
-    return {
-        name: value
-        for name, value in environ.items()
-        if isinstance(value, str | tuple | dict) or not name.startswith(_SERVERS)
-    }
+    """Some servers add the process's environment, with its passwords. Only the names travel."""
+    facts, inherited = {}, []
+    for name, value in environ.items():
+        if type(value) is str and os.environ.get(name) == value:
+            inherited.append(name)
+        elif type(value) in (str, tuple, dict) or not name.startswith(_SERVERS):
+            facts[name] = value
+    return facts | {_INHERITED: inherited}
 
 
 def environ_of(facts: dict[str, Any], body: bytes) -> WSGIEnvironment:
-    environ = facts | {
+    environ = {name: os.environ[name] for name in facts[_INHERITED] if name in os.environ} | facts
+    environ |= {
         "wsgi.errors": sys.stderr,
         "wsgi.multithread": True,
         "wsgi.multiprocess": True,

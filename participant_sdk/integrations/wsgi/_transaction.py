@@ -36,7 +36,7 @@ class TransactionMiddleware:
         self._gate = Gate(
             participant,
             "wsgi",
-            lambda facts, body: relay.in_thread(self._serve_relayed, environ_of(facts, body)),
+            lambda facts, body: relay.in_thread(self._serve_relayed, facts, body),
             require_header=require_header,
             atomic_requests=atomic_requests,
             timeout_s=timeout,
@@ -54,7 +54,9 @@ class TransactionMiddleware:
                     attempt = wait(gate.open(values, f"{method} {environ.get('PATH_INFO', '')}"))
             except Elsewhere as elsewhere:
                 body = read_body(environ, relay.MAX_BYTES)
-                return answer(start_response, wait(gate.relay(elsewhere, facts_of(environ), body)))
+                response, changed = wait(gate.relay(elsewhere, facts_of(environ), body))
+                environ.update(changed)
+                return answer(start_response, response)
         except Rejected as rejection:
             return answer(start_response, rejection.response)
         if attempt is None:
@@ -63,8 +65,8 @@ class TransactionMiddleware:
         environ.pop(_HEADER, None)
         return Exchange(attempt).run(self.app, environ, start_response)
 
-    def _serve_relayed(self, environ: WSGIEnvironment) -> Response:
-        response, body = Response(0, []), bytearray()
+    def _serve_relayed(self, facts: dict[str, Any], request_body: bytes) -> Response:
+        environ, response, body = environ_of(facts, request_body), Response(0, []), bytearray()
 
         def start_response(status: str, headers: list[tuple[str, str]], _: Any = None) -> Any:
             response.status, response.headers = int(status[:3]), to_bytes(headers)
@@ -78,4 +80,5 @@ class TransactionMiddleware:
             if isinstance(result, Exchange):
                 result.close()
         response.body = bytes(body)
+        facts.update(facts_of(environ))
         return response

@@ -52,6 +52,10 @@ def service(database, blocking):
     return [grpc.method_handlers_generic_handler("Shop", handlers)]
 
 
+async def nothing() -> None:
+    pass
+
+
 class Counting(grpc.aio.ServerInterceptor):
     count = 0
 
@@ -68,7 +72,9 @@ async def replicas(request, postgres, world):
         stack.push_async_callback(asyncio.to_thread, pool.shutdown)
         for _ in range(2):
             database, inner = Postgres(postgres.url), Counting()
-            participant = await world.start(world.participant("shop", database))
+            participant = world.participant("shop", database)
+            participant.method(nothing)
+            await world.start(participant)
             handlers = service(database, request.param != "aio")
             if request.param == "blocking":
                 server = grpc.server(pool, handlers, [SyncServerInterceptor(participant), inner])
@@ -109,3 +115,13 @@ async def test_each_kind_of_rpc_is_relayed_through_the_inner_interceptors(
                     await call(second, kind, order)
                 assert raised.value.code() == code
     assert postgres.value("select count(*) from rows") == 5
+
+
+async def test_a_replica_that_gets_no_rpcs_is_not_given_the_transaction(replicas, client):
+    (channel, _), _ = replicas
+    async with client.transaction():
+        await call(channel, "unary_unary", b"add")
+    for count in (b"2", b"3", b"4"):
+        async with client.transaction():
+            await client.call("shop", "nothing")
+            assert await call(channel, "unary_unary", b"add") == count

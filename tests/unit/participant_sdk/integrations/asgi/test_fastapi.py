@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Request
+from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Request, UploadFile
 from fastapi.responses import StreamingResponse
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 from starlette.authentication import SimpleUser
+from starlette.middleware.sessions import SessionMiddleware
 
 from participant_sdk import Client, Participant, TransactionAborted, current_transaction
 from participant_sdk.integrations.asgi import IdempotencyMiddleware, TransactionMiddleware
@@ -66,6 +67,12 @@ def make_app(shop, engine, is_async, scope, lifespan):
         state, is_own = request.state, request.app is app
         return [count, request.user.username, state.asked, state.pool, is_own, request.client.port]
 
+    @app.post("/upload")
+    async def upload(request: Request, file: UploadFile):
+        request.session["files"] = [*request.session.get("files", []), file.filename]
+        request.state.size = len(await file.read())
+        return request.session
+
     return app
 
 
@@ -74,7 +81,13 @@ def signed_in(app):
         if scope["type"] == "http":
             scope["user"], scope["client"] = SimpleUser("ida"), ("10.1.2.3", 77)
             scope["state"]["asked"] = scope["state"]["pool"]
-        await app(scope, receive, send)
+
+        async def send_with_size(message):
+            if message["type"] == "http.response.start" and "size" in scope["state"]:
+                message["headers"].append((b"size", b"%d" % scope["state"]["size"]))
+            await send(message)
+
+        await app(scope, receive, send_with_size)
 
     return middleware
 
@@ -123,6 +136,7 @@ async def shop(postgres):
                 else:
                     app.add_middleware(TransactionMiddleware, orders, atomic_requests=True)
             app.add_middleware(signed_in)
+            app.add_middleware(SessionMiddleware, secret_key="none")
             host = await stack.enter_async_context(serving(app, "on"))
             http = httpx.AsyncClient(base_url=f"http://{host}", trust_env=False, timeout=60)
             return await stack.enter_async_context(http)
@@ -176,6 +190,17 @@ async def test_a_relayed_request_keeps_its_user_and_gets_the_replicas_own_state(
         seen = (await second.post("/look", headers=tx.headers())).json()
         assert seen == [2, "ida", "pool 2", "pool 1", True, 77]
     assert shop.rows() == [1, 2]
+
+
+async def test_outer_middleware_sees_what_a_relayed_handler_did_to_the_session_and_state(shop):
+    first, second = await shop.serve(), await shop.serve()
+    async with shop.client.transaction() as tx:
+        await first.post("/write/1", headers=tx.headers())
+        for name in "ab":
+            response = await second.post(
+                "/upload", headers=tx.headers(), files={"file": (name, b"12345")}
+            )
+    assert (response.json(), response.headers["size"]) == ({"files": ["a", "b"]}, "5")
 
 
 @pytest.mark.parametrize(("query", "size", "status"), [("", 3, 413), ("?megabytes=3", 0, 409)])

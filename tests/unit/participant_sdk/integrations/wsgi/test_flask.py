@@ -15,6 +15,7 @@ from sqlalchemy.exc import IntegrityError
 
 from participant_sdk import AbortReason, Participant, TransactionAborted, current_transaction, sync
 from participant_sdk.integrations.wsgi import IdempotencyMiddleware, TransactionMiddleware
+from participant_sdk.integrations.wsgi._environ import environ_of, facts_of
 from participant_sdk.sql import SQLAlchemy
 from participant_sdk.testing import LocalCoordinator
 
@@ -26,6 +27,7 @@ def make_app(orders, billing, events):
     app = flask.Flask(__name__)
     app.config["SQLALCHEMY_DATABASE_URI"] = orders.driver_url("psycopg2")
     app.config["SQLALCHEMY_BINDS"] = {"billing": billing.driver_url("psycopg")}
+    app.secret_key = "none"
     db = flask_sqlalchemy.SQLAlchemy(app)
 
     class Order(db.Model):
@@ -94,6 +96,14 @@ def make_app(orders, billing, events):
         user = request.environ["shop.user"]
         seen = db.session.query(Order).count(), db.session.query(Invoice).count()
         return [*seen, user.name, str(user.id), request.remote_addr, tenant.get(), request.json]
+
+    @app.post("/receipt")
+    def receipt():
+        write(len(flask.session.setdefault("files", [])))
+        upload = flask.request.files["file"]
+        flask.session["files"] += [upload.filename]
+        flask.request.environ["shop.log"].append(flask.request.environ["PATH_INFO"])
+        return flask.send_file(io.BytesIO(upload.read()), download_name=upload.filename)
 
     @app.post("/lock")
     def lock():
@@ -236,6 +246,30 @@ def test_a_relayed_request_sees_earlier_writes_and_what_outer_middleware_knew(sh
         seen = post(second, tx, "/look", json={"a": 1}).json
         assert seen == [2, 2, "idá", str(uuid.UUID(int=7)), "10.1.2.3", "north", {"a": 1}]
     assert shop.rows() == [1, 2]
+
+
+def test_a_session_an_upload_and_a_file_work_in_atomic_and_relayed_requests(shop):
+    first, second, log = shop.serve(), shop.serve(atomic_requests=True), []
+
+    def upload(name, **options):
+        options |= {"data": {"file": (io.BytesIO(b"123"), name)}, "environ_base": {"shop.log": log}}
+        return contextvars.Context().run(second.post, "/receipt", buffered=True, **options)
+
+    assert upload("a").data == b"123"
+    shop.coordinator.abort_next(AbortReason.DEADLOCK)
+    assert "set-cookie" not in upload("lost").headers
+    with shop.client.transaction() as tx:
+        post(first, tx, "/write/9")
+        assert upload("b", headers=tx.headers()).data == b"123"
+    with second.session_transaction() as session:
+        assert (session["files"], shop.rows(), log) == (["a", "b"], [0, 1, 9], ["/receipt"] * 3)
+
+
+def test_the_environment_of_the_process_is_not_relayed(monkeypatch):
+    monkeypatch.setenv("SHOP_PASSWORD", "secret")
+    facts = facts_of({"SHOP_PASSWORD": "secret", "PATH_INFO": "/"})
+    assert "secret" not in repr(facts)
+    assert environ_of(facts, b"")["SHOP_PASSWORD"] == "secret"
 
 
 @pytest.mark.parametrize(
