@@ -3,7 +3,7 @@
 import click
 
 from tests.faults.web.servers import SERVERS
-from tests.faults.web.trial import FAULTS, run_trial
+from tests.faults.web.trial import FAULTS, run_trial, running
 from tests.soak._rounds import round_options, run_rounds
 from throwaway import PostgresServer
 
@@ -19,7 +19,7 @@ def soak(only, **options):
         click.echo(f"Seed {seed} runs on {name}.")
         with PostgresServer() as server:
             databases = server.create_database(), server.create_database()
-            limits = {"kills": kills, "duration_s": duration_s}
-            return await run_trial(folder, SERVERS[name], databases, seed, **limits)
+            async with running(folder, SERVERS[name], databases) as started:
+                return await run_trial(*started, seed, kills=kills, duration_s=duration_s)
 
     run_rounds(f"web --only {only}" if only else "web", trial, FAULTS, **options)

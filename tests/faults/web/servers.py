@@ -8,11 +8,10 @@ from throwaway.site import GUNICORN, UVICORN
 class Served(NamedTuple):
     command: str
     app: str
-    takes_keys: bool = True
 
 
 SERVERS = {
-    "flask": Served(GUNICORN, "examples.flask_orders.app:app"),
+    "flask": Served(GUNICORN, "tests.faults.web.marked:flask()"),
     "django": Served(GUNICORN, "examples.django_orders.wsgi:application"),
-    "fastapi": Served(UVICORN, "examples.fastapi_orders.app:app"),
+    "fastapi": Served(f"{UVICORN} --factory", "tests.faults.web.marked:fastapi"),
 }

@@ -31,21 +31,20 @@ async def attached(site, workers):
             listed = await asyncio.to_thread(ask, site.address, "ListParticipants", request)
             if [each.attachments for each in listed.participants] == [workers] * 2:
                 return True
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.2)
         return False
 
     await until(all_are, 120)
 
 
 class Load:
-    def __init__(self, http, random, takes_keys):
+    def __init__(self, http, random):
         # By reference: what its caller may conclude.
         self.told = {}
         self.placed = 0
         self.is_over = False
         self._http = http
         self._random = random
-        self._takes_keys = takes_keys
         self._numbers = itertools.count()
 
     async def call(self):
@@ -53,7 +52,7 @@ class Load:
             order = {"reference": f"r{next(self._numbers)}", "cents": 900}
             if self._random.random() < 0.15:
                 order["cents"] = 500_000
-            if self._takes_keys and self._random.random() < 0.5:
+            if self._random.random() < 0.5:
                 told = await until(lambda order=order: self._place_with_key(order), 120)
             else:
                 told = await self._place(order, {})
@@ -77,29 +76,34 @@ class Load:
         return "unknown" if "may or may not" in response.text or headers else "failed"
 
 
-async def run_trial(folder, served, databases, seed, *, kills, duration_s=math.inf):
-    site, random = Site(folder, *databases), Random(seed)
-    fired, deadline_s = Counter(), time.monotonic() + duration_s
+@contextlib.asynccontextmanager
+async def running(folder, served, databases):
+    site = Site(folder, *databases)
     with site.daemon, site.serving(served.command, served.app, _WORKERS) as server:
         await attached(site, _WORKERS)
-        limits = httpx.Limits(max_keepalive_connections=0)
-        http = httpx.AsyncClient(base_url=server.url, timeout=60, limits=limits, trust_env=False)
-        load = Load(http, random, served.takes_keys)
-        async with http, asyncio.TaskGroup() as callers:
-            for _ in range(_CALLERS):
-                callers.create_task(load.call())
-            for fault in itertools.islice(itertools.cycle(FAULTS), kills):
-                await _progress(load, random)
-                # Some branch is then in the middle of its commit.
-                await until(lambda: asyncio.to_thread(site.orders.prepared))
-                await _strike(fault, site, server, random)
-                fired[fault, "web"] += 1
-                await attached(site, _WORKERS)
-                if time.monotonic() > deadline_s:
-                    break
+        yield site, server
+
+
+async def run_trial(site, server, seed, *, kills, duration_s=math.inf):
+    random, fired, deadline_s = Random(seed), Counter(), time.monotonic() + duration_s
+    limits = httpx.Limits(max_keepalive_connections=0)
+    http = httpx.AsyncClient(base_url=server.url, timeout=60, limits=limits, trust_env=False)
+    load = Load(http, random)
+    async with http, asyncio.TaskGroup() as callers:
+        for _ in range(_CALLERS):
+            callers.create_task(load.call())
+        for fault in itertools.islice(itertools.cycle(FAULTS), kills):
             await _progress(load, random)
-            load.is_over = True
-        await until(lambda: not (site.orders.prepared() or site.billing.prepared()))
+            # Some branch is then in the middle of its commit.
+            await until(lambda: asyncio.to_thread(site.orders.prepared))
+            await _strike(fault, site, server, random)
+            fired[fault, "web"] += 1
+            await attached(site, _WORKERS)
+            if time.monotonic() > deadline_s:
+                break
+        await _progress(load, random)
+        load.is_over = True
+    await until(lambda: not (site.orders.prepared() or site.billing.prepared()))
     _audit(site, load.told)
     return SimpleNamespace(kills=fired.total(), fired=fired, answers=Counter(load.told.values()))
 
@@ -114,10 +118,11 @@ async def _strike(fault, site, server, random):
         site.daemon.kill()
         await asyncio.to_thread(site.daemon.start)
         return
-    workers = server.workers()
+    workers, children = server.workers(), set(server.process.children())
     for worker in workers if fault == "kill every worker" else [random.choice(workers)]:
         worker.kill()
-    await until(lambda: set(server.workers()) - set(workers), 120)
+    # Their parent has then seen them die, and so has the daemon.
+    await until(lambda: set(server.process.children()) - children, 120)
 
 
 def _audit(site, told):

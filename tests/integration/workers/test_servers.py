@@ -61,6 +61,8 @@ async def answers(client):
 
 async def workers(client, count, *, version="first version", without=()):
     async def found():
+        # Asking without a pause would take the CPU from the server that is starting.
+        await asyncio.sleep(0.1)
         seen = await answers(client)
         pids = {pid for pid, _ in seen}
         is_right = {v for _, v in seen} == {version} and pids.isdisjoint(without)
@@ -104,9 +106,9 @@ async def test_after_an_edit_only_the_new_code_runs(world, client, serve, comman
 
     async def has_reloaded():
         # A reloader misses an edit that comes before its first look.
-        if any(pid == first for pid, _ in await answers(client)):
+        if attached(world) and any(pid == first for pid, _ in await answers(client)):
             serve.source.write_text(edited)
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.2)
             return False
         return True
 
