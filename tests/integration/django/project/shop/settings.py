@@ -34,6 +34,9 @@ DATABASES = {
     "billing": database("billing"),
     "stock": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
 }
+if "pymysql" in sys.modules and DATABASES["billing"]["ENGINE"].endswith("mysql"):
+    # Or each connection loads all the system's certificates.
+    DATABASES["billing"]["OPTIONS"] = {"ssl_disabled": True}
 INSTALLED_APPS = ["shop"]
 MIDDLEWARE = [f"{PACKAGE}.TransactionMiddleware", f"{PACKAGE}.IdempotencyMiddleware"]
 TXCOORD = {"ATOMIC_REQUESTS": True, "CALLER": "shop.urls.caller"}

@@ -41,6 +41,9 @@ def aborting(**options):
 class Case(TransactionTestCase):
     databases = "__all__"
 
+    def _should_reload_connections(self):
+        return False
+
     def _fixture_teardown(self):
         """Much quicker than a flush."""
         for alias in connections:
