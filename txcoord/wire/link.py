@@ -30,9 +30,13 @@ _MIN_PAUSE_S = 0.001
 _MAX_PAUSE_S = 0.01
 _SMALL_BATCH = 64
 # Where messages tend to come several at a time, the loop's next turns will bring more. Turns are
-# short on an idle loop, so this waits only as long as there is other work to do.
+# short on an idle loop, so this waits only as long as there is other work to do. A lone caller
+# sends at most two together.
 _GATHERING_TURNS = 3
-_SEVERAL = 1.5
+_SEVERAL = 2
+# Callers that are answered together ask again together. In one batch they would stay so, and each
+# process on their way would be idle while another has it. So they go in up to this many groups.
+_GROUPS = 3
 
 
 class LinkClosed(Exception):
@@ -171,9 +175,18 @@ class Stream(Generic[M, Out, In]):
                 if self._sizes_bytes:
                     self.backlog_bytes -= self._sizes_bytes.popleft()
                     self._shrunk.set()
-                await self._link.send(self._wrap(self._batches.popleft()))
+                for part in _split(self._batches.popleft(), self._count_under_way()):
+                    await self._link.send(self._wrap(part))
             if self._finishing:
                 return
             pause_s = self._count_under_way() * _PAUSE_PER_REQUEST_S
             if sent < _SMALL_BATCH and pause_s >= _MIN_PAUSE_S:
                 await asyncio.sleep(min(pause_s, _MAX_PAUSE_S))
+
+
+def _split(batch: list[M], under_way: int) -> list[list[M]]:
+    """Even parts, none of them small, if it holds every request that is under way."""
+    count = min(_GROUPS, len(batch) // _SMALL_BATCH)
+    if count < 2 or not 0 < under_way <= len(batch):
+        return [batch]
+    return [batch[len(batch) * n // count : len(batch) * (n + 1) // count] for n in range(count)]

@@ -43,7 +43,13 @@ async def test_only_a_small_batch_among_many_requests_is_followed_by_a_pause(
 
 @pytest.mark.parametrize(
     ("earlier", "expected"),
-    [([1] * 5, [1, 1]), ([8] * 5, [2]), ([8] * 5 + [1] * 20, [1, 1]), ([500] * 5, [1, 1])],
+    [
+        ([1] * 5, [1, 1]),
+        ([2] * 20, [1, 1]),
+        ([8] * 5, [2]),
+        ([8] * 5 + [1] * 20, [1, 1]),
+        ([500] * 5, [1, 1]),
+    ],
 )
 async def test_only_a_stream_of_several_messages_at_a_time_waits_for_the_next_turns(
     earlier, expected
@@ -73,6 +79,38 @@ async def test_only_a_stream_of_several_messages_at_a_time_waits_for_the_next_tu
     stream.finish()
     await running
     assert sizes == earlier + expected
+
+
+@pytest.mark.parametrize(
+    ("under_way", "batch", "expected"),
+    [
+        (256, 256, [85, 85, 86]),
+        (128, 128, [64, 64]),
+        (127, 127, [127]),
+        (300, 256, [256]),
+        (0, 256, [256]),
+    ],
+)
+async def test_callers_that_all_ask_together_go_in_groups_and_in_order(under_way, batch, expected):
+    sent = []
+
+    class Link:
+        async def send(self, batch):
+            sent.append([request.number for request in batch])
+
+        async def receive(self):
+            await asyncio.Future()
+
+        async def close(self):
+            pass
+
+    stream = Stream(Link(), list, lambda: under_way)
+    for number in range(batch):
+        stream.put(Request(number=number))
+    stream.finish()
+    await stream.run(lambda _: None)
+    assert list(map(len, sent)) == expected
+    assert [number for part in sent for number in part] == list(range(batch))
 
 
 async def test_requests_for_an_absent_participant_cause_no_pause(world, client):
