@@ -1,7 +1,6 @@
 """Any number of the benchmark's banks in one process."""
 
 import asyncio
-import gc
 import resource
 import signal
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import uvloop
 from bench.moves import offer_follow_ups
 from coordinator.cli.demo.bank import make_bank
 from participant_sdk import PermissionDenied, ResourceUnusable, StateStore
+from txcoord.process.collector import WITH_APPLICATION_CODE, calm_collector
 
 # Each bank holds a socket and a few files.
 _FILES_PER_BANK = 8
@@ -42,7 +42,8 @@ async def _serve(folder: Path, names: Sequence[str]) -> None:
             bank = make_bank(name, StateStore(folder / name))
             offer_follow_ups(bank, bank._methods["change"].function)
             running.append(await bank.__aenter__())
-        gc.freeze()
+        # As `Participant.run` does.
+        calm_collector(WITH_APPLICATION_CODE)
         click.echo(f"Serving {len(names)} of the benchmark's banks. Ctrl-C stops.", err=True)
         await stop.wait()
     finally:

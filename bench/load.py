@@ -1,7 +1,6 @@
 """Drives any operation in a closed or an open loop, and records how it went."""
 
 import asyncio
-import gc
 import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -74,12 +73,6 @@ class Tally:
 def _p50_p99_ms(histogram_us: HdrHistogram) -> tuple[float, float]:
     found = histogram_us.get_percentile_to_value_dict([50, 99])
     return found.get(50, 0) / 1000, found.get(99, 0) / 1000
-
-
-def calm_collector() -> None:
-    """Keeps the generator's garbage collector from taking the CPU that is being measured."""
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 async def closed_loop(callers: Sequence[Operation], seconds: float) -> Sample:

@@ -13,7 +13,6 @@ import grpc
 import psutil
 
 from bench.ledger import ACCOUNTS, Ledger
-from bench.load import calm_collector
 from bench.prefill import prefill_accounts, prefill_history
 from bench.repeats import progress
 from coordinator.cli.demo.cluster import (
@@ -31,6 +30,7 @@ from participant_sdk import (
     TransactionAborted,
     UnknownParticipant,
 )
+from txcoord.process.collector import calm_collector
 from txcoord.v1 import monitor_pb2
 from txcoord.v1.coordinator_pb2 import DESCRIPTOR
 from txcoord.wire.addresses import split_addresses

@@ -9,13 +9,13 @@ import click
 
 from bench import command
 from bench.ledger import Ledger
-from bench.load import calm_collector
 from bench.repeats import Plan, Results, progress, ratio, summarize
 from bench.sql import bitronix, contenders
 from bench.sql.contenders import Databases
 from coordinator.cli.demo.cluster import COORDINATOR, Cluster
 from coordinator.cli.remote import json_option
 from throwaway import Database, PostgresServer
+from txcoord.process.collector import calm_collector
 
 BLOCK = "txcoord, block"
 ONE_SHOT = "txcoord, one-shot"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bench.load import Sample, calm_collector, closed_loop
+from bench.load import Sample, closed_loop
 from bench.moves import APPROVAL, Move, change
 from bench.repeats import Contender, Spread, progress
 from bench.sites import LocalSite, Site, local_site
@@ -15,6 +15,7 @@ from bench.targets.setup import CONCURRENCY, Setup
 from bench.workloads import Send, Workload
 from coordinator.cli.demo.cluster import ClusterFailed
 from participant_sdk import Call, Saga
+from txcoord.process.collector import calm_collector
 from txcoord.v1.monitor_pb2 import GetStatusResponse
 
 _ACCOUNTS_PER_WAITING_SAGA = 2

@@ -15,7 +15,7 @@ import psutil
 
 from bench import sql
 from bench.ledger import Ledger
-from bench.load import Operation, calm_collector, catch_up, closed_loop
+from bench.load import Operation, catch_up, closed_loop
 from bench.moves import Move, change
 from bench.repeats import Contender, Spread, progress
 from bench.sites import LocalSite, local_site
@@ -24,6 +24,7 @@ from bench.targets.figures import Figure, Row, growth, share
 from bench.targets.setup import CONCURRENCY, Setup
 from bench.workloads import Workload
 from coordinator.cli.demo.cluster import COORDINATOR, Cluster
+from txcoord.process.collector import calm_collector
 
 _PAUSE_S = 3.0
 _LOAD = 0.7

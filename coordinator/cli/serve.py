@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import signal
 import sys
@@ -27,6 +26,7 @@ from coordinator.server.certificates import Certificates
 from coordinator.server.daemon import CannotStart, Daemon
 from coordinator.server.security import Auth, Security
 from txcoord.process import systemd
+from txcoord.process.collector import calm_collector
 from txcoord.wire import credentials
 from txcoord.wire.addresses import DEFAULT_ADDRESS
 
@@ -238,10 +238,7 @@ async def _run_until_signalled(daemon: Daemon, log: str, on_open: Callable[[], N
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with systemd.watchdog(), daemon:
         on_open()
-        # Start-up objects live for good, so the collector need not keep visiting them.
-        gc.freeze()
-        # Nor each open transaction, three times over, when thousands are.
-        gc.set_threshold(50_000)
+        calm_collector()
         daemon.running.add_done_callback(lambda _: stop.set())
         logger.info("ready", address=daemon.address, http_address=daemon.http_address, log=log)
         if daemon.gate.is_locked_out:

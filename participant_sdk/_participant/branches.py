@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any, Protocol
 
 from participant_sdk._base.connection import Connection
@@ -32,7 +32,7 @@ from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
 Send = Callable[[wire.FromParticipant], None]
 
 
-class Stage(Enum):
+class Stage(IntEnum):
     ACTIVE = auto()
     PREPARING = auto()
     # From here only the coordinator can end it.
@@ -106,7 +106,7 @@ class Branch:
 
     def enter(self, stage: Stage) -> None:
         if stage not in _NEXT[self.stage]:
-            raise RuntimeError(f"Branch {self.id} cannot go from {self.stage} to {stage}.")
+            raise RuntimeError(f"Branch {self.id} cannot go from {self.stage!r} to {stage!r}.")
         self.stage = stage
 
 

@@ -175,7 +175,8 @@ class Invocations:
             method = self._method(call.method)
             if transaction is not None:
                 transaction.check_usable()
-            external_variable.set(method.wire.external)
+            if method.external != external_variable.get():
+                external_variable.set(method.external)
             scope_variable.set(
                 Scope(
                     transaction,

@@ -84,7 +84,7 @@ class Method:
         except (TypeError, NameError) as error:
             raise TypeError(f"{self._title} cannot be a method: {error}") from None
         self._has_floats = any(decoder.has_floats for decoder in decoders.values())
-        self._has_defaults = any(len(field) == 3 for field in fields)
+        self._optional = [field[0] for field in fields if len(field) == 3]
 
     def parameters(self) -> dict[str, inspect.Parameter]:
         """Those that a caller fills."""
@@ -111,8 +111,9 @@ class Method:
 
     def given_arguments(self, arguments_json: str) -> dict[str, Any]:
         arguments = self.read_arguments(arguments_json)
-        if self._has_defaults:
-            arguments = {k: v for k, v in arguments.items() if v is not msgspec.UNSET}
+        for name in self._optional:
+            if arguments[name] is msgspec.UNSET:
+                del arguments[name]
         return arguments
 
     async def run(self, arguments_json: str) -> str:

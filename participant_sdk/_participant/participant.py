@@ -27,6 +27,7 @@ from participant_sdk._participant.runner import Runner
 from participant_sdk._participant.starter import Starter
 from participant_sdk.resource import Resource
 from txcoord.process import exiting, forking, systemd
+from txcoord.process.collector import WITH_APPLICATION_CODE, calm_collector
 from txcoord.wire import limits
 from txcoord.wire.credentials import Tls
 from txcoord.wire.grpc_link import GrpcDialer
@@ -248,7 +249,10 @@ class Participant:
         await loop_thread.on_loop(serving(), host.loop)
 
     def run(self, *, metrics_port: int | None = None, metrics_host: str = "127.0.0.1") -> None:
-        """Serves on an event loop of its own, until SIGTERM or Ctrl-C."""
+        """Serves on an event loop of its own, until SIGTERM or Ctrl-C.
+
+        It takes the process for its own, and has the garbage collector run less often.
+        """
         try:
             if metrics_port is not None:
                 prometheus_client.start_http_server(metrics_port, metrics_host)
@@ -268,6 +272,7 @@ class Participant:
             loop.add_signal_handler(number, stop.set)
         async with systemd.watchdog(), self:
             self._runner.serving.add_done_callback(lambda _: stop.set())
+            calm_collector(WITH_APPLICATION_CODE)
             systemd.notify("READY=1")
             await stop.wait()
             systemd.notify("STOPPING=1")

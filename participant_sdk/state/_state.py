@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property, partial
+from types import CoroutineType
 from typing import Any, Generic, TypeVar, overload
 
 import msgspec
@@ -111,7 +111,8 @@ class State(Generic[T]):
         try:
             text = codec.encode(value, "The state")
             read = self._decoder.decode(text)
-            change = round_trip.Comparison(before=before).change(value, read)
+            comparison = round_trip.Comparison(before=before) if before else round_trip.SAME
+            change = comparison.change(value, read)
             if self._computes and not change:
                 # As `_load` will, or the key could be neither read nor updated again.
                 self._decoder.decode_stored(text, whole=True)
@@ -184,7 +185,7 @@ class Entry(Generic[T]):
             if writes and state._computes:
                 before = round_trip.Before(value, partial(state._load, text, key))
             result = function(value)
-            if inspect.iscoroutine(result):
+            if isinstance(result, CoroutineType):
                 result.close()
                 raise InvalidRequest("read and update take a plain function, not an `async def`.")
             if writes:

@@ -54,7 +54,7 @@ def check_name(name: str, what: str) -> None:
         raise invalid(f"The {what} must be a string, not {type(name).__name__}.")
     if not name:
         raise invalid(f"The {what} is empty.")
-    if _CONTROL.search(name):
+    if not name.isprintable() and _CONTROL.search(name):
         raise invalid(f"The {what} {name[:64]!r} contains a control character.")
     if len(name.encode()) > MAX_NAME_BYTES:
         raise invalid(f"The {what} {name[:32]!r}... is over the limit of {MAX_NAME_BYTES} bytes.")

@@ -1,6 +1,5 @@
 """The bank of the demo and the benchmarks: python -m coordinator.cli.demo.bank NAME FOLDER"""
 
-import gc
 import sys
 from dataclasses import dataclass
 
@@ -50,6 +49,4 @@ def make_bank(name: str, store: StateStore, address: str | None = None) -> Parti
 
 
 if __name__ == "__main__":
-    participant = make_bank(sys.argv[1], StateStore(sys.argv[2]))
-    gc.freeze()
-    participant.run()
+    make_bank(sys.argv[1], StateStore(sys.argv[2])).run()

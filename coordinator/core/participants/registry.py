@@ -111,6 +111,8 @@ class ParticipantRecord:
 
         `processes` are preferred, the first most. An open-ended branch may get any work later.
         """
+        if len(self.attachments) == 1:
+            return None if self.attachments[0].leaving else self.attachments[0]
         able = [a for a in self.attachments if not a.leaving]
         if len(able) > 1:
             able = [a for a in able if all(name in a.methods for name in methods)] or able

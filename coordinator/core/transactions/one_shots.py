@@ -92,9 +92,12 @@ class OneShots(TransactionPart):
         absent, external = None, False
         for participant, own in slots.items():
             self.participants.check_room(participant)
-            names = [calls[slot].method for slot in own]
-            beside = [chosen.hello.process_id for chosen, _ in plan]
-            if (attachment := participant.pick(names, beside)) is None:
+            if len(participant.attachments) > 1:
+                names = [calls[slot].method for slot in own]
+                attachment = participant.pick(names, [a.hello.process_id for a, _ in plan])
+            else:
+                attachment = participant.pick()
+            if attachment is None:
                 absent = participant
                 continue
             plan.append((attachment, own))

@@ -83,7 +83,8 @@ class Relay(TransactionPart):
         branch = transaction.branches.get(participant.name)
         try:
             if branch is None:
-                attachment = participant.pick([request.method], processes_of(transaction), True)
+                near = processes_of(transaction) if len(participant.attachments) > 1 else ()
+                attachment = participant.pick([request.method], near, True)
             else:
                 attachment = branch.attachment
                 methods.check_not_outdated(attachment, request.method)

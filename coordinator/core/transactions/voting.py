@@ -77,8 +77,8 @@ class Voting(TransactionPart):
             raise ProtocolViolation(f"The wrong number of results in {transaction.id}.")
         results = transaction.results_json
         try:
-            for slot, result in zip(slots, results_json, strict=True):
-                limits.check_json(result, "The result")
+            for index, slot in enumerate(slots):
+                limits.check_json(result := results_json[index], "The result")
                 results[slot] = result
                 self.transactions.hold(transaction, len(result))
             limits.check_size(len("".join(results).encode()), "The results")

@@ -22,6 +22,8 @@ _UNORDERED = (dict, set, frozenset)
 _COLLECTIONS = (*_SEQUENCES, set, frozenset)
 _MINUTE = timedelta(minutes=1)
 _MISSING = object()
+# Among the fields of every Pydantic model, and of nothing else.
+_EXTRA = "__pydantic_extra__"
 
 
 def loss(value: Any) -> str | None:
@@ -292,7 +294,7 @@ class Comparison:
             # With the same JSON, it is the decoding that changed it, and not the class.
             if change and not (_differ(ours, theirs) and self._is_computed(given, name, theirs)):
                 return f"in `{name}`, {change}"
-        if names := _unset(given) ^ _unset(read):
+        if _EXTRA in fields and (names := _unset(given) ^ _unset(read)):
             return f"whether `{min(names)}` is set would be lost. Give it a value, under its name"
         for name, ours in _attributes(given).items():
             if name not in fields and not self._is_made_again(given, name, ours, read):
@@ -378,7 +380,7 @@ def _find_fields(kind: Any) -> tuple[str, ...]:
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
     if is_model(kind):
-        return (*kind.__pydantic_fields__, "__pydantic_extra__")
+        return (*kind.__pydantic_fields__, _EXTRA)
     return tuple(field.name for field in getattr(kind, "__attrs_attrs__", ()))
 
 
