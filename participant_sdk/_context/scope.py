@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from participant_sdk._base import calls
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
 from participant_sdk._base.options import Call
-from participant_sdk._context import tracing, waiting_thread
+from participant_sdk._context import tracing, uncommitted, waiting_thread
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.follow_ups import FollowUp, call_on, check_room
 from txcoord.v1.coordinator_pb2 import CallContext
@@ -134,7 +134,8 @@ def leave_to_coordinator(
             AbortReason.READ_ONLY_VIOLATED, message, transaction_id=transaction.id
         )
     check_room(transaction.follow_ups, size_bytes := work.ByteSize())
-    transaction.follow_with(FollowUp(work=work, size_bytes=size_bytes).tie_to_savepoints())
+    follow_up = FollowUp(work=work, size_bytes=size_bytes)
+    transaction.follow_with(uncommitted.tie(follow_up, transaction))
 
 
 class Transaction:
@@ -174,7 +175,7 @@ class Transaction:
         """Has the coordinator make the call if, and only if, this transaction commits.
 
         It waits `delay` seconds from the commit. Calls with one `order_key` run in commit order.
-        `timeout` is for each attempt. A rollback to an enclosing savepoint drops the call.
+        `timeout` is for each attempt. A rollback of the changes made before it drops the call.
         """
         self._local.check_open()
         try:
@@ -196,7 +197,7 @@ class Transaction:
         """Calls it in this process after the commit, outside the transaction. A crash loses it.
 
         Given on an event loop it runs there, and otherwise in a thread. It may be async. Its error
-        is logged. A rollback to an enclosing savepoint drops it.
+        is logged. A rollback of the changes made before it drops it.
         """
         if not callable(callback):
             self._local.refuse(TypeError(f"on_commit() takes a function, not {callback!r:.80}."))
@@ -212,7 +213,7 @@ class Transaction:
                 if inspect.isawaitable(result):
                     await call_on(asyncio.get_running_loop(), context, lambda: result)
 
-        self._local.follow_with(FollowUp(listen).tie_to_savepoints())
+        self._local.follow_with(uncommitted.tie(FollowUp(listen), self._local))
 
     def headers(self) -> dict[str, str]:
         """Headers that let one request join. Call it once for each request, and send each one."""

@@ -16,21 +16,24 @@ from participant_sdk._context.follow_ups import FollowUp, call_on
 from participant_sdk._context.scope import ambient_transaction, context_outside
 from participant_sdk.sql._sqlalchemy.engine import BlockConnection, EngineHooks
 
+_Find = Callable[[Any], EngineHooks | None]
+
 
 class AfterCommit:
     """Takes the place of one session's listeners."""
 
-    def __init__(self, listeners: Any, find_hooks: Callable[[Any], EngineHooks | None]) -> None:
+    def __init__(self, listeners: Any, find_hooks: _Find, note_commit: Callable[[], None]) -> None:
         self._listeners = listeners
         self._find_hooks = find_hooks
+        self._note_commit = note_commit
         # What the session's objects held at each commit(), by transaction id.
         self._held: dict[str, dict[Any, dict[str, Any]]] = {}
 
     @classmethod
-    def install(cls, session: Session, find_hooks: Callable[[Any], EngineHooks | None]) -> None:
+    def install(cls, session: Session, find_hooks: _Find, note_commit: Callable[[], None]) -> None:
         dispatch: Any = session.dispatch
         if not isinstance(dispatch.after_commit, cls):
-            dispatch.after_commit = cls(dispatch.after_commit, find_hooks)
+            dispatch.after_commit = cls(dispatch.after_commit, find_hooks, note_commit)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._listeners, name)
@@ -43,6 +46,8 @@ class AfterCommit:
         return self._listeners
 
     def __call__(self, session: Session) -> None:
+        if not session.in_nested_transaction():
+            self._note_commit()
         transaction, hooks = ambient_transaction(), self._find_hooks(session.bind)
         if transaction is None or hooks is None:
             self._listeners(session)

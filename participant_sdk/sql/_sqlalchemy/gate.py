@@ -9,6 +9,7 @@ from typing import Any, cast
 from sqlalchemy.util import await_only
 
 from participant_sdk._base.errors import TransactionEnded, TransactionError
+from participant_sdk._context import uncommitted
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk.sql._base.effects import Effect
 from participant_sdk.sql._base.statements import Statement
@@ -63,6 +64,8 @@ class UnitGate(Gate):
         unit = self._admit(block, statement, effect)
         result = super()._run(block, statement, effect, run)
         unit.failure = None
+        if statement.writes:
+            uncommitted.note(self.transaction, unit)
         return result
 
     def _note_failure(self, block: Block, error: BaseException) -> None:

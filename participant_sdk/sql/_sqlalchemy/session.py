@@ -9,6 +9,7 @@ from sqlalchemy import Connection, event, inspect
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 from sqlalchemy.orm.attributes import instance_state
 
+from participant_sdk._context import uncommitted
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction, scope_variable
 from participant_sdk.sql._base.savepoints import Savepoint
@@ -23,6 +24,28 @@ from participant_sdk.sql._sqlalchemy.objects import Objects
 from participant_sdk.sql._sqlalchemy.routing import Routed
 
 
+class _Work:
+    """A session's own transaction, to the follow-ups that are asked for meanwhile."""
+
+    is_open = True
+    has_committed = False
+
+    def __init__(self, session: Session) -> None:
+        self._session = weakref.ref(session)
+        self._is_begun = _will_commit(session)
+
+    @property
+    def is_kept(self) -> bool:
+        # A begin() that outlasts the transaction has either changed nothing, or aborts it.
+        return self.has_committed or (self._is_begun and self.is_open)
+
+    @property
+    def has_effects(self) -> bool:
+        """What it has flushed is its connection's work."""
+        session = self._session()
+        return session is not None and (self._is_begun or bool(_changes(session)))
+
+
 class _Trail:
     """Where one session has been. Every session has one, so it is cheap to make."""
 
@@ -32,6 +55,7 @@ class _Trail:
     hooks: EngineHooks | None = None
     routes: tuple[Routed, ...] = ()
     _watched_by: LocalTransaction | None = None
+    work: _Work | None = None
     objects: weakref.WeakValueDictionary[str, Objects] | None = None
 
     def __init__(self, session: Any) -> None:
@@ -51,10 +75,19 @@ class _Trail:
             transaction.on_abort.append(objects.take_back)
         return self.objects[transaction.id]
 
+    def note_work(self, session: Session, transaction: LocalTransaction) -> None:
+        self.work = self.work or _Work(session)
+        uncommitted.note(transaction, self.work)
+
+    def note_commit(self) -> None:
+        if self.work is not None:
+            self.work.has_committed = True
+
     def note_change(self) -> None:
         transaction, session = ambient_transaction(), self._session()
         if transaction is None or session is None:
             return
+        self.note_work(session, transaction)
         if self.changed_in is None or self.changed_in.id == transaction.id or not _changes(session):
             self.changed_in = transaction
         if self._watched_by is not transaction:
@@ -148,6 +181,8 @@ def _on_create(session: Session, transaction: SessionTransaction) -> None:
             savepoint.enter()
         return
     trail, identities = _trail(session), session.identity_map
+    if transaction.origin is SessionTransactionOrigin.BEGIN and (inside := ambient_transaction()):
+        trail.note_work(session, inside)
     if not isinstance(identities._modified, _Modified):
         identities._modified = modified = _Modified(identities._modified)
         session._deleted = deleted = _Deleted(session._deleted)
@@ -207,7 +242,7 @@ def _on_transient(session: Session, instance: object) -> None:
 def _before_commit(session: Session) -> None:
     if ambient_transaction() is not None:
         trail = _trail(session)
-        AfterCommit.install(session, lambda bind: trail.hooks or hooks_of(bind))
+        AfterCommit.install(session, lambda bind: trail.hooks or hooks_of(bind), trail.note_commit)
 
 
 def _on_rollback(session: Session, transaction: SessionTransaction) -> None:
@@ -219,5 +254,7 @@ def _on_end(session: Session, transaction: SessionTransaction) -> None:
     if transaction._parent is None:
         trail = _trail(session)
         trail.changed_in, trail.routes = None, ()
+        if trail.work is not None:
+            trail.work.is_open, trail.work = False, None
     elif savepoint := vars(transaction).get("_txcoord"):
         savepoint.is_open = False
