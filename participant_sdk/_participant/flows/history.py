@@ -2,6 +2,9 @@
 
 import dis
 import json
+import sys
+import traceback
+from types import FrameType
 from typing import Any, NoReturn
 
 from participant_sdk._base import calls
@@ -17,10 +20,10 @@ from txcoord.v1.participant_pb2 import Replay, Replayed
 from txcoord.v1.saga_pb2 import SagaError, SagaStep
 
 _MAX_MESSAGE_LENGTH = 1_000
-# These say that the code is broken, and not that the saga should be undone.
-_BUGS = (NameError, AttributeError, ImportError, TypeError, RecursionError, MemoryError)
-# So do these, unless a `raise` statement chose them.
-_SLIPS = (LookupError, ArithmeticError)
+# These say that the code is broken, whoever raises them.
+_BUGS = (NameError, AttributeError, ImportError, TypeError, AssertionError, NotImplementedError)
+# What these raise, such as the KeyError of os.environ, is no decision of the application's.
+_LIBRARIES = sys.stdlib_module_names | {"participant_sdk", "txcoord"}
 
 
 class Stopped(BaseException):
@@ -94,8 +97,9 @@ class History:
 
     def end_by(self, error: BaseException) -> None:
         name = type(error).__name__
-        if _is_bug(error):
-            self.depart(f"It raises {name}: {text_of(error)}")
+        given = next((own for each, own in self._errors if each is error), None)
+        if given is None and not _is_deliberate(error):
+            self.depart(f"It raises {name}{_place_of(error)}: {text_of(error)}")
         self._check_used_up(f"raises {name}")
         if self.answer is None:
             own = SagaError(
@@ -104,7 +108,7 @@ class History:
                 error_type=name,
                 message=_fit(text_of(error)),
             )
-            self.answer = Replayed(raised=next((e for x, e in self._errors if x is error), own))
+            self.answer = Replayed(raised=given or own)
 
     def _check_used_up(self, ending: str) -> None:
         if self._position < len(self._past):
@@ -112,12 +116,26 @@ class History:
             self.depart(f"It was {was}, and the function now {ending} before it.")
 
 
-def _is_bug(error: BaseException) -> bool:
-    if not isinstance(error, _SLIPS) or (last := error.__traceback__) is None:
-        return isinstance(error, _BUGS) or not isinstance(error, Exception)
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` statement of the application's chose it. Only that may undo a saga."""
+    last = error.__traceback__
+    if last is None or isinstance(error, _BUGS) or not isinstance(error, Exception):
+        return False
     while last.tb_next is not None:
         last = last.tb_next
-    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
+    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    return instruction == "RAISE_VARARGS" and _is_applications(last.tb_frame)
+
+
+def _is_applications(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
+def _place_of(error: BaseException) -> str:
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if _is_applications(frame):
+            return f" in {frame.f_code.co_name}(), at line {line}"
+    return ""
 
 
 def _fit(text: str) -> str:
@@ -147,7 +165,7 @@ def _difference(was: SagaStep, now: SagaStep) -> str | None:
         return None
     return (
         f"It was {_title(was)}, and the function now gives it another `{names[0]}`. "
-        "Read the clock, or anything else that may change, in a step."
+        "Read the clock, or anything else that may change, in a step. Sort a set to loop over it."
     )
 
 

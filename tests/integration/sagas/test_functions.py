@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import os
 import time
 from dataclasses import dataclass
 
@@ -281,6 +282,16 @@ async def test_no_deploy_of_a_function_turns_its_saga_back(desk, client, deploy)
     async def wrong_key(flow):
         return {}[await plan(flow)]
 
+    async def no_setting(flow):
+        return await plan(flow) + os.environ["NO_SUCH_SETTING"]
+
+    async def no_number(flow):
+        return int(await plan(flow))
+
+    async def unwritten(flow):
+        await plan(flow)
+        raise NotImplementedError
+
     async def other_times(flow):
         await flow.step(desk.step("a", timeout=5))
         return await flow.wait("go", timeout=60)
@@ -300,6 +311,9 @@ async def test_no_deploy_of_a_function_turns_its_saga_back(desk, client, deploy)
         (new_argument, "region"),
         (misspelt, "AttributeError"),
         (wrong_key, "KeyError"),
+        (no_setting, "KeyError in no_setting(), at line"),
+        (no_number, "ValueError in no_number()"),
+        (unwritten, "NotImplementedError"),
     ]:
         await deploy(function)
         await parked(saga, text)
