@@ -32,6 +32,8 @@ def offer_task(participant: Participant, name: str, task: "Task[..., Any]") -> N
 
     def send(**arguments: Any) -> str:
         key = _sending.required_step(name).idempotency_key
+        # A task with pydantic=True is annotated with models, but is sent their fields.
+        plain = {each: _dump(value) for each, value in arguments.items()}
         # RabbitMQ also confirms a message that no queue took, unless it is mandatory.
         options: dict[str, Any] = {"mandatory": True, "retry": False, "timeout": timeout_s}
         with (
@@ -40,7 +42,7 @@ def offer_task(participant: Participant, name: str, task: "Task[..., Any]") -> N
         ):
             try:
                 options["connection"] = connection
-                task.apply_async(kwargs=arguments, task_id=key, **options)
+                task.apply_async(kwargs=plain, task_id=key, **options)
             except Exception as error:
                 # A late confirmation would be taken for that of the connection's next message.
                 connection.collect()
@@ -55,3 +57,9 @@ def offer_task(participant: Participant, name: str, task: "Task[..., Any]") -> N
     named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     _sending.set_parameters(send, named)
     participant.method(name=name, external=True, compensate=None)(send)
+
+
+def _dump(value: Any) -> Any:
+    if not hasattr(value, "__pydantic_fields_set__"):
+        return value
+    return value.model_dump(mode="json", by_alias=True, exclude_unset=True)

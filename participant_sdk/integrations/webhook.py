@@ -10,7 +10,8 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from participant_sdk._base.errors import Declined
+from participant_sdk._base.errors import Declined, InvalidRequest
+from participant_sdk._base.values import codec
 from participant_sdk._participant.participant import Participant
 from participant_sdk.integrations import _sending
 
@@ -52,8 +53,10 @@ def offer_endpoint(
         target = template.format_map({f: quote(str(arguments[f]), safe="") for f in fields})
         body, whom = arguments.get("body"), f'The endpoint of "{title}"'
         with _sending.confirmed_by(whom):
+            # A client's own params would replace the URL's query.
+            params = httpx.URL(target).params if http.params else None
             async with http.stream(
-                verb, target, json=body, headers=headers, follow_redirects=False
+                verb, target, params=params, json=body, headers=headers, follow_redirects=False
             ) as response:
                 if response.is_success:
                     return await _read(response)
@@ -63,10 +66,11 @@ def offer_endpoint(
     async def do(**arguments: Any) -> Any:
         answer = await send(name, method, url, arguments)
         try:
-            return msgspec.json.decode(answer)
-        except (ValueError, RecursionError):
+            codec.encode(result := msgspec.json.decode(answer), "The answer")
+        except (ValueError, RecursionError, InvalidRequest):
             # The call has happened, whatever the answer looks like.
             return None
+        return result
 
     async def undo(**arguments: Any) -> None:
         await send(undo_name, undo_method, undo_url or "", arguments)

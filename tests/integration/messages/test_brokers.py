@@ -13,6 +13,7 @@ from functools import partial
 
 import aio_pika
 import psutil
+import pydantic
 import pytest
 
 from examples import consumer
@@ -222,6 +223,22 @@ async def test_a_celery_worker_runs_the_tasks_of_commits_only(broker, receipts, 
     await guide["place_order"](4)
     await until(lambda: len(receipts()) > 1)
     assert [run[1:] for run in receipts()] == [[3, "Decimal('9.50')"], [4, "Decimal('0')"]]
+
+
+async def test_a_task_that_takes_a_model_is_sent_its_fields(broker, channel, world, client):
+    class Order(pydantic.BaseModel):
+        total: Decimal
+
+    app, queue = tasks.make_app(broker.url)[0], await channel.declare_queue("models", durable=True)
+
+    @app.task(name="bill", pydantic=True, queue=queue.name, shared=False)
+    def bill(order: Order) -> None: ...
+
+    offer_task(outbox := world.participant("outbox"), "bill", bill)
+    await world.start(outbox)
+    saga = await client.start_saga([Call("outbox", "bill", {"order": Order(total="9.50")})])
+    await saga.result(timeout=10)
+    assert json.loads((await queue.get(no_ack=True)).body)[1] == {"order": {"total": "9.50"}}
 
 
 async def test_a_task_that_comes_twice_is_applied_once(broker, world, client):

@@ -89,11 +89,20 @@ async def test_a_step_that_is_declined_after_an_unknown_answer_is_undone(provide
     assert provider.requests[-1].path == "/7/refunds"
 
 
-@pytest.mark.parametrize("text", ["", "ok", json.dumps("x" * 70_000), "[" * 5000], ids=len)
-async def test_a_success_counts_whatever_its_body(provider, client, text):
-    provider.answers = [web.Response(text=text)]
-    assert await (await client.start_saga([charge()])).result() == [None]
-    assert len(provider.requests) == 1
+async def test_a_success_counts_whatever_its_body(provider, client):
+    unkept = ["", "ok", json.dumps("x" * 70_000), "[" * 5000, "[" * 300 + "]" * 300, '"\\ud800"']
+    odd = ['{"a\\u0000": "\\u0000"}', "9" * 40, "9" * 5000, "1e999", "NaN"]
+    for text in unkept + odd:
+        provider.answers, provider.requests = [web.Response(text=text)], []
+        results = await (await client.start_saga([charge()])).result()
+        assert len(provider.requests) == 1, text[:20]
+        assert results == [None] or text in odd
+
+
+async def test_the_clients_own_params_are_added_to_the_query(provider, client):
+    provider.http.params = {"version": "2"}
+    await (await client.start_saga([charge()])).result()
+    assert dict(provider.requests[0].query) == {"version": "2", "key": "s3cret", "note": "tea"}
 
 
 async def test_a_callers_text_stays_in_its_place_in_the_url(provider, client):
@@ -111,9 +120,8 @@ async def test_arguments_cannot_choose_another_path_or_host(provider, client):
     assert provider.requests == []
 
 
-@pytest.mark.parametrize(
-    "url",
-    [
+def test_a_url_needs_a_fixed_host_and_plain_fields():
+    for url in [
         "{url}",
         "/s3cret",
         "http://{host}/s3cret",
@@ -123,13 +131,11 @@ async def test_arguments_cannot_choose_another_path_or_host(provider, client):
         "http://127.0.0.1/{}",
         "http://127.0.0.1/{a!r}",
         "http://127.0.0.1/{body}",
-    ],
-)
-async def test_a_url_needs_a_fixed_host_and_plain_fields(world, url):
-    for urls in ({"url": url}, {"url": "http://127.0.0.1", "undo_url": url}):
-        with pytest.raises(ValueError, match='URL of "hook"') as raised:
-            offer_endpoint(world.participant("p"), "hook", None, **urls)
-        assert "s3cret" not in str(raised.value)
+    ]:
+        for urls in ({"url": url}, {"url": "http://127.0.0.1", "undo_url": url}):
+            with pytest.raises(ValueError, match='URL of "hook"') as raised:
+                offer_endpoint(None, "hook", None, **urls)
+            assert "s3cret" not in str(raised.value)
 
 
 async def test_an_error_does_not_quote_a_header(provider, client):
