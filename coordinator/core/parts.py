@@ -153,7 +153,7 @@ class Sagas:
         )
         self.vetting = Vetting(transactions, timers)
         self.admission = Admission(transactions, table, lanes, self.vetting, runner)
-        self.follow_ups = FollowUps(transactions, self.admission)
         self.operator = SagaOperator(base, participants, table, runner, parts.audit)
         self.signals = Signals(base, table, runner, self.operator)
+        self.follow_ups = FollowUps(transactions, self.admission, self.signals)
         runner.to_begin += table.unfinished.values()

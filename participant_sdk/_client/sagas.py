@@ -14,6 +14,7 @@ from participant_sdk._base.errors import (
     InvalidRequest,
     PermissionDenied,
     SagaCompensated,
+    SagaFinished,
     TransactionInDoubt,
     TransactionNotAllowed,
     to_error,
@@ -36,9 +37,9 @@ _PAUSE_S = 0.05
 _BUSY_S = 1.0
 # Refusals that say nothing of whether an earlier request took effect.
 _SILENT_ON_EARLIER = (reasons.REASON_OVERLOADED, reasons.REASON_PERMISSION_DENIED)
-_NOT_INSIDE = (
-    "{}() cannot be part of a transaction: an abort would not take it back. Call it after the "
-    "transaction, or from an enqueued method under TransactionOption.SUPPRESS."
+_NO_CANCEL_INSIDE = (
+    "cancel() cannot be part of a transaction: an abort would not take it back. Call it from "
+    "on_commit(), or send the saga a signal on which it raises."
 )
 
 
@@ -101,27 +102,46 @@ class Saga(Generic[Result]):
     ) -> None:
         """Gives the value to a wait for that name, now or later. Returns once that is durable.
 
-        The saga takes one signal with each `signal_id`. Raises SagaFinished.
+        In a transaction, it is sent if, and only if, that commits. The saga takes one signal with
+        each `signal_id`. Raises SagaFinished.
         """
-        refuse_inside(_NOT_INSIDE.format("signal"))
-        codec.check_name(name, "signal's name")
+        if transaction := ambient_transaction():
+            transaction.check_open()
+            transaction.start_work()
+            try:
+                await self._signal_with(transaction, _signal_request(name, value, signal_id))
+            except BaseException as error:
+                transaction.doom_by(error)
+                raise
+            finally:
+                transaction.end_work()
+            return
         if signal_id is None:
             signal_id = self._connection.random.randbytes(16).hex()
-        codec.check_name(signal_id, "signal id")
-        request = wire.SignalSagaRequest(
-            name=name, value_json=codec.encode_bound(value, "The value"), signal_id=signal_id
-        )
+        request = _signal_request(name, value, signal_id)
         request.saga_id = await self._true_id()
         if not await _send(self._connection, Request(signal_saga=request)):
             advice = f'Repeat signal() with signal_id="{signal_id}".'
             raise SagaInDoubt("", self.operation_id, f"got the signal. {advice}")
+
+    async def _signal_with(
+        self, transaction: LocalTransaction, request: wire.SignalSagaRequest
+    ) -> None:
+        # The commit decides, but the caller can answer better if it hears here.
+        if self._started_in is None or self._started_in.id != transaction.id:
+            saga = await self._get()
+            if saga.status == wire.SAGA_STATUS_COMPLETED or saga.HasField("cause"):
+                ending = "turned back" if saga.HasField("cause") else "completed"
+                raise SagaFinished(f"Saga {self.id} has already {ending}.")
+        request.saga_id = self.id
+        leave_to_coordinator(transaction, request)
 
     async def cancel(self) -> None:
         """Turns it back, and returns once that is durable. `result` waits for the compensations.
 
         Raises SagaFinished if it has completed, and InvalidRequest if it cannot be undone.
         """
-        refuse_inside(_NOT_INSIDE.format("cancel"))
+        refuse_inside(_NO_CANCEL_INSIDE)
         request = wire.CancelOwnSagaRequest(saga_id=await self._true_id())
         if not await _send(self._connection, Request(cancel_own_saga=request)):
             raise SagaInDoubt("", self.operation_id, "turned back. Repeat cancel().")
@@ -151,6 +171,14 @@ class SagaInDoubt(TransactionInDoubt):
     def __str__(self) -> str:
         saga = f'saga of operation "{self.operation_id}"' if self.operation_id else "saga"
         return f"The reply was lost, so the {saga} may or may not have {self.args[2]}"
+
+
+def _signal_request(name: str, value: object, signal_id: str | None) -> wire.SignalSagaRequest:
+    codec.check_name(name, "signal's name")
+    if signal_id is not None:
+        codec.check_name(signal_id, "signal id")
+    value_json = codec.encode_bound(value, "The value")
+    return wire.SignalSagaRequest(name=name, value_json=value_json, signal_id=signal_id)
 
 
 def plan_of(steps: Call | Iterable[ListedStep]) -> Call | list[ListedStep]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.logs import logger
-from txcoord.v1.saga_pb2 import EnqueuedCall, FollowUps, StartSagaRequest
+from txcoord.v1.saga_pb2 import EnqueuedCall, FollowUps, SignalSagaRequest, StartSagaRequest
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, fail, reasons
 
@@ -29,7 +29,7 @@ savepoints_variable: contextvars.ContextVar[tuple[Any, ...]] = contextvars.Conte
 class FollowUp:
     listener: Listener | None = None
     # For the coordinator, which gets it with the request to commit or with the branch's vote.
-    work: EnqueuedCall | StartSagaRequest | None = None
+    work: EnqueuedCall | StartSagaRequest | SignalSagaRequest | None = None
     size_bytes: int = 0
     is_dropped: bool = False
 
@@ -53,6 +53,8 @@ def write(follow_ups: Iterable[FollowUp], message: FollowUps) -> None:
     for work in [f.work for f in follow_ups if not f.is_dropped]:
         if isinstance(work, EnqueuedCall):
             message.calls.append(work)
+        elif isinstance(work, SignalSagaRequest):
+            message.signals.append(work)
         elif work is not None:
             message.sagas.append(work)
 

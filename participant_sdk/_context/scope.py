@@ -17,7 +17,7 @@ from participant_sdk._context import tracing, uncommitted, waiting_thread
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.follow_ups import FollowUp, call_on, check_room
 from txcoord.v1.coordinator_pb2 import CallContext
-from txcoord.v1.saga_pb2 import EnqueuedCall, StartSagaRequest
+from txcoord.v1.saga_pb2 import EnqueuedCall, SignalSagaRequest, StartSagaRequest
 from txcoord.wire import ids
 
 T = TypeVar("T")
@@ -124,12 +124,12 @@ async def _keep(transaction: LocalTransaction, start: Callable[[], Coroutine[Any
 
 
 def leave_to_coordinator(
-    transaction: LocalTransaction, work: EnqueuedCall | StartSagaRequest
+    transaction: LocalTransaction, work: EnqueuedCall | StartSagaRequest | SignalSagaRequest
 ) -> None:
     """Makes the work part of the commit (rule 25)."""
     scope = scope_variable.get()
     if scope.read_only and scope.transaction is transaction:
-        message = "Read-only work tried to enqueue a call or to start a saga."
+        message = "Read-only work tried to enqueue a call, or to start or signal a saga."
         raise TransactionAborted(
             AbortReason.READ_ONLY_VIOLATED, message, transaction_id=transaction.id
         )

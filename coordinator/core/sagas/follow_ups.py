@@ -1,19 +1,24 @@
-"""The calls that a transaction enqueues and the sagas that it starts (rule 25).
+"""The calls that a transaction enqueues, and the sagas that it starts or signals (rule 25).
 
 They are vetted once every branch has voted, counted against the limits just before the decision,
 and saved in the same write as the commit record.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
+from coordinator.core.base.principals import Principal, denied
 from coordinator.core.base.records import Decision
 from coordinator.core.sagas import parsing
 from coordinator.core.sagas.admission import Admission
 from coordinator.core.sagas.attempt import Attempt
+from coordinator.core.sagas.saga import Saga
+from coordinator.core.sagas.signals import Signals, read_signal
+from coordinator.core.sagas.step import Signal
 from coordinator.core.sagas.vetting import Case, Draft
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.transaction import CommitHook, Phase, Transaction
+from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import ids, limits
 from txcoord.wire.failures import Failure, Refused, reasons
 
@@ -45,9 +50,60 @@ class FollowUpHook(CommitHook):
                 self.admission.runner.to_begin.append(draft.saga)
 
 
+@dataclass(eq=False, slots=True)
+class SignalHook(CommitHook):
+    """It comes after the FollowUpHook, as it may signal a saga which that starts."""
+
+    admission: Admission
+    signals: Signals
+    drafts: list[Draft]
+    # Each with the id of its saga, and who sends it.
+    asked: list[tuple[str, Signal, Principal]]
+    _new: dict[Saga, list[Signal]] = field(default_factory=dict)
+
+    def check_commit(self, decision: Decision) -> None:
+        try:
+            for saga_id, signal, who in self.asked:
+                saga = self._find(saga_id, who)
+                if self.signals.is_new(signal, saga):
+                    # For the moment, so that the next one is checked against it.
+                    saga.signals.append(signal)
+                    self._new.setdefault(saga, []).append(signal)
+        finally:
+            for saga, new in self._new.items():
+                del saga.signals[-len(new) :]
+
+    def _find(self, saga_id: str, who: Principal) -> Saga:
+        draft = next((draft for draft in self.drafts if draft.saga.id == saga_id), None)
+        if draft is not None and draft.earlier is None:
+            saga: Saga | None = draft.saga
+        else:
+            known_id = draft.earlier.id if draft and draft.earlier else saga_id
+            saga = self.admission.table.unfinished.get(known_id)
+        if saga is None or saga.is_enqueued:
+            text = f"Saga {saga_id} has already finished, or never began."
+            raise Refused(reasons.REASON_SAGA_FINISHED, text)
+        if not who.owns(saga.identity):
+            raise denied(f"Saga {saga.id} belongs to another identity.")
+        return saga
+
+    def on_commit(self, decision: Decision) -> None:
+        admission, by = self.admission, decision.transaction_id
+        undecided, unconfirmed = admission.transactions.open, admission.confirmations.pending
+        for saga, new in self._new.items():
+            saga.signals += new
+            saga.unseen = [*(t for t in saga.unseen if t in undecided or t in unconfirmed), by]
+            admission.runner.changed(saga)
+
+    def on_end(self, failure: Failure | None) -> None:
+        if failure is None:
+            self.admission.runner.to_begin += self._new
+
+
 @dataclass
 class FollowUps(TransactionPart):
     admission: Admission
+    signals: Signals
 
     def flush(self) -> None:
         while self.transactions.to_vet:
@@ -56,6 +112,7 @@ class FollowUps(TransactionPart):
                 continue
             try:
                 case = Case(_drafts(transaction), partial(self._vetted, transaction))
+                asked = _signals(transaction)
             except Refused as refusal:
                 self.transactions.abort(transaction, refusal.failure)
                 continue
@@ -63,6 +120,8 @@ class FollowUps(TransactionPart):
             if case.drafts:
                 is_from_step = any(isinstance(hook, Attempt) for hook in transaction.hooks)
                 transaction.hooks += (FollowUpHook(self.admission, case, is_from_step),)
+            if asked:
+                transaction.hooks += (SignalHook(self.admission, self.signals, case.drafts, asked),)
             self.admission.vetting.open(case)
 
     def _vetted(self, transaction: Transaction, failure: Failure | None) -> None:
@@ -72,10 +131,23 @@ class FollowUps(TransactionPart):
             self.transactions.on_unanimous(transaction)
 
 
+def _sources(transaction: Transaction) -> list[tuple[wire.FollowUps, Principal]]:
+    by_source = transaction.follow_ups or {}
+    return [by_source[name] for name in (*transaction.branches, "") if name in by_source]
+
+
+def _signals(transaction: Transaction) -> list[tuple[str, Signal, Principal]]:
+    asked = []
+    for message, who in _sources(transaction):
+        for request in message.signals:
+            limits.check_saga_id(request.saga_id)
+            asked.append((request.saga_id, read_signal(request), who))
+    return asked
+
+
 def _drafts(transaction: Transaction) -> list[Draft]:
-    by_source, context = transaction.follow_ups or {}, transaction.context
-    sources = [by_source[name] for name in (*transaction.branches, "") if name in by_source]
-    number = sum(len(message.calls) + len(message.sagas) for message, _ in sources)
+    sources, context = _sources(transaction), transaction.context
+    number = sum(len(each.calls) + len(each.sagas) + len(each.signals) for each, _ in sources)
     if number > limits.MAX_FOLLOW_UPS:
         raise limits.invalid(
             f"A transaction may enqueue or start {limits.MAX_FOLLOW_UPS:,} calls and sagas, "
@@ -84,7 +156,7 @@ def _drafts(transaction: Transaction) -> list[Draft]:
     size_bytes = sum(message.ByteSize() for message, _ in sources)
     limits.check_size(size_bytes, "The transaction's enqueued calls and sagas")
     if number and context and context.read_only:
-        text = "A read-only transaction can neither enqueue a call nor start a saga."
+        text = "A read-only transaction can neither enqueue a call nor start or signal a saga."
         raise Refused(reasons.REASON_READ_ONLY_VIOLATED, text)
     drafts = []
     for message, who in sources:

@@ -33,23 +33,18 @@ class Signals(Part):
     operator: SagaOperator
 
     def on_signal(self, caller: Caller, request: wire.SignalSagaRequest) -> None:
-        limits.check_name(request.name, "signal's name")
-        if request.signal_id:
-            limits.check_name(request.signal_id, "signal id")
-        value_json = request.value_json or "null"
-        limits.check_size(len(value_json.encode()), "The signal")
-        limits.check_json(value_json, "The signal")
-        digest = hashlib.sha256(f"{request.name}\n{value_json}".encode()).hexdigest()[:12]
-        signal = Signal(request.name, value_json, request.signal_id, digest)
-        self._find(caller, request.saga_id, partial(self._signal, signal))
+        self._find(caller, request.saga_id, partial(self._signal, read_signal(request)))
 
     def _signal(self, signal: Signal, saga: Saga) -> Reply:
-        for earlier in saga.signals if signal.signal_id else ():
-            if earlier.signal_id == signal.signal_id:
-                if earlier.digest != signal.digest:
-                    message = f'Signal id "{signal.signal_id}" is bound to another name or value.'
-                    raise Refused(reasons.REASON_OPERATION_ID_CONFLICT, message)
-                return Reply(signal_saga=wire.SignalSagaResponse(replayed=True))
+        if is_new := self.is_new(signal, saga):
+            saga.signals.append(signal)
+            self.runner.changed(saga)
+        return Reply(signal_saga=wire.SignalSagaResponse(replayed=not is_new))
+
+    def is_new(self, signal: Signal, saga: Saga) -> bool:
+        """False for a repeat. Raises Refused if the saga cannot take it."""
+        if is_repeat(signal, saga):
+            return False
         if saga.is_finished or saga.is_compensating:
             raise _too_late(saga)
         waits = (step.wait for step in saga.steps[saga.settled :] if step.wait)
@@ -65,9 +60,7 @@ class Signals(Part):
         if self.table.size_bytes > MAX_SAGA_BYTES * (3 if is_awaited else 2):
             message = f"Unfinished sagas are at the limit of {2 * MAX_SAGA_BYTES >> 20} MiB."
             raise Refused(reasons.REASON_OVERLOADED, message)
-        saga.signals.append(signal)
-        self.runner.changed(saga)
-        return Reply(signal_saga=wire.SignalSagaResponse())
+        return True
 
     def on_cancel(self, caller: Caller, request: wire.CancelOwnSagaRequest) -> None:
         self._find(caller, request.saga_id, partial(self._cancel, caller))
@@ -116,6 +109,27 @@ class Signals(Part):
             reply.number = caller.number
             # A repeat and a refusal rest on the saga's state too, which may not be durable yet.
             self.effects.after_write(partial(self.effects.reply, caller, reply, Unfenced.LOGGED))
+
+
+def read_signal(request: wire.SignalSagaRequest) -> Signal:
+    limits.check_name(request.name, "signal's name")
+    if request.signal_id:
+        limits.check_name(request.signal_id, "signal id")
+    value_json = request.value_json or "null"
+    limits.check_size(len(value_json.encode()), "The signal")
+    limits.check_json(value_json, "The signal")
+    digest = hashlib.sha256(f"{request.name}\n{value_json}".encode()).hexdigest()[:12]
+    return Signal(request.name, value_json, request.signal_id, digest)
+
+
+def is_repeat(signal: Signal, saga: Saga) -> bool:
+    for earlier in saga.signals if signal.signal_id else ():
+        if earlier.signal_id == signal.signal_id:
+            if earlier.digest != signal.digest:
+                message = f'Signal id "{signal.signal_id}" is bound to another name or value.'
+                raise Refused(reasons.REASON_OPERATION_ID_CONFLICT, message)
+            return True
+    return False
 
 
 def _too_late(saga: Saga) -> Refused:

@@ -48,7 +48,8 @@ def transact_fingerprint(request: TransactRequest) -> str:
     for call in later:
         check_json(call.arguments_json or "{}", "The arguments")
     # A saga's own operation id is bound to its steps.
-    rest = _encode([[c.order_key for c in enqueued], [saga.operation_id for saga in sagas]])
+    signals = [[s.saga_id, s.name, s.value_json] for s in request.follow_ups.signals]
+    rest = _encode([[c.order_key for c in enqueued], [s.operation_id for s in sagas], *signals])
     return fingerprint([*request.calls, *later], rest.decode())
 
 

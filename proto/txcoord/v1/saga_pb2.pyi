@@ -259,6 +259,7 @@ class FollowUps(google.protobuf.message.Message):
 
     CALLS_FIELD_NUMBER: builtins.int
     SAGAS_FIELD_NUMBER: builtins.int
+    SIGNALS_FIELD_NUMBER: builtins.int
     @property
     def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EnqueuedCall]: ...
     @property
@@ -270,13 +271,20 @@ class FollowUps(google.protobuf.message.Message):
         hex digits of the SHA-256 of "<transaction id>/<operation id>".
         """
 
+    @property
+    def signals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SignalSagaRequest]:
+        """They count as calls do, and may name a saga that starts here. The transaction aborts if one is
+        refused, and with SAGA_FINISHED if its saga is not running, whatever its `signal_id`.
+        """
+
     def __init__(
         self,
         *,
         calls: collections.abc.Iterable[global___EnqueuedCall] | None = ...,
         sagas: collections.abc.Iterable[global___StartSagaRequest] | None = ...,
+        signals: collections.abc.Iterable[global___SignalSagaRequest] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "sagas", b"sagas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "sagas", b"sagas", "signals", b"signals"]) -> None: ...
 
 global___FollowUps = FollowUps
 

@@ -403,7 +403,7 @@ async def test_signals_come_in_order_and_once_and_a_finished_saga_says_so(client
         await saga.signal("n", value, signal_id=signal_id)
     with pytest.raises(TransactionNotAllowed, match="an abort would not take it back"):
         async with client.transaction():
-            await saga.signal("go")
+            await saga.cancel()
     await saga.signal("go")
     assert await saga.result() == [None, 1, 2]
     for too_late in (saga.signal("n", 3), saga.cancel()):
