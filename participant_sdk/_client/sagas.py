@@ -178,7 +178,7 @@ def _signal_request(name: str, value: object, signal_id: str | None) -> wire.Sig
     if signal_id is not None:
         codec.check_name(signal_id, "signal id")
     value_json = codec.encode_bound(value, "The value")
-    return wire.SignalSagaRequest(name=name, value_json=value_json, signal_id=signal_id)
+    return wire.SignalSagaRequest(name=name, value_json=value_json, signal_id=signal_id or "")
 
 
 def plan_of(steps: Call | Iterable[ListedStep]) -> Call | list[ListedStep]:

@@ -307,6 +307,9 @@ async def test_only_its_own_identity_signals_or_cancels_a_saga(secured, ida):
             with pytest.raises(grpc.aio.AioRpcError) as caught:
                 await secured.ask(token, f"Sagas.{method}", request)
             assert caught.value.code() is DENIED
+    inside = wire.TransactRequest(follow_ups={"signals": [signal]})
+    with pytest.raises(grpc.aio.AioRpcError, match="belongs to another identity"):
+        await secured.ask(await secured.token("noor", "client"), "Coordinator.Transact", inside)
     await saga.signal("approval", 2)
     assert await saga.result() == [2]
 

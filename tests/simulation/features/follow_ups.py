@@ -251,7 +251,7 @@ class EnqueuedCalls(_Deployed):
             self._earliest_s.get(line, float("inf")), self.world.now_s + delay_s - 0.002
         )
         call = Call("r", _METHODS[key], {"key": key, "line": line})
-        transaction.enqueue(call, delay=delay_s or None, order_key=None if key == "any" else key)
+        transaction.enqueue(call, delay=delay_s, order_key=None if key == "any" else key)
 
     async def request(self, client, name):
         await asyncio.gather(*(self._transact(client, f"{name}.{n}") for n in range(3)))
@@ -313,7 +313,7 @@ class SagaFunctions(_Deployed):
     counters = (
         *("function: completed", "function: compensated", "function: cancelled"),
         *("function: parked", "function: departed", "function: signal taken"),
-        *("function: signal repeated", "function: stored in pieces"),
+        *("function: signal repeated", "function: signal committed", "function: stored in pieces"),
     )
     mutants = _mutants(
         "SagaFunctions",
@@ -343,7 +343,7 @@ class SagaFunctions(_Deployed):
         ),
         (
             "deliver a repeated signal twice",
-            "signals:Signals._signal",
+            "signals:is_repeat",
             "if signal.signal_id else ()",
             "if False else ()",
         ),
@@ -352,6 +352,12 @@ class SagaFunctions(_Deployed):
             "signals:Signals._act",
             "self.effects.after_write(partial(self.effects.reply, caller, reply, Unfenced.LOGGED))",
             "self.effects.reply(caller, reply, Unfenced.LOGGED)",
+        ),
+        (
+            "leave a transaction's signal out of its commit's write",
+            "follow_ups:SignalHook.on_commit",
+            "admission.runner.changed(saga)",
+            "pass",
         ),
         (
             "give one signal to two waits",
@@ -447,7 +453,10 @@ class SagaFunctions(_Deployed):
         with contextlib.suppress(TransactionError):
             for number in range(sum(isinstance(item, Wait) for item in plan.items)):
                 await asyncio.sleep(world.spread(0.001, 0.5))
-                await saga.signal("go", number)
+                if world.chance(0.4):
+                    await self._signal_in_transaction(client, saga, number)
+                else:
+                    await saga.signal("go", number)
             if world.chance(0.25):
                 await asyncio.sleep(world.spread(0.001, 0.3))
                 plan.is_cancelled = True
@@ -458,6 +467,19 @@ class SagaFunctions(_Deployed):
             plan.told.add("completed")
         except SagaCompensated:
             plan.told.add("compensated")
+
+    async def _signal_in_transaction(self, client, saga, number):
+        for commits in (False, True) if self.world.chance(0.3) else (True,):
+            async with client.transaction() as transaction:
+                await saga.signal("go", number if commits else "aborted", signal_id=transaction.id)
+                await client.call("v", "note", key=saga.id, line=transaction.id)
+                if not commits:
+                    transaction.abort()
+        self.world.count("function: signal committed")
+        logged = self.logged.get(saga.id)
+        is_logged = logged and any(s.signal_id == transaction.id for s in logged.signals)
+        if not (is_logged or self.ledger.lost_epochs):
+            self.fail(f"{transaction.id} has committed, and no log has its signal.")
 
     def _on_sent(self, link, kind, message):
         if kind != "signal_saga":
