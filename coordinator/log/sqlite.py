@@ -70,9 +70,6 @@ FORMAT = SqliteFormat(
 
 # A trigger runs many statements as one. These are temporary, and so no part of the format.
 _PROCEDURES = """
--- Some builds zero each page that they free, so that pruning would need as much room as it makes.
-pragma secure_delete = fast;
-
 create temp view do_open (epoch_id, log_id, restored) as select 0, 0, 0;
 create temp trigger on_open instead of insert on do_open begin
     insert into meta select new.log_id, 0, null, null where not exists (select 1 from meta);
@@ -190,6 +187,7 @@ class SqliteLog(SqliteFile):
                 f"The decision log {self} has moved to {moved_to}. Serve from there, with --log."
             )
         self._epoch_id = epoch_id
+        await self.measure()
         await self._run("insert into do_open values (?, ?, ?)", epoch_id, new_log_id, restored)
         [(log_id, elapsed_ms, unconfirmed, registrations, heuristics)] = await self._run(_RECOVER)
         epochs = await self._run("select epoch_id, position, whole from epochs order by number")
@@ -268,7 +266,9 @@ class SqliteLog(SqliteFile):
         return True
 
     async def measure(self) -> Space:
-        return (await self._pages()).space(self.path)
+        pages = await self._pages()
+        await self._run(pages.erasing(self.path))
+        return pages.space(self.path)
 
     async def _pages(self) -> Pages:
         [row] = await self._run(PAGES)

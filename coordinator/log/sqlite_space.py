@@ -5,7 +5,7 @@ import resource
 from pathlib import Path
 from typing import NamedTuple
 
-from coordinator.core import Space
+from coordinator.core import MIN_RESERVE_BYTES, Space
 
 PAGES = """
 select page_size, page_count, freelist_count, auto_vacuum
@@ -31,6 +31,12 @@ class Pages(NamedTuple):
         owed_bytes = max(0, size_bytes - path.stat().st_size)
         free_bytes = room_beside(path) + self.unused * self.page_bytes - owed_bytes
         return Space(size_bytes, max(0, free_bytes))
+
+    def erasing(self, path: Path) -> str:
+        """The SQL that has freed pages zeroed, unless the journal of that could fill the disk."""
+        used_bytes = (self.total - self.unused) * self.page_bytes
+        has_room = room_beside(path) > used_bytes + MIN_RESERVE_BYTES
+        return f"pragma secure_delete = {'on' if has_room else 'fast'}"
 
     def shrinking(self, path: Path) -> str:
         """The SQL for one short step, or nothing if none is worth it or has room."""

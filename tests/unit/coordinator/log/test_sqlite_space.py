@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from coordinator.core import LogWrite
-from coordinator.log import sqlite
+from coordinator.log import sqlite, sqlite_space
 from tests.support.contracts.log import FIRST, LOG_ID, SECOND, decision
 from txcoord.storage import sqlite_copy
 
@@ -44,3 +44,20 @@ async def test_pruned_space_goes_back_to_the_disk(pruned):
 async def test_the_file_is_left_alone_while_a_backup_reads_it(pruned, monkeypatch):
     monkeypatch.setattr(sqlite_copy, "_being_copied", {pruned.connection})
     assert not await pruned.shrink()
+
+
+@pytest.mark.parametrize(("room_bytes", "is_erased"), [(100 * MIB, True), (20 * MIB, False)])
+async def test_pruned_results_are_erased_if_the_disk_has_room_for_it(
+    tmp_path, monkeypatch, room_bytes, is_erased
+):
+    monkeypatch.setattr(sqlite_space, "room_beside", lambda _: room_bytes)
+    log = sqlite.SqliteLog(tmp_path / "log")
+    await log.open(FIRST, LOG_ID)
+    private = decision(1, results_json=[f'"{"private " * 10_000}"'], expires_ms=1)
+    await log.write(LogWrite(1, decisions=[private]))
+    await log.prune(2, 100)
+    with sqlite_copy.new_file(tmp_path / "backup") as part:
+        await sqlite_copy.copy_live(log.connection, log.path, part)
+    await log.close()
+    for path in (log.path, tmp_path / "backup"):
+        assert (b"private" not in path.read_bytes()) == is_erased
