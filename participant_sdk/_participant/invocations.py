@@ -19,7 +19,7 @@ from participant_sdk._participant.methods import Method, Misfit
 from participant_sdk.resource import Host
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
-from txcoord.wire.failures import Refused, fail, reasons
+from txcoord.wire.failures import Refused, as_abort, fail, reasons
 
 MAX_RUNNING = 20_000
 # Of large results that have yet to leave. Well before its stream would end, which fails everyone.
@@ -157,6 +157,8 @@ class Invocations:
             _log(error)
             result.failure.CopyFrom(to_failure(error))
             # There is no transaction to run again, and the method may have had effects.
+            if result.failure.reason == reasons.REASON_OVERLOADED:
+                result.failure.CopyFrom(as_abort(result.failure))
             result.failure.retryable = False
         send(wire.FromParticipant(result=result))
 

@@ -81,10 +81,12 @@ def _of_load(parts: Parts) -> Iterator[Concern]:
     if parts.stats.disk.is_full:
         yield Concern(kind="log_full", text=parts.stats.disk.complaint())
     if waiting := stalls.stalled(parts):
+        commits = stalls.recent_commits(parts)
+        is_local = commits >= len(waiting)
+        done = "none committed where they wait" if is_local else f"{commits:,} committed"
         text = (
             f"Work is waiting, and little commits: {len(waiting):,} transactions have been open "
-            f"for over {stalls.WAITING_S:g} s, and {stalls.recent_commits(parts):,} committed in "
-            f"the last {stalls.WINDOW_S:g} s."
+            f"for over {stalls.WAITING_S:g} s, and {done} in the last {stalls.WINDOW_S:g} s."
         )
         awaited = Counter(name for transaction in waiting for name in awaited_by(transaction))
         if most := [f'"{name}" ({count:,})' for name, count in awaited.most_common(3)]:

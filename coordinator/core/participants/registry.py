@@ -66,6 +66,8 @@ class ParticipantRecord:
     parked: dict[object, Callable[[], None]] = field(default_factory=dict)
     # Branches, unconfirmed commits and calls outside transactions.
     load: int = 0
+    # When a transaction with a branch there last committed.
+    committed_s: float | None = None
     # What its last attachment left in doubt.
     in_doubt: dict[str, None] = field(default_factory=dict)
     # Commits that it holds evidence of, and whose history the log lacks.

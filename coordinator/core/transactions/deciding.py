@@ -302,6 +302,7 @@ class Transactions(Part):
         shared = False
         for branch in transaction.branches.values():
             attachment = branch.attachment
+            attachment.participant.committed_s = self.clock.now_s
             if branch.ballot == wire.BALLOT_PREPARED:
                 writers[attachment.participant] = attachment
                 shared = shared or attachment.hello.shared
@@ -343,12 +344,15 @@ class Transactions(Part):
         if failure.reason == reasons.REASON_OVERLOADED:
             self.stats.refusals[failure.reason] += 1
             failure.nested = bool(transaction.branches)
+        # A refusal says that nothing changed, and so invites the caller to try again.
+        is_misleading = failure.external and failure.reason == reasons.REASON_OVERLOADED
+        told = cause if is_misleading else failure
         for invocation in transaction.invocations.values():
             invocation.cancel()
             if invocation.caller is not None:
-                tell_aborted(self.effects, invocation.caller, failure)
+                tell_aborted(self.effects, invocation.caller, told)
         for caller in transaction.waiters:
-            tell_aborted(self.effects, caller, cause if caller.kind == "commit" else failure)
+            tell_aborted(self.effects, caller, cause if caller.kind == "commit" else told)
         self._undo(transaction, cause)
         self._remove(transaction, failure, cause)
 

@@ -119,4 +119,7 @@ def test_status_calls_out_work_that_waits_while_little_commits(s):
     assert 'and 0 committed in the last 10 s. They are held up at "b" (5).' in concern.text
     for number in range(5):
         s.confirmed(f"u{number}", s.a)
+    [concern] = s.operator.status().concerns
+    assert 'where they wait in the last 10 s. They are held up at "b"' in concern.text
+    s.confirmed("u5", s.b)
     assert not s.operator.status().concerns

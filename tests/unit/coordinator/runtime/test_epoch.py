@@ -1,8 +1,10 @@
 import asyncio
 
+import pytest
+
 from coordinator.core import ByteLimits
 from coordinator.runtime import epoch
-from participant_sdk import Call, Overloaded
+from participant_sdk import Call, Overloaded, TransactionAborted, TransactionOption
 from participant_sdk._participant import invocations
 from tests.support.waiting import until
 from txcoord.v1.coordinator_pb2 import ExchangeRequest, GetOutcomeRequest, Request
@@ -131,3 +133,23 @@ async def test_a_participant_refuses_results_that_it_has_no_room_to_send(world, 
     assert {type(ending) for ending in endings} == {list, Overloaded}
     await world.settled()
     assert await client.transact([Call("large", "text")]) == ["x" * 600_000]
+
+
+@pytest.mark.parametrize("is_external", [True, False], ids=["external", "no-transaction"])
+async def test_a_method_whose_effects_stay_is_never_said_to_have_changed_nothing(
+    world, monkeypatch, is_external
+):
+    monkeypatch.setattr(invocations, "MAX_OWED_BYTES", 0)
+    large, runs = world.counter("large"), []
+    option = TransactionOption.CREATE_OR_JOIN if is_external else TransactionOption.SUPPRESS
+
+    @large.method(option, external=is_external)
+    async def send() -> str:
+        runs.append(1)
+        return "x" * 20_000
+
+    await world.start(large)
+    client = await world.client()
+    with pytest.raises(TransactionAborted, match="yet to send") as raised:
+        await client.call("large", "send")
+    assert (raised.value.retryable, runs) == (False, [1])
