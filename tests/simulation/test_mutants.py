@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.simulation import __main__ as commands
+from tests.simulation.feature import all_features
 from tests.simulation.features.clocks import Clocks
 from tests.simulation.runner import all_mutants
 from tests.soak.__main__ import main as soak
@@ -71,6 +72,9 @@ def test_a_soak_prints_a_command_that_replays_its_failure(monkeypatch):
 
 def test_a_soak_fails_if_a_counter_stays_at_zero(monkeypatch):
     monkeypatch.setattr("tests.soak.simulation.ENOUGH_SEEDS", 2)
+    # Or each feature would get an extra seed, and some take seconds.
+    for kind in all_features().values():
+        monkeypatch.setattr(kind, "counters", ())
     monkeypatch.setattr(Clocks, "counters", ("path: nowhere",))
     monkeypatch.setattr("tests.simulation.runner._MAX_EXTRA_SEEDS", 1)
     soaked = CliRunner().invoke(soak, ["simulation", "--seeds", "2", "--first-seed", "0"])

@@ -20,6 +20,7 @@ from participant_sdk import (
     Client,
     CoordinatorUnavailable,
     TransactionAborted,
+    TransactionInDoubt,
     UnknownParticipant,
 )
 from participant_sdk.state._sqlite import SqliteStorage
@@ -102,7 +103,12 @@ class Cluster:
             try:
                 await client.send(Call(waiting[0], "balance", {"account": "0"}), timeout=1)
                 del waiting[0]
-            except (UnknownParticipant, CoordinatorUnavailable, TransactionAborted):
+            except (
+                UnknownParticipant,
+                CoordinatorUnavailable,
+                TransactionAborted,
+                TransactionInDoubt,
+            ):
                 for name, process in self.processes.items():
                     if process.poll() is not None:
                         raise ClusterFailed(f"{name} did not start: {self._tail(name)}") from None

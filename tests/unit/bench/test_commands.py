@@ -51,6 +51,23 @@ def test_the_rows_of_enqueued_calls_and_sagas_pass_their_audits(tmp_path):
     assert targets == [*(f"at least {n}%" for n in (40, 40, 50, 95)), "at most 200 MiB"]
 
 
+SMALL_BOUNDS = """
+import runpy
+from bench.targets import bounds
+bounds._ONE_SHOTS, bounds._AT_ONCE, bounds.PRUNE_INTERVAL_S = 10, 10, 0
+runpy.run_module("bench", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(("row", "figures"), [("backlog", 6), ("disk", 8)])
+def test_the_rows_about_bytes_run_on_both_logs(tmp_path, row, figures):
+    installed(PostgresServer)
+    arguments = ("targets", tmp_path, f"--row={row}", *BRIEFLY)
+    subprocess.run([sys.executable, "-c", SMALL_BOUNDS, *arguments], check=True)
+    report = json.loads((tmp_path / f"{row}.json").read_text())
+    assert (len(report["figures"]), report["audit_faults"]) == (figures, [])
+
+
 def test_the_table_replaces_only_the_figures_and_says_what_was_missed(tmp_path):
     figures = [Figure(f"at {v}", Spread(v, 0.1, 0.9), "{:.0%}", at_least=0.6) for v in (0.5, 0.7)]
     (tmp_path / "one-shot.json").write_bytes(msgspec.json.encode(Row(figures)))

@@ -3,13 +3,14 @@ import signal
 import subprocess
 import sys
 import zipfile
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
 
 from coordinator.cli.demo.audit import Transfer, audit
-from coordinator.cli.demo.cluster import Books
-from participant_sdk import Outcome
+from coordinator.cli.demo.cluster import Books, Cluster
+from participant_sdk import Outcome, TransactionInDoubt
 from tests.support.paths import ROOT
 
 
@@ -50,15 +51,28 @@ def test_an_interrupted_demo_leaves_no_process(tmp_path, number):
         # A test run in the background would pass on that it ignores Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as demo:
-        next(line for line in demo.stdout if "clients move money" in line)
+        for line in demo.stdout:
+            if "clients move money" in line:
+                break
+        else:
+            pytest.fail(f"The demo did not start: {line}")
         children = psutil.Process(demo.pid).children()
         demo.send_signal(number)
         output = demo.stdout.read()
     assert len(children) == 3
     assert demo.returncode != 0
-    assert "Traceback" not in output
+    assert "Traceback" not in output, output
     _, left = psutil.wait_procs(children, timeout=0 if number == signal.SIGINT else 10)
     assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+async def test_a_start_outlasts_a_coordinator_that_is_too_slow_to_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(Cluster, "start", lambda *_: None)
+    client = AsyncMock()
+    client.send.side_effect = [TransactionInDoubt("t", None, "No reply."), 0, 0]
+    await Cluster(tmp_path).start_all(client)
+    asked = [call.args[0].participant for call in client.send.call_args_list]
+    assert asked == ["bank-a", "bank-a", "bank-b"]
 
 
 SIDES = (("a", "1", -5), ("b", "1", 5))
