@@ -61,7 +61,7 @@ FORMS = {
 async def test_every_form_can_be_aborted_for_any_reason(local, client):
     for form in FORMS.values():
         for reason in set(AbortReason) - {AbortReason.NEEDS_SEPARATE_PREPARE}:
-            fault = local.abort_next(reason)
+            fault = local.abort_next(reason, retryable=False)
             with pytest.raises(TransactionAborted) as raised:
                 await form(client)
             assert raised.value.reason is reason
