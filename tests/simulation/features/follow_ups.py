@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -215,6 +216,8 @@ class EnqueuedCalls(_Deployed):
         super().configure()
         # By name: when it may arrive. By order key: the name that each idempotency key posted.
         self._earliest_s, self._posts = {}, defaultdict(dict)
+        # By name: the identity that enqueued it. Each has order keys of its own.
+        self._senders = {}
 
     def install(self, participant, write, other):
         @participant.method
@@ -273,6 +276,7 @@ class EnqueuedCalls(_Deployed):
                     raise ValueError("never mind")
 
     def on_logged(self, call):
+        self._senders[json.loads(call.steps[0].arguments_json)["line"]] = call.identity
         if call.steps[0].parked:
             self.world.count("enqueued: parked")
 
@@ -282,7 +286,8 @@ class EnqueuedCalls(_Deployed):
             arrived = await read("r", f"arrived {key}" if method == "arrive" else key)
             if method == "post":
                 arrived = list(self._posts[key].values())
-            if arrived != committed and not (key == "any" and sorted(arrived) == sorted(committed)):
+            order = str if key == "any" else lambda line: self._senders.get(line, "")
+            if sorted(arrived, key=order) != sorted(committed, key=order):
                 self.fail(f"Under {key}, {committed} committed, and {arrived} arrived.")
             if arrived:
                 self.world.count("enqueued: delivered")
