@@ -93,10 +93,7 @@ class Attempt(CommitHook):
         # The saga has the result, and nobody asks the transaction for it.
         [result_json], decision.results_json = decision.results_json, ()
         saga.advance(self.step, result_json, now_ms, SAGA_EVENT_KIND_COMMITTED, by)
-        # It has seen all earlier commits, but for those of its own group.
-        group = [] if saga.is_compensating else saga.group
-        own = {step.events[-1].transaction_id for step in group if step.events}
-        saga.unseen = [*filter(own.__contains__, saga.unseen), by]
+        saga.unseen.append(by)
         saga.settle(now_ms, is_at_rest=False)
         self.is_last = saga.is_finished
         self._table.save(saga)

@@ -166,6 +166,11 @@ class Runner(TransactionPart):
         hold = self.confirmations.hold_until_visible
         return any(hold(unseen, saga, then, bounded=False) for unseen in saga.unseen)
 
+    def _is_unseen(self, transaction_id: str) -> bool:
+        if confirmation := self.confirmations.pending.get(transaction_id):
+            return not confirmation.is_visible
+        return transaction_id in self.transactions.open
+
     def _stop_waiting(self, saga: Saga) -> None:
         self.timers.cancel(saga.id)
         self.lanes.leave(saga)
@@ -249,6 +254,7 @@ class Runner(TransactionPart):
             running[step] = replay = Replay(saga, step, attachment, self._ended.append)
             self.replays.send(replay)
             return
+        saga.unseen = list(filter(self._is_unseen, saga.unseen))
         age = self._ages.pop((saga.id, step.index), 0)
         running[step] = attempt = Attempt(saga, step, self.table, age, self._on_end)
         # The saga advances in the commit record itself, so the step needs no operation id.
