@@ -93,5 +93,5 @@ def _of_sagas(parts: Parts) -> _Checks:
     yield "running steps", lanes.running, running.total()
     for name, lane in lanes.by_participant.items():
         yield f"steps running at {name}", lane.running, running[name]
-        waiting_bytes = sum(size_bytes for _, size_bytes in lane.waiting.values())
+        waiting_bytes = sum(lane.waiting.values())
         yield f"bytes that wait for {name}", lane.waiting_bytes, waiting_bytes

@@ -19,8 +19,8 @@ from txcoord.wire.failures import Refused
 @dataclass(eq=False, slots=True)
 class Lane:
     participant: str
-    # In order of arrival, each with its saga and the size of that.
-    waiting: OrderedDict[Step, tuple[Saga, int]] = field(default_factory=OrderedDict)
+    # In order of arrival: a saga's id and the index of its step, with the size of the saga.
+    waiting: OrderedDict[tuple[str, int], int] = field(default_factory=OrderedDict)
     waiting_bytes: int = 0
     running: int = 0
     # Sagas that are tried again as soon as a process attaches, since it may bring other code.
@@ -39,7 +39,7 @@ class Lanes:
         self._max_running_each = max(1, min(share, MAX_STEPS_PER_PARTICIPANT))
         self.running = 0
         self.by_participant: dict[str, Lane] = {}
-        self._places: dict[Saga, dict[Step, Lane]] = {}
+        self._places: dict[str, dict[int, Lane]] = {}
         self._unparked: list[Saga] = []
         # Lanes that may be able to move.
         self.to_recheck: dict[Lane, None] = {}
@@ -51,24 +51,32 @@ class Lanes:
         return lane
 
     def enter(self, saga: Saga, step: Step, size_bytes: int) -> None:
-        lane = self._places.setdefault(saga, {})[step] = self.of(step.participant)
-        lane.waiting[step] = (saga, size_bytes)
+        lane = self._place(saga, step)
+        lane.waiting[saga.id, step.index] = size_bytes
         lane.waiting_bytes += size_bytes
         self._recheck(lane)
 
     def park(self, saga: Saga, step: Step) -> None:
         if participant := self._participants.records.get(step.participant):
-            lane = self._places.setdefault(saga, {})[step] = self.of(step.participant)
+            lane = self._place(saga, step)
             lane.parked[saga] = None
             participant.parked[lane] = partial(self._on_attach, lane)
 
+    def _place(self, saga: Saga, step: Step) -> Lane:
+        lane = self._places.setdefault(saga.id, {})[step.index] = self.of(step.participant)
+        return lane
+
     def has(self, saga: Saga) -> bool:
-        return saga in self._places
+        return saga.id in self._places
+
+    def has_backlog(self, participant: str) -> bool:
+        lane = self.by_participant.get(participant)
+        return lane is not None and len(lane.waiting) > self._max_running_each
 
     def leave(self, saga: Saga) -> None:
-        for step, lane in self._places.pop(saga, {}).items():
+        for index, lane in self._places.pop(saga.id, {}).items():
             lane.parked.pop(saga, None)
-            lane.waiting_bytes -= lane.waiting.pop(step, (saga, 0))[1]
+            lane.waiting_bytes -= lane.waiting.pop((saga.id, index), 0)
             if not (lane.parked or lane.waiting):
                 self._participants.records[lane.participant].parked.pop(lane, None)
 
@@ -83,17 +91,17 @@ class Lanes:
         if change < 0:
             self._recheck(lane)
 
-    def take_ready(self) -> Iterator[tuple[Saga, Step]]:
-        """Steps that can start now. Start each before taking the next."""
+    def take_ready(self) -> Iterator[tuple[str, int]]:
+        """Steps that can start now, by saga id and index. Start each before taking the next."""
         to_recheck, self.to_recheck = self.to_recheck, {}
         for lane in to_recheck:
             while lane.waiting and lane.running < self._max_running_each and self._is_open(lane):
-                step, (saga, size_bytes) = lane.waiting.popitem(last=False)
+                (saga_id, index), size_bytes = lane.waiting.popitem(last=False)
                 lane.waiting_bytes -= size_bytes
-                del self._places[saga][step]
-                if not self._places[saga]:
-                    del self._places[saga]
-                yield saga, step
+                del self._places[saga_id][index]
+                if not self._places[saga_id]:
+                    del self._places[saga_id]
+                yield saga_id, index
 
     def absence(self, participant: str) -> str:
         """Why the participant takes no work, or nothing if it does."""

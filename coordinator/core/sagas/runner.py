@@ -16,7 +16,7 @@ from coordinator.core.sagas.replays import Replay, Replays
 from coordinator.core.sagas.reports import Reports
 from coordinator.core.sagas.saga import DEFAULT_TIMEOUT_MS, Saga
 from coordinator.core.sagas.spans import trace_of
-from coordinator.core.sagas.step import Error, Step
+from coordinator.core.sagas.step import FUNCTION, Error, Step
 from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.timers import Timers
 from coordinator.core.sagas.vetting import learn, newest_for
@@ -58,7 +58,9 @@ class Runner(TransactionPart):
                 self.retry(saga)
             # Decisions go first, so that a step does not wait on locks that they free.
             self.confirmations.flush()
-            for saga, step in self.lanes.take_ready():
+            for saga_id, index in self.lanes.take_ready():
+                saga = self.table.unfinished[saga_id]
+                step = saga.function if saga.function and index == FUNCTION else saga.steps[index]
                 if step is saga.function or not self.table.is_paused(saga):
                     self._start(saga, step)
 
@@ -135,7 +137,6 @@ class Runner(TransactionPart):
         for step in steps:
             if step.wait is not None:
                 wake_ms = step.wait.ends_ms or math.inf
-                self.table.unfinished.pack(saga)
             elif step.due_ms > now_ms:
                 wake_ms = min(wake_ms, step.due_ms)
                 if step.parked:
@@ -148,12 +149,21 @@ class Runner(TransactionPart):
                 is_queued = True
                 if step is saga.function or not self._hold_until_visible(saga, again):
                     self.lanes.enter(saga, step, self.table.kept[saga.id].size_bytes)
+        if saga not in self.attempts and self._waits_long(saga, steps):
+            self.table.unfinished.pack(saga)
+        else:
+            self.table.unfinished.put(saga)
         if saga.can_turn_back and saga.stopped_ms is None:
             wake_ms = min(wake_ms, saga.deadline_ms)
         if wake_ms < math.inf:
             self._wake_in(saga, wake_ms - now_ms)
         elif is_queued and not saga.stuck:
             self._watch(saga)
+
+    def _waits_long(self, saga: Saga, steps: list[Step]) -> bool:
+        # To encode a large saga at every step would cost more than it saves.
+        is_small = self.table.kept[saga.id].pieces is None
+        return any(s.wait or (is_small and self.lanes.has_backlog(s.participant)) for s in steps)
 
     def _wake_in(self, saga: Saga, delay_ms: float) -> None:
         # By id, or the timer would keep a packed saga in memory.
@@ -178,9 +188,10 @@ class Runner(TransactionPart):
     def _watch(self, saga: Saga) -> None:
         """For one with no deadline. It waits as long as the attempts that would make it stuck."""
         wait_s = self.settings.transaction_timeout_s * self.settings.confirmation_retry_limit
-        self.timers.set(saga.id, wait_s, partial(self._waited_long, saga))
+        self.timers.set(saga.id, wait_s, partial(self._on_watch_over, saga.id))
 
-    def _waited_long(self, saga: Saga) -> None:
+    def _on_watch_over(self, saga_id: str) -> None:
+        saga = self.table.unfinished[saga_id]
         if saga.is_finished:
             return
         # A backlog that is being worked off is no trouble.

@@ -1,5 +1,9 @@
 """A saga goes forward one transaction at a time, and each step happens once."""
 
+import weakref
+
+from tests.support.insides import Insides
+
 
 def test_each_step_advances_the_saga_in_its_own_commit_record(s):
     s.client.start_saga("a.add", "b.add").expect("log <- s1 at step 0")
@@ -81,3 +85,16 @@ def test_step_that_makes_a_nested_call_is_rerun_and_the_next_goes_in_two_rounds(
     s.a.result("x2").expect("a <- prepare x2")
     s.a.vote("x2").expect("log <- commit x2 at a; s1 at step 1")
     s.log.land().expect("a <- commit x2", "a <- invoke x3 add for s1 step 1")
+
+
+def test_a_saga_behind_a_backlog_is_kept_encoded_and_runs_in_its_turn(start):
+    s = start(max_open_per_participant=2)
+    s.a.disconnect()
+    for name in ("s1", "s2"):
+        s.client.start_saga("a.add").expect(f"log <- {name} at step 0")
+        s.log.land().expect(f"client <- start saga: started {name}")
+    saga = weakref.ref(Insides(s.harness._core).sagas.table.unfinished[s.id("s2")])
+    assert saga() is None
+    s.a.hello().expect("a <- welcome", "a <- invoke x1 add for s1 step 0 + prepare")
+    s.a.vote("x1", read_only=True).expect("log <- commit x1; s1 completed")
+    s.log.land().expect("a <- commit x1", "a <- invoke x2 add for s2 step 0 + prepare")
