@@ -143,3 +143,17 @@ def test_a_saga_that_waits_is_kept_encoded_also_after_it_was_looked_at(s, wait):
     s.log.land().expect("client <- signal s1: done", "a <- invoke x1 add for s1 step 1 + prepare")
     s.a.vote("x1").expect("log <- commit x1 at a; s1 completed")
     s.log.land().expect("a <- commit x1", "other <- get s1: completed")
+
+
+def test_a_step_sees_the_writes_of_a_transaction_that_signalled_while_an_earlier_one_ran(s):
+    c = s.attached("c", shared=True)
+    s.saga("a.add", GO, "b.add")
+    s.one_shot("t1", c)
+    c.vote("t1", follow_ups={"signals": [{"saga_id": s.id("s1"), "name": "go"}]})
+    s.expect("log <- commit t1 at c; s1 at step 0")
+    s.log.land().expect("c <- commit t1")
+    s.a.vote("x1").expect("log <- commit x1 at a; s1 at step 2")
+    s.log.land().expect("a <- commit x1")
+    c.acknowledge("t1").expect(
+        "client <- transact t1: committed [1]", "b <- invoke x2 add for s1 step 2 + prepare"
+    )
