@@ -43,11 +43,11 @@ docs: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m bench $(ARGS)
 
-# Rewrites the figures in docs/performance.md. ARGS="--bitronix --yardstick SCRIPT" gives them all.
+# Rewrites the figures in docs/performance.md, which says what ARGS gives them all.
 targets: .venv/ready
-	$(BIN)/python -m bench targets docs/performance --seconds 1.5 $(ARGS)
+	$(BIN)/python -m bench targets docs/performance --seconds 3 $(ARGS)
 	$(BIN)/python -m bench --sync-ms 2 --hop-ms 1 targets docs/performance \
-		--row one-shot --row latency --row postgres --seconds 1.5 $(ARGS)
+		--row one-shot --row latency --row postgres --seconds 3 $(ARGS)
 	$(BIN)/python -m bench table docs/performance --into docs/performance.md
 
 generate: .venv-generate/ready

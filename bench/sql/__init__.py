@@ -2,14 +2,15 @@
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
 
-from bench import command
+from bench import command, yardstick
 from bench.ledger import Ledger
-from bench.repeats import Plan, Results, progress, ratio, summarize
+from bench.repeats import Contender, Plan, Results, progress, ratio, summarize
 from bench.sql import bitronix, contenders
 from bench.sql.contenders import Databases
 from coordinator.cli.demo.cluster import COORDINATOR, Cluster
@@ -19,6 +20,8 @@ from txcoord.process.collector import calm_collector
 
 BLOCK = "txcoord, block"
 ONE_SHOT = "txcoord, one-shot"
+SESSIONS = "txcoord, blocking sessions"
+ONE_TRIP = "one-trip yardstick"
 ASYNCPG = "asyncpg, no log"
 SQLALCHEMY = "SQLAlchemy twophase, no log"
 BITRONIX = "Bitronix"
@@ -42,7 +45,8 @@ def sql(
     if with_bitronix:
         bitronix.require()
     plan = Plan(seconds, repeats)
-    results, faults = command.run(measure(plan, concurrency, accounts, with_bitronix))
+    names = [BITRONIX] * with_bitronix + [BLOCK, ONE_SHOT, SESSIONS, ASYNCPG, SQLALCHEMY]
+    results, faults = command.run(measure(plan, concurrency, accounts, names))
     rows = summarize(results)
     for row, samples in zip(rows, results.values(), strict=True):
         row["of_ceiling"] = round(ratio(samples, results[ASYNCPG]).median, 2)
@@ -50,9 +54,12 @@ def sql(
 
 
 async def measure(
-    plan: Plan, concurrency: int, accounts: int, with_bitronix: bool
+    plan: Plan, concurrency: int, accounts: int, names: Sequence[str], script: Path | None = None
 ) -> tuple[Results, list[str]]:
-    """The results, and the audit's faults."""
+    """The results, and the audit's faults. The yardstick `script` joins the named contenders.
+
+    Name Bitronix first, so that the others do not go cold during its long warm-up.
+    """
     with contextlib.ExitStack() as stack:
         progress("Starting two PostgreSQL servers.")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -61,24 +68,25 @@ async def measure(
         banks = [open_bank(stack, concurrency, accounts) for _ in range(2)]
         ledgers = [Ledger([0] * accounts) for _ in banks]
         databases = Databases([bank.url for bank in banks], ledgers, concurrency)
-        openings = {
-            BLOCK: contenders.txcoord(databases, cluster.address, one_shot=False),
-            ONE_SHOT: contenders.txcoord(databases, cluster.address, one_shot=True),
-            ASYNCPG: contenders.asyncpg_without_log(databases),
-            SQLALCHEMY: contenders.sqlalchemy_twophase(databases),
+        openings: dict[str, Callable[[], contextlib.AbstractAsyncContextManager[Contender]]] = {
+            BLOCK: partial(contenders.txcoord, databases, cluster.address, one_shot=False),
+            ONE_SHOT: partial(contenders.txcoord, databases, cluster.address, one_shot=True),
+            SESSIONS: partial(contenders.txcoord_sessions, databases, cluster.address),
+            ASYNCPG: partial(contenders.asyncpg_without_log, databases),
+            SQLALCHEMY: partial(contenders.sqlalchemy_twophase, databases),
+            BITRONIX: partial(bitronix.contender, databases, folder),
         }
-        if with_bitronix:
-            # First, so that the others do not go cold during its long warm-up.
-            openings = {BITRONIX: bitronix.contender(databases, folder)} | openings
         async with contextlib.AsyncExitStack() as running:
-            ready = {name: await running.enter_async_context(o) for name, o in openings.items()}
+            ready = {name: await running.enter_async_context(openings[name]()) for name in names}
+            if script is not None:
+                ready[ONE_TRIP] = yardstick.on_databases(script, databases.urls, concurrency)
             calm_collector()
             results = await plan.interleave(ready)
         return results, audit(banks, ledgers)
 
 
 def open_bank(stack: contextlib.ExitStack, concurrency: int, accounts: int) -> Database:
-    room = 6 * concurrency + 20
+    room = 7 * concurrency + 30
     server = PostgresServer(
         shared_buffers="128MB", max_connections=room, max_prepared_transactions=room
     )

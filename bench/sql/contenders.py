@@ -9,7 +9,7 @@ import contextlib
 import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +21,11 @@ from sqlalchemy.orm import Session
 from bench.ledger import Ledger
 from bench.load import Operation, Sample, Tally, closed_loop
 from bench.repeats import Contender
-from participant_sdk import Call, Client, Participant
-from participant_sdk.sql import Postgres
+from participant_sdk import Call, Client, Participant, sync
+from participant_sdk.sql import Postgres, SQLAlchemy
 
 _CHANGE = "update accounts set balance = balance + $2 where id = $1"
+_CHANGE_BY_NAME = sqlalchemy.text("update accounts set balance = balance + :amount where id = :id")
 
 
 Transfer = Callable[[int, int], Awaitable[None]]
@@ -54,6 +55,27 @@ class Databases:
 
         callers = [partial(operation, transfer) for transfer in transfers]
         return Contender(partial(closed_loop, callers))
+
+    def on_threads(
+        self, threads: ThreadPoolExecutor, transfer: Callable[[int, int], None]
+    ) -> Contender:
+        """The threads loop by themselves, away from the event loop."""
+
+        def work(end_s: float) -> list[tuple[int, int, float]]:
+            done = []
+            while (began_s := time.perf_counter()) < end_s:
+                transfer(*(accounts := self.pick()))
+                done.append((*accounts, time.perf_counter() - began_s))
+            return done
+
+        async def run(seconds: float) -> Sample:
+            start_s = time.perf_counter()
+            futures = [threads.submit(work, start_s + seconds) for _ in range(self.concurrency)]
+            lists = await asyncio.gather(*map(asyncio.wrap_future, futures))
+            elapsed_s = time.perf_counter() - start_s
+            return self.tally((each for done in lists for each in done), elapsed_s)
+
+        return Contender(run)
 
     def tally(self, done: Iterable[tuple[int, int, float]], elapsed_s: float) -> Sample:
         """For a loop that ran elsewhere, and kept each transfer's accounts and latency."""
@@ -157,9 +179,38 @@ async def asyncpg_without_log(databases: Databases) -> AsyncIterator[Contender]:
 
 @contextlib.asynccontextmanager
 async def sqlalchemy_twophase(databases: Databases) -> AsyncIterator[Contender]:
-    """It keeps no decision either. The threads loop by themselves, away from the event loop."""
-    change = sqlalchemy.text("update accounts set balance = balance + :amount where id = :id")
-    first, second = engines = [
+    """It keeps no decision either."""
+    with _engines(databases) as engines, ThreadPoolExecutor(databases.concurrency) as threads:
+
+        def transfer(source: int, target: int) -> None:
+            _in_a_session(Session(twophase=True), engines, source, target)
+
+        yield databases.on_threads(threads, transfer)
+
+
+@contextlib.asynccontextmanager
+async def txcoord_sessions(databases: Databases, address: str) -> AsyncIterator[Contender]:
+    """The same blocking sessions, each in a transaction."""
+    with contextlib.ExitStack() as stack:
+        engines = stack.enter_context(_engines(databases))
+        client = stack.enter_context(sync.Client(address))
+        # Waits until the coordinator serves.
+        client.outcome(operation_id="none")
+        for name, engine in zip(("first", "second"), engines, strict=True):
+            participant = Participant(f"{name}, sessions", SQLAlchemy(engine), address=address)
+            stack.enter_context(participant)
+
+        def transfer(source: int, target: int) -> None:
+            with client.transaction():
+                _in_a_session(Session(), engines, source, target)
+
+        threads = stack.enter_context(ThreadPoolExecutor(databases.concurrency))
+        yield databases.on_threads(threads, transfer)
+
+
+@contextlib.contextmanager
+def _engines(databases: Databases) -> Iterator[list[sqlalchemy.Engine]]:
+    engines = [
         sqlalchemy.create_engine(
             url.replace("://", "+psycopg://", 1),
             pool_size=databases.concurrency,
@@ -167,28 +218,17 @@ async def sqlalchemy_twophase(databases: Databases) -> AsyncIterator[Contender]:
         )
         for url in databases.urls
     ]
-
-    def work(end_s: float) -> list[tuple[int, int, float]]:
-        done = []
-        while (began_s := time.perf_counter()) < end_s:
-            source, target = databases.pick()
-            with Session(twophase=True) as session, session.begin():
-                for engine, account, amount in ((first, source, -1), (second, target, 1)):
-                    values = {"id": account, "amount": amount}
-                    session.execute(change, values, bind_arguments={"bind": engine})
-            done.append((source, target, time.perf_counter() - began_s))
-        return done
-
-    async def run(seconds: float) -> Sample:
-        start_s = time.perf_counter()
-        futures = [threads.submit(work, start_s + seconds) for _ in range(databases.concurrency)]
-        lists = await asyncio.gather(*map(asyncio.wrap_future, futures))
-        elapsed_s = time.perf_counter() - start_s
-        return databases.tally((each for done in lists for each in done), elapsed_s)
-
     try:
-        with ThreadPoolExecutor(databases.concurrency) as threads:
-            yield Contender(run)
+        yield engines
     finally:
         for engine in engines:
             engine.dispose()
+
+
+def _in_a_session(
+    session: Session, engines: Sequence[sqlalchemy.Engine], source: int, target: int
+) -> None:
+    with session, session.begin():
+        for engine, account, amount in zip(engines, (source, target), (-1, 1), strict=True):
+            values = {"id": account, "amount": amount}
+            session.execute(_CHANGE_BY_NAME, values, bind_arguments={"bind": engine})

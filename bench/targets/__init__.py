@@ -28,6 +28,11 @@ from bench.targets.table import markdown
     help="Measure only this row. The folder's other rows stay.",
 )
 @command.yardstick_option
+@click.option(
+    "--sql-yardstick",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A reference script for two databases.",
+)
 @click.option("--bitronix", "with_bitronix", is_flag=True, help="Add Bitronix to the postgres row.")
 @command.accounts_option
 @command.plan_options
@@ -35,6 +40,7 @@ def targets(
     folder: Path,
     names: tuple[str, ...],
     script: Path | None,
+    sql_yardstick: Path | None,
     with_bitronix: bool,
     accounts: int,
     seconds: float,
@@ -48,7 +54,8 @@ def targets(
     except OSError as error:
         raise click.ClickException(f"Cannot make {folder}: {error.strerror}.") from None
     suffix = "-delayed" if delays.in_force() else ""
-    setup = Setup(Plan(seconds, repeats), accounts, folder, suffix, script, with_bitronix)
+    plan = Plan(seconds, repeats)
+    setup = Setup(plan, accounts, folder, suffix, script, with_bitronix, sql_yardstick)
     rows, failures = [], []
     for name in dict.fromkeys(names or ROWS):
         progress(f"== {name}")

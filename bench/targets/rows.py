@@ -14,6 +14,8 @@ ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "latency": speed.latency,
     "hot-key": speed.hot_key,
     "postgres": speed.postgres,
+    "postgres-alone": speed.postgres_alone,
+    "sessions": speed.sessions,
     "overload": endurance.overload,
     "recovery-one-shot": partial(recovery.transfers, "one-shot"),
     "recovery-interactive": partial(recovery.transfers, "interactive"),

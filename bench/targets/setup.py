@@ -18,6 +18,7 @@ class Setup:
     suffix: str
     yardstick: Path | None
     bitronix: bool
+    sql_yardstick: Path | None = None
 
     def stretched(self, factor: float) -> Plan:
         return replace(self.plan, seconds=self.plan.seconds * factor)

@@ -1,5 +1,7 @@
 """The rows that compare speeds: with the yardstick, with peers, and among workloads."""
 
+from pathlib import Path
+
 from bench import sql, yardstick
 from bench.repeats import Results, Spread
 from bench.sites import local_site
@@ -37,11 +39,11 @@ async def _throughput(setup: Setup, row: Row, mode: str, at_least: float, *extra
 
 
 async def one_shot(setup: Setup, row: Row) -> None:
-    await _throughput(setup, row, "one-shot", 0.6, "textbook")
+    await _throughput(setup, row, "one-shot", 0.7, "textbook")
 
 
 async def interactive(setup: Setup, row: Row) -> None:
-    await _throughput(setup, row, "interactive", 0.5)
+    await _throughput(setup, row, "interactive", 0.65)
 
 
 async def latency(setup: Setup, row: Row) -> None:
@@ -83,11 +85,37 @@ async def workloads(setup: Setup, row: Row) -> None:
         row.figures.append(share(what, results[str(workload)], results[str(Workload())]))
 
 
+async def _on_databases(
+    setup: Setup, row: Row, concurrency: int, names: list[str], script: Path | None = None
+) -> Results:
+    results, faults = await sql.measure(setup.plan, concurrency, setup.accounts, names, script)
+    row.audit_faults += faults
+    return row.keep(results)
+
+
+async def _block(setup: Setup, row: Row, callers: int, at_least: float, *more: str) -> Results:
+    results = await _on_databases(setup, row, callers, [*more, sql.BLOCK], setup.sql_yardstick)
+    title = f"A block on two PostgreSQL servers, concurrency {callers}"
+    row.figures.append(rate(title, ours := results[sql.BLOCK]))
+    if setup.sql_yardstick:
+        row.figures.append(share(f"{title}, of the ceiling", ours, results[sql.ONE_TRIP], at_least))
+    return results
+
+
 async def postgres(setup: Setup, row: Row) -> None:
-    results, row.audit_faults = await sql.measure(setup.plan, 32, setup.accounts, setup.bitronix)
-    row.keep(results)
+    peers = [sql.BITRONIX] * setup.bitronix + [sql.ASYNCPG, sql.SQLALCHEMY]
+    results = await _block(setup, row, 32, 0.75, *peers, sql.ONE_SHOT)
     for ours, form in ((sql.BLOCK, "block"), (sql.ONE_SHOT, "one-shot")):
-        for peer, at_least in ((sql.ASYNCPG, 0.75), (sql.SQLALCHEMY, 1), (sql.BITRONIX, 1)):
-            if peer in results:
-                what = f"Two PostgreSQL databases, {form}, of {peer.partition(',')[0]}"
-                row.figures.append(share(what, results[ours], results[peer], at_least))
+        for peer in peers:
+            what = f"Two PostgreSQL databases, {form}, of {peer.partition(',')[0]}"
+            row.figures.append(share(what, results[ours], results[peer]))
+
+
+async def postgres_alone(setup: Setup, row: Row) -> None:
+    await _block(setup, row, 1, 0.7)
+
+
+async def sessions(setup: Setup, row: Row) -> None:
+    ours, theirs = (await _on_databases(setup, row, 8, [sql.SESSIONS, sql.SQLALCHEMY])).values()
+    what = "Blocking SQLAlchemy sessions on 8 threads, of the same with twophase=True"
+    row.figures.append(share(what, ours, theirs, 0.45))

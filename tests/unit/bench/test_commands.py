@@ -25,7 +25,7 @@ def test_every_sql_contender_moves_exactly_what_it_counts():
     installed(PostgresServer)
     report = json.loads(bench("sql", *BRIEFLY, "--concurrency=2", "--json"))
     assert report["audit_passed"]
-    assert [row["repeats"][0]["per_second"] > 0 for row in report["results"]] == [True] * 4
+    assert [row["repeats"][0]["per_second"] > 0 for row in report["results"]] == [True] * 5
 
 
 def test_takeovers_are_timed_on_both_sizes_of_log():
