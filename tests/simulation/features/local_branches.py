@@ -31,6 +31,7 @@ class _Local:
     def configure(self):
         super().configure()
         self._hosted = {}
+        self._stalled_until_s = 0
         self.cluster.installers.append(self._host)
         for node in self.cluster.with_role("participant"):
             if node.participant_name in self._names:
@@ -41,6 +42,11 @@ class _Local:
     def draw_mix(self):
         choice = self.world.random.choice
         return replace(super().draw_mix(), one_shots=choice((0.05, 0.3)), nesting=choice((0, 0.1)))
+
+    async def work(self):
+        await super().work()
+        # Healing would end the stall before any participant had asked.
+        await asyncio.sleep(max(0, self._stalled_until_s - self.world.now_s))
 
     def _host(self, participant, _):
         self._hosted.setdefault(asyncio.get_running_loop(), {})[participant.name] = participant
@@ -70,6 +76,8 @@ class _Local:
         self.world.after(_LOOK_S, self._check_told, process, root, _LOOKS)
         try:
             sightings = await participant._methods[call.method].function(**call.arguments)
+            if self.world.chance(0.03):
+                await asyncio.sleep(_LOOK_S * (_LOOKS + 2))
             if root.wants_abort and not wanted_abort:
                 # The workload expects what a method's abort() gives its caller.
                 root.wants_abort = False
@@ -90,8 +98,20 @@ class _Local:
             is_one_trip = message.commit.HasField("begin")
             path = "carried its Begin" if is_one_trip else "carried votes" if local.voted else None
             self.world.count(f"path: a commit {path or 'had local and remote work'}")
+            if local.voted and self.run.faults_are_on and self.world.chance(0.25):
+                self._upset(link)
             if local.voted and len(local.branches) > 1:
                 self.world.count("path: a commit carried several votes")
+
+    def _upset(self, link):
+        """The nemesis seldom strikes just here, where only the caller knows of the votes."""
+        if self.world.chance(0.5):
+            self.world.count("fault: local votes are held up")
+            link.stall(stall_s := self.world.spread(0.7, 2))
+            self._stalled_until_s = max(self._stalled_until_s, self.world.now_s + stall_s)
+        else:
+            self.world.count("fault: local votes get no answer")
+            self.world.after(0, link.break_off, self.cluster.network.delay_s())
 
     def _check_told(self, process, root, looks):
         if process.is_frozen or not process.is_alive or root._has_asked or root._enlisted:
@@ -131,6 +151,8 @@ class _Local:
 class LocalState(_Local, bank_and_lists.BankAndLists):
     share = 0.6
     counters = (
+        "fault: local votes are held up",
+        "fault: local votes get no answer",
         "path: a local branch was enlisted",
         "path: a commit carried its Begin",
         "path: a commit carried votes",
