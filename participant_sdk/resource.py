@@ -140,7 +140,7 @@ class Host(Protocol):
 
     name: str
     metrics: ParticipantMetrics
-    # Where the participant runs. Work must be entered and left on this loop.
+    # Where the participant runs. Async code must enter and leave work on this loop.
     loop: asyncio.AbstractEventLoop
     # The coordinator runs with --dev, so timeouts should allow for a breakpoint.
     relaxed: bool

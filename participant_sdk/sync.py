@@ -63,7 +63,7 @@ def _blocking_block(
 ) -> Callable[Concatenate["Client", P], AbstractContextManager[Transaction]]:
     @functools.wraps(method)
     def block(self: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> Any:
-        return loop_thread.entered(method(self._client, *arguments, **keywords), background_loop())
+        return method(self._client, *arguments, **keywords).blocking()
 
     return block
 

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import math
+import time
 from random import Random
 
 from participant_sdk._base.admission import Admission, RetryBudget
@@ -155,8 +156,11 @@ class Connection:
 
     def now_s(self) -> float:
         """The time, after checking that the connection is used where it can work."""
-        loop = asyncio.get_running_loop()
+        loop = asyncio._get_running_loop()
         forking.check()
+        if loop is None:
+            # A blocking caller. An idle loop's own reading of this clock is out of date.
+            return time.monotonic()
         now_s = loop.time()
         if loop is not self.loop:
             if self.loop is not None and (self._sessions or self._connecting):

@@ -7,6 +7,7 @@ pools cannot fill up with transactions that wait for each other's pools.
 
 import asyncio
 import heapq
+import threading
 from itertools import count
 
 MAX_RANK = 3
@@ -30,18 +31,28 @@ class Places:
         self._lines: list[list[tuple[float, int, asyncio.Future[None]]]] = [[] for _ in self._taken]
         self._arrivals = count()
         self.waiting = 0
+        # Held from the look for room until the place is taken, as `try_take` is for any thread.
+        self._taking = threading.Lock()
 
     @property
     def taken(self) -> int:
         return sum(self._taken)
 
-    async def take(self, order: float, rank: int = 0) -> int:
-        """Waits behind those with a lower order. Returns what to pass to `leave`."""
-        if rank > self.kept:
-            rank = self.kept = max(self.kept, int(min(rank, MAX_RANK, self._size / 2)))
-        if not self.waiting and self._has_room(rank):
+    def try_take(self, rank: int = 0) -> int | None:
+        """`take`, if that needs no wait."""
+        with self._taking:
+            if rank > self.kept:
+                rank = self.kept = max(self.kept, int(min(rank, MAX_RANK, self._size / 2)))
+            if self.waiting or not self._has_room(rank):
+                return None
             self._taken[rank] += 1
             return rank
+
+    async def take(self, order: float, rank: int = 0) -> int:
+        """Waits behind those with a lower order. Returns what to pass to `leave`."""
+        if (taken := self.try_take(rank)) is not None:
+            return taken
+        rank = min(rank, self.kept)
         granted = asyncio.get_running_loop().create_future()
         heapq.heappush(self._lines[rank], (order, next(self._arrivals), granted))
         self.waiting += 1
@@ -86,6 +97,10 @@ class Places:
         )
 
     def _admit(self) -> None:
+        with self._taking:
+            self._admit_in_order()
+
+    def _admit_in_order(self) -> None:
         while True:
             firsts = []
             for rank, line in enumerate(self._lines):

@@ -1,9 +1,9 @@
 """Transactions with news for the coordinator. Most end before it is due, and so send none."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
+
+from participant_sdk._base.threads import run_on
 
 # News waits for one to two ticks. A replica's rescan leaves a prepared branch alone for far longer.
 _TICK_S = 0.05
@@ -56,12 +56,3 @@ class Untold:
         was_in_use, self._is_in_use = self._is_in_use, False
         if self.waiting or was_in_use:
             self._start()
-
-
-def run_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *given: Any) -> None:
-    """At once if this is that loop's thread. Otherwise soon, unless the loop has closed."""
-    if asyncio._get_running_loop() is loop:
-        function(*given)
-    else:
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(function, *given)

@@ -1,8 +1,9 @@
 """A transaction around the caller's code: the `async with` block, and `run`, which repeats one."""
 
+import asyncio
 import contextlib
 import typing
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Token
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,18 +17,20 @@ from participant_sdk._base.errors import (
     text_of,
 )
 from participant_sdk._base.options import LEAVING, TransactionOption
+from participant_sdk._base.threads import run_on
 from participant_sdk._base.values import codec
 from participant_sdk._client import interactive
 from participant_sdk._client.interactive import Options, Replayed
 from participant_sdk._client.outcomes import may_have_run_external
 from participant_sdk._client.retry import Retries
-from participant_sdk._context import follow_ups, tracing
-from participant_sdk._context.accounting import GRACE_S, LocalTransaction
+from participant_sdk._context import follow_ups, loop_thread, tracing
+from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
 from participant_sdk._context.root import Root
 from participant_sdk._context.scope import (
     Scope,
     SuppressedScope,
     Transaction,
+    ambient,
     handle_of,
     scope_variable,
 )
@@ -92,6 +95,35 @@ class Block:
             if self._in_span is not None:
                 self._in_span.__exit__(None, None, None)
         await self.exit(error)
+
+    def blocking(self) -> contextlib.AbstractContextManager[Transaction]:
+        """The block, for a thread. As a rule it needs the event loop only when it ends."""
+        if asyncio._get_running_loop() is None and tracing.spans is None:
+            return self._on_this_thread()
+        return loop_thread.entered(self, loop_thread.background_loop())
+
+    @contextlib.contextmanager
+    def _on_this_thread(self) -> Iterator[Transaction]:
+        scope = loop_thread.at_once(self.enter(scope_variable.get()))
+        try:
+            with ambient(scope):
+                yield typing.cast(Transaction, scope.transaction and handle_of(scope.transaction))
+        except BaseException as error:
+            self._exit_blocking(error)
+            raise
+        self._exit_blocking(None)
+
+    def _exit_blocking(self, error: BaseException | None) -> None:
+        root = self._root
+        if root is None:
+            loop_thread.at_once(self.exit(error))
+            return
+        try:
+            loop_thread.run(self.exit(error), root.loop)
+        except BaseException:
+            # An interrupt may have cancelled the exit before it began.
+            run_on(root.loop, root.abort, lost())
+            raise
 
     async def enter(self, outer: Scope) -> Scope:
         """Begins or joins, and returns the scope for the block's code."""

@@ -23,7 +23,7 @@ from participant_sdk._base.options import TransactionOption
 from participant_sdk._base.values import codec
 from participant_sdk._client import standing
 from participant_sdk._client.outcomes import resolve
-from participant_sdk._context import follow_ups, tracing
+from participant_sdk._context import follow_ups, loop_thread, tracing
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
 from participant_sdk._context.root import Root
 from participant_sdk._context.scope import TOP, Scope
@@ -128,7 +128,18 @@ class Replayed(AlreadyCommitted):
 
 
 async def begin(connection: Connection, options: Options, outer: Scope) -> Root:
-    """Nothing is sent yet, unless an operation id must be claimed first."""
+    """Nothing is sent yet, unless an operation id must be claimed first. Works on any thread."""
+    if options.operation_id is None and not standing.needs_check():
+        now_s = connection.now_s()
+        if session := connection.ready(now_s):
+            root, request = _new_root(connection, session, options, outer, now_s, now_s)
+            root.begin_later(request)
+            return root
+    loop = asyncio._get_running_loop() or loop_thread.background_loop()
+    return await loop_thread.on_loop(_begin_after_waiting(connection, options, outer), loop)
+
+
+async def _begin_after_waiting(connection: Connection, options: Options, outer: Scope) -> Root:
     if standing.needs_check():
         await standing.check(connection, (), options.timeout_s)
     began_s = connection.now_s()

@@ -84,9 +84,12 @@ def run(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T
 
 
 async def on_loop(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
-    """Awaits `coroutine` on `loop`, which may be another thread's."""
-    if asyncio.get_running_loop() is loop:
+    """Awaits `coroutine` on `loop`, which may be another thread's. Under `at_once` it blocks."""
+    here = asyncio._get_running_loop()
+    if here is loop:
         return await coroutine
+    if here is None:
+        return run(coroutine, loop)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
 
 
@@ -97,7 +100,7 @@ def blocked_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def at_once(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs one that never waits for an event loop."""
+    """Runs one on this thread. It may wait for an event loop only by `on_loop`."""
     try:
         coroutine.send(None)
     except StopIteration as stop:

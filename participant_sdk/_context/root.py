@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from participant_sdk._base.connection import Session
-from participant_sdk._base.untold import run_on
+from participant_sdk._base.threads import run_on
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire.failures import Failure

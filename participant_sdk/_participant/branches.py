@@ -119,6 +119,7 @@ class Branches:
         self._resource = resource
         self._doom: Callable[[str], None] | None = getattr(resource, "doom", None)
         self._metrics = metrics
+        # Any thread may add a local branch, so loop over a copy.
         self.table: dict[str, Branch] = {}
         # The SDK's own calls into the resource, which are never cancelled while it is open.
         self.chores: dict[asyncio.Task[None], None] = {}
@@ -139,7 +140,7 @@ class Branches:
         if branch is None and (failure := self._aborted.get(transaction_id)):
             branch = Branch(transaction_id, send, Stage.FAILED, failure=failure)
         elif branch is None:
-            branch = self.table[transaction_id] = Branch(transaction_id, send)
+            branch = self.table.setdefault(transaction_id, Branch(transaction_id, send))
         return branch
 
     def has_aborted(self, transaction_id: str) -> bool:
@@ -231,9 +232,10 @@ class Branches:
         if not cause.reason:
             cause = fail(reasons.REASON_INTERRUPTED, "The coordinator aborted the transaction.")
         for transaction_id in transaction_ids:
-            if branch := self.table.pop(transaction_id, None):
-                self._undo(branch, cause, here=False)
+            if branch := self.table.get(transaction_id):
                 self._aborted[transaction_id] = branch.failure or cause
+                del self.table[transaction_id]
+                self._undo(branch, cause, here=False)
                 if len(self._aborted) > _ABORTS_KEPT:
                     del self._aborted[next(iter(self._aborted))]
             elif self._resource.shared and transaction_id not in self._aborted:

@@ -29,7 +29,7 @@ async def inquire(host: ParticipantHost) -> None:
     while True:
         await asyncio.sleep(_TICK_S)
         now_s = loop.time()
-        prepared = [b.id for b in host.branches.table.values() if b.stage is Stage.PREPARED]
+        prepared = [b.id for b in host.branches.table.copy().values() if b.stage is Stage.PREPARED]
         overdue = [t for t in prepared if t in since_s]
         since_s = {t: since_s.get(t, now_s) for t in prepared}
         host.metrics.in_doubt.set(len(overdue))

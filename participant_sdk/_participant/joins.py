@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Coroutine, Mapping
+from typing import Any, Self, TypeVar
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
@@ -17,6 +17,7 @@ from participant_sdk._base.errors import (
 )
 from participant_sdk._client.standing import Standing
 from participant_sdk._context.accounting import LocalTransaction
+from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.root import Root
 from participant_sdk._context.scope import scope_variable
 from participant_sdk._participant.branches import Branch, Send, Stage
@@ -27,6 +28,8 @@ from txcoord.process.backoff import Backoff
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import CallContext
 from txcoord.wire.failures import Failure, fail, reasons
+
+T = TypeVar("T")
 
 # A header can overtake the announcement of its ticket.
 _TICKET_WAIT_S = 1.0
@@ -52,12 +55,18 @@ class Joins:
 
     async def join_ambient(self, transaction: LocalTransaction) -> Branch:
         """A block opens its own branch. A method invites this participant, as with a header."""
+        if not isinstance(transaction, Root):
+            return await self._on_own_loop(self._join_by_ticket(transaction))
         self._check_loop()
-        if isinstance(transaction, Root):
-            if self._standing.send is None:
-                await self._wait_until_attached(transaction.deadline_s)
-            # Another task may have opened it meanwhile.
-            return transaction.branches.get(self.local.host) or self.local.open(transaction)
+        if self._standing.send is None:
+            await self._on_own_loop(self._wait_until_attached(transaction.deadline_s))
+        return self.local.open(transaction)
+
+    async def _on_own_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return await on_loop(coroutine, asyncio._get_running_loop() or self._loop)
+
+    async def _join_by_ticket(self, transaction: LocalTransaction) -> Branch:
+        self._check_loop()
         ticket = await transaction.await_ticket()
         branch, _ = await self.join(transaction.id, ticket, transaction.deadline_s)
         # The transaction accounts for the work from here on.
@@ -66,7 +75,7 @@ class Joins:
         return branch
 
     def _check_loop(self) -> None:
-        if asyncio.get_running_loop() is not self._loop:
+        if asyncio._get_running_loop() not in (self._loop, None):
             name = self.branches.name
             raise RuntimeError(
                 f'Participant "{name}" was started on another event loop. Async code needs it on '

@@ -1,10 +1,11 @@
 """Branches of transactions that began in this process. They open without a word to anyone."""
 
 import asyncio
+import threading
 from collections.abc import Sequence
 
 from participant_sdk._base.errors import InvalidRequest, to_error
-from participant_sdk._base.untold import run_on
+from participant_sdk._base.threads import run_on
 from participant_sdk._client.standing import Standing
 from participant_sdk._context.follow_ups import TOO_OLD
 from participant_sdk._context.root import Root
@@ -29,13 +30,21 @@ class LocalBranches:
         # From the last Welcome.
         self.key = ""
         self._unacknowledged: list[str] = []
+        self._opening = threading.Lock()
 
     def open(self, root: Root) -> Branch:
-        """Raises unless the coordinator that the transaction is for has accepted the store."""
-        send = self._standing.send
+        """From any thread. Raises unless the transaction's coordinator has accepted the store."""
+        with self._opening:
+            # Another task or thread may have opened it meanwhile.
+            branch = root.branches[self.host] = root.branches.get(self.host) or self._open(root)
+            return branch
+
+    def _open(self, root: Root) -> Branch:
+        # In this order, so that the key is never newer than the stream.
+        key, send = self.key, self._standing.send
         if send is None:
             raise to_error(self._standing.detached_failure())
-        if not self.key:
+        if not key:
             raise InvalidRequest(TOO_OLD)
         # No other could ever say what became of a prepared branch.
         if not root.id.startswith(self.host.log.epoch_id):
@@ -47,7 +56,7 @@ class LocalBranches:
         branch = self.branches.open(root.id, send)
         if branch.stage is Stage.ACTIVE:
             branch.turn = root.age
-            branch.caller = local = LocalBranch(self, branch, root)
+            branch.caller = local = LocalBranch(self, branch, root, key)
             root.add(local)
             if self.host.relaxed:
                 # Its id would grow too old at a breakpoint.
@@ -87,13 +96,13 @@ class LocalBranch:
 
     __slots__ = ("_all", "_branch", "_root", "is_voting", "key", "loop", "position", "wrote")
 
-    def __init__(self, all_local: LocalBranches, branch: Branch, root: Root) -> None:
+    def __init__(self, all_local: LocalBranches, branch: Branch, root: Root, key: str) -> None:
         self._all = all_local
         self._branch = branch
         self._root = root
         self.loop = all_local.host.loop
         # That of the attachment on which it opened, so that its vote counts on no later one.
-        self.key = all_local.key
+        self.key = key
         self.is_voting = self.wrote = False
         self.position = 0
 

@@ -89,7 +89,9 @@ class Runner:
             or self._host.relays.is_busy
             or self._branches.chores
             or self._host.left_behind.unnoted
-            or any(b.send and b.stage is not Stage.FAILED for b in self._branches.table.values())
+            or any(
+                b.send and b.stage is not Stage.FAILED for b in self._branches.table.copy().values()
+            )
         )
 
     async def _open(self) -> None:

@@ -1,5 +1,6 @@
 """Decides which transaction an HTTP request runs in, and in which replica."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.errors import InvalidRequest, TransactionError, to_failure
 from participant_sdk._base.logs import logger
 from participant_sdk._base.options import TransactionOption
+from participant_sdk._context import loop_thread
 from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.scope import TOP, ambient_transaction
-from participant_sdk._participant.participant import Participant, ready
+from participant_sdk._participant.participant import Participant, host_of, ready
 from participant_sdk._participant.relays import Elsewhere as Elsewhere
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._incoming import NotJoined, join
@@ -80,6 +82,13 @@ class Gate:
         """Joins, or begins the request's own transaction. Raises Rejected or Elsewhere."""
         loop = (await ready(self._participant)).loop
         return await on_loop(self._join(headers, title) if headers else self._begin(), loop)
+
+    def open_blocking(self, headers: Sequence[str], title: str) -> Attempt:
+        loop = loop_thread.background_loop()
+        is_own = not headers and asyncio._get_running_loop() is None
+        if is_own and host_of(self._participant).loop is loop:
+            return loop_thread.at_once(self._begin())
+        return loop_thread.run(self.open(headers, title), loop)
 
     async def _join(self, headers: Sequence[str], title: str) -> Attempt:
         try:

@@ -99,7 +99,7 @@ class TransactionMiddleware(_Middleware):
             return get_response(request)
         _participants.started(self._alias)
         try:
-            attempt = wait(gate.open(values, f"{method} {request.path}"))
+            attempt = gate.open_blocking(values, f"{method} {request.path}")
         except Elsewhere as elsewhere:
             facts, body = facts_of(_exchange.environ_of(request)), _read(request, relay.MAX_BYTES)
             return _exchange.to_django(wait(gate.relay(elsewhere, facts, body))[0])

@@ -51,7 +51,7 @@ class TransactionMiddleware:
         try:
             try:
                 if gate.applies(method, values, environ):
-                    attempt = wait(gate.open(values, f"{method} {environ.get('PATH_INFO', '')}"))
+                    attempt = gate.open_blocking(values, f"{method} {environ.get('PATH_INFO', '')}")
             except Elsewhere as elsewhere:
                 body = read_body(environ, relay.MAX_BYTES)
                 response, changed = wait(gate.relay(elsewhere, facts_of(environ), body))

@@ -10,10 +10,12 @@ from participant_sdk.sql._base.connection import SqlConnection
 from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._base.savepoints import Savepoints
 from participant_sdk.sql._base.statements import Statement
+from participant_sdk.sql._base.timeouts import Timeout
+from participant_sdk.sql._base.turn import Turn
 
 
 class Branch:
-    """Statements may run in any thread. All else happens on the event loop."""
+    """Its blocks and statements may run in any thread. It ends on the event loop."""
 
     def __init__(self, gid: Gid, work: Work | None) -> None:
         self.gid = gid
@@ -21,9 +23,9 @@ class Branch:
         self.connection: SqlConnection | None = None
         self.generation = 0
         # Blocks take turns. `blocks` also counts those that wait, whose timers are in `waiting`.
-        self.turn = asyncio.Lock()
+        self.turn = Turn()
         self.blocks = 0
-        self.waiting: list[asyncio.Timeout] = []
+        self.waiting: list[Timeout] = []
         self.vacated: asyncio.Event | None = None
         self.is_connecting = False
         self.is_exclusive = False

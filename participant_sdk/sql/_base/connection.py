@@ -88,8 +88,13 @@ async def learn_once(
 class Pool(Protocol):
     # The most connections that it gives out at once. May be infinite.
     size: float
+    # Its connections can be used on a thread that has no event loop.
+    is_blocking: bool
 
     async def acquire(self) -> SqlConnection: ...
+
+    def acquire_idle(self) -> SqlConnection | None:
+        """One that is open and free, if there is any. If the pool blocks, from any thread."""
 
     async def close(self) -> None: ...
 

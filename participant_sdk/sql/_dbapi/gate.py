@@ -1,6 +1,7 @@
 """The gate that each statement of a DB-API connection passes on its way into a branch."""
 
 import abc
+import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Coroutine, Iterator
@@ -55,7 +56,11 @@ class Gate(abc.ABC):
         return block.blocking()
 
     def wait(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        loop_thread.run(coroutine, self.database.loop)
+        """During a turn, for one that uses only the branch's connection."""
+        if asyncio._get_running_loop() is None:
+            loop_thread.at_once(coroutine)
+        else:
+            loop_thread.run(coroutine, self.database.loop)
 
     @property
     def is_valid(self) -> bool:

@@ -315,7 +315,9 @@ class Mysql(Dialect):
 
 
 def _by_connection(branches: Mapping[str, Branch]) -> dict[int, str]:
-    return {branch.connection.notes["id"]: t for t, branch in branches.items() if branch.connection}
+    # A copy, since threads add to it.
+    listed = dict(branches).items()
+    return {branch.connection.notes["id"]: t for t, branch in listed if branch.connection}
 
 
 def _total(rows: Rows) -> int | None:

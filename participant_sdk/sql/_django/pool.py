@@ -39,6 +39,15 @@ class DjangoPool(DbapiPool):
             self.places.release()
             raise (error.__cause__ or error) if isinstance(error, Error) else error from None
 
+    def acquire_idle(self) -> "DjangoConnection | None":
+        if not self.places.acquire(blocking=False):
+            return None
+        try:
+            return self.idle.pop()
+        except IndexError:
+            self.places.release()
+            return None
+
     def _connect(self) -> "DjangoConnection":
         wrapper: Any = connections.create_connection(self._alias)
         settings = wrapper.settings_dict

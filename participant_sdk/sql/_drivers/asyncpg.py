@@ -25,6 +25,8 @@ _MAX_IDLE_S = 240.0
 
 
 class AsyncpgPool:
+    is_blocking = False
+
     def __init__(
         self,
         connect: Callable[[], Awaitable[Driver]],
@@ -47,6 +49,9 @@ class AsyncpgPool:
         except BaseException:
             self._places.release()
             raise
+
+    def acquire_idle(self) -> None:
+        """Even then it has a line to keep."""
 
     async def _new_connection(self) -> "AsyncpgConnection":
         connection = AsyncpgConnection(await self._connect(), self)

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from participant_sdk._base.threads import run_on
 from participant_sdk.sql._base.connection import UNREPLICATED, Notes, Rows, note_warning
+from participant_sdk.sql._drivers.workers import Workers
 
 T = TypeVar("T")
 
@@ -20,12 +22,15 @@ _COM_RESET_CONNECTION = 31
 
 
 class DbapiPool(abc.ABC):
+    is_blocking = True
+
     def __init__(self, size: float) -> None:
         self.size = size
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         # Those who wait for a connection must not hold up those who have one.
         self._waiting = ThreadPoolExecutor(32, "txcoord-sql-pool")
         self._working = ThreadPoolExecutor(_MAX_THREADS, "txcoord-sql")
+        self._workers = Workers()
         self._chores: set[asyncio.Future[Any]] = set()
         self.is_closed = False
 
@@ -33,11 +38,16 @@ class DbapiPool(abc.ABC):
     def _check_out(self) -> "DbapiConnection": ...
 
     @abc.abstractmethod
+    def acquire_idle(self) -> "DbapiConnection | None": ...
+
+    @abc.abstractmethod
     def _dispose(self) -> None:
         """Closes the idle connections."""
 
     async def call(self, function: Callable[[], T]) -> T:
-        return await self._loop.run_in_executor(self._working, function)
+        if asyncio._get_running_loop() is None:
+            return function()
+        return await self._workers.call(function)
 
     def spawn(self, function: Callable[[], T], executor: ThreadPoolExecutor) -> asyncio.Future[T]:
         """Like `call`, but it runs to its end whether or not anyone waits."""
@@ -48,7 +58,7 @@ class DbapiPool(abc.ABC):
 
     def _start(self, function: Callable[[], T], executor: ThreadPoolExecutor) -> asyncio.Future[T]:
         # As in a task, the pool's events see the caller's context, such as its tenant.
-        return self._loop.run_in_executor(executor, contextvars.copy_context().run, function)
+        return self.loop.run_in_executor(executor, contextvars.copy_context().run, function)
 
     def put_away(self, function: Callable[[], object]) -> asyncio.Future[None]:
         def run() -> None:
@@ -80,6 +90,7 @@ class DbapiPool(abc.ABC):
 
     async def close(self) -> None:
         self.is_closed = True
+        self._workers.close()
         if self._chores:
             await asyncio.wait(self._chores, timeout=_CLOSE_S)
         await asyncio.wait([self.put_away(self._dispose)], timeout=_CLOSE_S)
@@ -129,7 +140,28 @@ class DbapiConnection(abc.ABC):
         return await self._pool.call(function)
 
     async def run(self, sql: str) -> object:
+        # psycopg must see a rollback, after which it drops its prepared statements.
+        if hasattr(self.driver, "pgconn") and "ROLLBACK" not in sql and self._is_blocking:
+            await self.call(lambda: self._run_in_libpq(sql))
+            return None
         return await self.call(lambda: self.execute(sql))
+
+    @property
+    def _is_blocking(self) -> bool:
+        return True
+
+    def _run_in_libpq(self, sql: str) -> None:
+        """psycopg's cursor would take the GIL again and again, for each statement's result."""
+        from psycopg import errors, pq
+
+        with self.in_use, self.driver.lock:
+            encoding = self.driver.info.encoding
+            result = self.driver.pgconn.exec_(sql.encode(encoding))
+        if result.status in (pq.ExecStatus.COMMAND_OK, pq.ExecStatus.TUPLES_OK):
+            return
+        if self.driver.closed and not result.error_field(pq.DiagnosticField.SQLSTATE):
+            raise errors.OperationalError(result.error_message.decode(encoding, "replace").strip())
+        raise errors.error_from_result(result, encoding)
 
     async def rows(self, sql: str) -> Rows:
         return (await self.call(lambda: self.execute(sql)))[1]
@@ -154,15 +186,23 @@ class DbapiConnection(abc.ABC):
         with self.in_use:
             self._close() if self._pool.is_closed else self._put_back()
 
+    @property
+    def _goes_back_at_once(self) -> bool:
+        """Whether putting it back cannot block."""
+        return True
+
     async def release(self) -> None:
-        self._pool.put_away(self.check_in)
+        if self._goes_back_at_once and not self._pool.is_closed:
+            self._put_back()
+        else:
+            self._pool.put_away(self.check_in)
 
     def discard(self) -> None:
         def close() -> None:
             with self.in_use:
                 self._close()
 
-        self._pool.put_away(close)
+        run_on(self._pool.loop, self._pool.put_away, close)
 
 
 class _Psycopg2Notices(list[str]):

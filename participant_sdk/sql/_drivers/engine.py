@@ -46,6 +46,7 @@ class EnginePool(DbapiPool):
     def __init__(self, engine: Engine) -> None:
         super().__init__(_size_of(engine))
         self.dialect = engine.dialect
+        self.is_blocking = not engine.dialect.is_async
         self._pool = engine.pool.recreate()
         # Each comes back idle, and with MariaDB's completion_type a rollback would begin anew.
         self._pool._reset_on_return = ResetStyle.reset_none
@@ -104,7 +105,7 @@ class EnginePool(DbapiPool):
 
     def _start(self, function: Callable[[], T], executor: ThreadPoolExecutor) -> asyncio.Future[T]:
         if self.dialect.is_async:
-            return self._loop.create_task(greenlet_spawn(function))
+            return self.loop.create_task(greenlet_spawn(function))
         return super()._start(function, executor)
 
     def _check_out(self) -> "EngineConnection":
@@ -113,12 +114,25 @@ class EnginePool(DbapiPool):
         except exc.DBAPIError as error:
             raise error.orig or error from None
 
+    def acquire_idle(self) -> "EngineConnection | None":
+        has_idle = isinstance(self._pool, QueuePool) and self._pool.checkedin()
+        return self._check_out() if has_idle and self.is_blocking else None
+
+    @property
+    def takes_back_at_once(self) -> bool:
+        """A full pool closes what comes back, and the application's events may run statements."""
+        pool = self._pool
+        has_room = isinstance(pool, QueuePool) and pool.checkedin() < pool.size()
+        return has_room and self.is_blocking and not (pool.dispatch.checkin or pool.dispatch.reset)
+
     def _dispose(self) -> None:
         self._pool.dispose()
 
 
 class EngineConnection(DbapiConnection):
     """On an async engine, the methods that block run in a greenlet."""
+
+    _pool: EnginePool
 
     def __init__(self, pooled: Any, pool: EnginePool) -> None:
         super().__init__(pooled.dbapi_connection, pooled.info["txcoord"], pool)
@@ -164,6 +178,14 @@ class EngineConnection(DbapiConnection):
     def sever(self) -> None:
         if self._asyncpg is not None:
             self._asyncpg.terminate()
+
+    @property
+    def _is_blocking(self) -> bool:
+        return self._pool.is_blocking
+
+    @property
+    def _goes_back_at_once(self) -> bool:
+        return self._pool.takes_back_at_once
 
     def _put_back(self) -> None:
         self.pooled.close()

@@ -20,7 +20,9 @@ from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import SqlConnection
 from participant_sdk.sql._base.savepoints import Savepoint
 from participant_sdk.sql._base.statements import Statement
+from participant_sdk.sql._base.turn import Turn
 from participant_sdk.sql._resource.open_database import OpenDatabase
+from txcoord.process import forking
 
 # The blocks that the running code is inside. One that opens within another shares its turn.
 _blocks_variable: ContextVar[tuple["Block", ...]] = ContextVar("txcoord_sql_blocks", default=())
@@ -62,13 +64,25 @@ class Block:
         self.transaction = cast(LocalTransaction, ambient_transaction())
         self.is_open = False
         self._outer = _blocks_variable.get()
-        self._turn: asyncio.Lock | None = None
-        self._inner_turn: asyncio.Lock | None = None
+        self._turn: Turn | None = None
+        self._inner_turn: Turn | None = None
         self._read_only_from: Savepoint | None = None
 
+    def blocking(self) -> contextlib.AbstractContextManager["Block"]:
+        """The block, for a thread. With a blocking driver it needs the event loop only to wait."""
+        if self.database.is_blocking and asyncio._get_running_loop() is None:
+            return self
+        return self._held_on_loop()
+
+    def __enter__(self) -> Self:
+        forking.check()
+        return loop_thread.at_once(self.__aenter__())
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        loop_thread.at_once(self.__aexit__(None, error, None))
+
     @contextlib.contextmanager
-    def blocking(self) -> Iterator[Self]:
-        """The block, for a thread."""
+    def _held_on_loop(self) -> Iterator[Self]:
         with loop_thread.entered(self, self.database.loop):
             self._become_ambient()
             yield self
@@ -79,8 +93,7 @@ class Block:
     async def __aenter__(self) -> Self:
         self._using = self.database.host.work()
         self.work = await self._using.__aenter__()
-        self.branch = self.database.branch(self.work)
-        self.branch.blocks += 1
+        self.branch = self.database.occupy(self.work)
         try:
             await self._take_turn()
             self.connection = self.branch.connection or await self.database.connect(self.branch)
@@ -112,17 +125,18 @@ class Block:
         turn = self.branch.turn
         for block in self._outer:
             if block.is_open and block.branch is self.branch:
-                turn = block._inner_turn = block._inner_turn or asyncio.Lock()
+                turn = block._inner_turn = block._inner_turn or Turn()
         await self._acquire(turn)
         self._turn = turn
 
-    async def _acquire(self, turn: asyncio.Lock) -> None:
-        if self.branch.blocks == 1:
-            await turn.acquire()
-            return
+    async def _acquire(self, turn: Turn) -> None:
+        if not turn.try_take():
+            await loop_thread.on_loop(self._wait_for(turn), self.database.loop)
+
+    async def _wait_for(self, turn: Turn) -> None:
         try:
-            async with self.database.waiting(self.branch, self.database.lock_timeout_s * 1.5):
-                await turn.acquire()
+            with self.database.waiting(self.branch, self.database.lock_timeout_s * 1.5):
+                await turn.take()
         except TimeoutError:
             raise TransactionAborted(
                 AbortReason.LOCK_ACQUIRE_TIMEOUT,

@@ -3,7 +3,7 @@
 from participant_sdk._base.errors import AbortReason, TransactionNotAllowed
 from participant_sdk._base.places import Places, position
 from participant_sdk.sql._base.branch import Branch
-from participant_sdk.sql._base.connection import Pool
+from participant_sdk.sql._base.connection import Pool, SqlConnection
 from participant_sdk.sql._dialects.dialect import Dialect
 from participant_sdk.sql._resource.store import OpenStore, is_verified
 from participant_sdk.sql._resource.turns import Turns
@@ -33,6 +33,22 @@ class BranchPool:
             connection = await self._pool.acquire()
         finally:
             branch.is_connecting = False
+        await self._begin_on(connection, branch, store, lock_timeout_s)
+
+    async def try_begin(self, branch: Branch, store: OpenStore, lock_timeout_s: float) -> None:
+        """`begin` on a blocking thread, if there is nothing to wait for but the database."""
+        if branch.is_exclusive or branch.work is None:
+            return
+        if branch not in self._placed:
+            if (rank := self.places.try_take(branch.work.rank)) is None:
+                return
+            self._placed[branch] = rank
+        if connection := self._pool.acquire_idle():
+            await self._begin_on(connection, branch, store, lock_timeout_s)
+
+    async def _begin_on(
+        self, connection: SqlConnection, branch: Branch, store: OpenStore, lock_timeout_s: float
+    ) -> None:
         if connection.notes.setdefault("generation", self._generation) != self._generation:
             connection.discard()
             return

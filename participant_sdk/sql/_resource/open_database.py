@@ -6,20 +6,24 @@ reserved one. So a decision never waits for the pool.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from participant_sdk._base.errors import (
     AbortReason,
     TransactionAborted,
+    TransactionEnded,
     TransactionError,
     to_abort,
     to_failure,
 )
+from participant_sdk._base.threads import run_on
+from participant_sdk._context.loop_thread import on_loop
 from participant_sdk.resource import Host, Inventory, Work
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import PATIENCE_S, Pool, Reserved, SqlConnection
 from participant_sdk.sql._base.gids import Gid
+from participant_sdk.sql._base.timeouts import Timeouts
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from participant_sdk.sql._dialects.ledger import Ledger
 from participant_sdk.sql._resource.branch_pool import BranchPool, make_exclusive
@@ -56,6 +60,7 @@ class OpenDatabase:
         self.dialect = dialect
         self.explainer = Explainer(host.name, settings.url, dialect)
         self.loop = host.loop
+        # Any thread may add one, so loop over a copy.
         self.branches: dict[str, Branch] = {}
         self.settings = settings
         self._scanning = Chore("look for prepared branches", self.explainer)
@@ -63,11 +68,13 @@ class OpenDatabase:
         working, finishing, upkeep = pools
         self._pool = BranchPool(working, dialect, settings.isolation)
         self.turns = self._pool.turns
+        self.is_blocking = working.is_blocking
         self._finishing = Reserved(finishing, dialect.set_up)
         self.upkeep = Reserved(upkeep, dialect.set_up)
         reading = Chore("read lock waits", self.explainer)
         self._waits = Waits(self.branches, dialect, self.upkeep, reading)
         self._tasks: list[asyncio.Task[None]] = []
+        self._timeouts = Timeouts()
         self._is_closed = False
 
     @property
@@ -100,33 +107,45 @@ class OpenDatabase:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * _ROLLBACK_S):
                 await asyncio.gather(*self._tasks, return_exceptions=True)
-                unprepared = [t for t, b in self.branches.items() if not b.is_preparing]
+                unprepared = [t for t, b in self.branches.copy().items() if not b.is_preparing]
                 await asyncio.gather(*map(self.rollback, unprepared), return_exceptions=True)
                 if self._tasks:
                     await self.store.flush()
         while self.branches:
-            self._end(next(iter(self.branches.values())))
+            self._end(self.branches.popitem()[1])
         for closing in (self._finishing, self.upkeep, self._pool):
             await closing.close()
+        self._timeouts.close()
 
     # Work
 
-    def branch(self, work: Work) -> Branch:
+    def occupy(self, work: Work) -> Branch:
+        """From any thread. Must be followed by `vacate`."""
         branch = self.branches.get(work.transaction_id)
         if branch is None:
             branch = Branch(Gid(self.store.id, work.transaction_id), work)
-            branch.is_over = self._is_closed
-            self.branches[work.transaction_id] = branch
-            self._waits.has_work.set()
+            branch = self.branches.setdefault(work.transaction_id, branch)
+            if not self._waits.has_work.is_set():
+                run_on(self.loop, self._waits.has_work.set)
+        branch.blocks += 1
+        try:
+            work.check()
+        except TransactionEnded:
+            pass
+        except TransactionAborted:
+            # It has aborted just now, on the loop, which may not have seen this branch.
+            branch.is_over = True
+        if self._is_closed:
+            branch.is_over = True
         if work.exclusive:
             make_exclusive(branch, self.name)
         return branch
 
-    @contextlib.asynccontextmanager
-    async def waiting(self, branch: Branch, timeout_s: float) -> AsyncIterator[None]:
+    @contextlib.contextmanager
+    def waiting(self, branch: Branch, timeout_s: float) -> Iterator[None]:
         """Bounds a wait, which also ends when the branch does."""
         try:
-            async with asyncio.timeout(0 if branch.is_over else timeout_s) as timer:
+            with self._timeouts.after(0 if branch.is_over else timeout_s) as timer:
                 branch.waiting.append(timer)
                 try:
                     yield
@@ -138,20 +157,28 @@ class OpenDatabase:
             raise
 
     async def connect(self, branch: Branch) -> SqlConnection:
+        """On the loop, or on a thread that has none."""
+        if branch.is_over and branch.work is not None:
+            branch.work.check()
         self.check(branch)
         try:
-            async with self.waiting(branch, self.lock_timeout_s + PATIENCE_S):
-                while not branch.connection:
-                    await self._pool.begin(branch, self.store, self.lock_timeout_s)
-                return branch.connection
+            if asyncio._get_running_loop() is None:
+                await self._pool.try_begin(branch, self.store, self.lock_timeout_s)
+            return branch.connection or await on_loop(self._await_connection(branch), self.loop)
         except TransactionError:
             raise
         except Exception as error:
-            holders = sum(other.connection is not None for other in self.branches.values())
+            holders = sum(other.connection is not None for other in self.branches.copy().values())
             message = self.explainer.describe(error, connecting=not holders)
             if holders:
                 message += f" Transactions hold {holders} connections; a larger pool may help."
             raise TransactionAborted(AbortReason.RESOURCE_ERROR, message) from None
+
+    async def _await_connection(self, branch: Branch) -> SqlConnection:
+        with self.waiting(branch, self.lock_timeout_s + PATIENCE_S):
+            while not branch.connection:
+                await self._pool.begin(branch, self.store, self.lock_timeout_s)
+            return branch.connection
 
     def check(self, branch: Branch, *, recovers: bool = False) -> None:
         """Raises if the branch can no longer commit."""
@@ -186,18 +213,23 @@ class OpenDatabase:
                 raise
         else:
             if is_certain:
-                self.host.report_heuristic(branch.gid.transaction_id, branch.left_behind)
+                report = self.host.report_heuristic
+                run_on(self.loop, report, branch.gid.transaction_id, branch.left_behind)
                 raise to_abort(not_undone(self.name, branch.left_behind))
         finally:
             branch.running.release()
 
     def vacate(self, branch: Branch) -> None:
         branch.blocks -= 1
+        if branch.is_over:
+            run_on(self.loop, self._on_vacated, branch)
+
+    def _on_vacated(self, branch: Branch) -> None:
         if branch.blocks:
             return
         if branch.vacated is not None:
             branch.vacated.set()
-        elif branch.is_over:
+        else:
             self._end(branch)
 
     # Two-phase commit
@@ -217,7 +249,7 @@ class OpenDatabase:
             raise to_abort(to_failure(error)) from None
         try:
             if branch.connection is not None and branch.may_have_written:
-                async with asyncio.timeout(self.lock_timeout_s + PATIENCE_S):
+                with self._timeouts.after(self.lock_timeout_s + PATIENCE_S):
                     await self._prepare(branch.connection, branch)
             branch.voted_read_only = not branch.is_preparing
             return branch.is_preparing
@@ -285,7 +317,7 @@ class OpenDatabase:
         try:
             if connection is None:
                 return True
-            async with asyncio.timeout(PATIENCE_S if branch.prepared_s else _ROLLBACK_S):
+            with self._timeouts.after(PATIENCE_S if branch.prepared_s else _ROLLBACK_S):
                 if branch.prepared_s:
                     await self.dialect.conclude(connection, branch.gid, commit=commit)
                 else:
@@ -293,7 +325,7 @@ class OpenDatabase:
                         await self.dialect.look_back(connection, branch)
                     await self.dialect.end(connection, branch)
                 is_finished = True
-                if await self.dialect.restore(connection):
+                if await self.dialect.restore(connection) and branch.connection is connection:
                     branch.connection = None
                     await connection.release()
         except Exception:
@@ -305,8 +337,7 @@ class OpenDatabase:
     def _wake(self, branch: Branch) -> None:
         branch.is_over = True
         for timer in branch.waiting:
-            if not timer.expired():
-                timer.reschedule(0)
+            timer.end_soon()
 
     def _end(self, branch: Branch) -> None:
         """A connection that code still uses keeps its place until that code leaves its block."""

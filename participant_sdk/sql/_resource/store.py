@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
+from participant_sdk._base.threads import run_on
 from participant_sdk.resource import Host, Inventory, LogMark
 from participant_sdk.sql._base.connection import Reserved, SqlConnection
 from participant_sdk.sql._dialects.dialect import Unfit
@@ -47,7 +48,7 @@ class OpenStore:
                 "the database was replaced by another one, or by an older copy, or a migration "
                 "dropped txcoord's tables."
             )
-            self._host.restart(error)
+            run_on(self._host.loop, self._host.restart, error)
             raise error
         connection.notes[_VERIFIED] = True
         return store

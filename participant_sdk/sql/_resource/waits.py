@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from participant_sdk.resource import Host, Wait
@@ -21,33 +20,35 @@ _POOL_STALL_S = 0.5
 
 @dataclass(eq=False, repr=False)
 class Waits:
-    _branches: Mapping[str, Branch]
+    _branches: dict[str, Branch]
     _dialect: Dialect
     _upkeep: Reserved
     _reading: Chore
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def keep_reporting(self, host: Host, pool: BranchPool) -> None:
-        branches, turns, places = self._branches, pool.turns, pool.places
+        turns, places = pool.turns, pool.places
         running: dict[str, int] = {}
         reported: list[Wait] = []
         stayers: set[str] = set()
         moved_s, needless_asks = host.loop.time(), 0
         while True:
-            if not (branches or reported):
+            if not (self._branches or reported):
                 places.lend(False)
                 self.has_work.clear()
-                await self.has_work.wait()
+                # Again, as a thread may have added one while the event was still set.
+                if not self._branches:
+                    await self.has_work.wait()
             await asyncio.sleep(_TICK.delay_s(needless_asks))
             before = running
-            running = {t: b.serial for t, b in branches.items() if b.running.locked()}
+            running = {t: b.serial for t, b in self._branches.copy().items() if b.running.locked()}
             slow = {t for t, serial in running.items() if before.get(t) == serial}
             began_s = host.loop.time()
             waits = await self._lock_waits(slow) if slow else []
             # On a busy server all statements are slow, and asking would only add to that.
             needless_asks = needless_asks + 1 if slow and not waits else 0
 
-            holders = [t for t, b in branches.items() if b.connection]
+            holders = [t for t, b in self._branches.copy().items() if b.connection]
             staying = stayers.intersection(holders)
             # Work that passes through the kept places does not move the line of new work.
             if not staying or len(staying) < max(len(stayers), len(holders)) - places.kept:
@@ -56,7 +57,7 @@ class Waits:
             places.lend(is_stalled)
             if is_stalled and len(holders) >= places.taken:
                 key = "a connection from the full pool"
-                connecting = [t for t, b in branches.items() if b.is_connecting]
+                connecting = [t for t, b in self._branches.copy().items() if b.is_connecting]
                 waits += [Wait(t, holders, key, any_one=True) for t in connecting]
             if holder := turns.holder:
                 key = "its turn among exclusive transactions"

@@ -56,9 +56,7 @@ class GatedConnection(UnitGate):
             and not (self.is_block or self.open_engine.is_postgres)
         ):
             with self.turn():
-                self.open_engine.wait(
-                    self.open_engine.database.look_back(self.branch, self._target)
-                )
+                self.wait(self.open_engine.database.look_back(self.branch, self._target))
 
     def rollback(self) -> None:
         """Never raises. What cannot be undone dooms the transaction."""

@@ -47,7 +47,7 @@ class UnitGate(Gate):
         return _awaited(block) if self.open_engine.is_async else block.blocking()
 
     def wait(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        self.open_engine.wait(coroutine)
+        (await_only if self.open_engine.is_async else super().wait)(coroutine)
 
     def _ended(self) -> TransactionEnded:
         return ended()

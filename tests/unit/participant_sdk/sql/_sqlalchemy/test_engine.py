@@ -585,16 +585,17 @@ async def test_a_session_cancelled_at_any_await_commits_everywhere_or_nowhere(
 
 @sync_engine
 async def test_a_block_adds_no_round_trip_between_begin_and_prepare(site, client, db, monkeypatch):
-    sent, execute = [], EngineConnection.execute
+    sent = []
 
-    def record(connection, sql):
-        sent.append((connection, sql))
-        return execute(connection, sql)
+    def record(name):
+        send = getattr(EngineConnection, name)
+        monkeypatch.setattr(EngineConnection, name, lambda *a: sent.append(a) or send(*a))
 
     def change(session):
         session.get(Number, "a").n += 1
 
-    monkeypatch.setattr(EngineConnection, "execute", record)
+    record("execute")
+    record("_run_in_libpq")
     async with client.transaction() as transaction:
         await in_session(db, change)
     [begin, prepare, *_] = [(i, c) for i, (c, s) in enumerate(sent) if transaction.id in s]
