@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import typing
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Token
@@ -138,12 +139,14 @@ class Block:
                 outer.transaction.doom_by(error)
             raise
         if scope is None:
+            rank = _rank_inside(outer)
             beginning = interactive.begin(self._connection, self._options, outer)
             if tracing.spans is None:
                 self._root = await beginning
             else:
                 self._span = tracing.spans.block()
                 self._root = await self._span.begin(beginning)
+            self._root.rank = rank
             scope = self._options.scope(outer, self._root)
         elif scope.transaction is not None:
             self._joined = scope.transaction
@@ -215,10 +218,17 @@ class Block:
                 self._root.note_abort()
 
 
+def _rank_inside(outer: Scope) -> int:
+    """How much is held by the transaction that will wait for a new one (rule 27)."""
+    if (parent := outer.transaction) is None:
+        return 1 if outer.parent_id and not outer.is_detached else 0
+    ranks = [branch.rank + 1 for branch in list(parent.branches.values())]
+    return max([len(ranks) + parent.has_called_out, *ranks])
+
+
 def _code_of(function: Callable[..., object]) -> int:
-    """The same for every closure and partial of one function."""
-    function = getattr(function, "__wrapped__", function)
-    while isinstance(function, partial):
+    """The same for every closure, wrapper and partial of one function."""
+    while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     return id(getattr(function, "__code__", type(function)))
 

@@ -46,6 +46,8 @@ class Root(LocalTransaction):
     age: int
     # A transaction waits for it.
     is_child: bool
+    # That of its first branch. A child's is above its parent's, or it would wait behind that.
+    rank: int = 0
     # Until it is sent.
     begin: wire.Request | None = None
     local: list[LocalBranch] = field(default_factory=list)

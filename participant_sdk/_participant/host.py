@@ -20,6 +20,7 @@ from txcoord.wire import limits
 from txcoord.wire.failures import not_undone
 
 _MAX_WAITS = 5_000
+_MAX_BLOCKERS = 20_000
 _MAX_REPORTS = 1_000
 _MAX_MESSAGE_LENGTH = 300
 
@@ -101,12 +102,17 @@ class ParticipantHost:
     def report_waits(self, waits: Sequence[Wait]) -> None:
         if self.standing.send is not None:
             self.local.tell_of(waits[:_MAX_WAITS])
-            report = wire.Waits()
+            report, holders = wire.Waits(), 0
             for transaction_id, blockers, key, upgrade, any_one in waits[:_MAX_WAITS]:
                 # A long report is cut short to fit a message. Later ones cover the rest.
+                if not any_one:
+                    blockers = blockers[: max(4, _MAX_BLOCKERS // len(waits))]
+                elif (holders := holders + len(blockers)) > _MAX_BLOCKERS:
+                    # Whole or not at all: without the one that can finish, it looks deadlocked.
+                    continue
                 report.waits.add(
                     transaction_id=transaction_id,
-                    blockers=blockers[: max(4, 20_000 // len(waits))],
+                    blockers=blockers,
                     key=key[:80],
                     upgrade=upgrade,
                     any_one=any_one,

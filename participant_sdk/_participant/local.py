@@ -55,7 +55,7 @@ class LocalBranches:
             raise to_error(fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, message))
         branch = self.branches.open(root.id, send)
         if branch.stage is Stage.ACTIVE:
-            branch.turn = root.age
+            branch.turn, branch.rank = root.age, root.rank + len(root.branches)
             branch.caller = local = LocalBranch(self, branch, root, key)
             root.add(local)
             if self.host.relaxed:

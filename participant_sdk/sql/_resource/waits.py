@@ -57,7 +57,13 @@ class Waits:
             places.lend(is_stalled)
             if is_stalled and len(holders) >= places.taken:
                 key = "a connection from the full pool"
-                connecting = [t for t, b in self._branches.copy().items() if b.is_connecting]
+                ranks = {
+                    t: b.work.rank
+                    for t, b in self._branches.copy().items()
+                    if b.is_connecting and b.work
+                }
+                # A long report loses its end, and only those who hold something can be in a cycle.
+                connecting = sorted(ranks, key=lambda t: not ranks[t])
                 waits += [Wait(t, holders, key, any_one=True) for t in connecting]
             if holder := turns.holder:
                 key = "its turn among exclusive transactions"

@@ -2,11 +2,14 @@
 
 import asyncio
 import random
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
 from participant_sdk import AbortReason, Call, TransactionAborted, TransactionOption, sync
+from participant_sdk._client.block import _code_of
+from participant_sdk._participant.participant import host_of
+from participant_sdk.resource import Wait
 from participant_sdk.state import _waiting
 from tests.support.tasks import elsewhere
 from tests.support.waiting import until
@@ -161,3 +164,22 @@ async def test_new_calls_cannot_take_every_thread_of_a_blocking_method(
         await until(lambda: len(waits_at(a)) == 2)
         await client.call("a", "touch", key="other")
     assert await asyncio.gather(*waiters) == [[None], [None]]
+
+
+async def test_a_long_report_names_every_holder_of_a_full_pool(world, pair):
+    await world.start(pair[0])
+    holders = [f"holder {n}" for n in range(100)]
+    waits = [Wait(f"waiter {n}", holders, "the pool", any_one=True) for n in range(300)]
+    host_of(pair[0]).report_waits(waits)
+    await until(lambda: world.core.deadlocks.reports)
+    [report] = world.core.deadlocks.reports.values()
+    assert [list(wait.blockers) for wait in report.waits] == [holders] * 200
+
+
+def test_functions_with_one_decorator_do_not_take_turns_with_each_other():
+    def decorate(function):
+        return wraps(function)(lambda: function())
+
+    first, second = decorate(lambda: 1), decorate(lambda: 2)
+    assert _code_of(partial(first)) != _code_of(partial(second))
+    assert _code_of(decorate(first)) == _code_of(partial(first))

@@ -8,7 +8,7 @@ from functools import partial
 import psutil
 import pytest
 
-from participant_sdk import AbortReason, Call, TransactionAborted
+from participant_sdk import AbortReason, Call, TransactionAborted, TransactionOption
 from tests.support.sql import (
     CANCELLING_ASYNCPG,
     Site,
@@ -192,6 +192,21 @@ async def test_a_crowd_in_both_directions_drains_through_two_small_pools(
         await visit(names)
     await asyncio.gather(*map(visit, orders * 16))
     assert world.daemon.engine.stats.aborts.total() == 0
+
+
+@drivers("Postgres")
+async def test_parents_leave_a_connection_for_the_transactions_that_they_create(site, client):
+    db = await site.start(pool_size=3)
+
+    async def parent():
+        async with client.transaction(timeout=60):
+            await execute(db, select())
+            async with client.transaction(TransactionOption.CREATE, timeout=60):
+                await execute(db, select())
+
+    await parent()
+    endings = await asyncio.gather(*(parent() for _ in range(8)), return_exceptions=True)
+    assert endings == [None] * 8
 
 
 @pytest.mark.parametrize(
