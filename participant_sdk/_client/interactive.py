@@ -57,6 +57,8 @@ class Options:
                 )
 
     def scope(self, outer: Scope, transaction: LocalTransaction | None) -> Scope:
+        if outer is TOP:
+            return Scope(transaction, self.read_only, self.exclusive)
         outside = outer.outside()
         # Code that has no transaction passes its own restrictions on to each one that it begins.
         inherits = outer.transaction is None
@@ -142,14 +144,14 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Root:
 async def _begin_after_waiting(connection: Connection, options: Options, outer: Scope) -> Root:
     if standing.needs_check():
         await standing.check(connection, (), options.timeout_s)
-    began_s = connection.now_s()
+    now_s = began_s = connection.now_s()
     operation_id = options.operation_id
-    admitted = is_admitted(outer)
     while True:
-        session = connection.ready(connection.now_s()) or await connection.wait(
-            began_s + (options.timeout_s or connection.timeout_s), admitted=admitted
-        )
-        root, request = _new_root(connection, session, options, outer, began_s, connection.now_s())
+        if (session := connection.ready(now_s)) is None:
+            deadline_s = began_s + (options.timeout_s or connection.timeout_s)
+            session = await connection.wait(deadline_s, admitted=is_admitted(outer))
+            now_s = connection.now_s()
+        root, request = _new_root(connection, session, options, outer, began_s, now_s)
         if operation_id is None:
             root.begin_later(request)
             return root
@@ -171,6 +173,7 @@ async def _begin_after_waiting(connection: Connection, options: Options, outer: 
         if connection.now_s() > began_s + (options.timeout_s or connection.timeout_s):
             raise OperationInProgress(f'The coordinator did not answer about "{operation_id}".')
         await asyncio.sleep(ASK_AGAIN_S)
+        now_s = connection.now_s()
 
 
 def _new_root(
@@ -291,10 +294,10 @@ def _follow_unawaited(root: Root, reply: wire.Reply | None) -> None:
 
 def _follow(root: Root, reply: wire.Reply | None) -> bool:
     """False if the reply says nothing for certain."""
-    if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
-        return False
-    if reply.HasField("commit"):
+    if reply is not None and reply.HasField("commit"):
         root.apply()
+    elif reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
+        return False
     else:
         root.undo(reply.failure)
     return True
@@ -307,12 +310,12 @@ async def call_inside(
     transaction = cast(LocalTransaction, scope.transaction)
     if standing.needs_check():
         await standing.check(connection, (call.call.participant,), timeout_s)
-    call.call.transaction_id = transaction.id
-    call.call.join_only = True
+    message = call.call
+    message.transaction_id, message.join_only = transaction.id, True
     if scope.depth or scope.read_only or scope.exclusive:
-        call.call.options.context.CopyFrom(scope.to_wire())
+        message.options.context.CopyFrom(scope.to_wire())
     if tracing.spans is not None:
-        tracing.spans.stamp(call.call.options.context)
+        tracing.spans.stamp(message.options.context)
     deadline_s = math.inf if timeout_s is None else connection.now_s() + timeout_s
     reply = await transaction.ask(connection, call, deadline_s)
     if reply.HasField("call"):

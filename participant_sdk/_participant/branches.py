@@ -303,7 +303,8 @@ class Branches:
         vote.transaction_id = branch.id
         vote.ballot = wire.BALLOT_PREPARED if wrote else wire.BALLOT_READ_ONLY
         vote.calls = branch.calls
-        vote.results_json.extend(results)
+        if results:
+            vote.results_json.extend(results)
         if branch.follow_ups:
             write(branch.follow_ups, vote.follow_ups)
         if branch.predecessors:

@@ -142,7 +142,8 @@ class Lifecycle(TransactionPart):
         """Admits a transaction. Returns None if its id cannot start; the caller is then told."""
         if transaction_id and not self.outcomes.may_open(caller, transaction_id, digest):
             return None
-        if options is not None:
+        # The check would give it an empty context, which every call would then carry.
+        if options is not None and options.HasField("context"):
             methods.check_context(options.context)
         self.transactions.check_room(size_bytes, options, is_under_way)
         if self.stats.disk.is_full and not (options and _needs_no_new_room(options.context)):

@@ -50,8 +50,7 @@ class Relay(TransactionPart):
             self.outcomes.answer(caller, request.transaction_id)
             return
         try:
-            size_bytes = request.ByteSize()
-            limits.check_size(size_bytes, "The request")
+            limits.check_size(request.ByteSize(), "The request")
             methods.check_arguments(request.arguments_json)
             if request.call_id:
                 self._note_call_id(transaction, request.call_id)
@@ -112,7 +111,8 @@ class Relay(TransactionPart):
                 invocation.attachment = attachment
                 invoke = self.router.send(attachment, context, transaction)
                 invoke.number, invoke.rank = number, rank
-                invoke.calls.add(method=request.method, arguments_json=request.arguments_json)
+                call = invoke.calls.add()
+                call.method, call.arguments_json = request.method, request.arguments_json
         except Refused as refusal:
             tell_aborted(self.effects, caller, self.outcomes.doom(transaction, refusal.failure))
             return

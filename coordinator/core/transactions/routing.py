@@ -62,7 +62,8 @@ class Router(Part):
 
 def rank_of(transaction: Transaction) -> int:
     """How much it holds already. Participants serve such work before new work (rule 27)."""
-    return len(transaction.branches) + bool(awaited_by(transaction.context))
+    context = transaction.context
+    return len(transaction.branches) + (context is not None and bool(awaited_by(context)))
 
 
 def processes_of(transaction: Transaction) -> list[str]:

@@ -24,7 +24,8 @@ class Voting(TransactionPart):
         self.transactions.await_votes(transaction, one_round=False)
         if transaction.caller_applies:
             return
-        prepare = wire.ToParticipant(prepare=wire.Prepare(transaction_id=transaction.id))
+        prepare = wire.ToParticipant()
+        prepare.prepare.transaction_id = transaction.id
         for branch in transaction.branches.values():
             self.effects.send(branch.attachment.peer, prepare)
 
