@@ -35,8 +35,8 @@ _SMALL_BATCH = 64
 _GATHERING_TURNS = 3
 _SEVERAL = 2
 # Callers that are answered together ask again together. In one batch they would stay so, and each
-# process on their way would be idle while another has it. So they go in up to this many groups.
-_GROUPS = 3
+# process on their way would be idle while another has it. So they go in this many groups.
+_GROUPS = 2
 
 
 class LinkClosed(Exception):

@@ -84,7 +84,7 @@ async def test_only_a_stream_of_several_messages_at_a_time_waits_for_the_next_tu
 @pytest.mark.parametrize(
     ("under_way", "batch", "expected"),
     [
-        (256, 256, [85, 85, 86]),
+        (257, 257, [128, 129]),
         (128, 128, [64, 64]),
         (127, 127, [127]),
         (300, 256, [256]),
