@@ -294,10 +294,10 @@ def _follow_unawaited(root: Root, reply: wire.Reply | None) -> None:
 
 def _follow(root: Root, reply: wire.Reply | None) -> bool:
     """False if the reply says nothing for certain."""
-    if reply is not None and reply.HasField("commit"):
-        root.apply()
-    elif reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
+    if reply is None or reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN:
         return False
+    if reply.HasField("commit"):
+        root.apply()
     else:
         root.undo(reply.failure)
     return True

@@ -178,3 +178,10 @@ def test_slow_local_prepare_has_the_prepare_timeout():
 def test_stopping_coordinator_lets_a_block_that_is_under_way_commit(s):
     s.drain()
     s.client.commit_local("t1", s.a, begin={}).expect("log <- commit t1 at a")
+
+
+def test_calls_carry_no_context_that_their_block_did_not_give(s):
+    s.client.begin_local("t1", age=1).expect("client <- begin t1: begun")
+    s.client.call("t1", "a").expect("a <- invoke t1 add")
+    [invoke] = s.a._invoked[s.id("t1")]
+    assert not invoke.HasField("context")
