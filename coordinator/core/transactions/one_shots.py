@@ -115,7 +115,7 @@ class OneShots(TransactionPart):
             return
         transaction.results_json = [""] * len(calls)
         transaction.turn = transaction.age if one_shot.in_order else self.clock.next_age()
-        rank = 0 if transaction.context is None else rank_of(transaction)
+        rank = 0 if transaction.context is None else rank_of(transaction, self.transactions.open)
         for attachment, own in plan:
             transaction.branches[attachment.participant.name] = Branch(attachment, len(own))
             attachment.participant.load += 1

@@ -106,7 +106,7 @@ class Relay(TransactionPart):
                 again = partial(self._route, caller, transaction, number, invocation, request)
                 self.router.hold(invocation, absent, transaction.id, context, again)
             else:
-                rank = rank_of(transaction)
+                rank = rank_of(transaction, self.transactions.open)
                 self._add_call(transaction, attachment)
                 invocation.attachment = attachment
                 invoke = self.router.send(attachment, context, transaction)
@@ -237,7 +237,7 @@ class Relay(TransactionPart):
         joined: attach.Joined,
     ) -> None:
         joined.turn, context = transaction.turn, transaction.context
-        joined.rank = rank_of(transaction)
+        joined.rank = rank_of(transaction, self.transactions.open)
         if join.ticket and (tickets := transaction.tickets):
             if join.kind and home_of(transaction, attachment, join.kind) is not attachment:
                 tickets.check(join.ticket, attachment.participant.name)

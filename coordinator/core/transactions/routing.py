@@ -4,7 +4,7 @@ A call is *parked* while its participant is away, and one to an external method 
 logged. After either wait its sender routes it again, since anything may have changed meanwhile.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -60,10 +60,14 @@ class Router(Part):
         return invoke
 
 
-def rank_of(transaction: Transaction) -> int:
+def rank_of(transaction: Transaction, undecided: Mapping[str, Transaction]) -> int:
     """How much it holds already. Participants serve such work before new work (rule 27)."""
-    context = transaction.context
-    return len(transaction.branches) + (context is not None and bool(awaited_by(context)))
+    rank, context = len(transaction.branches), transaction.context
+    if context is not None and (parent_id := awaited_by(context)):
+        # Above its parent's, or parents could take every place that it may have.
+        parent = undecided.get(parent_id)
+        rank += max(1, len(parent.branches) + bool(awaited_by(parent.context))) if parent else 1
+    return rank
 
 
 def processes_of(transaction: Transaction) -> list[str]:

@@ -61,6 +61,13 @@ def test_child_that_waits_for_its_parents_lock_is_aborted_for_good(s):
     s.client.commit("t1").expect("a <- prepare t1")
 
 
+def test_child_ranks_above_its_parents_last_branch(s):
+    s.working("t1", s.a, s.b)
+    parents_rank = s.b.last["invoke"].rank
+    s.client.call("t1", "b", "create").expect("b <- invoke x1 create")
+    assert (parents_rank, s.b.last["invoke"].rank) == (1, 2)
+
+
 def test_cycle_that_an_early_release_closes_is_broken(s):
     s.one_shot("t1", s.a, s.b)
     s.one_shot("t2", s.a, s.b)
