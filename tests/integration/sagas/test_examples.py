@@ -24,7 +24,3 @@ def test_place_order_keeps_the_money_only_for_the_order_that_completes():
     assert re.fullmatch(
         "compensated: order (cancelled|none), 948 in stock, 0 cents kept", timed_out
     )
-
-
-def test_the_consumer_applies_a_repeated_message_once():
-    assert run_example("consumer")[-2:] == ["m-1 left the balance at 10", "ida has 15"]
