@@ -238,11 +238,11 @@ async def commit(root: Root, options: Options, result_json: str = "") -> None:
     if root.follow_ups:
         follow_ups.write(root.follow_ups, request.commit.follow_ups)
     failure = await _decision(root, options, root.ask_to_commit(request))
+    root.on_decided(failure)
     if failure is None:
         metrics.committed.inc()
         await root.applied()
         return
-    root.doom(failure)
     aborted = to_abort(root.failure or failure)
     metrics.count_abort(aborted.reason)
     raise aborted if is_abort(root.failure or failure) else root.error()
@@ -281,7 +281,8 @@ async def _decision(
         root.let_go()
         raise
     if outcome.outcome == wire.OUTCOME_ABORTED:
-        root.undo(outcome.failure)
+        # This may be an older copy of the log, which only a store's attachment reveals (rule 15).
+        root.let_go()
         return outcome.failure
     root.apply()
     return None

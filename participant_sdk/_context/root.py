@@ -57,6 +57,8 @@ class Root(LocalTransaction):
     aborted_by: Failure | None = None
     # Commit or Abort has been sent.
     _has_asked: bool = False
+    # Commit has been sent, so only its answer can fail it.
+    _is_committing: bool = False
     _enlisted: int = 0
     _begun: asyncio.Future[wire.Reply | None] | None = None
     _told: asyncio.Future[wire.Reply | None] | None = None
@@ -139,7 +141,7 @@ class Root(LocalTransaction):
                 raise self.error()
 
     def doom(self, failure: Failure) -> None:
-        if self.failure is None:
+        if self.failure is None and not self._is_committing:
             LocalTransaction.doom(self, cause := self._begin_failure() or failure)
             cause.age = cause.age or self.age
 
@@ -184,13 +186,20 @@ class Root(LocalTransaction):
             self._send_begin()
         elif (begin := self._take_begin()) is not None:
             commit.begin.CopyFrom(begin.begin)
-        self._has_asked = True
+        self._has_asked = self._is_committing = True
         self.session.untold.waiting.pop(self, None)
         # A transaction that has only read needs no locks while it waits for the answer.
         only_reads = not any(branch.wrote for branch in self.local)
         if self.is_voting and only_reads and not commit.HasField("follow_ups"):
             self.apply()
         return self.session.ask(request, self._patience_s())
+
+    def on_decided(self, failure: Failure | None) -> None:
+        """None for a commit. It overrules late work that another thread had refused meanwhile."""
+        self.failure = None
+        if failure is not None:
+            self._is_committing = False
+            self.doom(failure)
 
     def apply(self) -> None:
         """After the answer that it has committed."""
