@@ -104,7 +104,7 @@ async def test_unknown_fields_in_a_context_cannot_overflow_a_participants_stream
 async def test_hello_with_a_made_up_branch_is_refused_before_it_has_any_effect(tmp_path):
     async with Rig(tmp_path) as rig:
         await rig.attach(1, hello("bank"))
-        made_up = [rig.core.history.new_id()]
+        made_up = [f"{rig.core.history.epoch.epoch_id}-{'f' * 12}-{'0' * 20}"]
         rig.send(2, hello("bank", prepared=made_up))
         # Left in quarantine, it would fail inside an operator's `accept`.
         rig.send(3, hello("bank", "stranger", prepared=made_up))

@@ -5,7 +5,13 @@ import contextlib
 from dataclasses import replace
 from functools import partial
 
-from participant_sdk import AbortReason, Participant, TransactionAborted, TransactionError
+from participant_sdk import (
+    AbortReason,
+    InvalidRequest,
+    Participant,
+    TransactionAborted,
+    TransactionError,
+)
 from participant_sdk._context.scope import ambient_transaction
 from tests.simulation.features import bank_and_lists, sql_replicas
 from tests.simulation.mutation import Mutant
@@ -22,6 +28,16 @@ _ON_STATE, _ON_SQL = ("LocalState",), ("LocalSql",)
 _LOOK_S, _LOOKS = 0.05, 8
 
 
+async def _perform(perform, *given):
+    try:
+        return await perform(*given)
+    except InvalidRequest as error:
+        # These processes have no ids, so a call may go to a sibling of the caller's own replica.
+        if "another replica" not in str(error):
+            raise
+        raise TransactionAborted(AbortReason.CALL_REFUSED, str(error)) from None
+
+
 class _Local:
     """Makes a caller of each participant's process."""
 
@@ -36,6 +52,9 @@ class _Local:
         for node in self.cluster.with_role("participant"):
             if node.participant_name in self._names:
                 node.main = partial(self._serve_and_call, node.main)
+        workload = self.workload
+        workload.planner.request = partial(self._draw_request, workload.planner.request)
+        workload._perform = partial(_perform, workload._perform)
         self.world.on("sent", self._on_request)
         self.world.on("log written", self._check_branches)
 
@@ -47,6 +66,17 @@ class _Local:
         await super().work()
         # Healing would end the stall before any participant had asked.
         await asyncio.sleep(max(0, self._stalled_until_s - self.world.now_s))
+
+    def _draw_request(self, draw):
+        """Often one whose calls can all be local, which few are by chance."""
+        hosted = self._hosted.get(asyncio.get_running_loop(), ())
+        for _ in range(8 if hosted and self.world.chance(0.6) else 1):
+            request = draw()
+            calls = [step for step in request.steps if step.kind in ("call", "parallel")]
+            is_local = all(step.kind == "call" and step.target in hosted for step in calls)
+            if is_local and request.form in ("block", "run"):
+                break
+        return request
 
     def _host(self, participant, _):
         self._hosted.setdefault(asyncio.get_running_loop(), {})[participant.name] = participant
@@ -98,16 +128,17 @@ class _Local:
             is_one_trip = message.commit.HasField("begin")
             path = "carried its Begin" if is_one_trip else "carried votes" if local.voted else None
             self.world.count(f"path: a commit {path or 'had local and remote work'}")
-            if local.voted and self.run.faults_are_on and self.world.chance(0.25):
-                self._upset(link)
+            has_prepared = any(branch.prepared for branch in local.branches)
+            if has_prepared and self.run.faults_are_on and self.world.chance(0.4):
+                self._upset(link, is_one_trip)
             if local.voted and len(local.branches) > 1:
                 self.world.count("path: a commit carried several votes")
 
-    def _upset(self, link):
+    def _upset(self, link, is_unheard_of):
         """The nemesis seldom strikes just here, where only the caller knows of the votes."""
-        if self.world.chance(0.5):
+        if is_unheard_of and self.world.chance(0.8):
             self.world.count("fault: local votes are held up")
-            link.stall(stall_s := self.world.spread(0.7, 2))
+            link.stall(stall_s := self.world.spread(0.9, 2))
             self._stalled_until_s = max(self._stalled_until_s, self.world.now_s + stall_s)
         else:
             self.world.count("fault: local votes get no answer")
