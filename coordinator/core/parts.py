@@ -85,7 +85,7 @@ class Parts(Part):
         self.forwarding = forwarding = Forwarding(transactions, outcomes, router)
         winners = Winners(transactions, outcomes)
         self.deadlocks = deadlocks = Deadlocks(transactions, standalone, winners)
-        self.recovery = recovery = Recovery(transactions)
+        self.recovery = recovery = Recovery(transactions, outcomes)
         left_behind = LeftBehind(transactions, external_effects, recovery)
 
         self.audit = Audit(recovered.entries, effects)

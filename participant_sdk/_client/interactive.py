@@ -281,8 +281,7 @@ async def _decision(
         root.let_go()
         raise
     if outcome.outcome == wire.OUTCOME_ABORTED:
-        # This may be an older copy of the log, which only a store's attachment reveals (rule 15).
-        root.let_go()
+        standing.on_late_abort(root)
         return outcome.failure
     root.apply()
     return None

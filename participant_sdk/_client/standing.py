@@ -1,7 +1,8 @@
 """Whether the coordinator has accepted each participant that runs in this process (rule 15).
 
 A second copy of an application, on another database, is quarantined. A call to its own name would
-then commit in the first copy's database, so the process's clients `check` first.
+then commit in the first copy's database, so the process's clients `check` first. What a
+caller hears about a commit does not come through an attachment, so it is weighed here too.
 """
 
 import asyncio
@@ -13,7 +14,9 @@ from participant_sdk._base.errors import AbortReason, TransactionAborted
 from participant_sdk._base.logs import logger
 from participant_sdk._base.metrics import ParticipantMetrics
 from participant_sdk._context.loop_thread import blocked_loop
+from participant_sdk._context.root import Root
 from txcoord.v1.participant_pb2 import FromParticipant
+from txcoord.wire import ids
 from txcoord.wire.failures import Failure, fail, reasons
 
 _POLL_S = 0.01
@@ -99,6 +102,16 @@ def forget_all() -> None:
 
 
 os.register_at_fork(after_in_child=forget_all)
+
+
+def moves_mark(transaction_id: str, position: int, mark_epoch_id: str, mark_position: int) -> bool:
+    """Whether a store saves the log's position that came with the answer to a commit."""
+    return position > mark_position and mark_epoch_id == ids.epoch_of(transaction_id)
+
+
+def on_late_abort(root: Root) -> None:
+    """It may come from an older copy of the log, which only a store's attachment reveals."""
+    root.let_go()
 
 
 def needs_check() -> bool:

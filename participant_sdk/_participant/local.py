@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from participant_sdk._base.errors import InvalidRequest, to_error
 from participant_sdk._base.threads import run_on
-from participant_sdk._client.standing import Standing
+from participant_sdk._client.standing import Standing, moves_mark
 from participant_sdk._context.follow_ups import TOO_OLD
 from participant_sdk._context.root import Root
 from participant_sdk._participant.branches import Branch, Branches, Stage, acknowledge
 from participant_sdk.resource import Host, LogMark, Resource, Wait
 from txcoord.v1 import participant_pb2 as wire
-from txcoord.wire import ids
 from txcoord.wire.failures import Failure, fail, reasons
 
 # Acknowledgements collect for this long, since no caller waits for them.
@@ -128,7 +127,7 @@ class LocalBranch:
             # The coordinator asked for its vote, and will tell it.
             branch.caller = None
             return
-        if log_position > host.log.position and host.log.epoch_id == ids.epoch_of(branch.id):
+        if moves_mark(branch.id, log_position, host.log.epoch_id, host.log.position):
             host.log = LogMark(*host.log[:2], log_position)
         # State makes its readers wait, by its locks.
         if not (self._is_here and self.wrote and self._all.resource.shared):

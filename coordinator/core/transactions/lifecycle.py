@@ -20,7 +20,7 @@ from coordinator.core.transactions.voting import Voting
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1.participant_pb2 import Method
 from txcoord.wire import limits
-from txcoord.wire.failures import Refused, as_abort, fail, is_not_undone, reasons
+from txcoord.wire.failures import Refused, fail, is_not_undone, reasons
 
 
 @dataclass
@@ -191,18 +191,12 @@ class Lifecycle(TransactionPart):
         self.voting.prepare(transaction)
 
     def _begin_at_commit(self, caller: Caller, request: wire.CommitRequest) -> Transaction | None:
-        transaction_id = request.transaction_id
-        limits.check_transaction_id(transaction_id)
-        if not self.history.may_start(transaction_id):
-            return None
-        try:
+        def admit() -> Transaction | None:
             if request.begin.operation_id or not request.begin.may_have_local:
                 raise limits.invalid("This transaction needs a Begin of its own.")
-            transaction = self._open_block(caller, transaction_id, request.begin)
-        except Refused as refusal:
-            # The caller will undo its branches, so a repeat must not commit them (rule 2).
-            self.history.bar(transaction_id, as_abort(refusal.failure), caller.who.identity)
-            raise
+            return self._open_block(caller, request.transaction_id, request.begin)
+
+        transaction = self.outcomes.open_at_commit(caller, request.transaction_id, admit)
         if transaction is not None:
             transaction.waiters.clear()
             self.transactions.activate(transaction)

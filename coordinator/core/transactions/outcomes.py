@@ -16,7 +16,7 @@ from coordinator.core.transactions.replies import already_committed, tell_aborte
 from coordinator.core.transactions.transaction import Phase, Transaction
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire import limits
-from txcoord.wire.failures import Failure, Refused, fail, is_abort, note_external, reasons
+from txcoord.wire.failures import Failure, Refused, as_abort, fail, is_abort, note_external, reasons
 
 # A commit, a definite abort, or a failure with OUTCOME_UNKNOWN.
 Ending = Decision | Failure
@@ -67,6 +67,30 @@ class Outcomes(TransactionPart):
                 transaction_ids=[transaction_id],
                 entry_names=[external_effects.entry_key(transaction_id)],
             )
+
+    def is_unheard_of(self, transaction_id: str) -> bool:
+        is_open = transaction_id in self.transactions.open
+        return not is_open and self.history.may_start(transaction_id)
+
+    def on_participant_question(self, transaction_id: str) -> None:
+        if self.is_unheard_of(transaction_id):
+            # The verdict will be an abort, so its caller must not commit it later.
+            message = "A participant asked about the transaction before its caller had named it."
+            self.history.bar(transaction_id, fail(reasons.REASON_INTERRUPTED, message))
+
+    def open_at_commit(
+        self, caller: Caller, transaction_id: str, admit: Callable[[], Transaction | None]
+    ) -> Transaction | None:
+        """For a Commit that carries its Begin. None if the id cannot start. Raises Refused."""
+        limits.check_transaction_id(transaction_id)
+        if not self.history.may_start(transaction_id):
+            return None
+        try:
+            return admit()
+        except Refused as refusal:
+            # The caller will undo its branches, so a repeat must not commit them.
+            self.history.bar(transaction_id, as_abort(refusal.failure), caller.who.identity)
+            raise
 
     def _ending(self, transaction_id: str, findings: Findings) -> Ending:
         match self.history.verdict(transaction_id, findings):

@@ -1,6 +1,7 @@
 """The branches that an attached participant finds left over, or has applied (rules 12-14)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from coordinator.core.base.effects import ProtocolViolation
@@ -9,17 +10,20 @@ from coordinator.core.base.records import Findings, Heuristic
 from coordinator.core.base.settings import MAX_HEURISTICS
 from coordinator.core.participants.registry import Attachment, ParticipantRecord
 from coordinator.core.transactions.deciding import TransactionPart
+from coordinator.core.transactions.outcomes import Outcomes
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import ids, limits
-from txcoord.wire.failures import fail, reasons
 
 
+@dataclass
 class Recovery(TransactionPart):
+    outcomes: Outcomes
+
     def on_welcome(self, attachment: Attachment) -> None:
         prepared: Sequence[str] = attachment.hello.prepared
         if len(attachment.participant.attachments) > 1:
             # A sibling's caller may be about to commit these. If not, the newcomer will ask again.
-            prepared = [t for t in prepared if not self._is_unheard_of(t)]
+            prepared = [t for t in prepared if not self.outcomes.is_unheard_of(t)]
         self.on_inquiry(attachment, prepared, skip_pending=True)
 
     def on_inquiry(
@@ -94,16 +98,9 @@ class Recovery(TransactionPart):
         if self.history.is_from_the_future(transaction_id):
             raise ProtocolViolation(f"Transaction {transaction_id} never began.")
 
-    def _is_unheard_of(self, transaction_id: str) -> bool:
-        is_open = transaction_id in self.transactions.open
-        return not is_open and self.history.may_start(transaction_id)
-
     def find(self, transaction_id: str, then: Callable[[Verdict], None]) -> None:
         self.check_stamp(transaction_id)
-        if self._is_unheard_of(transaction_id):
-            # The verdict will be an abort, so its caller must not commit it later (rule 2).
-            message = "A participant asked about the transaction before its caller had named it."
-            self.history.bar(transaction_id, fail(reasons.REASON_INTERRUPTED, message))
+        self.outcomes.on_participant_question(transaction_id)
 
         def found(findings: Findings) -> None:
             then(self.history.verdict(transaction_id, findings))

@@ -7,7 +7,8 @@ SECTIONS = re.findall(
     r"^### (\d+)\. (.*?)(?=^##|\Z)", (INTERNALS / "rules.md").read_text(), re.MULTILINE | re.DOTALL
 )
 RULES = {int(number): text for number, text in SECTIONS}
-BUILT = range(1, 25)
+# Rule 26 is about snapshots, and there are none.
+BUILT = sorted(RULES.keys() - {26})
 FOLDERS = {"Coordinator": "coordinator", "SDK": "participant_sdk"}
 
 

@@ -199,8 +199,8 @@ class LocalState(_Local, bank_and_lists.BankAndLists):
         ),
         Mutant(
             "let a caller commit an id after a participant was told that it aborted",
-            f"{_CORE}.recovery:Recovery.find",
-            "if self._is_unheard_of(transaction_id):",
+            f"{_CORE}.outcomes:Outcomes.on_participant_question",
+            "if self.is_unheard_of(transaction_id):",
             "if False:",
             needs=_ON_STATE,
         ),
