@@ -74,11 +74,24 @@ def draw_features(seed, forced=()):
             drawn.append(name)
     for group, shares in groups.items():
         if not any(name in shares for name in forced):
-            drawn += Random(f"{seed} {group}").choices(list(shares), list(shares.values()))
-    chosen = {}
+            drawn.append(_draw_member(seed, group, shares))
+    chosen = []
     # Of two that exclude each other, a forced one stays, and else the one that does the excluding.
     for name in sorted(drawn, key=lambda name: (name not in forced, not features[name].excludes)):
-        kind = features[name]
-        if not any(name in k.excludes or other in kind.excludes for other, k in chosen.items()):
-            chosen[name] = kind
+        if _fits(name, chosen):
+            chosen.append(name)
+    # Another member stands in for one that was excluded, or a run could lack a workload.
+    for group, shares in groups.items():
+        if not any(name in shares for name in chosen):
+            fitting = {name: share for name, share in shares.items() if _fits(name, chosen)}
+            chosen.append(_draw_member(seed, f"{group} again", fitting))
     return [kind for name, kind in features.items() if name in chosen]
+
+
+def _draw_member(seed, group, shares):
+    return Random(f"{seed} {group}").choices(list(shares), list(shares.values()))[0]
+
+
+def _fits(name, chosen):
+    kinds = all_features()
+    return not any(name in kinds[each].excludes or each in kinds[name].excludes for each in chosen)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.simulation.feature import all_features, draw_features
 from tests.simulation.run import run_seed
 from tests.simulation.runner import ENOUGH_SEEDS, run_seeds, top_up
 from tests.support.paths import ROOT
@@ -18,6 +19,13 @@ def test_fixed_seeds_pass_and_reach_every_fault_and_rare_path():
     top_up(tally)
     assert not tally.failures, "\n".join(tally.failures[:3])
     assert tally.unreached() == []
+
+
+@pytest.mark.parametrize("forced", [(), ("Identities",), ("Standbys",)])
+def test_every_seed_has_one_workload_and_one_member_of_each_other_group(forced):
+    groups = sorted({kind.group for kind in all_features().values() if kind.group})
+    for seed in range(200):
+        assert sorted(kind.group for kind in draw_features(seed, forced) if kind.group) == groups
 
 
 def replay_in_new_process(seeds, hash_seed):
