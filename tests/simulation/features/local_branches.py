@@ -82,9 +82,7 @@ class _Local:
         self._hosted.setdefault(asyncio.get_running_loop(), {})[participant.name] = participant
 
     async def _serve_and_call(self, serve, process):
-        calling = asyncio.create_task(self._call(process))
-        await serve(process)
-        await calling
+        await asyncio.gather(serve(process), self._call(process))
 
     def new_client(self, process):
         client = super().new_client(process)
