@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from participant_sdk import Call, Overloaded, TransactionOption
+from participant_sdk import Call, Overloaded, TransactionAborted, TransactionOption
 from participant_sdk._base import admission, connection
 from participant_sdk._base.admission import Admission
 from tests.support.waiting import until
@@ -89,9 +89,12 @@ async def test_clients_that_fill_a_participant_together_stop_asking(world, clien
     await waits(client, 2)
 
 
-@pytest.mark.parametrize("option", ["CREATE_OR_JOIN", "SUPPRESS"])
+# Overloaded says that nothing changed, which nobody knows of a method that ran with no transaction.
+@pytest.mark.parametrize(
+    ("option", "error"), [("CREATE_OR_JOIN", Overloaded), ("SUPPRESS", TransactionAborted)]
+)
 async def test_a_full_participant_does_not_hold_back_one_that_calls_it(
-    world, client, monkeypatch, option
+    world, client, monkeypatch, option, error
 ):
     monkeypatch.setattr(admission, "_FULL_S", 60)
     await world.start_daemon(max_open_per_participant=4)
@@ -111,7 +114,7 @@ async def test_a_full_participant_does_not_hold_back_one_that_calls_it(
     work = asyncio.gather(waits(await world.client(), 4), client.call("front", "linger"))
     await until(lambda: len(entered) == 5)
     try:
-        with pytest.raises(Overloaded, match='"slow"'):
+        with pytest.raises(error, match='"slow"'):
             await client.call("front", "forward")
         assert await client.call("front", "get") == 0
     finally:
