@@ -12,7 +12,7 @@ from tests.support.paths import ROOT
 REPLAYED = range(25)
 
 
-# Half a minute of CPU takes far longer on a busy machine.
+# A minute and a half of CPU takes far longer on a busy machine.
 @pytest.mark.timeout(900)
 def test_fixed_seeds_pass_and_reach_every_fault_and_rare_path():
     tally = run_seeds(range(ENOUGH_SEEDS))
