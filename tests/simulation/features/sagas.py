@@ -173,6 +173,8 @@ class Sagas(Feature):
         self._logged, self._restored = LoggedSagas(), {}
         # By transaction id: the saga whose step it is.
         self._steps = {}
+        # The transactions that have advanced their sagas.
+        self._advanced = set()
         self._operator = None
         self.cluster.add(Node(self.cluster, "saga client", "client", self._call))
         self.world.on("log opened", self._on_log_opened)
@@ -376,8 +378,14 @@ class Sagas(Feature):
         for decision in write.decisions:
             saga_id, by = self._steps.get(decision.transaction_id), decision.transaction_id
             own = (e for e in write.entries.values() if saga_id and e.key.startswith(saga_id))
-            # An operator may commit a step whose history is lost.
-            if saga_id and not (self.ledger.lost_epochs or any(by in e.body for e in own)):
+            # An operator may commit a step whose history is lost, or one that has advanced its
+            # saga, was pruned, and is back in an older copy of a store.
+            is_repeat = by in self._advanced and by in self.ledger.pruned
+            if self.ledger.lost_epochs or (is_repeat and not decision.participants):
+                continue
+            if any(by in e.body for e in own):
+                self._advanced.add(by)
+            elif saga_id:
                 self._fail(f"{by} commits, and {saga_id} does not advance.")
 
     def _on_sent(self, link, kind, message):
