@@ -1,5 +1,6 @@
 """The participants, and the streams by which their processes are attached."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from txcoord.wire import ids, limits
 from txcoord.wire.failures import Refused, reasons
 
 _LAST_OPTION = max(wire.TransactionOption.values())
+# More than a process has connections, and so branches that hold locks in its database.
+_LAST_ABORTS = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +42,8 @@ class Attachment:
     unreported: int = 0
     # Prepared branches for which the log has no decision to give.
     in_doubt: dict[str, None] = field(default_factory=dict)
+    # Only on a shared store. If its host has vanished, they never arrived.
+    last_aborts: deque[str] = field(default_factory=lambda: deque(maxlen=_LAST_ABORTS))
 
     def on_serves(self, serves: wire.Serves) -> None:
         self.kinds = _kinds(serves)

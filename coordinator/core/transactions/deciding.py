@@ -362,6 +362,8 @@ class Transactions(Part):
         for branch in transaction.branches.values():
             if attachment := branch.attachment.participant.route(branch.attachment):
                 self.effects.send(attachment.peer, wire.ToParticipant(decide=decide))
+                if attachment.hello.shared:
+                    attachment.last_aborts.append(transaction.id)
 
     def _remove(
         self, transaction: Transaction, failure: Failure | None, cause: Failure | None
@@ -394,6 +396,11 @@ class Transactions(Part):
             branch = transaction.branches.get(name)
             if branch is not None and branch.attachment is attachment:
                 self.abort(transaction, fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, message))
+        # A caller on the same host may have been missed first. A replica can free those locks.
+        replica = attachment.participant.route(None)
+        if replica and attachment.last_aborts and not attachment.leaving:
+            decide = wire.Decide(transaction_ids=attachment.last_aborts)
+            self.effects.send(replica.peer, wire.ToParticipant(decide=decide))
 
     def abort_owned_by(self, peer: int) -> None:
         message = "The caller's stream ended before it asked to commit."

@@ -45,6 +45,14 @@ def test_calls_go_to_the_replica_that_has_the_branch(s):
         s.client.call("t1", "db").expect("db <- invoke t1 add")
 
 
+def test_a_replica_gets_the_aborts_that_a_lost_one_may_have_missed(s):
+    db = s.attached("db", shared=True)
+    s.working("t1", db)
+    s.process("db", "replica", shared=True).hello().expect("replica <- welcome")
+    s.client.disconnect().expect("db <- abort t1")
+    db.disconnect().expect("replica <- abort t1")
+
+
 def test_any_replica_finishes_a_prepared_branch(s):
     db = s.attached("db", shared=True)
     s.deciding("t1", db)

@@ -7,7 +7,7 @@ import dataclasses
 import pytest
 
 from coordinator.log.sqlite import SqliteLog
-from participant_sdk import Call, InvalidRequest, TransactionAborted
+from participant_sdk import Call, TransactionAborted
 from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import (
     ON_POSTGRES,
@@ -245,6 +245,7 @@ async def test_a_replica_frees_the_locks_of_one_that_vanished_without_closing(si
         async with client.transaction():
             await execute(db, add(1))
             await site.start()
+            await until(lambda: world.core.participants.records["db"].load)
             vanishing._runner.attacher.attachment.end("its host is gone")
             await site.audit(a=0)
     await crash(world, vanishing)
@@ -270,7 +271,7 @@ ONE_EACH = [("one", "a"), ("two", "b")]
 @pytest.mark.parametrize("driver", ["Postgres"])
 async def test_a_request_that_reaches_a_second_replica_aborts_and_says_why(site, client):
     first, second = await site.start(), await site.start()
-    with pytest.raises(InvalidRequest, match="another replica"):
+    with pytest.raises(TransactionAborted, match="another replica"):
         async with client.transaction():
             await execute(first, add(1))
             await execute(second, add(1, "b"))
