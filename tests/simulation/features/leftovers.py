@@ -119,6 +119,9 @@ def _mentions(owner, root):
             if kind is str:
                 if len(part) == 50 and ids.is_transaction_id(part):
                     yield f"{owner} still has {part} in {path}"
+            elif kind is deque and part.maxlen:
+                # It keeps the last few on purpose, and cannot grow.
+                continue
             elif id(part) not in seen and kind not in _REMEMBERING:
                 seen.add(id(part))
                 if kind.__module__.startswith(_PRODUCT):
