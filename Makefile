@@ -13,8 +13,9 @@ demo: .venv/ready
 shop: .venv/ready
 	$(BIN)/python -m examples.shop $(ARGS)
 
+# Three workers keep two cores busy, as many tests wait for servers.
 test: lint
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 3 $(ARGS)
 
 # ARGS="--for 2h", or one part: ARGS="simulation --seeds 10000 --processes 2".
 # The parts drivers, floors and image run once, however long that takes.
