@@ -136,7 +136,7 @@ class SqlReplicas(bank_and_lists.BankAndLists):
 
     def _strike(self, fault):
         node = self.world.random.choice(list(self._servers))
-        if self.run.faults_are_on and fault.strike(node.process):
+        if self.run.faults_are_on and node.process and fault.strike(node.process):
             self.world.note("FAULT", "{}: {}", fault.name, node)
             self.world.count(f"fault: {fault.name}")
 
