@@ -174,6 +174,8 @@ class Work:
             transaction.check_usable()
             branch = transaction.branches.get(self._host) or await self._join()
             self._branch = branch
+            if isinstance(transaction, Root) and transaction.may_be_elsewhere:
+                await on_loop(transaction.started(), transaction.loop)
             self.check()
         except BaseException as error:
             self._local.end_work(error)

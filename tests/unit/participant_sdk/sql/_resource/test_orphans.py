@@ -7,7 +7,7 @@ import dataclasses
 import pytest
 
 from coordinator.log.sqlite import SqliteLog
-from participant_sdk import Call, TransactionAborted
+from participant_sdk import Call, TransactionAborted, TransactionError
 from participant_sdk.sql._base.gids import Gid
 from tests.support.sql import (
     ON_POSTGRES,
@@ -275,6 +275,19 @@ async def test_a_request_that_reaches_a_second_replica_aborts_and_says_why(site,
         async with client.transaction():
             await execute(first, add(1))
             await execute(second, add(1, "b"))
+    await site.audit(a=0, b=0)
+
+
+@pytest.mark.parametrize("driver", ["Postgres"])
+async def test_a_block_never_reads_past_its_own_write_on_another_replica(site, client):
+    await site.start()
+    has_run = False
+    with pytest.raises(TransactionError, match="another replica"):
+        async with client.transaction():
+            await client.call("db", "add", amount=1)
+            await execute(await site.start(), add(1, "b"))
+            has_run = True
+    assert not has_run
     await site.audit(a=0, b=0)
 
 
