@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from participant_sdk._base.errors import TransactionAborted
 from participant_sdk._base.metrics import ParticipantMetrics
 
-__all__ = ["Host", "Inventory", "LogMark", "Resource", "Wait", "Work"]
+__all__ = ["Host", "Inventory", "LogMark", "Resource", "Snapshots", "Wait", "Work"]
 
 
 class LogMark(NamedTuple):
@@ -122,6 +122,24 @@ class Work(Protocol):
 
     def check_writable(self) -> None:
         """Raises READ_ONLY_VIOLATED in read-only work."""
+
+
+@runtime_checkable
+class Snapshots(Protocol):
+    """A resource that also has these methods can be listed in `Client.snapshot`.
+
+    A snapshot is a read-only branch. `Host.work` gives its id, `prepare` returns False for it, and
+    `rollback` ends it. If either method raises or is cancelled, `rollback` follows.
+    """
+
+    async def open_snapshot(self, work: Work) -> None:
+        """Opens the branch, and does all that may be slow, such as getting a connection."""
+
+    async def take_snapshot(self, transaction_id: str) -> None:
+        """Fixes what the branch reads from now on: all that `commit` has applied, and no more.
+
+        Commits wait meanwhile, so be quick, and never wait for a prepared branch.
+        """
 
 
 class Wait(NamedTuple):
