@@ -31,6 +31,7 @@ lint: .venv/ready .venv-generate/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against tests/integration/formats/b0cefd5/wire.binpb
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
 	$(PROTOC) --python_out=$$fresh --grpc_python_out=$$fresh --mypy_out=quiet:$$fresh $(PROTOS) && \
 	diff -r -x '*.proto' -x '__*' -x py.typed $$fresh/txcoord/v1 proto/txcoord/v1 || \

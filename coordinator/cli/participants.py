@@ -16,6 +16,7 @@ from coordinator.cli.remote import (
 from coordinator.cli.text import print_json, print_table, safe
 from coordinator.core import counted
 from txcoord.v1 import operator_pb2 as wire
+from txcoord.v1.participant_pb2 import Method, TransactionOption
 
 _MAX_PRINTED_IDS = 20
 
@@ -38,18 +39,19 @@ def participants(context: click.Context, /, address: str, as_json: bool) -> None
         _print(response)
 
 
-def _list(address: str) -> wire.ListParticipantsResponse:
+def _list(address: str, with_methods: bool = False) -> wire.ListParticipantsResponse:
     listing = wire.ListParticipantsResponse(more=True)
     while listing.more:
         last = listing.participants[-1].name if listing.participants else ""
-        page = ask(address, "ListParticipants", wire.ListParticipantsRequest(after_name=last))
+        request = wire.ListParticipantsRequest(after_name=last, with_methods=with_methods)
+        page = ask(address, "ListParticipants", request)
         listing.participants.extend(page.participants)
         listing.more = page.more
     return listing
 
 
-def _find(address: str, name: str) -> wire.ParticipantStatus:
-    for participant in _list(address).participants:
+def _find(address: str, name: str, with_methods: bool = False) -> wire.ParticipantStatus:
+    for participant in _list(address, with_methods).participants:
         if participant.name == name:
             return participant
     raise click.ClickException(f"There is no participant {name!r}. See: txcoord participants")
@@ -59,7 +61,7 @@ def _print(response: wire.ListParticipantsResponse) -> None:
     print_table(
         ["NAME", "STATE", "PROCESSES", "UNCONFIRMED", "IN DOUBT", "HEURISTIC"],
         [
-            (p.name, _state(p), p.attachments, p.unconfirmed, p.in_doubt_count, p.heuristic_count)
+            (p.name, _state(p), p.attachments, p.unconfirmed, p.in_doubt_total, p.heuristic_total)
             for p in response.participants
         ],
     )
@@ -69,10 +71,10 @@ def _print(response: wire.ListParticipantsResponse) -> None:
             click.echo(f"\n{safe(participant.quarantine)}")
         if participant.in_doubt:
             click.echo(f'\nIn doubt at "{name}". See how to end each with: txcoord show ID')
-            _print_ids(participant.in_doubt, participant.in_doubt_count)
+            _print_ids(participant.in_doubt, participant.in_doubt_total)
         if participant.heuristic:
             click.echo(f'\nHeuristic at "{name}". Put the data right, then: txcoord clear ID')
-            _print_ids(participant.heuristic, participant.heuristic_count)
+            _print_ids(participant.heuristic, participant.heuristic_total)
 
 
 def _print_ids(transaction_ids: Sequence[str], count: int) -> None:
@@ -88,6 +90,36 @@ def _state(participant: wire.ParticipantStatus) -> str:
     if participant.quarantine:
         return "quarantined"
     return "retired" if participant.retired else "detached"
+
+
+@participants.command()
+@click.argument("name")
+@address_option
+@json_option
+def methods(name: str, address: str, as_json: bool) -> None:
+    """List the methods that NAME offers."""
+    participant = _find(address, name, with_methods=True)
+    if not participant.attachments:
+        raise click.ClickException(
+            f'Participant "{safe(name)}" is {_state(participant)}. '
+            "Its methods are known only while a process of it is attached."
+        )
+    if as_json:
+        print_json(participant)
+    elif not participant.methods:
+        click.echo(f'Participant "{safe(name)}" offers no methods.')
+    else:
+        print_table(["METHOD", "OPTION", "DECLARED"], map(_describe, participant.methods))
+
+
+def _describe(method: Method) -> tuple[str, str, str]:
+    option = TransactionOption.Name(method.option).removeprefix("TRANSACTION_OPTION_")
+    declared = [
+        field.name if value is True else f"{field.name}={value}"
+        for field, value in method.ListFields()
+        if field.name not in ("name", "option")
+    ]
+    return method.name, option, ", ".join(declared)
 
 
 @participants.command()

@@ -86,7 +86,7 @@ class Commands:
                 count, brief = len(parts.participants.records), sagas.reports.in_brief(rows)
                 done(Overview(status(parts), operator.list_participants(), count, listing, brief))
             case wire.ListParticipantsRequest():
-                done(operator.list_participants(request.after_name))
+                done(operator.list_participants(request.after_name, request.with_methods))
             case wire.ReconcileRequest():
                 Reconciling(parts.transactions, parts, request, done, actor).begin()
             case wire.BackupRequest():

@@ -27,7 +27,9 @@ class Operator(TransactionPart):
     parts: Parts
     _resolving: set[str] = field(default_factory=set)
 
-    def list_participants(self, after_name: str = "") -> wire.ListParticipantsResponse:
+    def list_participants(
+        self, after_name: str = "", with_methods: bool = False
+    ) -> wire.ListParticipantsResponse:
         pending = self.confirmations.pending.values()
         unconfirmed = Counter(participant for c in pending for participant in c.unacknowledged)
         heuristics = self.confirmations.heuristics_by_participant()
@@ -38,18 +40,21 @@ class Operator(TransactionPart):
                 break
             participant = self.participants.records[name]
             in_doubt, heuristic = participant.all_in_doubt(), heuristics.get(name, [])
+            offering = participant.attachments if with_methods else []
+            methods = {m.name: m for attachment in offering for m in attachment.methods.values()}
             size_bytes += response.participants.add(
                 name=name,
                 attachments=len(participant.attachments),
                 store_id=participant.registration.store_id if participant.registration else "",
                 quarantine=participant.absence() if participant.quarantined else "",
                 in_doubt=in_doubt[:_MAX_LISTED_IDS],
-                in_doubt_count=len(in_doubt),
+                in_doubt_total=len(in_doubt),
                 unconfirmed=unconfirmed[participant],
                 heuristic=heuristic[:_MAX_LISTED_IDS],
-                heuristic_count=len(heuristic),
+                heuristic_total=len(heuristic),
                 retired=participant.is_retired,
                 version=_version_of(participant, unconfirmed[participant]),
+                methods=[methods[method] for method in sorted(methods)[: limits.MAX_METHODS]],
             ).ByteSize()
         return response
 

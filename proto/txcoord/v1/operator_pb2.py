@@ -25,47 +25,48 @@ _sym_db = _symbol_database.Default()
 from txcoord.v1 import participant_pb2 as txcoord_dot_v1_dot_participant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19txcoord/v1/operator.proto\x12\ntxcoord.v1\x1a\x1ctxcoord/v1/participant.proto\"-\n\x17ListParticipantsRequest\x12\x12\n\nafter_name\x18\x01 \x01(\t\"\xe9\x01\n\x11ParticipantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x02 \x01(\r\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x12\n\nquarantine\x18\x04 \x01(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x03(\t\x12\x16\n\x0ein_doubt_count\x18\x08 \x01(\r\x12\x17\n\x0fheuristic_count\x18\t \x01(\r\x12\x0f\n\x07retired\x18\n \x01(\x08\x12\x0f\n\x07version\x18\x0b \x01(\t\"]\n\x18ListParticipantsResponse\x12\x33\n\x0cparticipants\x18\x01 \x03(\x0b\x32\x1d.txcoord.v1.ParticipantStatus\x12\x0c\n\x04more\x18\x02 \x01(\x08\">\n\x18\x41\x63\x63\x65ptParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cseen_version\x18\x02 \x01(\t\"\x1b\n\x19\x41\x63\x63\x65ptParticipantResponse\">\n\x18RetireParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cseen_version\x18\x02 \x01(\t\".\n\x19RetireParticipantResponse\x12\x11\n\theuristic\x18\x01 \x01(\r\"1\n\x17\x41\x62ortTransactionRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"\x1a\n\x18\x41\x62ortTransactionResponse\"\x0f\n\rBackupRequest\"\x1f\n\x0e\x42\x61\x63kupResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"]\n\x0eResolveRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x08\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x14\n\x0cseen_version\x18\x04 \x01(\t\"\x11\n\x0fResolveResponse\"E\n\x15\x43learHeuristicRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0cseen_version\x18\x02 \x01(\t\"\x18\n\x16\x43learHeuristicResponse\"z\n\x10ReconcileRequest\x12 \n\x05store\x18\x01 \x01(\x0b\x32\x11.txcoord.v1.Hello\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07\x61pplied\x18\x03 \x03(\t\x12\x10\n\x08vanished\x18\x04 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\"\xa2\x01\n\x11ReconcileResponse\x12\x11\n\tobjection\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x03(\t\x12\r\n\x05\x61\x62ort\x18\x03 \x03(\t\x12\x11\n\tundecided\x18\x04 \x03(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x03(\t\x12\x0e\n\x06\x66orget\x18\x07 \x03(\t\x12\x11\n\theuristic\x18\x08 \x03(\t2\xb6\x05\n\x08Operator\x12]\n\x10ListParticipants\x12#.txcoord.v1.ListParticipantsRequest\x1a$.txcoord.v1.ListParticipantsResponse\x12`\n\x11\x41\x63\x63\x65ptParticipant\x12$.txcoord.v1.AcceptParticipantRequest\x1a%.txcoord.v1.AcceptParticipantResponse\x12\x42\n\x07Resolve\x12\x1a.txcoord.v1.ResolveRequest\x1a\x1b.txcoord.v1.ResolveResponse\x12`\n\x11RetireParticipant\x12$.txcoord.v1.RetireParticipantRequest\x1a%.txcoord.v1.RetireParticipantResponse\x12]\n\x10\x41\x62ortTransaction\x12#.txcoord.v1.AbortTransactionRequest\x1a$.txcoord.v1.AbortTransactionResponse\x12\x41\n\x06\x42\x61\x63kup\x12\x19.txcoord.v1.BackupRequest\x1a\x1a.txcoord.v1.BackupResponse0\x01\x12W\n\x0e\x43learHeuristic\x12!.txcoord.v1.ClearHeuristicRequest\x1a\".txcoord.v1.ClearHeuristicResponse\x12H\n\tReconcile\x12\x1c.txcoord.v1.ReconcileRequest\x1a\x1d.txcoord.v1.ReconcileResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19txcoord/v1/operator.proto\x12\ntxcoord.v1\x1a\x1ctxcoord/v1/participant.proto\"C\n\x17ListParticipantsRequest\x12\x12\n\nafter_name\x18\x01 \x01(\t\x12\x14\n\x0cwith_methods\x18< \x01(\x08\"\x8e\x02\n\x11ParticipantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x02 \x01(\r\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x12\n\nquarantine\x18\x04 \x01(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x03(\t\x12\x16\n\x0ein_doubt_total\x18\x08 \x01(\r\x12\x17\n\x0fheuristic_total\x18\t \x01(\r\x12\x0f\n\x07retired\x18\n \x01(\x08\x12\x0f\n\x07version\x18\x0b \x01(\t\x12#\n\x07methods\x18< \x03(\x0b\x32\x12.txcoord.v1.Method\"]\n\x18ListParticipantsResponse\x12\x33\n\x0cparticipants\x18\x01 \x03(\x0b\x32\x1d.txcoord.v1.ParticipantStatus\x12\x0c\n\x04more\x18\x02 \x01(\x08\">\n\x18\x41\x63\x63\x65ptParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cseen_version\x18\x02 \x01(\t\"\x1b\n\x19\x41\x63\x63\x65ptParticipantResponse\">\n\x18RetireParticipantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cseen_version\x18\x02 \x01(\t\".\n\x19RetireParticipantResponse\x12\x11\n\theuristic\x18\x01 \x01(\r\"1\n\x17\x41\x62ortTransactionRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\"\x1a\n\x18\x41\x62ortTransactionResponse\"\x0f\n\rBackupRequest\"\x1f\n\x0e\x42\x61\x63kupResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"]\n\x0eResolveRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x08\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x14\n\x0cseen_version\x18\x04 \x01(\t\"\x11\n\x0fResolveResponse\"E\n\x15\x43learHeuristicRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0cseen_version\x18\x02 \x01(\t\"\x18\n\x16\x43learHeuristicResponse\"z\n\x10ReconcileRequest\x12 \n\x05store\x18\x01 \x01(\x0b\x32\x11.txcoord.v1.Hello\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07\x61pplied\x18\x03 \x03(\t\x12\x10\n\x08vanished\x18\x04 \x03(\t\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\"\xa2\x01\n\x11ReconcileResponse\x12\x11\n\tobjection\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x03(\t\x12\r\n\x05\x61\x62ort\x18\x03 \x03(\t\x12\x11\n\tundecided\x18\x04 \x03(\t\x12\x10\n\x08in_doubt\x18\x05 \x03(\t\x12\x13\n\x0bunconfirmed\x18\x06 \x03(\t\x12\x0e\n\x06\x66orget\x18\x07 \x03(\t\x12\x11\n\theuristic\x18\x08 \x03(\t2\xb6\x05\n\x08Operator\x12]\n\x10ListParticipants\x12#.txcoord.v1.ListParticipantsRequest\x1a$.txcoord.v1.ListParticipantsResponse\x12`\n\x11\x41\x63\x63\x65ptParticipant\x12$.txcoord.v1.AcceptParticipantRequest\x1a%.txcoord.v1.AcceptParticipantResponse\x12\x42\n\x07Resolve\x12\x1a.txcoord.v1.ResolveRequest\x1a\x1b.txcoord.v1.ResolveResponse\x12`\n\x11RetireParticipant\x12$.txcoord.v1.RetireParticipantRequest\x1a%.txcoord.v1.RetireParticipantResponse\x12]\n\x10\x41\x62ortTransaction\x12#.txcoord.v1.AbortTransactionRequest\x1a$.txcoord.v1.AbortTransactionResponse\x12\x41\n\x06\x42\x61\x63kup\x12\x19.txcoord.v1.BackupRequest\x1a\x1a.txcoord.v1.BackupResponse0\x01\x12W\n\x0e\x43learHeuristic\x12!.txcoord.v1.ClearHeuristicRequest\x1a\".txcoord.v1.ClearHeuristicResponse\x12H\n\tReconcile\x12\x1c.txcoord.v1.ReconcileRequest\x1a\x1d.txcoord.v1.ReconcileResponseB@\n\ntxcoord.v1B\rOperatorProtoP\x01Z\x14txcoord/v1;txcoordv1\xaa\x02\nTxcoord.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'txcoord.v1.operator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\ntxcoord.v1B\rOperatorProtoP\001Z\024txcoord/v1;txcoordv1\252\002\nTxcoord.V1'
   _globals['_LISTPARTICIPANTSREQUEST']._serialized_start=71
-  _globals['_LISTPARTICIPANTSREQUEST']._serialized_end=116
-  _globals['_PARTICIPANTSTATUS']._serialized_start=119
-  _globals['_PARTICIPANTSTATUS']._serialized_end=352
-  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_start=354
-  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_end=447
-  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_start=449
-  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_end=511
-  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_start=513
-  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_end=540
-  _globals['_RETIREPARTICIPANTREQUEST']._serialized_start=542
-  _globals['_RETIREPARTICIPANTREQUEST']._serialized_end=604
-  _globals['_RETIREPARTICIPANTRESPONSE']._serialized_start=606
-  _globals['_RETIREPARTICIPANTRESPONSE']._serialized_end=652
-  _globals['_ABORTTRANSACTIONREQUEST']._serialized_start=654
-  _globals['_ABORTTRANSACTIONREQUEST']._serialized_end=703
-  _globals['_ABORTTRANSACTIONRESPONSE']._serialized_start=705
-  _globals['_ABORTTRANSACTIONRESPONSE']._serialized_end=731
-  _globals['_BACKUPREQUEST']._serialized_start=733
-  _globals['_BACKUPREQUEST']._serialized_end=748
-  _globals['_BACKUPRESPONSE']._serialized_start=750
-  _globals['_BACKUPRESPONSE']._serialized_end=781
-  _globals['_RESOLVEREQUEST']._serialized_start=783
-  _globals['_RESOLVEREQUEST']._serialized_end=876
-  _globals['_RESOLVERESPONSE']._serialized_start=878
-  _globals['_RESOLVERESPONSE']._serialized_end=895
-  _globals['_CLEARHEURISTICREQUEST']._serialized_start=897
-  _globals['_CLEARHEURISTICREQUEST']._serialized_end=966
-  _globals['_CLEARHEURISTICRESPONSE']._serialized_start=968
-  _globals['_CLEARHEURISTICRESPONSE']._serialized_end=992
-  _globals['_RECONCILEREQUEST']._serialized_start=994
-  _globals['_RECONCILEREQUEST']._serialized_end=1116
-  _globals['_RECONCILERESPONSE']._serialized_start=1119
-  _globals['_RECONCILERESPONSE']._serialized_end=1281
-  _globals['_OPERATOR']._serialized_start=1284
-  _globals['_OPERATOR']._serialized_end=1978
+  _globals['_LISTPARTICIPANTSREQUEST']._serialized_end=138
+  _globals['_PARTICIPANTSTATUS']._serialized_start=141
+  _globals['_PARTICIPANTSTATUS']._serialized_end=411
+  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_start=413
+  _globals['_LISTPARTICIPANTSRESPONSE']._serialized_end=506
+  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_start=508
+  _globals['_ACCEPTPARTICIPANTREQUEST']._serialized_end=570
+  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_start=572
+  _globals['_ACCEPTPARTICIPANTRESPONSE']._serialized_end=599
+  _globals['_RETIREPARTICIPANTREQUEST']._serialized_start=601
+  _globals['_RETIREPARTICIPANTREQUEST']._serialized_end=663
+  _globals['_RETIREPARTICIPANTRESPONSE']._serialized_start=665
+  _globals['_RETIREPARTICIPANTRESPONSE']._serialized_end=711
+  _globals['_ABORTTRANSACTIONREQUEST']._serialized_start=713
+  _globals['_ABORTTRANSACTIONREQUEST']._serialized_end=762
+  _globals['_ABORTTRANSACTIONRESPONSE']._serialized_start=764
+  _globals['_ABORTTRANSACTIONRESPONSE']._serialized_end=790
+  _globals['_BACKUPREQUEST']._serialized_start=792
+  _globals['_BACKUPREQUEST']._serialized_end=807
+  _globals['_BACKUPRESPONSE']._serialized_start=809
+  _globals['_BACKUPRESPONSE']._serialized_end=840
+  _globals['_RESOLVEREQUEST']._serialized_start=842
+  _globals['_RESOLVEREQUEST']._serialized_end=935
+  _globals['_RESOLVERESPONSE']._serialized_start=937
+  _globals['_RESOLVERESPONSE']._serialized_end=954
+  _globals['_CLEARHEURISTICREQUEST']._serialized_start=956
+  _globals['_CLEARHEURISTICREQUEST']._serialized_end=1025
+  _globals['_CLEARHEURISTICRESPONSE']._serialized_start=1027
+  _globals['_CLEARHEURISTICRESPONSE']._serialized_end=1051
+  _globals['_RECONCILEREQUEST']._serialized_start=1053
+  _globals['_RECONCILEREQUEST']._serialized_end=1175
+  _globals['_RECONCILERESPONSE']._serialized_start=1178
+  _globals['_RECONCILERESPONSE']._serialized_end=1340
+  _globals['_OPERATOR']._serialized_start=1343
+  _globals['_OPERATOR']._serialized_end=2037
 # @@protoc_insertion_point(module_scope)

@@ -20,14 +20,18 @@ class ListParticipantsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AFTER_NAME_FIELD_NUMBER: builtins.int
+    WITH_METHODS_FIELD_NUMBER: builtins.int
     after_name: builtins.str
     """To go on from an earlier listing: its last name."""
+    with_methods: builtins.bool
+    """Fill in `ParticipantStatus.methods`."""
     def __init__(
         self,
         *,
         after_name: builtins.str = ...,
+        with_methods: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after_name", b"after_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_name", b"after_name", "with_methods", b"with_methods"]) -> None: ...
 
 global___ListParticipantsRequest = ListParticipantsRequest
 
@@ -44,10 +48,11 @@ class ParticipantStatus(google.protobuf.message.Message):
     IN_DOUBT_FIELD_NUMBER: builtins.int
     UNCONFIRMED_FIELD_NUMBER: builtins.int
     HEURISTIC_FIELD_NUMBER: builtins.int
-    IN_DOUBT_COUNT_FIELD_NUMBER: builtins.int
-    HEURISTIC_COUNT_FIELD_NUMBER: builtins.int
+    IN_DOUBT_TOTAL_FIELD_NUMBER: builtins.int
+    HEURISTIC_TOTAL_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    METHODS_FIELD_NUMBER: builtins.int
     name: builtins.str
     attachments: builtins.int
     """Processes that are attached and accepted."""
@@ -56,9 +61,9 @@ class ParticipantStatus(google.protobuf.message.Message):
     """Why a store with this name is quarantined, or empty."""
     unconfirmed: builtins.int
     """Commits that it has yet to acknowledge."""
-    in_doubt_count: builtins.int
+    in_doubt_total: builtins.int
     """Each list above stops at 1,000 ids. These count them all."""
-    heuristic_count: builtins.int
+    heuristic_total: builtins.int
     retired: builtins.bool
     version: builtins.str
     """Changes with anything that accepting or retiring it would act on."""
@@ -70,6 +75,10 @@ class ParticipantStatus(google.protobuf.message.Message):
     def heuristic(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Transactions whose branch here did not follow the decision."""
 
+    @property
+    def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[txcoord.v1.participant_pb2.Method]:
+        """If asked for: what its attached processes offer, by name. At most 1,000."""
+
     def __init__(
         self,
         *,
@@ -80,12 +89,13 @@ class ParticipantStatus(google.protobuf.message.Message):
         in_doubt: collections.abc.Iterable[builtins.str] | None = ...,
         unconfirmed: builtins.int = ...,
         heuristic: collections.abc.Iterable[builtins.str] | None = ...,
-        in_doubt_count: builtins.int = ...,
-        heuristic_count: builtins.int = ...,
+        in_doubt_total: builtins.int = ...,
+        heuristic_total: builtins.int = ...,
         retired: builtins.bool = ...,
         version: builtins.str = ...,
+        methods: collections.abc.Iterable[txcoord.v1.participant_pb2.Method] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "heuristic", b"heuristic", "heuristic_count", b"heuristic_count", "in_doubt", b"in_doubt", "in_doubt_count", b"in_doubt_count", "name", b"name", "quarantine", b"quarantine", "retired", b"retired", "store_id", b"store_id", "unconfirmed", b"unconfirmed", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attachments", b"attachments", "heuristic", b"heuristic", "heuristic_total", b"heuristic_total", "in_doubt", b"in_doubt", "in_doubt_total", b"in_doubt_total", "methods", b"methods", "name", b"name", "quarantine", b"quarantine", "retired", b"retired", "store_id", b"store_id", "unconfirmed", b"unconfirmed", "version", b"version"]) -> None: ...
 
 global___ParticipantStatus = ParticipantStatus
 

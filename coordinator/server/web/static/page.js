@@ -69,7 +69,7 @@ function aborts(samples) {
 function participants({ participants, participant_count }) {
   const state = (p) => (p.attachments ? "attached" : p.quarantine ? "quarantined" : p.retired ? "retired" : "detached");
   const rows = participants.map((p) => [
-    p.name, badge(state(p)), ...[p.attachments, p.unconfirmed, p.in_doubt_count, p.heuristic_count].map(count),
+    p.name, badge(state(p)), ...[p.attachments, p.unconfirmed, p.in_doubt_total, p.heuristic_total].map(count),
   ]);
   const headings = ["Name", "State", "#Processes", "#Unconfirmed", "#In doubt", "#Heuristic"];
   return card(
