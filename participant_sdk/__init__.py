@@ -28,6 +28,7 @@ from participant_sdk._base.errors import (
 )
 from participant_sdk._base.interfaces import method
 from participant_sdk._base.options import Call, Outcome, TransactionOption
+from participant_sdk._base.partitions import Partitions
 from participant_sdk._base.saga_values import (
     Command,
     Parallel,
@@ -41,11 +42,13 @@ from participant_sdk._base.saga_values import (
     Wait,
 )
 from participant_sdk._client.client import Client
+from participant_sdk._client.proxies import PartitionedProxy
 from participant_sdk._client.sagas import Saga
 from participant_sdk._context.scope import Transaction, current_transaction
 from participant_sdk._context.steps import Step, UndoneStep, current_step
 from participant_sdk._participant.flows.flow import Flow
 from participant_sdk._participant.participant import Participant
+from participant_sdk._participant.process import run_all
 from participant_sdk.state import Entry, State, StateStore
 from txcoord.wire.credentials import Tls
 
@@ -66,6 +69,8 @@ __all__ = [
     "Overloaded",
     "Parallel",
     "Participant",
+    "PartitionedProxy",
+    "Partitions",
     "PermissionDenied",
     "Query",
     "ResourceUnusable",
@@ -101,4 +106,5 @@ __all__ = [
     "current_step",
     "current_transaction",
     "method",
+    "run_all",
 ]

@@ -10,11 +10,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import name_of
 from participant_sdk._base.options import Call, Result
+from participant_sdk._base.partitions import Partitions
 from participant_sdk._base.saga_values import ListedStep, SagaReport, SagaStatus
 from participant_sdk._client import client, sagas
 from participant_sdk._client.block import Block
 from participant_sdk._client.client import RunOptions, TransactOptions
-from participant_sdk._client.proxies import Proxy
+from participant_sdk._client.proxies import PartitionedProxy, make_proxy
 from participant_sdk._context import loop_thread
 from participant_sdk._context.loop_thread import BlockingCall, background_loop
 from participant_sdk._context.scope import Transaction, ambient, ambient_transaction
@@ -110,9 +111,15 @@ class Client:
         """`call`, with a typed result and a timeout of its own."""
         return self._send(call, timeout=timeout)
 
-    def proxy(self, interface: Callable[..., T], name: str) -> T:
+    @overload
+    def proxy(self, interface: Callable[..., T], name: str) -> T: ...
+
+    @overload
+    def proxy(self, interface: Callable[..., T], name: Partitions) -> PartitionedProxy[T]: ...
+
+    def proxy(self, interface: Any, name: str | Partitions) -> Any:
         """An object with the interface's methods, each of which calls `name` and blocks."""
-        return cast(T, Proxy(interface, name, self.send, blocks=True))
+        return make_proxy(interface, name, self.send, blocks=True)
 
     @overload
     def transact(  # type: ignore[overload-overlap]

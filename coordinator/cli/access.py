@@ -61,7 +61,7 @@ def bootstrap(name: str, data_dir: str | None, config: str | None) -> None:
     "participants",
     multiple=True,
     metavar="NAME",
-    help="Let it use only this participant. Repeat for more.",
+    help="Let it use only this participant, or its partitions. Repeat for more.",
 )
 @address_option
 @json_option
@@ -70,8 +70,9 @@ def create(
 ) -> None:
     """Make a token for the identity NAME, and print it.
 
-    A participant's token needs the participant's name. To rotate a token, make another with the
-    same name, and then revoke the old one.
+    A participant's token needs the participant's name. One for "bank" also serves "bank/3-of-8"
+    and its other partitions. To rotate a token, make another with the same name, and then revoke
+    the old one.
     """
     request = wire.CreateTokenRequest(
         name=name.strip(),

@@ -4,20 +4,21 @@ import typing
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
 from random import Random, SystemRandom
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import InvalidRequest
 from participant_sdk._base.operation_ids import NO_REQUEST, Namespace, name_of
 from participant_sdk._base.options import LEAVING, Call, Outcome, TransactionOption
+from participant_sdk._base.partitions import Partitions
 from participant_sdk._base.saga_values import ListedStep
 from participant_sdk._base.values import codec
 from participant_sdk._client import block, interactive, one_shot, sagas
 from participant_sdk._client.block import Block
 from participant_sdk._client.interactive import Options
 from participant_sdk._client.outcomes import ask_outcome
-from participant_sdk._client.proxies import Proxy
+from participant_sdk._client.proxies import PartitionedProxy, make_proxy
 from participant_sdk._client.retry import check_attempts
 from participant_sdk._client.sagas import Saga
 from participant_sdk._context.scope import promised, refuse_inside, scope_variable
@@ -146,9 +147,15 @@ class Client:
         return promised(partial(self._send, call, timeout))
 
     # mypy refuses a Protocol for a `type[T]`.
-    def proxy(self, interface: Callable[..., T], name: str) -> T:
+    @overload
+    def proxy(self, interface: Callable[..., T], name: str) -> T: ...
+
+    @overload
+    def proxy(self, interface: Callable[..., T], name: Partitions) -> PartitionedProxy[T]: ...
+
+    def proxy(self, interface: Any, name: str | Partitions) -> Any:
         """An object with the interface's methods, each of which calls the participant `name`."""
-        return cast(T, Proxy(interface, name, self.send, blocks=False))
+        return make_proxy(interface, name, self.send, blocks=False)
 
     async def _send(self, call: Call, timeout_s: float | None) -> Any:
         scope = scope_variable.get()

@@ -10,6 +10,7 @@ from coordinator.core.base.principals import Principal, Role, not_yours, out_of_
 from coordinator.core.transactions.deciding import TransactionPart
 from txcoord.v1 import saga_pb2
 from txcoord.v1.coordinator_pb2 import Request
+from txcoord.wire.partitions import covers
 
 _RPC_BY_INPUT: dict[object, str] = {
     method.input_type: f"{service.name}.{method.name}"
@@ -30,7 +31,9 @@ class Guard(TransactionPart):
         rule = authorize(who, ACTIONS[kind])
         transaction = self.transactions.open.get(getattr(message, "transaction_id", ""))
         if transaction is not None and not who.owns(transaction.identity):
-            takes_part = who.role is Role.PARTICIPANT and who.identity in transaction.branches
+            takes_part = who.role is Role.PARTICIPANT and any(
+                covers(who.identity, name) for name in transaction.branches
+            )
             if not (rule.is_work and takes_part):
                 raise not_yours(transaction.id)
         if who.role is not Role.PARTICIPANT:
@@ -38,7 +41,7 @@ class Guard(TransactionPart):
         if who.reach is None:
             return
         for name in _participants_in(message):
-            if name not in who.reach:
+            if not who.reaches(name):
                 refusal = out_of_reach(who.identity, name)
                 if transaction is not None and rule.is_work:
                     self.transactions.abort(transaction, refusal.failure)

@@ -11,6 +11,7 @@ from coordinator.core.base.settings import GENERATION_BYTES, GENERATION_S, PRUNE
 from txcoord.v1.participant_pb2 import LogMark
 from txcoord.wire import ids
 from txcoord.wire.failures import Failure, reasons
+from txcoord.wire.partitions import covers
 
 _ENTRY_BYTES = 150
 _NAMED = "epochs named"
@@ -106,7 +107,8 @@ class History:
     def abort_as_told_to(self, participant: str, transaction_id: str) -> Failure | None:
         """For late work. An application's error may quote data, so only its owner reads that."""
         abort = self.recent_abort(transaction_id)
-        is_own = self.identity_of_abort(transaction_id) in ("", participant)
+        identity = self.identity_of_abort(transaction_id)
+        is_own = not identity or covers(identity, participant)
         if abort and not is_own and abort.reason == reasons.REASON_APPLICATION_ERROR:
             abort.error_type, abort.message = "", "The transaction has aborted on an error."
         return abort

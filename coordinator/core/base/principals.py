@@ -4,6 +4,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from txcoord.wire.failures import Refused, reasons
+from txcoord.wire.partitions import layout_of
 
 # No name holds a control character, so a scoped name splits in only one way.
 _SCOPE_MARK = "\x1f"
@@ -31,6 +32,11 @@ class Principal(NamedTuple):
     def owns(self, identity: str) -> bool:
         """What was done without a token belongs to nobody in particular."""
         return identity in ("", self.identity)
+
+    def reaches(self, participant: str) -> bool:
+        """The name of a group stands for all of its partitions."""
+        reach = self.reach
+        return reach is None or participant in reach or layout_of(participant).group in reach
 
 
 ANONYMOUS = Principal("", Role.ANONYMOUS)

@@ -78,6 +78,11 @@ class Identities(Part):
                 return "its store is an older copy, and may have lost committed changes"
             if registration.accepted_mark == spell(hello.log) or self._is_vouched_for(hello):
                 return ""
+        elif miscount := self.participants.miscount(hello.name):
+            return (
+                f"{miscount}, so its keys are in other stores (to change the count, repartition "
+                "the stores, retire the old names, and start it again)"
+            )
         if hello.log.log_id not in ("", self.history.log_id):
             return (
                 f"its store belongs to log {hello.log.log_id}, not {self.history.log_id} "

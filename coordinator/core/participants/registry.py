@@ -13,6 +13,7 @@ from coordinator.core.base.settings import MAX_PARTICIPANTS
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import ids, limits
 from txcoord.wire.failures import Refused, reasons
+from txcoord.wire.partitions import Layout, layout_of
 
 _LAST_OPTION = max(wire.TransactionOption.values())
 # More than a process has connections, and so branches that hold locks in its database.
@@ -151,11 +152,44 @@ class Participants(Part):
         self.attachments: dict[int, Attachment] = {}
         # Those that are accepted.
         self.by_key: dict[str, Attachment] = {}
+        # By group, each count of partitions that it has had.
+        self._sizes: dict[str, set[int]] = {}
+        for name in self.records:
+            self._note_layout(name)
+
+    def _note_layout(self, name: str) -> None:
+        group, size = layout_of(name)
+        if size:
+            self._sizes.setdefault(group, set()).add(size)
+
+    def miscount(self, name: str) -> str:
+        """Says so if its group is spread in another way, and not in this one."""
+        asked = layout_of(name)
+        layouts = [Layout(asked.group, n) for n in (0, *sorted(self._sizes.get(asked.group, ())))]
+        in_use = [layout for layout in layouts if any(map(self._is_held, layout.names()))]
+        if not in_use or asked in in_use:
+            return ""
+        wrong = f"not {asked.size}" if asked.size else "and is no single participant"
+        return f'"{asked.group}" has {" or ".join(map(str, in_use))}, {wrong}'
+
+    def _is_held(self, name: str) -> bool:
+        record = self.records.get(name)
+        return record is not None and record.registration is not None and not record.is_retired
+
+    def check_count(self, name: str) -> None:
+        """A caller with another count of partitions must not wait for one that never comes."""
+        if not self._is_held(name) and (miscount := self.miscount(name)):
+            raise Refused(
+                reasons.REASON_UNKNOWN_PARTICIPANT,
+                f'Cannot call "{name}": {miscount}. Give its callers and its participants the '
+                "same Partitions.",
+            )
 
     def known(self, name: str) -> ParticipantRecord:
         participant = self.records.get(name)
         if participant is None:
             limits.check_name(name, "participant name")
+            self.check_count(name)
             raise Refused(
                 reasons.REASON_UNKNOWN_PARTICIPANT,
                 f'No participant named "{name}" has ever attached to this coordinator.',
@@ -163,8 +197,10 @@ class Participants(Part):
         return participant
 
     def check_room(self, participant: ParticipantRecord) -> None:
-        if not participant.attachments and participant.is_retired:
-            raise Refused(reasons.REASON_UNKNOWN_PARTICIPANT, participant.absence())
+        if not participant.attachments:
+            self.check_count(participant.name)
+            if participant.is_retired:
+                raise Refused(reasons.REASON_UNKNOWN_PARTICIPANT, participant.absence())
         limit = self.settings.max_open_per_participant
         if participant.load + len(participant.parked) >= limit:
             raise Refused(
@@ -204,6 +240,7 @@ class Participants(Part):
             if len(self.records) >= MAX_PARTICIPANTS:
                 raise ProtocolViolation(f"The limit of {MAX_PARTICIPANTS:,} names is reached.")
             participant = self.records[hello.name] = ParticipantRecord(hello.name)
+            self._note_layout(hello.name)
         methods = {method.name: method for method in hello.methods}
         attachment = self.attachments[peer] = Attachment(
             peer, participant, hello, position, methods, kinds=kinds

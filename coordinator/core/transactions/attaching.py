@@ -17,6 +17,7 @@ from coordinator.core.transactions.recovery import Recovery
 from coordinator.core.transactions.standalone import StandaloneCalls
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import Refused
+from txcoord.wire.partitions import covers
 
 
 class Impostor(ProtocolViolation):
@@ -85,7 +86,7 @@ class Attaching(TransactionPart):
     def _on_hello(
         self, peer: int, hello: wire.Hello, batch: wire.AttachRequest, who: Principal
     ) -> None:
-        if who.identity not in ("", hello.name):
+        if who.identity and not covers(who.identity, hello.name):
             raise Impostor(f'The token is for participant "{who.identity}", not this one.')
         self.turned_away.forget(hello.name)
         position, reached = batch.position, self.identities.position_of(hello)

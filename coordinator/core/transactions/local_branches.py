@@ -74,7 +74,7 @@ class LocalBranches(TransactionPart):
         participant = attachment.participant
         name = participant.name
         if (branch := transaction.branches.get(name)) is None:
-            if who.reach is not None and name not in who.reach and name != who.identity:
+            if not who.reaches(name) and name != who.identity:
                 raise out_of_reach(who.identity, name)
             self.participants.check_room(participant)
             branch = transaction.branches[name] = Branch(attachment)

@@ -32,6 +32,7 @@ from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.v1 import participant_pb2 as attach
 from txcoord.wire import ids, limits
 from txcoord.wire.failures import Failure, Refused, fail, reasons
+from txcoord.wire.partitions import covers
 
 
 @dataclass
@@ -262,4 +263,5 @@ class Relay(TransactionPart):
 
 
 def _takes_part(name: str, transaction: Transaction) -> bool:
-    return transaction.identity in ("", name) or name in transaction.branches
+    identity = transaction.identity
+    return not identity or name in transaction.branches or covers(identity, name)

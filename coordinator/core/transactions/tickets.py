@@ -33,6 +33,6 @@ class Tickets:
             message = "A txcoord-context header was used twice. Make one for each request."
             raise Refused(reasons.REASON_ORPHAN_CALL, message)
         context, issuer = issued
-        if issuer.reach is not None and participant not in issuer.reach:
+        if not issuer.reaches(participant):
             raise out_of_reach(issuer.identity, participant)
         return context

@@ -4,7 +4,17 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Protocol, assert_type
 
-from participant_sdk import Call, Client, Flow, Participant, TransactionOption, method, sync
+from participant_sdk import (
+    Call,
+    Client,
+    Flow,
+    Participant,
+    Partitions,
+    TransactionOption,
+    method,
+    run_all,
+    sync,
+)
 
 
 @dataclass
@@ -38,6 +48,16 @@ async def through_a_proxy(client: Client) -> None:
     await stock.reserve("lamp")  # wrong
     print(hold.cost)  # wrong
     stock.left("lamp")  # wrong
+
+
+async def by_key(client: Client, blocking: sync.Client, participant: Participant) -> None:
+    stocks = client.proxy(Stock, Partitions("stock", 8))
+    assert_type(await stocks.of("lamp").reserve("lamp", 2), Hold)
+    assert_type(await client.transact([Call.of(s.left, "lamp") for s in stocks.all]), list[int])
+    assert_type(blocking.proxy(Prices, Partitions("prices", 8)).of("lamp").of("lamp"), Decimal)
+    await stocks.reserve("lamp", 2)  # wrong
+    stocks.of(17)  # wrong
+    run_all([participant])
 
 
 async def as_calls(client: Client, stock: Stock, skus: list[str]) -> None:
