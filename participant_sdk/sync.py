@@ -102,6 +102,7 @@ class Client:
             _in_background(self._client.close)
 
     transaction = _blocking_block(client.Client.transaction)
+    snapshot = _blocking_block(client.Client.snapshot)
     call = _blocking(client.Client.call)
     _send = _blocking(client.Client.send)
     outcome = _blocking(client.Client.outcome)

@@ -117,6 +117,7 @@ def _traced(engine: Engine, endpoint: str | None) -> contextlib.AbstractAsyncCon
 @_option("--dev", "Accept wiped participants, and allow for breakpoints.", is_flag=True)
 @_duration("--transaction-timeout", "10s", "From begin until commit is requested.")
 @_duration("--prepare-timeout", "20s", "The longest wait for votes.")
+@_duration("--snapshot-hold", "250ms", "The longest that commits wait for a snapshot.")
 @_duration("--ping-interval", "60s", "The longest pause between an in-doubt branch's inquiries.")
 @_duration("--confirmation-retry-delay", "30s", "The cap of the back-off between confirmations.")
 @_option("--confirmation-retry-limit", "Failures before a commit is stuck.", default=3, type=_COUNT)

@@ -43,6 +43,8 @@ class Core:
         """Call when `Output.wake_s` has come."""
         parts, clock = self._parts, self._clock
         clock.wake_s = math.inf
+        # First, since it knows better what a snapshot was waiting for.
+        parts.snapshots.flush()
         abort_overdue(parts.transactions, clock)
         parts.deadlocks.sweep()
         parts.standalone.sweep()
@@ -60,6 +62,8 @@ class Core:
         while True:
             if effects.queued:
                 effects.fill_write()
+            if parts.snapshots.uncut:
+                parts.snapshots.flush()
             transactions.recheck()
             parts.one_shots.rerun()
             if transactions.to_vet:

@@ -36,6 +36,10 @@ def _of_transactions(parts: Parts) -> _Checks:
     }
     yield "claims", claims, {(key, t.id) for t in undecided if (key := operation_id_of(t))}
     yield "links", {t.id for t in links}, {t.id for t in undecided if t in links}
+    held = Counter(name for s in parts.snapshots.uncut.values() if s.hold for name in s.listed)
+    yield "holds", transactions.holds.names, held
+    waiting = transactions.holds.waiting
+    yield "commits that nothing holds", [], [t.id for t in waiting if not held.keys() & waiting[t]]
     edges = {(p.id, t.id) for t, own in links.items() for p in own.predecessors}
     yield "edges", edges, {(t.id, d.id) for t, own in links.items() for d in own.dependents}
     for t in undecided:
@@ -44,7 +48,8 @@ def _of_transactions(parts: Parts) -> _Checks:
         if t.phase > Phase.ACTIVE:
             yield "votes missing", t.votes_missing, sum(not b.ballot for b in t.branches.values())
         if t.phase in (Phase.VOTED, Phase.DECIDING):
-            is_queued = t.phase is Phase.VOTED and t in transactions.queued
+            is_waiting = t in transactions.queued or t in transactions.holds.waiting
+            is_queued = t.phase is Phase.VOTED and is_waiting
             awaited = (t.votes_missing, bool(own.predecessors) or is_queued)
             yield "votes and predecessors awaited", (0, t.phase is Phase.VOTED), awaited
 

@@ -43,6 +43,7 @@ from coordinator.core.transactions.outcomes import Outcomes
 from coordinator.core.transactions.recovery import Recovery
 from coordinator.core.transactions.relay import Relay
 from coordinator.core.transactions.routing import Router
+from coordinator.core.transactions.snapshots import Snapshots
 from coordinator.core.transactions.standalone import StandaloneCalls
 from coordinator.core.transactions.voting import Voting
 from coordinator.core.transactions.winners import Winners
@@ -80,6 +81,7 @@ class Parts(Part):
             self.local_branches,
             external_effects,
         )
+        self.snapshots = snapshots = Snapshots(transactions, lifecycle)
         self.standalone = standalone = StandaloneCalls(transactions, lifecycle, router)
         relay = Relay(transactions, outcomes, router, voting, standalone)
         self.forwarding = forwarding = Forwarding(transactions, outcomes, router)
@@ -104,6 +106,7 @@ class Parts(Part):
             "get_outcome": winners.on_query,
             "issue_ticket": relay.on_issue_ticket,
             "enlist": self._on_enlist,
+            "snapshot": snapshots.on_snapshot,
             "start_saga": sagas.admission.on_start,
             "get_saga": sagas.reports.on_get,
             "signal_saga": sagas.signals.on_signal,
@@ -122,6 +125,8 @@ class Parts(Part):
             "checked": sagas.vetting.on_checked,
             "replayed": sagas.replays.on_replayed,
             "left_behind": left_behind.on_report,
+            "snapshot_opened": snapshots.on_opened,
+            "snapshot_taken": snapshots.on_taken,
             "leave": lambda a, _: deadlocks.on_leave(a),
         }
         self.attaching = Attaching(

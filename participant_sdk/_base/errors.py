@@ -24,6 +24,8 @@ class AbortReason(StrEnum):
     RESOURCE_ERROR = auto()
     CALL_REFUSED = auto()
     NEEDS_SEPARATE_PREPARE = auto()
+    SNAPSHOT_TIMEOUT = auto()
+    PARTICIPANT_IN_DOUBT = auto()
 
 
 class TransactionError(Exception):

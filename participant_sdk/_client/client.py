@@ -21,6 +21,7 @@ from participant_sdk._client.outcomes import ask_outcome
 from participant_sdk._client.proxies import PartitionedProxy, make_proxy
 from participant_sdk._client.retry import check_attempts
 from participant_sdk._client.sagas import Saga
+from participant_sdk._client.snapshot import SnapshotBlock
 from participant_sdk._context.scope import promised, refuse_inside, scope_variable
 from txcoord.v1.coordinator_pb2 import GetOutcomeRequest
 from txcoord.wire import ids
@@ -103,6 +104,14 @@ class Client:
         """
         options = Options(timeout, read_only, exclusive, operation_id, request, wait)
         return Block(self._connection, option, options)
+
+    def snapshot(self, *participants: str, timeout: float | None = None) -> Block:
+        """A read-only block in which these participants all show one moment. It is not retried.
+
+        The moment includes every commit that was reported before. `timeout` is for the whole
+        block, and is a day by default.
+        """
+        return SnapshotBlock(self._connection, participants, timeout)
 
     def run(
         self,

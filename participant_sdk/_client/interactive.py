@@ -134,7 +134,7 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Root:
     if options.operation_id is None and not standing.needs_check():
         now_s = connection.now_s()
         if session := connection.ready(now_s):
-            root, request = _new_root(connection, session, options, outer, now_s, now_s)
+            root, request = new_root(connection, session, options, outer, now_s, now_s)
             root.begin_later(request)
             return root
     loop = asyncio._get_running_loop() or loop_thread.background_loop()
@@ -151,7 +151,7 @@ async def _begin_after_waiting(connection: Connection, options: Options, outer: 
             deadline_s = began_s + (options.timeout_s or connection.timeout_s)
             session = await connection.wait(deadline_s, admitted=is_admitted(outer))
             now_s = connection.now_s()
-        root, request = _new_root(connection, session, options, outer, began_s, now_s)
+        root, request = new_root(connection, session, options, outer, began_s, now_s)
         if operation_id is None:
             root.begin_later(request)
             return root
@@ -176,7 +176,7 @@ async def _begin_after_waiting(connection: Connection, options: Options, outer: 
         now_s = connection.now_s()
 
 
-def _new_root(
+def new_root(
     connection: Connection,
     session: Session,
     options: Options,

@@ -139,6 +139,18 @@ async def check(connection: Connection, names: Collection[str], timeout_s: float
         await asyncio.sleep(_POLL_S)
 
 
+async def wait_until_attached(
+    connection: Connection, names: Collection[str], deadline_s: float
+) -> None:
+    """For those of them that run in this process, so that no other replica is chosen."""
+    while connection.now_s() < deadline_s:
+        here = [s for s in list(_running) if s.name in names and _dials_the_same(s, connection)]
+        expected = {s.name for s in here if not (s.is_stopping or s.quarantine or s.refusal)}
+        if expected <= {s.name for s in here if s.send is not None}:
+            return
+        await asyncio.sleep(_POLL_S)
+
+
 def _check_not_blocked(connection: Connection, names: Collection[str]) -> None:
     loop = blocked_loop()
     for standing in list(_running):

@@ -34,6 +34,8 @@ class LocalTransaction:
     failure: Failure | None = None
     # Whether work went elsewhere, and so may have reached an external method.
     has_called_out: bool = False
+    # Only a root knows this.
+    is_snapshot: bool = False
     wants_abort: bool = False
     is_closed: bool = False
     # It ends with a response, and the request's clean-up comes later.

@@ -7,7 +7,7 @@ from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._base.logs import logger
 from participant_sdk._participant.branches import acknowledge
 from participant_sdk._participant.host import ParticipantHost
-from participant_sdk.resource import Inventory, LogMark
+from participant_sdk.resource import Inventory, LogMark, Snapshots
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire.failures import fail, reasons
 from txcoord.wire.link import Link, LinkClosed, LinkRefused, Stream
@@ -84,6 +84,7 @@ def make_hello(host: ParticipantHost, inventory: Inventory, known_position: int)
         known_position=known_position,
         process_id=host.connection.process_id,
         serves=host.relays.serves,
+        snapshots=isinstance(host.resource, Snapshots),
     )
     room = _MAX_DEPENDENCIES
     for transaction_id, uses in inventory.uses.items():
@@ -166,6 +167,12 @@ class Attachment:
                     self._host.relays.on_relay(message.relay, send)
                 case "relayed":
                     self._host.relays.on_relayed(message.relayed)
+                case "open_snapshot":
+                    self._host.snapshots.on_open(message.open_snapshot, send)
+                case "take_snapshot":
+                    self._host.snapshots.on_take(message.take_snapshot.transaction_id)
+                case "hurry":
+                    self._host.local.hurry(message.hurry.transaction_ids)
                 case "welcome":
                     self._on_welcome(message.welcome)
                 case "quarantine":

@@ -130,10 +130,11 @@ class Branches:
         # As the coordinator's last Welcome said.
         self.takes_follow_ups = False
 
-    def spawn(self, chore: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(chore)
         self.chores[task] = None
         task.add_done_callback(self.chores.pop)
+        return task
 
     def open(self, transaction_id: str, send: Send) -> Branch:
         branch = self.table.get(transaction_id)

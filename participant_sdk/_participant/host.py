@@ -14,6 +14,7 @@ from participant_sdk._participant.joins import Joins, Work
 from participant_sdk._participant.local import LocalBranches
 from participant_sdk._participant.methods import Method
 from participant_sdk._participant.relays import Handler, Relays
+from participant_sdk._participant.snapshots import SnapshotBranches
 from participant_sdk.resource import LogMark, Resource, Wait
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
@@ -75,6 +76,7 @@ class ParticipantHost:
         self.relays = Relays(self.standing, handlers)
         self.local = LocalBranches(self, resource, self.branches, self.standing)
         self.joins = Joins(self.local, self.standing, connection, self.relays)
+        self.snapshots = SnapshotBranches(self, resource, self.branches, self.joins)
         self.left_behind = LeftBehind(name)
         # Done once the resource must be closed and opened again.
         self.fault: asyncio.Future[Exception] = self.loop.create_future()

@@ -58,7 +58,8 @@ class Joins:
         if not isinstance(transaction, Root):
             return await self._on_own_loop(self._join_by_ticket(transaction))
         self._check_loop()
-        if self._standing.send is None:
+        # A snapshot has ended with the stream.
+        if self._standing.send is None and not transaction.is_snapshot:
             await self._on_own_loop(self._wait_until_attached(transaction.deadline_s))
         return self.local.open(transaction)
 

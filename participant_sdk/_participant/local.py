@@ -29,6 +29,8 @@ class LocalBranches:
         # From the last Welcome.
         self.key = ""
         self._unacknowledged: list[str] = []
+        # Those that a snapshot waits for.
+        self._hurried: frozenset[str] = frozenset()
         self._opening = threading.Lock()
 
     def open(self, root: Root) -> Branch:
@@ -70,18 +72,26 @@ class LocalBranches:
                 branch.caller.tell()
 
     def acknowledge_later(self, message: wire.FromParticipant) -> None:
-        if message.acknowledge.vanished:
+        answer = message.acknowledge
+        if answer.vanished or not self._hurried.isdisjoint(answer.transaction_ids):
             self._send(message)
             return
         if not self._unacknowledged:
             self.branches.spawn(self._acknowledge())
-        self._unacknowledged += message.acknowledge.transaction_ids
+        self._unacknowledged += answer.transaction_ids
+
+    def hurry(self, transaction_ids: Sequence[str]) -> None:
+        self._hurried = frozenset(transaction_ids)
+        self._flush()
 
     async def _acknowledge(self) -> None:
         try:
             await asyncio.sleep(_COLLECT_S)
         finally:
-            applied, self._unacknowledged = self._unacknowledged, []
+            self._flush()
+
+    def _flush(self) -> None:
+        applied, self._unacknowledged = self._unacknowledged, []
         acknowledge(self._send, applied)
 
     def _send(self, message: wire.FromParticipant) -> None:

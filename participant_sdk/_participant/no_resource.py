@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from participant_sdk.resource import Host, Inventory, LogMark
+from participant_sdk.resource import Host, Inventory, LogMark, Work
 
 
 class NoResource:
@@ -31,6 +31,12 @@ class NoResource:
         pass
 
     async def forget(self, transaction_ids: Sequence[str]) -> None:
+        pass
+
+    async def open_snapshot(self, work: Work) -> None:
+        pass
+
+    async def take_snapshot(self, transaction_id: str) -> None:
         pass
 
     async def close(self) -> None:

@@ -20,6 +20,7 @@ _RETRYABLE = frozenset(
         reasons.REASON_INTERRUPTED,
         reasons.REASON_RESOURCE_ERROR,
         reasons.REASON_NEEDS_SEPARATE_PREPARE,
+        reasons.REASON_SNAPSHOT_TIMEOUT,
         reasons.REASON_OVERLOADED,
         reasons.REASON_NOT_SERVING,
         reasons.REASON_STALE_ID,

@@ -63,7 +63,7 @@ class Guard(TransactionPart):
 
 
 def _participants_in(message: Message) -> Iterator[str]:
-    """Every field called `participant`, at any depth, so that a new request is covered too."""
+    """Every `participant` or `participants`, at any depth, so that a new request is covered too."""
     for field, value in message.ListFields():
         if field.message_type is not None:
             for inner in [value] if isinstance(value, Message) else value:
@@ -71,3 +71,5 @@ def _participants_in(message: Message) -> Iterator[str]:
                     yield from _participants_in(inner)
         elif field.name == "participant":
             yield value
+        elif field.name == "participants":
+            yield from value

@@ -37,6 +37,7 @@ RULES: dict[str, Rule] = {
     "Coordinator.IssueTicket": _WORKERS,
     "Coordinator.Exchange": _CALLERS,
     "Coordinator.Enlist": _CALLERS,
+    "Coordinator.Snapshot": _CALLERS,
     "Sagas.StartSaga": _CALLERS,
     # Only a saga's own identity is shown its arguments and results.
     "Sagas.GetSaga": _ANYONE,

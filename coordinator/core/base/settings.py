@@ -40,6 +40,12 @@ TIMER_SLACK_S = 0.01
 # How soon a deadlock is looked for, after an edge that came with no report of lock waits.
 DEADLOCK_SEARCH_S = 0.01
 
+MAX_UNCUT_SNAPSHOTS = 256
+# How long a snapshot that is ready waits for others that are opening, to share a hold with them.
+SNAPSHOT_GATHER_S = 0.02
+# After a hold that delayed a commit, its participants get none for this many times as long.
+REST_PER_HOLD = 4
+
 # Of all unfinished sagas, as the log holds them.
 MAX_SAGA_BYTES = 256 << 20
 MAX_STARTING_SAGAS = 20_000
@@ -76,6 +82,7 @@ class ByteLimits:
 class Settings:
     transaction_timeout_s: float = 10.0
     prepare_timeout_s: float = 20.0
+    snapshot_hold_s: float = 0.25
     ping_interval_s: float = 60.0
     confirmation_retry_delay_s: float = 30.0
     confirmation_retry_limit: int = 3

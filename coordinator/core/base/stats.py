@@ -75,6 +75,10 @@ class Stats:
     sagas_compensated: int = 0
     calls_delivered: int = 0
     calls_discarded: int = 0
+    snapshots: int = 0
+    # By wire reason, of those that ended before they were cut.
+    snapshot_failures: Counter[int] = field(default_factory=Counter)
+    hold_s: Histogram = field(default_factory=Histogram)
     disk: Disk = field(default_factory=Disk)
     commit_s: Histogram = field(default_factory=Histogram)
     prepare_s: Histogram = field(default_factory=Histogram)

@@ -18,7 +18,8 @@ def stalled(parts: Parts) -> list[Transaction]:
     Otherwise, those of them that wait for a participant at which nothing commits.
     """
     now_s, commits_s = parts.clock.now_s, parts.transactions.commits_s
-    waiting = [t for t in parts.transactions.open.values() if t.began_s <= now_s - WAITING_S]
+    undecided = (t for t in parts.transactions.open.values() if not t.is_snapshot)
+    waiting = [t for t in undecided if t.began_s <= now_s - WAITING_S]
     if len(waiting) < _MIN_WAITING:
         return []
     needed = min(len(waiting), commits_s.maxlen or 0)

@@ -29,10 +29,11 @@ _GRAVEST_FIRST = (
 def gauges(parts: Parts) -> Gauges:
     records = parts.participants.records.values()
     unconfirmed = [c for c in parts.confirmations.pending.values() if c.unacknowledged]
-    times_s = [t.began_s for t in parts.transactions.open.values()]
+    # A snapshot is meant to last, and keeps nobody waiting.
+    times_s = [t.began_s for t in parts.transactions.open.values() if not t.is_snapshot]
     times_s += [c.decided_s for c in unconfirmed]
     return Gauges(
-        open=len(times_s),
+        open=len(parts.transactions.open) + len(unconfirmed),
         in_doubt=len({t for participant in records for t in participant.all_in_doubt()}),
         stuck=sum(map(parts.confirmations.is_stuck, unconfirmed)),
         stalled=len(stalls.stalled(parts)),

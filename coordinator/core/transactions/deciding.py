@@ -1,6 +1,7 @@
 """The undecided transactions. Every change of phase, and so every decision, is made here."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,6 +14,7 @@ from coordinator.core.participants.methods import lone_write, narrow
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from coordinator.core.transactions.confirmations import Confirmations
 from coordinator.core.transactions.early_release import EarlyRelease
+from coordinator.core.transactions.holds import Holds
 from coordinator.core.transactions.replies import tell_aborted, tell_committed
 from coordinator.core.transactions.shares import Shares
 from coordinator.core.transactions.transaction import OneShot, Phase, Transaction
@@ -73,6 +75,7 @@ class Transactions(Part):
         self.standalone_calls = 0
         # Unanimous, and waiting for room in a write of the log. They can still abort.
         self.queued: set[Transaction] = set()
+        self.holds = Holds(self.clock)
         # When the latest commits were announced.
         self.commits_s: deque[float] = deque(maxlen=_COMMITS_KEPT)
         self.draining = False
@@ -249,14 +252,21 @@ class Transactions(Part):
         if transaction.phase < Phase.DECIDING:
             self._commit(transaction)
 
+    def end_hold(self, names: Collection[str], began_s: float) -> None:
+        for transaction in self.holds.end(names, began_s):
+            if transaction.phase < Phase.DECIDING:
+                self._commit_in_turn(transaction)
+
     def _commit(self, transaction: Transaction) -> None:
-        transaction.voted_s = self.clock.now_s
-        self.stats.prepare_s.observe(self.clock.now_s - transaction.prepare_began_s)
         writers = [
             name
             for name, branch in transaction.branches.items()
             if branch.ballot == wire.BALLOT_PREPARED
         ]
+        if self.holds.names and self.holds.holds_back(transaction, writers):
+            return
+        transaction.voted_s = self.clock.now_s
+        self.stats.prepare_s.observe(self.clock.now_s - transaction.prepare_began_s)
         decision = Decision(
             transaction.id,
             writers,

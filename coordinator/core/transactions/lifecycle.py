@@ -39,10 +39,10 @@ class Lifecycle(TransactionPart):
             limits.check_size(len(request.request_json.encode()), "The request")
             limits.check_json(request.request_json or "null", "The request")
             digest = begin_fingerprint(request)
-        if transaction := self._open_block(caller, request.transaction_id, request):
+        if transaction := self.open_block(caller, request.transaction_id, request):
             self.operations.claim(transaction, operation_id, digest, self._begin)
 
-    def _open_block(
+    def open_block(
         self, caller: Caller, transaction_id: str, request: wire.BeginRequest
     ) -> Transaction | None:
         if request.process_id:
@@ -119,6 +119,7 @@ class Lifecycle(TransactionPart):
             or transaction.call_count
             or transaction.hooks
             or transaction.may_have_local
+            or transaction.is_snapshot
         ):
             self.effects.fail(caller, in_use(transaction.id))
             return False
@@ -194,7 +195,7 @@ class Lifecycle(TransactionPart):
         def admit() -> Transaction | None:
             if request.begin.operation_id or not request.begin.may_have_local:
                 raise limits.invalid("This transaction needs a Begin of its own.")
-            return self._open_block(caller, request.transaction_id, request.begin)
+            return self.open_block(caller, request.transaction_id, request.begin)
 
         transaction = self.outcomes.open_at_commit(caller, request.transaction_id, admit)
         if transaction is not None:

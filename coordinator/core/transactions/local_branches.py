@@ -76,6 +76,7 @@ class LocalBranches(TransactionPart):
         if (branch := transaction.branches.get(name)) is None:
             if not who.reaches(name) and name != who.identity:
                 raise out_of_reach(who.identity, name)
+            transaction.check_may_reach(name)
             self.participants.check_room(participant)
             branch = transaction.branches[name] = Branch(attachment)
             participant.load += 1

@@ -96,6 +96,7 @@ class Relay(TransactionPart):
                     self._leave(caller, transaction, request)
                     return
             self._check_active(transaction)
+            transaction.check_may_reach(participant.name)
             context = transaction.context
             if request.HasField("options"):
                 context = methods.narrow(context, request.options.context)
@@ -239,6 +240,7 @@ class Relay(TransactionPart):
     ) -> None:
         joined.turn, context = transaction.turn, transaction.context
         joined.rank = rank_of(transaction, self.transactions.open)
+        transaction.check_may_reach(attachment.participant.name)
         if join.ticket and (tickets := transaction.tickets):
             if join.kind and home_of(transaction, attachment, join.kind) is not attachment:
                 tickets.check(join.ticket, attachment.participant.name)

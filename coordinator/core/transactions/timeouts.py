@@ -16,6 +16,8 @@ def abort_overdue(transactions: Transactions, clock: Clock) -> None:
             failure = _timeout(transaction, links, waited)
             if transaction in transactions.queued:
                 failure.message = f"After {waited} it still waited for its turn at the log."
+            elif transaction in transactions.holds.waiting:
+                failure.message = f"After {waited} it still waited for a snapshot to be taken."
             transactions.abort(transaction, failure)
 
 

@@ -12,13 +12,13 @@ from coordinator.core.transactions.tickets import Tickets
 from txcoord.v1.coordinator_pb2 import CallContext, MethodCall
 from txcoord.v1.participant_pb2 import Invoke
 from txcoord.v1.saga_pb2 import FollowUps
-from txcoord.wire.failures import Failure
+from txcoord.wire.failures import Failure, Refused, reasons
 
 
 class Phase(IntEnum):
     """`deciding.py` has the table of transitions, and alone makes them."""
 
-    # Waits for its operation id, or until its one-shot calls can be sent.
+    # Waits for its operation id, until its one-shot calls can be sent, or for its snapshot.
     STARTING = 1
     # Takes calls and joins.
     ACTIVE = 2
@@ -149,6 +149,8 @@ class Transaction:
     process_id: str = ""
     # Its caller may have branches that it has yet to name.
     may_have_local: bool = False
+    # Its branches are opened before it starts, and it gets no other.
+    is_snapshot: bool = False
     # The client stream whose end aborts it, until commit is requested.
     owner: int | None = None
     # Everyone who awaits the decision, or the start.
@@ -179,6 +181,11 @@ class Transaction:
     awaits_votes_only: bool = False
     # They came with the request to commit, and the answer tells the branches.
     caller_applies: bool = False
+
+    def check_may_reach(self, name: str) -> None:
+        if self.is_snapshot and name not in self.branches:
+            message = f'"{name}" is not part of this snapshot. List it when you take the snapshot.'
+            raise Refused(reasons.REASON_INVALID_REQUEST, message)
 
     @property
     def may_name_branches(self) -> bool:

@@ -45,7 +45,10 @@ class EngineCollector(Collector):
         yield _labelled("refusals", "Requests refused outright.", "reason", refusals)
         timeouts = {kind: stats.aborts[reason] for kind, reason in _TIMEOUTS.items()}
         yield _labelled("timeouts", "Transactions aborted by a timeout.", "kind", timeouts)
+        failures = {reason_name(r).lower(): stats.snapshot_failures[r] for r in _ABORTS}
+        yield _labelled("snapshot_failures", "Snapshots that were not taken.", "reason", failures)
         for name, text, count in (
+            ("snapshots", "Snapshots taken.", stats.snapshots),
             ("confirmation_retries", "Commits sent again.", stats.confirmation_retries),
             ("log_failures", "Failures of the decision log.", stats.log_failures),
             ("takeovers", "Epochs opened in place of another, on a shared log.", stats.takeovers),
@@ -68,6 +71,7 @@ class EngineCollector(Collector):
         for name, text, histogram in (
             ("commit", "From the request for votes to the caller's reply.", stats.commit_s),
             ("prepare", "From the request for votes to the last vote.", stats.prepare_s),
+            ("snapshot_hold", "How long commits were held for snapshots.", stats.hold_s),
             ("log_write", "One durable write of the log.", stats.log_write_s),
             ("takeover", "From finding the lease free to serving.", stats.takeover_s),
         ):

@@ -199,6 +199,65 @@ class BeginResponse(google.protobuf.message.Message):
 global___BeginResponse = BeginResponse
 
 @typing.final
+class SnapshotRequest(google.protobuf.message.Message):
+    """Opens a snapshot. Read with `Call` and tickets, then end it with `Commit`, which says whether
+    all reads were part of it, or with `Abort`. Commits to these participants wait while it is taken.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTICIPANTS_FIELD_NUMBER: builtins.int
+    BEGIN_FIELD_NUMBER: builtins.int
+    BY_CALLER_FIELD_NUMBER: builtins.int
+    PREPARED_FIELD_NUMBER: builtins.int
+    by_caller: builtins.bool
+    """The caller reads the databases itself, so no participant is asked or need be attached. When
+    the answer comes, commits are still held. Take the snapshots at once and call `Commit`. They
+    show one moment only if that succeeds.
+    """
+    @property
+    def participants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """From 1 to 256. Work at any other is refused."""
+
+    @property
+    def begin(self) -> global___BeginRequest:
+        """Optional, and with no operation id. Its timeout is for all of the reading."""
+
+    @property
+    def prepared(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With `by_caller`: the transactions that it found prepared there, just before this request."""
+
+    def __init__(
+        self,
+        *,
+        participants: collections.abc.Iterable[builtins.str] | None = ...,
+        begin: global___BeginRequest | None = ...,
+        by_caller: builtins.bool = ...,
+        prepared: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["begin", b"begin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["begin", b"begin", "by_caller", b"by_caller", "participants", b"participants", "prepared", b"prepared"]) -> None: ...
+
+global___SnapshotRequest = SnapshotRequest
+
+@typing.final
+class SnapshotResponse(google.protobuf.message.Message):
+    """It includes every commit that was reported before the request."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["transaction_id", b"transaction_id"]) -> None: ...
+
+global___SnapshotResponse = SnapshotResponse
+
+@typing.final
 class MethodCall(google.protobuf.message.Message):
     """A method and its arguments."""
 
@@ -674,6 +733,7 @@ class Request(google.protobuf.message.Message):
     SIGNAL_SAGA_FIELD_NUMBER: builtins.int
     CANCEL_OWN_SAGA_FIELD_NUMBER: builtins.int
     ENLIST_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Above 0, and chosen by the client. The reply repeats it."""
     @property
@@ -700,6 +760,8 @@ class Request(google.protobuf.message.Message):
     def cancel_own_saga(self) -> txcoord.v1.saga_pb2.CancelOwnSagaRequest: ...
     @property
     def enlist(self) -> global___EnlistRequest: ...
+    @property
+    def snapshot(self) -> global___SnapshotRequest: ...
     def __init__(
         self,
         *,
@@ -716,10 +778,11 @@ class Request(google.protobuf.message.Message):
         signal_saga: txcoord.v1.saga_pb2.SignalSagaRequest | None = ...,
         cancel_own_saga: txcoord.v1.saga_pb2.CancelOwnSagaRequest | None = ...,
         enlist: global___EnlistRequest | None = ...,
+        snapshot: global___SnapshotRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "enlist"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "snapshot", b"snapshot", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "snapshot", b"snapshot", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "enlist", "snapshot"] | None: ...
 
 global___Request = Request
 
@@ -744,6 +807,7 @@ class Reply(google.protobuf.message.Message):
     SIGNAL_SAGA_FIELD_NUMBER: builtins.int
     CANCEL_OWN_SAGA_FIELD_NUMBER: builtins.int
     ENLIST_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     number: builtins.int
     @property
@@ -771,6 +835,8 @@ class Reply(google.protobuf.message.Message):
     @property
     def enlist(self) -> global___EnlistResponse: ...
     @property
+    def snapshot(self) -> global___SnapshotResponse: ...
+    @property
     def failure(self) -> txcoord.v1.failure_pb2.Failure: ...
     def __init__(
         self,
@@ -788,11 +854,12 @@ class Reply(google.protobuf.message.Message):
         signal_saga: txcoord.v1.saga_pb2.SignalSagaResponse | None = ...,
         cancel_own_saga: txcoord.v1.saga_pb2.CancelOwnSagaResponse | None = ...,
         enlist: global___EnlistResponse | None = ...,
+        snapshot: global___SnapshotResponse | None = ...,
         failure: txcoord.v1.failure_pb2.Failure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "enlist", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "snapshot", b"snapshot", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "failure", b"failure", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "snapshot", b"snapshot", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "enlist", "snapshot", "failure"] | None: ...
 
 global___Reply = Reply
 

@@ -82,6 +82,11 @@ class CoordinatorStub(object):
                 request_serializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistRequest.SerializeToString,
                 response_deserializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistResponse.FromString,
                 _registered_method=True)
+        self.Snapshot = channel.unary_unary(
+                '/txcoord.v1.Coordinator/Snapshot',
+                request_serializer=txcoord_dot_v1_dot_coordinator__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_coordinator__pb2.SnapshotResponse.FromString,
+                _registered_method=True)
         self.Exchange = channel.stream_stream(
                 '/txcoord.v1.Coordinator/Exchange',
                 request_serializer=txcoord_dot_v1_dot_coordinator__pb2.ExchangeRequest.SerializeToString,
@@ -156,6 +161,13 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Snapshot(self, request, context):
+        """Opens a read-only transaction in which the listed participants all show one moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Exchange(self, request_iterator, context):
         """The same requests, in batches on one stream. They start in order and finish in any order.
         When the stream ends, transactions that it began and has not asked to commit are aborted.
@@ -206,6 +218,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Enlist,
                     request_deserializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistRequest.FromString,
                     response_serializer=txcoord_dot_v1_dot_coordinator__pb2.EnlistResponse.SerializeToString,
+            ),
+            'Snapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.Snapshot,
+                    request_deserializer=txcoord_dot_v1_dot_coordinator__pb2.SnapshotRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_coordinator__pb2.SnapshotResponse.SerializeToString,
             ),
             'Exchange': grpc.stream_stream_rpc_method_handler(
                     servicer.Exchange,
@@ -437,6 +454,33 @@ class Coordinator(object):
             '/txcoord.v1.Coordinator/Enlist',
             txcoord_dot_v1_dot_coordinator__pb2.EnlistRequest.SerializeToString,
             txcoord_dot_v1_dot_coordinator__pb2.EnlistResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Snapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Coordinator/Snapshot',
+            txcoord_dot_v1_dot_coordinator__pb2.SnapshotRequest.SerializeToString,
+            txcoord_dot_v1_dot_coordinator__pb2.SnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

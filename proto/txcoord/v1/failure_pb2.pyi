@@ -59,6 +59,10 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """One of its calls was refused, for a reason from the next group."""
     REASON_NEEDS_SEPARATE_PREPARE: _Reason.ValueType  # 16
     """A listed method made a nested call. Send it again with `separate_prepare` and a new id."""
+    REASON_SNAPSHOT_TIMEOUT: _Reason.ValueType  # 17
+    """A snapshot was not taken in time."""
+    REASON_PARTICIPANT_IN_DOUBT: _Reason.ValueType  # 18
+    """A snapshot's participant has a branch whose history is missing, or a heuristic outcome."""
     REASON_INVALID_REQUEST: _Reason.ValueType  # 100
     """100-199: a refusal. The request changed nothing. A refused call aborts its transaction.
 
@@ -144,6 +148,10 @@ REASON_CALL_REFUSED: Reason.ValueType  # 15
 """One of its calls was refused, for a reason from the next group."""
 REASON_NEEDS_SEPARATE_PREPARE: Reason.ValueType  # 16
 """A listed method made a nested call. Send it again with `separate_prepare` and a new id."""
+REASON_SNAPSHOT_TIMEOUT: Reason.ValueType  # 17
+"""A snapshot was not taken in time."""
+REASON_PARTICIPANT_IN_DOUBT: Reason.ValueType  # 18
+"""A snapshot's participant has a branch whose history is missing, or a heuristic outcome."""
 REASON_INVALID_REQUEST: Reason.ValueType  # 100
 """100-199: a refusal. The request changed nothing. A refused call aborts its transaction.
 

@@ -203,6 +203,7 @@ class Hello(google.protobuf.message.Message):
     APPLIED_COUNT_FIELD_NUMBER: builtins.int
     PROCESS_ID_FIELD_NUMBER: builtins.int
     SERVES_FIELD_NUMBER: builtins.int
+    SNAPSHOTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
@@ -230,6 +231,8 @@ class Hello(google.protobuf.message.Message):
     """Optional. Random, and the same for all participants and clients of one process. A transaction's
     branches are kept in one process where they can be.
     """
+    snapshots: builtins.bool
+    """It answers `OpenSnapshot` and `TakeSnapshot`."""
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Method]: ...
     @property
@@ -263,9 +266,10 @@ class Hello(google.protobuf.message.Message):
         applied_count: builtins.int = ...,
         process_id: builtins.str = ...,
         serves: global___Serves | None = ...,
+        snapshots: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log", "serves", b"serves"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["applied_count", b"applied_count", "checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepare_frees_locks", b"prepare_frees_locks", "prepared", b"prepared", "process_id", b"process_id", "rereads", b"rereads", "serves", b"serves", "shared", b"shared", "store_id", b"store_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applied_count", b"applied_count", "checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepare_frees_locks", b"prepare_frees_locks", "prepared", b"prepared", "process_id", b"process_id", "rereads", b"rereads", "serves", b"serves", "shared", b"shared", "snapshots", b"snapshots", "store_id", b"store_id"]) -> None: ...
 
 global___Hello = Hello
 
@@ -1052,6 +1056,111 @@ class Waits(google.protobuf.message.Message):
 global___Waits = Waits
 
 @typing.final
+class OpenSnapshot(google.protobuf.message.Message):
+    """Open a read-only branch for a snapshot, and do all that may be slow, such as getting a
+    connection. To fail, here or at `TakeSnapshot`, vote NO. The branch ends like any other.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    turn: builtins.int
+    """As in `Invoke`."""
+    rank: builtins.int
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+        turn: builtins.int = ...,
+        rank: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rank", b"rank", "transaction_id", b"transaction_id", "turn", b"turn"]) -> None: ...
+
+global___OpenSnapshot = OpenSnapshot
+
+@typing.final
+class SnapshotOpened(google.protobuf.message.Message):
+    """The answer to `OpenSnapshot`. It counts as no call of the branch."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    PREPARED_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    @property
+    def prepared(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What is still prepared of `Hello.prepared`, and of all that was found prepared since."""
+
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+        prepared: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prepared", b"prepared", "transaction_id", b"transaction_id"]) -> None: ...
+
+global___SnapshotOpened = SnapshotOpened
+
+@typing.final
+class TakeSnapshot(google.protobuf.message.Message):
+    """Fix what the branch reads from now on: every commit that was acknowledged, and nothing that is
+    only prepared. Commits wait for the answer.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["transaction_id", b"transaction_id"]) -> None: ...
+
+global___TakeSnapshot = TakeSnapshot
+
+@typing.final
+class SnapshotTaken(google.protobuf.message.Message):
+    """The answer to `TakeSnapshot`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_ID_FIELD_NUMBER: builtins.int
+    transaction_id: builtins.str
+    def __init__(
+        self,
+        *,
+        transaction_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["transaction_id", b"transaction_id"]) -> None: ...
+
+global___SnapshotTaken = SnapshotTaken
+
+@typing.final
+class Hurry(google.protobuf.message.Message):
+    """A snapshot waits for the acknowledgements of these commits, so do not let them collect. This is
+    no `Decide`: some may not be durable yet. Replaces the previous list.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSACTION_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def transaction_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        transaction_ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["transaction_ids", b"transaction_ids"]) -> None: ...
+
+global___Hurry = Hurry
+
+@typing.final
 class Leave(google.protobuf.message.Message):
     """The process is about to stop: open no new branches on this attachment."""
 
@@ -1110,6 +1219,8 @@ class FromParticipant(google.protobuf.message.Message):
     RELAY_FIELD_NUMBER: builtins.int
     RELAYED_FIELD_NUMBER: builtins.int
     REPLAYED_FIELD_NUMBER: builtins.int
+    SNAPSHOT_OPENED_FIELD_NUMBER: builtins.int
+    SNAPSHOT_TAKEN_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -1138,6 +1249,10 @@ class FromParticipant(google.protobuf.message.Message):
     def relayed(self) -> global___Relayed: ...
     @property
     def replayed(self) -> global___Replayed: ...
+    @property
+    def snapshot_opened(self) -> global___SnapshotOpened: ...
+    @property
+    def snapshot_taken(self) -> global___SnapshotTaken: ...
     def __init__(
         self,
         *,
@@ -1155,10 +1270,12 @@ class FromParticipant(google.protobuf.message.Message):
         relay: global___Relay | None = ...,
         relayed: global___Relayed | None = ...,
         replayed: global___Replayed | None = ...,
+        snapshot_opened: global___SnapshotOpened | None = ...,
+        snapshot_taken: global___SnapshotTaken | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "relay", b"relay", "relayed", b"relayed", "replayed", b"replayed", "result", b"result", "serves", b"serves", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "relay", b"relay", "relayed", b"relayed", "replayed", b"replayed", "result", b"result", "serves", b"serves", "vote", b"vote", "waits", b"waits"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked", "left_behind", "serves", "relay", "relayed", "replayed"] | None: ...
+    def HasField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "relay", b"relay", "relayed", b"relayed", "replayed", b"replayed", "result", b"result", "serves", b"serves", "snapshot_opened", b"snapshot_opened", "snapshot_taken", b"snapshot_taken", "vote", b"vote", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "checked", b"checked", "hello", b"hello", "inquire", b"inquire", "join", b"join", "kind", b"kind", "leave", b"leave", "left_behind", b"left_behind", "relay", b"relay", "relayed", b"relayed", "replayed", b"replayed", "result", b"result", "serves", b"serves", "snapshot_opened", b"snapshot_opened", "snapshot_taken", b"snapshot_taken", "vote", b"vote", "waits", b"waits"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "result", "vote", "acknowledge", "inquire", "join", "waits", "leave", "checked", "left_behind", "serves", "relay", "relayed", "replayed", "snapshot_opened", "snapshot_taken"] | None: ...
 
 global___FromParticipant = FromParticipant
 
@@ -1181,6 +1298,9 @@ class ToParticipant(google.protobuf.message.Message):
     RELAY_FIELD_NUMBER: builtins.int
     RELAYED_FIELD_NUMBER: builtins.int
     REPLAY_FIELD_NUMBER: builtins.int
+    OPEN_SNAPSHOT_FIELD_NUMBER: builtins.int
+    TAKE_SNAPSHOT_FIELD_NUMBER: builtins.int
+    HURRY_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -1207,6 +1327,12 @@ class ToParticipant(google.protobuf.message.Message):
     def relayed(self) -> global___Relayed: ...
     @property
     def replay(self) -> global___Replay: ...
+    @property
+    def open_snapshot(self) -> global___OpenSnapshot: ...
+    @property
+    def take_snapshot(self) -> global___TakeSnapshot: ...
+    @property
+    def hurry(self) -> global___Hurry: ...
     def __init__(
         self,
         *,
@@ -1223,10 +1349,13 @@ class ToParticipant(google.protobuf.message.Message):
         relay: global___Relay | None = ...,
         relayed: global___Relayed | None = ...,
         replay: global___Replay | None = ...,
+        open_snapshot: global___OpenSnapshot | None = ...,
+        take_snapshot: global___TakeSnapshot | None = ...,
+        hurry: global___Hurry | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "relay", b"relay", "relayed", b"relayed", "replay", b"replay", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "prepare", b"prepare", "quarantine", b"quarantine", "relay", b"relay", "relayed", b"relayed", "replay", b"replay", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check", "noted", "relay", "relayed", "replay"] | None: ...
+    def HasField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "hurry", b"hurry", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "open_snapshot", b"open_snapshot", "prepare", b"prepare", "quarantine", b"quarantine", "relay", b"relay", "relayed", b"relayed", "replay", b"replay", "take_snapshot", b"take_snapshot", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "decide", b"decide", "forget", b"forget", "goodbye", b"goodbye", "hurry", b"hurry", "invoke", b"invoke", "joined", b"joined", "kind", b"kind", "noted", b"noted", "open_snapshot", b"open_snapshot", "prepare", b"prepare", "quarantine", b"quarantine", "relay", b"relay", "relayed", b"relayed", "replay", b"replay", "take_snapshot", b"take_snapshot", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "invoke", "prepare", "decide", "forget", "joined", "quarantine", "goodbye", "check", "noted", "relay", "relayed", "replay", "open_snapshot", "take_snapshot", "hurry"] | None: ...
 
 global___ToParticipant = ToParticipant
 
