@@ -4,12 +4,17 @@ import asyncio
 import threading
 from typing import NoReturn
 
-from participant_sdk._base.errors import TransactionAborted, TransactionError, TransactionNotAllowed
+from participant_sdk._base.errors import (
+    AbortReason,
+    TransactionAborted,
+    TransactionError,
+    TransactionNotAllowed,
+)
 from participant_sdk.resource import Work
 from participant_sdk.sql._base.connection import SqlConnection
 from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._base.savepoints import Savepoints
-from participant_sdk.sql._base.statements import Statement
+from participant_sdk.sql._base.statements import READS_LATEST, Statement
 from participant_sdk.sql._base.timeouts import Timeout
 from participant_sdk.sql._base.turn import Turn
 
@@ -29,6 +34,7 @@ class Branch:
         self.vacated: asyncio.Event | None = None
         self.is_connecting = False
         self.is_exclusive = False
+        self.is_snapshot = False
         self.isolation = ""
         self.is_over = False
         self.is_preparing = False
@@ -59,7 +65,7 @@ class Branch:
     @property
     def was_committed(self) -> bool:
         """`Resource.rollback` also ends a branch that only read, after its transaction commits."""
-        if self.work is None or not self.voted_read_only:
+        if self.work is None or self.is_snapshot or not self.voted_read_only:
             return False
         try:
             self.work.check()
@@ -85,6 +91,8 @@ class Branch:
         """After `claim`: raises if the statement may not run."""
         if statement.refusal:
             self.refuse(TransactionNotAllowed(statement.refusal))
+        if self.is_snapshot and statement.reads_latest:
+            self.refuse(TransactionAborted(AbortReason.READ_ONLY_VIOLATED, READS_LATEST))
         if work.read_only and statement.writes:
             try:
                 work.check_writable()

@@ -32,6 +32,8 @@ class Statement(NamedTuple):
     savepoints: tuple[tuple[str, str], ...] = ()
     # On MySQL, the tables that it plainly writes.
     targets: frozenset[str] = frozenset()
+    # On MySQL, it locks rows and reads their latest values, which a read-only transaction may do.
+    reads_latest: bool = False
 
 
 _ENDS = {"BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT"}
@@ -48,6 +50,9 @@ _PLAIN_WRITE = re.compile(
     r"(?: (?:\(|VALUES?|SET|SELECT|WHERE)(?: |$)|$)",
     re.IGNORECASE,
 ).match
+_READS_LATEST = re.compile(
+    r" (?:FOR SHARE|LOCK IN SHARE MODE)(?: |$)|^(?:SET(?! STATEMENT )|DO|CALL) .* SELECT "
+).search
 # Both servers take any character beyond ASCII for a letter.
 _LETTER = r"[\w\x80-\U0010ffff]"
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
@@ -55,6 +60,10 @@ _COMMENT_EDGE = re.compile(r"/\*|\*/")
 ENDS_TRANSACTION = (
     "would begin or end the database's transaction, which txcoord does. "
     "To undo a part, use a savepoint. To undo it all, raise an exception."
+)
+READS_LATEST = (
+    "This statement would lock rows and read past the snapshot. Use a plain SELECT, with no FOR "
+    "SHARE or LOCK IN SHARE MODE, and not inside SET, DO or CALL."
 )
 
 
@@ -75,6 +84,8 @@ def _read(sql: str, syntax: Syntax) -> Statement:
         elif syntax.is_mysql:
             if verb == "XA":
                 return Statement(f"{verb} {ENDS_TRANSACTION}")
+            if _READS_LATEST(" ".join(words)):
+                result = result._replace(reads_latest=True)
             if plain := _PLAIN_WRITE(" ".join(spelled[:8])):
                 result = result._replace(targets=result.targets | {plain[1].strip('"`')})
         elif verb in _ENDS or (words[:2] == ["PREPARE", "TRANSACTION"] and "AS" not in words):

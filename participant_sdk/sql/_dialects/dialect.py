@@ -11,6 +11,8 @@ from participant_sdk.sql._base.gids import Gid
 from participant_sdk.sql._base.statements import Statement
 
 ISOLATION_LEVELS = ("READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+# In place of a level. Both servers take the two together.
+SNAPSHOT = "REPEATABLE READ, READ ONLY"
 
 
 class Unfit(Exception):
@@ -92,6 +94,12 @@ class Dialect(Protocol):
         self, connection: SqlConnection, branch: Branch, isolation: str, timeout_s: float
     ) -> None:
         """Sets `branch.isolation`. The timeout is for each lock."""
+
+    async def take_snapshot(self, connection: SqlConnection) -> None:
+        """Fixes what a branch that began as SNAPSHOT sees. Nothing earlier may have done so."""
+
+    async def check_snapshot(self, connection: SqlConnection) -> None:
+        """At its end. Raises TransactionAborted if it may have shown another moment."""
 
     def read_statement(self, sql: str, connection: SqlConnection) -> Statement: ...
 

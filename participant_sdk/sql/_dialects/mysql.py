@@ -48,6 +48,8 @@ _WRITE_COUNT = """SHOW SESSION STATUS WHERE variable_name IN (
     'Com_insert', 'Com_insert_select', 'Com_replace', 'Com_replace_select', 'Com_load',
     'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi')"""
 _WRITE_COUNTERS = 9
+# The first read of an InnoDB table takes the snapshot, even if it finds nothing.
+_NO_ROW = "WHERE store_id = '' AND transaction_id = '' LIMIT 1"
 
 # The server answers from a cache, which it renews only when nobody has read it for 0.1 s. It is
 # fresh if it lists this very statement.
@@ -68,9 +70,10 @@ _REASONS = {
     1205: AbortReason.LOCK_ACQUIRE_TIMEOUT,
     3572: AbortReason.LOCK_ACQUIRE_TIMEOUT,
     1792: AbortReason.READ_ONLY_VIOLATED,
-    # A snapshot conflict, a full disk, a read-only server, and the ways to lose a connection.
+    # A row or table that changed since the snapshot, a full disk, a read-only server, and the ways
+    # to lose a connection.
     **dict.fromkeys(
-        (1020, 1021, 1290, 1836, 1040, 1053, 1927, 2003, 2006, 2013, 4031),
+        (1020, 1412, 1021, 1290, 1836, 1040, 1053, 1927, 2003, 2006, 2013, 4031),
         AbortReason.RESOURCE_ERROR,
     ),
 }
@@ -244,9 +247,18 @@ class Mysql(Dialect):
             [(connection.notes["id"], _)] = await connection.rows(
                 f"SELECT connection_id(), get_lock('{lock}', 0) LIMIT 1"
             )
+        if branch.is_snapshot:
+            await connection.run(f"SET {session.for_snapshot}")
         if branch.isolation != session.default_isolation:
             await connection.run(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
         await connection.run(f"XA START {branch.gid.xid}")
+
+    async def take_snapshot(self, connection: SqlConnection) -> None:
+        # Not WITH CONSISTENT SNAPSHOT: only in XA does the server refuse all that would end it.
+        await self.read(connection, f"SELECT SQL_NO_CACHE 1 FROM {self.applied} {_NO_ROW}")
+
+    async def check_snapshot(self, connection: SqlConnection) -> None:
+        """The server refuses to read a table that was rebuilt since."""
 
     def read_statement(self, sql: str, connection: SqlConnection) -> Statement:
         escapes = mysql_session.known_session(connection).backslash_escapes

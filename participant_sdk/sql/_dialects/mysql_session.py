@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from participant_sdk.sql._base.connection import SESSION, SET_UP, SqlConnection, learn_once
+from txcoord.wire.limits import MAX_TIMEOUT_S
 
 NO_LIMITS = "sql_select_limit = 18446744073709551615, sql_big_selects = 1"
 
@@ -30,6 +31,14 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?").fullmatch
 _IRREPLACEABLE = """SHOW SESSION STATUS
 WHERE variable_name IN ('Com_create_temporary_table', 'Com_create_table', 'Com_prepare_sql')"""
 _PLACE = "database(), current_role()"
+# A snapshot may rest while another database is read. Each server has only some of these.
+_FOR_SNAPSHOT = {
+    "wait_timeout": int(MAX_TIMEOUT_S),
+    "idle_transaction_timeout": 0,
+    "idle_readonly_transaction_timeout": 0,
+    # A locking read that hides in a function or a view then fails on a row that has changed since.
+    "innodb_snapshot_isolation": 1,
+}
 
 
 class Session(NamedTuple):
@@ -44,6 +53,8 @@ class Session(NamedTuple):
     no_time_limit: str
     # Goes before a statement, to free it of the session's limits where the server can.
     plainly: str
+    # Assignments for one SET.
+    for_snapshot: str
 
 
 def known_session(connection: SqlConnection) -> Session:
@@ -98,6 +109,7 @@ async def _learn(connection: SqlConnection) -> Session:
         backslash_escapes="NO_BACKSLASH_ESCAPES" not in wanted["sql_mode"],
         no_time_limit=no_time_limit,
         plainly=f"SET STATEMENT {NO_LIMITS}, {no_time_limit} FOR " * is_mariadb,
+        for_snapshot=", ".join(f"{n} = {v}" for n, v in _FOR_SNAPSHOT.items() if n in wanted),
     )
 
 

@@ -11,6 +11,7 @@ from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import ON_BEGIN, UNREPLICATED, Notes, Rows, SqlConnection
 from participant_sdk.sql._base.gids import Gid, labelled_transaction
 from participant_sdk.sql._base.statements import Statement, Syntax, read
+from participant_sdk.sql._dialects import postgresql_snapshot
 from participant_sdk.sql._dialects.dialect import Dialect, Unfit
 from participant_sdk.sql._dialects.postgresql_session import (
     LOGIN,
@@ -273,12 +274,21 @@ class Postgresql(Dialect):
         isolation = isolation or session.isolation
         # Equal timeouts would fail both sides of a deadlock that nobody can see.
         timeout_ms = max(1, int(timeout_s * random.uniform(750, 1000)))
-        await _begin(
-            connection,
+        sql = (
             f"BEGIN{isolation and ' ISOLATION LEVEL '}{isolation}{session.enter};"
-            f"SET LOCAL application_name='{branch.gid.label}';SET LOCAL lock_timeout={timeout_ms}",
-            self._after_begin,
+            f"SET LOCAL application_name='{branch.gid.label}';SET LOCAL lock_timeout={timeout_ms}"
         )
+        if branch.is_snapshot:
+            # The pool's checkout events come later, as a SELECT among them would take it now.
+            await connection.run(f"{sql};{postgresql_snapshot.MAY_IDLE}")
+        else:
+            await _begin(connection, sql, self._after_begin)
+
+    async def take_snapshot(self, connection: SqlConnection) -> None:
+        await _begin(connection, postgresql_snapshot.TAKE, self._after_begin)
+
+    async def check_snapshot(self, connection: SqlConnection) -> None:
+        await postgresql_snapshot.check(connection)
 
     def read_statement(self, sql: str, connection: SqlConnection) -> Statement:
         escapes = "\\" in sql and connection.reported("standard_conforming_strings") != "on"

@@ -1,14 +1,18 @@
 """Gives each branch a connection that is fit for use, and begins it at the right isolation."""
 
+import asyncio
+
 from participant_sdk._base.errors import AbortReason, TransactionNotAllowed
 from participant_sdk._base.places import Places, position
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Pool, SqlConnection
-from participant_sdk.sql._dialects.dialect import Dialect
+from participant_sdk.sql._dialects.dialect import SNAPSHOT, Dialect
 from participant_sdk.sql._resource.store import OpenStore, is_verified
 from participant_sdk.sql._resource.turns import Turns
 
 _SERIALIZABLE = "SERIALIZABLE"
+# In place of the size of a pool that has no limit.
+_MAX_POOL_SIZE = 1_000
 
 
 class BranchPool:
@@ -17,6 +21,9 @@ class BranchPool:
         self.places = Places(pool.size)
         # The rank of each branch that has a place.
         self._placed: dict[Branch, int] = {}
+        # Snapshots may last for hours, so they leave half of the pool to other work.
+        self._snapshot_places = asyncio.Semaphore(max(1, int(min(pool.size, _MAX_POOL_SIZE)) // 2))
+        self._snapshots: set[Branch] = set()
         self._pool = pool
         self._dialect = dialect
         self._isolation = isolation
@@ -27,6 +34,9 @@ class BranchPool:
         """Sets `branch.connection`, unless the connection that it got had to be dropped."""
         branch.is_connecting = True
         try:
+            if branch.is_snapshot and branch not in self._snapshots:
+                await self._snapshot_places.acquire()
+                self._snapshots.add(branch)
             if branch not in self._placed and (work := branch.work):
                 rank = work.rank
                 self._placed[branch] = await self.places.take(position(work.turn, rank), rank)
@@ -60,6 +70,7 @@ class BranchPool:
             if branch.is_exclusive:
                 await self.turns.take(branch.gid.transaction_id)
             isolation = _SERIALIZABLE if branch.is_exclusive else self._isolation
+            isolation = SNAPSHOT if branch.is_snapshot else isolation
             await self._dialect.begin(connection, branch, isolation, lock_timeout_s)
         except BaseException as error:
             connection.discard()
@@ -73,6 +84,9 @@ class BranchPool:
         self.turns.leave(branch.gid.transaction_id)
         if branch in self._placed:
             self.places.leave(self._placed.pop(branch))
+        if branch in self._snapshots:
+            self._snapshots.remove(branch)
+            self._snapshot_places.release()
         if (failure := branch.failure) is None:
             return
         if branch.is_exclusive and self._dialect.is_conflict(failure):

@@ -137,7 +137,7 @@ class OpenDatabase:
             branch.is_over = True
         if self._is_closed:
             branch.is_over = True
-        if work.exclusive:
+        if work.exclusive and not branch.is_snapshot:
             make_exclusive(branch, self.name)
         return branch
 
@@ -251,8 +251,13 @@ class OpenDatabase:
             if branch.connection is not None and branch.may_have_written:
                 with self._timeouts.after(self.lock_timeout_s + PATIENCE_S):
                     await self._prepare(branch.connection, branch)
+            elif branch.connection is not None and branch.is_snapshot:
+                with self._timeouts.after(PATIENCE_S):
+                    await self.dialect.check_snapshot(branch.connection)
             branch.voted_read_only = not branch.is_preparing
             return branch.is_preparing
+        except TransactionAborted:
+            raise
         except Exception as error:
             branch.is_broken = branch.is_broken or isinstance(error, TimeoutError)
             branch.failure = error

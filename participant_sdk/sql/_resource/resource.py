@@ -12,9 +12,10 @@ from participant_sdk._base.errors import (
     TransactionAborted,
     TransactionRequired,
 )
-from participant_sdk.resource import Host, Inventory, LogMark
+from participant_sdk.resource import Host, Inventory, LogMark, Work
 from participant_sdk.sql._base.connection import Pool
 from participant_sdk.sql._dialects.dialect import ISOLATION_LEVELS, Dialect
+from participant_sdk.sql._resource import snapshots
 from participant_sdk.sql._resource.block import Block
 from participant_sdk.sql._resource.open_database import OpenDatabase, Settings
 from txcoord.storage.database_url import without_password
@@ -131,6 +132,13 @@ class SqlResource(abc.ABC):
 
     async def forget(self, transaction_ids: Sequence[str]) -> None:
         self._opened().store.forget([_checked(t) for t in transaction_ids])
+
+    async def open_snapshot(self, work: Work) -> None:
+        _checked(work.transaction_id)
+        await snapshots.open_snapshot(self._opened(), work)
+
+    async def take_snapshot(self, transaction_id: str) -> None:
+        await snapshots.take_snapshot(self._opened(), transaction_id)
 
     async def close(self) -> None:
         if self._refused_opens:
