@@ -99,6 +99,14 @@ async def values_are_replaced_and_deleted(store: _Store) -> None:
 
 
 @_check
+async def writes_with_an_unchanged_position_all_land(store: _Store) -> None:
+    for value in "121":
+        await store.storage.write(Changes(position=7, values={"s/a": value}))
+        expect((await store.restart()).position, 7, "The position")
+        expect(await store.read("s/a"), {"s/a": value}, "The value")
+
+
+@_check
 async def branches_are_set_and_then_ended(store: _Store) -> None:
     await store.write(Changes(branches={_A: "a", _B: "b"}))
     await store.write(Changes(branches={_A: None, _C: "c"}, ended=[_B, _C]))
