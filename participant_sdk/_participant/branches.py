@@ -82,6 +82,8 @@ class Branch:
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
     failure: Failure | None = None
     commits: bool = False
+    # A snapshot waits for its acknowledgement.
+    is_hurried: bool = False
     turn: int = 0
     # How many branches its transaction had before its latest call or join.
     rank: int = 0

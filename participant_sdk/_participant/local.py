@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 from participant_sdk._base.errors import InvalidRequest, to_error
 from participant_sdk._base.threads import run_on
@@ -29,8 +30,6 @@ class LocalBranches:
         # From the last Welcome.
         self.key = ""
         self._unacknowledged: list[str] = []
-        # Those that a snapshot waits for.
-        self._hurried: frozenset[str] = frozenset()
         self._opening = threading.Lock()
 
     def open(self, root: Root) -> Branch:
@@ -71,17 +70,19 @@ class LocalBranches:
             if (branch := self.branches.table.get(transaction_id)) and branch.caller:
                 branch.caller.tell()
 
-    def acknowledge_later(self, message: wire.FromParticipant) -> None:
-        answer = message.acknowledge
-        if answer.vanished or not self._hurried.isdisjoint(answer.transaction_ids):
+    def acknowledge_later(self, branch: Branch, message: wire.FromParticipant) -> None:
+        if message.acknowledge.vanished or branch.is_hurried:
             self._send(message)
             return
         if not self._unacknowledged:
             self.branches.spawn(self._acknowledge())
-        self._unacknowledged += answer.transaction_ids
+        self._unacknowledged += message.acknowledge.transaction_ids
 
     def hurry(self, transaction_ids: Sequence[str]) -> None:
-        self._hurried = frozenset(transaction_ids)
+        """A snapshot's hold lasts until these are acknowledged."""
+        for transaction_id in transaction_ids:
+            if branch := self.branches.table.get(transaction_id):
+                branch.is_hurried = True
         self._flush()
 
     async def _acknowledge(self) -> None:
@@ -145,7 +146,8 @@ class LocalBranch:
         if self._is_here:
             # An enqueued call starts only after the acknowledgements.
             send = branch.send if self._root.follow_ups else None
-            self._all.branches.on_commit([branch.id], send or self._all.acknowledge_later)
+            later = partial(self._all.acknowledge_later, branch)
+            self._all.branches.on_commit([branch.id], send or later)
 
     def abort(self, failure: Failure) -> None:
         self._branch.caller = None

@@ -330,7 +330,8 @@ def _able(participant: ParticipantRecord) -> list[Attachment]:
             "Upgrade its SDK, or give its resource open_snapshot and take_snapshot."
             if participant.may_be_sql
             else "A state store needs none: read it in client.transaction(read_only=True), which "
-            "sees one moment of any number of state stores."
+            "sees one moment of any number of state stores. A resource of your own needs "
+            "open_snapshot and take_snapshot."
         )
         raise limits.invalid(f'Participant "{participant.name}" cannot take snapshots. {way_out}')
     return able

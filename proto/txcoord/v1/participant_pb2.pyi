@@ -1143,7 +1143,7 @@ global___SnapshotTaken = SnapshotTaken
 @typing.final
 class Hurry(google.protobuf.message.Message):
     """A snapshot waits for the acknowledgements of these commits, so do not let them collect. This is
-    no `Decide`: some may not be durable yet. Replaces the previous list.
+    no `Decide`: some may not be durable yet.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

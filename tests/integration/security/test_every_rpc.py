@@ -45,6 +45,7 @@ BEYOND_ADMINS = {
     "Coordinator.GetOutcome": CALLERS,
     "Coordinator.IssueTicket": CALLERS,
     "Coordinator.Enlist": CALLERS,
+    "Coordinator.Snapshot": CALLERS,
     "Coordinator.Exchange": CALLERS,
     "Sagas.StartSaga": CALLERS,
     "Sagas.SignalSaga": CALLERS,
