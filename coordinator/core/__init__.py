@@ -5,7 +5,7 @@
 
 # ruff: noqa: F401
 from coordinator.core.access.audit import Actor
-from coordinator.core.access.keyring import TOKEN_KIND, Token, Tokens, id_in, mint
+from coordinator.core.access.keyring import TOKEN_KIND, Token, Tokens, adopt, id_in, mint
 from coordinator.core.access.rules import RULES, authorize
 from coordinator.core.base.disk import MIN_RESERVE_BYTES, Space
 from coordinator.core.base.effects import BrokenInvariant, Lookups, Output

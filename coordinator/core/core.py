@@ -128,8 +128,8 @@ class Core:
         """Its response, or a Failure, comes in `Output.answers`."""
         self._commands.on_command(number, command)
 
-    def on_bootstrap_token(self, token: Token) -> None:
-        actor = Actor(token.identity, token.id, "the data folder", token.created_ms)
+    def on_bootstrap_token(self, token: Token, origin: str = "the data folder") -> None:
+        actor = Actor(token.identity, token.id, origin, token.created_ms)
         try:
             self._parts.keyring.add(token, actor, "token bootstrap")
         except Refused as refusal:

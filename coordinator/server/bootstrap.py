@@ -15,7 +15,8 @@ from random import SystemRandom
 import msgspec
 import structlog
 
-from coordinator.core import Role, Token, mint
+from coordinator.core import Role, Token, adopt, mint
+from txcoord.wire import pem
 
 _PATTERN = "bootstrap-*.json"
 
@@ -27,6 +28,8 @@ class _File(msgspec.Struct, tag_field="version", tag=1):
 def leave(folder: Path, identity: str) -> str:
     """Returns the token's text. Raises OSError, or Refused for a bad name."""
     text, token = mint(SystemRandom(), identity, Role.ADMIN, (), time.time_ns() // 1_000_000)
+    # systemd's state folder is a link, which stays when the folder is lost.
+    folder = folder.resolve()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(prefix="bootstrap-", dir=folder)
     try:
@@ -42,6 +45,17 @@ def leave(folder: Path, identity: str) -> str:
         os.unlink(draft)
         raise
     return text
+
+
+def read_first_admin(path: Path) -> Token:
+    """From a file that holds the token itself, as a container's secret does. Raises ValueError."""
+    text = pem.read_file(path, "admin token file").decode("utf-8-sig", "replace").strip()
+    if token := adopt(text, "admin", Role.ADMIN, time.time_ns() // 1_000_000):
+        return token
+    raise ValueError(
+        f"The admin token file {path} holds no token. Make one with: "
+        'echo "txc_$(openssl rand -hex 6)_$(openssl rand -hex 32)"'
+    )
 
 
 class Inbox:

@@ -19,7 +19,10 @@ class CannotStart(Exception):
 
 
 class Daemon:
-    """Serves inside `async with`. A port of 0 picks a free one."""
+    """Serves inside `async with`. A port of 0 picks a free one.
+
+    With a heartbeat, callers give it up when its loop stalls, as it does at a breakpoint.
+    """
 
     def __init__(
         self,
@@ -28,6 +31,8 @@ class Daemon:
         http_listen: str | None,
         grace_s: float = 5.0,
         security: Security | None = None,
+        *,
+        has_heartbeat: bool = False,
     ) -> None:
         self._security = security = security or Security()
         try:
@@ -36,12 +41,13 @@ class Daemon:
             )
         except ValueError as error:
             raise CannotStart(str(error)) from None
-        self.gate = Gate(engine, auth, security.bootstrap_folder)
+        self.gate = Gate(engine, auth, security.bootstrap_folder, security.first_admin)
         self.web: WebServer | None = None
         self.engine = engine
         self.address = listen
         self.http_address = http_listen
         self._grace_s = grace_s
+        self._has_heartbeat = has_heartbeat
         self._stack = AsyncExitStack()
         # Ends by itself only with an error.
         self.running: asyncio.Task[None]
@@ -73,7 +79,7 @@ class Daemon:
     async def _listen(self) -> None:
         self.gate.collect()
         self._stack.callback(asyncio.create_task(self.gate.keep_collecting()).cancel)
-        rpc = RpcServer(self.engine, self.gate)
+        rpc = RpcServer(self.engine, self.gate, has_heartbeat=self._has_heartbeat)
         self.engine.on_readiness = lambda _: rpc.readiness_changed()
         host, port = split_address(self.address)
         port = await rpc.start(join_address(host, port), self._security.certificates)

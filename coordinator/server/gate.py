@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from pathlib import Path
 
-from coordinator.core import ANONYMOUS, RULES, Principal, Tokens, authorize, id_in
+from coordinator.core import ANONYMOUS, RULES, Principal, Token, Tokens, authorize, id_in
 from coordinator.runtime.engine import Engine
 from coordinator.server.bootstrap import Inbox
 from coordinator.server.local_users import Connection, owner_finder
@@ -37,10 +37,17 @@ _UNTOLD = (
 
 
 class Gate:
-    def __init__(self, engine: Engine, auth: Auth, bootstrap_folder: Path | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        auth: Auth,
+        bootstrap_folder: Path | None,
+        first_admin: Token | None = None,
+    ) -> None:
         self._engine = engine
         self._auth = auth
         self._inbox = Inbox(bootstrap_folder) if bootstrap_folder else None
+        self._first_admin = first_admin
         self._find_owner = None if auth is Auth.REQUIRED else owner_finder()
         self._live: dict[asyncio.Timeout, Principal] = {}
         engine.on_tokens_changed = self._end_unwelcome
@@ -146,16 +153,20 @@ class Gate:
     # Bootstrapping
 
     def collect(self) -> None:
-        """Takes in what `txcoord token bootstrap` has left."""
-        epoch = self._engine.serving()
-        if self._inbox is None or epoch is None or not self._engine.is_ready:
+        """Takes in the first admin token, and what `txcoord token bootstrap` has left."""
+        epoch, keyring = self._engine.serving(), self._engine.keyring
+        if epoch is None or keyring is None or not self._engine.is_ready:
             return
+        # A log never loses its last admin token, so this cannot undo a revocation.
+        if self._first_admin and not keyring.tokens:
+            epoch.step(epoch.core.on_bootstrap_token, self._first_admin, "the admin token file")
 
         def adopt(inbox: Inbox) -> None:
             for token in inbox.collect():
                 epoch.core.on_bootstrap_token(token)
 
-        epoch.step(adopt, self._inbox)
+        if self._inbox is not None:
+            epoch.step(adopt, self._inbox)
 
     async def keep_collecting(self) -> None:
         while True:

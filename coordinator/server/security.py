@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from pathlib import Path
 
+from coordinator.core import Token
 from coordinator.server.certificates import Certificates
 from txcoord.wire.addresses import is_loopback, split_address
 
@@ -27,6 +28,8 @@ class Security:
     http_hosts: tuple[str, ...] = ()
     # Where `txcoord token bootstrap` leaves a new admin token's hash.
     bootstrap_folder: Path | None = None
+    # For a log that has no token yet.
+    first_admin: Token | None = None
 
     def auth_at(self, addresses: dict[str, str | None], *, dev: bool) -> Auth:
         """What holds for these addresses, by option. Raises ValueError if they are unsafe."""

@@ -26,6 +26,7 @@ class World:
         self.address = "127.0.0.1:0"
         self.daemon = None
         self.security = Security()
+        self.has_heartbeat = False
         self._participants = []
         self._stack = contextlib.AsyncExitStack()
 
@@ -38,7 +39,9 @@ class World:
         await self.stop_daemon()
         log = log or SqliteLog(self.folder / "log")
         engine = Engine(log, Settings(**settings), restored=restored)
-        daemon = Daemon(engine, self.address, "127.0.0.1:0", grace_s=0, security=self.security)
+        daemon = Daemon(
+            engine, self.address, "127.0.0.1:0", 0, self.security, has_heartbeat=self.has_heartbeat
+        )
         self.daemon = await daemon.__aenter__()
         self.address = self.daemon.address
 

@@ -1,8 +1,10 @@
 """Links over gRPC, and the channel settings that both ends rely on."""
 
 import asyncio
+import itertools
 import os
 import re
+from collections.abc import Callable
 from typing import Any, Generic, cast
 from urllib.parse import quote
 
@@ -27,6 +29,14 @@ _PAUSE = Backoff(0.02, 0.1)
 ADMITTED = "txcoord-admitted"
 # What a participant calls itself, percent-encoded. Shown, and never trusted.
 CLAIMED_NAME = "txcoord-participant"
+# In a caller's metadata it asks for a heartbeat, and in the daemon's it promises one.
+HEARTBEAT = "txcoord-heartbeat"
+# Silence is counted in ticks, so that a stall of our own loop does not pass for the daemon's.
+_TICK_S = 1.0
+_DAEMON_BEAT_TICKS = 2
+_CALLER_BEAT_TICKS = 10
+# As with keepalive, a beat may be four seconds late.
+_SILENCE_TICKS = 7
 
 TRANSPORT_OPTIONS = (
     # Batches grow only while a write waits. Left to size its own window, gRPC lets megabytes of
@@ -75,6 +85,7 @@ class GrpcLink(Generic[Out, In]):
     def __init__(self, call: Any, channel: grpc.aio.Channel | None = None) -> None:
         self._call = call
         self._channel = channel
+        self._silent_ticks = 0
 
     async def send(self, batch: Out) -> None:
         try:
@@ -89,12 +100,33 @@ class GrpcLink(Generic[Out, In]):
             raise _closed(error) from None
         if batch is grpc.aio.EOF:
             raise LinkClosed("the stream ended")
+        self._silent_ticks = 0
         return cast(In, batch)
 
     async def close(self) -> None:
         # A server's stream ends when its handler returns.
         if self._channel is not None:
             await self._channel.close()
+
+
+class BeatingLink(GrpcLink[Out, In]):
+    """An HTTP/2 proxy answers keepalive pings itself, so only batches show who is behind it.
+
+    The daemon does not judge a caller's silence, since an application may block its loop. A
+    caller beats so that a proxy does not take its stream for idle.
+    """
+
+    async def beat(self, send_empty: Callable[[], None]) -> None:
+        while self._channel is None:
+            await asyncio.sleep(_TICK_S * _DAEMON_BEAT_TICKS)
+            send_empty()
+        for tick in itertools.count(1):
+            await asyncio.sleep(_TICK_S)
+            self._silent_ticks += 1
+            if self._silent_ticks >= _SILENCE_TICKS:
+                raise LinkClosed("its heartbeat has stopped")
+            if tick % _CALLER_BEAT_TICKS == 0:
+                send_empty()
 
 
 _STREAM_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
@@ -166,7 +198,7 @@ class GrpcDialer:
         self, address: str, method: MethodDescriptor, *extra: tuple[str, str]
     ) -> GrpcLink[Any, Any]:
         try:
-            metadata = (*self._credentials.metadata(), *extra)
+            metadata = (*self._credentials.metadata(), (HEARTBEAT, "1"), *extra)
             channel = open_channel(address, self._credentials)
         except ValueError as error:
             # Its file may be in the middle of a rotation.
@@ -176,8 +208,8 @@ class GrpcDialer:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 while True:
                     call = bind(channel, method)(metadata=metadata)
-                    if ADMITTED in await call.initial_metadata():
-                        return GrpcLink(call, channel)
+                    if ADMITTED in (greeting := await call.initial_metadata()):
+                        return (BeatingLink if HEARTBEAT in greeting else GrpcLink)(call, channel)
                     cause = await self._why_turned_away(call, address)
                     # A single address may be a load balancer, which needs a new connection.
                     if len(self._addresses) == 1:

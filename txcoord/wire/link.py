@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from google.protobuf.message import Message
 
@@ -64,6 +64,14 @@ class Link(Protocol[Out_contra, In_co]):
         """Ends the link, so that the other end gets LinkClosed. Never fails."""
 
 
+@runtime_checkable
+class Beating(Protocol):
+    """A link whose ends show each other, by empty batches, that they are still there."""
+
+    async def beat(self, send_empty: Callable[[], None]) -> None:
+        """Runs as long as the link. Raises LinkClosed if the other end falls silent."""
+
+
 class Dialer(Protocol):
     """Opens links to a coordinator. Each attempt is bounded in time, and raises LinkClosed."""
 
@@ -112,6 +120,12 @@ class Stream(Generic[M, Out, In]):
         self._batches[-1].append(message)
         self._last_bytes += message.ByteSize() + _FRAMING_BYTES
 
+    def _send_empty(self) -> None:
+        if not self._batches:
+            self._batches.append([])
+            self._last_bytes = 0
+            self._wake.set()
+
     async def catch_up(self, backlog_bytes: int) -> None:
         """For `on_batch`. Waits until no more than this is unsent."""
         while self.backlog_bytes > backlog_bytes:
@@ -138,6 +152,8 @@ class Stream(Generic[M, Out, In]):
     async def run(self, on_batch: Callable[[In], Awaitable[None] | None]) -> str:
         """Pumps both ways until the link ends, closes it, and says why it ended."""
         tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read(on_batch))]
+        if isinstance(self._link, Beating):
+            tasks.append(asyncio.create_task(self._link.beat(self._send_empty)))
         for task in tasks:
             task.add_done_callback(self._on_done)
         try:

@@ -54,6 +54,12 @@ def mint(
     return text, Token(token_id, _hash(text), identity, role, reach, time_ms)
 
 
+def adopt(text: str, identity: str, role: Role, time_ms: int) -> Token | None:
+    """The record of a token that was made elsewhere, or None if the text is no token."""
+    token_id = id_in(text)
+    return Token(token_id, _hash(text), identity, role, (), time_ms) if token_id else None
+
+
 def id_in(text: str) -> str | None:
     """The id inside a token's text, or None if the text is no token."""
     match = _TEXT.fullmatch(text)

@@ -14,7 +14,7 @@ from coordinator.server.local_users import Connection
 from coordinator.server.rpc.status import Context, abort_with
 from txcoord.wire.addresses import split_address
 from txcoord.wire.failures import Failure, Refused, reasons
-from txcoord.wire.grpc_link import ADMITTED, CLAIMED_NAME
+from txcoord.wire.grpc_link import ADMITTED, CLAIMED_NAME, HEARTBEAT
 
 
 def actor(context: Context) -> Actor:
@@ -36,7 +36,11 @@ def _connection(context: Context, host: str, port: int) -> Connection:
 
 
 def guarded(
-    gate: Gate, listening: Callable[[], tuple[str, int]], method: MethodDescriptor, handler: Any
+    gate: Gate,
+    listening: Callable[[], tuple[str, int]],
+    beats: Callable[[Context], bool],
+    method: MethodDescriptor,
+    handler: Any,
 ) -> Any:
     action = f"{method.containing_service.name}.{method.name}"
     if action in RULES and RULES[action].is_public:
@@ -58,7 +62,8 @@ def guarded(
             gate.check_serving()
             async with gate.while_welcome(who):
                 # Tells a dialler that it is admitted, before it has sent anything.
-                await context.send_initial_metadata(((ADMITTED, "1"),))
+                keys = (ADMITTED, HEARTBEAT) if beats(context) else (ADMITTED,)
+                await context.send_initial_metadata(tuple((key, "1") for key in keys))
                 if inspect.isasyncgenfunction(handler):
                     async for response in handler(messages, context):
                         await context.write(response)

@@ -11,12 +11,12 @@ from coordinator.server.rpc.admission import refuse
 from coordinator.server.rpc.status import Context, abort_in_doubt, abort_with
 from txcoord.v1.coordinator_pb2 import Request
 from txcoord.wire.failures import Refused, reasons
-from txcoord.wire.grpc_link import GrpcLink
+from txcoord.wire.grpc_link import BeatingLink, GrpcLink
 
 Handler = Callable[[Any, Context], Awaitable[Any]]
 
 
-def client_handlers(engine: Engine) -> dict[str, Handler]:
+def client_handlers(engine: Engine, beats: Callable[[Context], bool]) -> dict[str, Handler]:
     def unary(kind: str) -> Handler:
         async def handle(message: Any, context: Context) -> Any:
             epoch = engine.serving()
@@ -39,11 +39,14 @@ def client_handlers(engine: Engine) -> dict[str, Handler]:
 
         return handle
 
+    def link(context: Context) -> GrpcLink[Any, Any]:
+        return BeatingLink(context) if beats(context) else GrpcLink(context)
+
     async def exchange(_: object, context: Context) -> None:
-        await engine.serve_client(GrpcLink(context), admitted.get())
+        await engine.serve_client(link(context), admitted.get())
 
     async def attach(_: object, context: Context) -> None:
-        await engine.serve_participant(GrpcLink(context), admitted.get())
+        await engine.serve_participant(link(context), admitted.get())
 
     # Each kind of request on the stream is also a method: get_outcome is GetOutcome.
     kinds = [field.name for field in Request.DESCRIPTOR.oneofs_by_name["kind"].fields]

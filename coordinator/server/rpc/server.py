@@ -17,6 +17,7 @@ from coordinator.server.rpc.access import access_handlers
 from coordinator.server.rpc.admission import guarded
 from coordinator.server.rpc.clients import Handler, client_handlers
 from coordinator.server.rpc.operators import backup_handler, command, get_status
+from coordinator.server.rpc.status import Context
 from txcoord.v1 import (
     access_pb2,
     coordinator_pb2,
@@ -26,7 +27,7 @@ from txcoord.v1 import (
     saga_pb2,
 )
 from txcoord.wire.addresses import split_address
-from txcoord.wire.grpc_link import TRANSPORT_OPTIONS
+from txcoord.wire.grpc_link import HEARTBEAT, TRANSPORT_OPTIONS
 
 _CONTRACT = (coordinator_pb2, participant_pb2, operator_pb2, monitor_pb2, saga_pb2, access_pb2)
 _OPTIONS = (
@@ -47,16 +48,17 @@ _SHAPES: dict[tuple[bool, bool], Any] = {
 
 
 class RpcServer:
-    def __init__(self, engine: Engine, gate: Gate) -> None:
+    def __init__(self, engine: Engine, gate: Gate, *, has_heartbeat: bool = False) -> None:
         self._engine = engine
         self._gate = gate
+        self._has_heartbeat = has_heartbeat
         self._listening = ("", 0)
         self._server = grpc.aio.server(options=_OPTIONS)
         services = [s for module in _CONTRACT for s in module.DESCRIPTOR.services_by_name.values()]
         self._names = [service.full_name for service in services]
         self._health = health.aio.HealthServicer()
         self._reports: set[asyncio.Task[None]] = set()
-        handlers = client_handlers(engine) | access_handlers(engine)
+        handlers = client_handlers(engine, self._beats) | access_handlers(engine)
         handlers |= {"Backup": backup_handler(engine), "GetStatus": partial(get_status, engine)}
         for service in services:
             self._add(service, handlers)
@@ -68,13 +70,17 @@ class RpcServer:
             [service] = module.DESCRIPTOR.services_by_name.values()
             self._add(service, {m.name: getattr(servicer, m.name) for m in service.methods})
 
+    def _beats(self, context: Context) -> bool:
+        """Only for a caller that asks, since another may not expect an empty batch."""
+        return self._has_heartbeat and HEARTBEAT in dict(context.invocation_metadata() or ())
+
     def _add(self, service: ServiceDescriptor, handlers: dict[str, Handler]) -> None:
         """A method with no handler of its own is an operator's command for the core."""
         methods = {}
         for method in service.methods:
             handler = handlers.get(method.name, partial(command, self._engine))
             methods[method.name] = _SHAPES[method.client_streaming, method.server_streaming](
-                guarded(self._gate, lambda: self._listening, method, handler),
+                guarded(self._gate, lambda: self._listening, self._beats, method, handler),
                 request_deserializer=GetMessageClass(method.input_type).FromString,
                 response_serializer=GetMessageClass(method.output_type).SerializeToString,
             )
