@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._base.logs import logger
@@ -20,6 +21,9 @@ _MAX_DEPENDENCIES = 30_000
 # Starting waits this long for a coordinator that is down.
 _START_WAIT_S = 1.0
 
+# Set where only a restart of the process can bring a participant another token.
+stops_when_refused = ContextVar("stops_when_refused", default=False)
+
 
 class Attacher:
     def __init__(self, host: ParticipantHost) -> None:
@@ -36,6 +40,8 @@ class Attacher:
             try:
                 cause = await self._attach()
             except LinkRefused as refusal:
+                if stops_when_refused.get():
+                    raise ResourceUnusable(f"{refusal} A restart reads its token anew.") from None
                 # Once started it keeps trying: its token file may be replaced.
                 cause, standing.refusal = str(refusal), refusal.failure
                 standing.settled.set()

@@ -1,16 +1,12 @@
 """A named set of methods on one resource."""
 
 import asyncio
-import signal
 import threading
 from collections.abc import Callable
 from random import Random
 from typing import Any, Self, TypeVar, overload
 
-import prometheus_client
-import uvloop
-
-from participant_sdk._base.errors import PermissionDenied, ResourceUnusable
+from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._base.options import TransactionOption
 from participant_sdk._base.saga_values import DECLARED, Declared
 from participant_sdk._base.values import codec
@@ -22,12 +18,12 @@ from participant_sdk._participant.implementing import methods_of
 from participant_sdk._participant.joining import Joining
 from participant_sdk._participant.methods import Method
 from participant_sdk._participant.no_resource import NoResource
+from participant_sdk._participant.process import run_all
 from participant_sdk._participant.relays import Handler
 from participant_sdk._participant.runner import Runner
 from participant_sdk._participant.starter import Starter
 from participant_sdk.resource import Resource
-from txcoord.process import exiting, forking, systemd
-from txcoord.process.collector import WITH_APPLICATION_CODE, calm_collector
+from txcoord.process import exiting, forking
 from txcoord.wire import limits
 from txcoord.wire.credentials import Tls
 from txcoord.wire.grpc_link import GrpcDialer
@@ -253,29 +249,7 @@ class Participant:
 
         It takes the process for its own, and has the garbage collector run less often.
         """
-        try:
-            if metrics_port is not None:
-                prometheus_client.start_http_server(metrics_port, metrics_host)
-        except OSError as error:
-            raise SystemExit(
-                f"Cannot serve metrics on {metrics_host}:{metrics_port}: {error.strerror}."
-            ) from None
-        try:
-            uvloop.run(self._run_until_signalled())
-        except (ResourceUnusable, PermissionDenied) as error:
-            raise SystemExit(str(error)) from None
-
-    async def _run_until_signalled(self) -> None:
-        loop = asyncio.get_running_loop()
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stop.set)
-        async with systemd.watchdog(), self:
-            self._runner.serving.add_done_callback(lambda _: stop.set())
-            calm_collector(WITH_APPLICATION_CODE)
-            systemd.notify("READY=1")
-            await stop.wait()
-            systemd.notify("STOPPING=1")
+        run_all([self], metrics_port=metrics_port, metrics_host=metrics_host)
 
 
 class _Running:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import resource
 import signal
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ import prometheus_client
 import uvloop
 
 from participant_sdk._base.errors import PermissionDenied, ResourceUnusable
+from participant_sdk._participant.attachment import stops_when_refused
 from txcoord.process import systemd
 from txcoord.process.collector import WITH_APPLICATION_CODE, calm_collector
 
@@ -65,6 +67,7 @@ async def _run_until_signalled(participants: Sequence[Runnable]) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stops_when_refused.set(systemd.is_credential(os.environ.get("TXCOORD_TOKEN_FILE", "")))
     starting = len(participants)
 
     async def run(participant: Runnable) -> None:

@@ -16,6 +16,12 @@ def notify(state: str) -> None:
             link.sendto(state.encode(), socket.MSG_DONTWAIT, address)
 
 
+def is_credential(path: str) -> bool:
+    """Whether the file is a copy that systemd made at the start, and that only a restart renews."""
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    return bool(folder) and os.path.dirname(path) == folder
+
+
 @contextlib.asynccontextmanager
 async def watchdog() -> AsyncIterator[None]:
     """Feeds the watchdog from the event loop, so that a stalled loop gets the service restarted."""

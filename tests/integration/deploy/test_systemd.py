@@ -154,3 +154,23 @@ async def test_participant_reports_to_systemd_and_takes_its_token_from_a_credent
         process.send_signal(signal.SIGTERM)
         await asyncio.to_thread(hear, listener, "STOPPING=1")
         assert await asyncio.to_thread(process.wait) == 0
+
+
+async def test_participant_whose_credential_is_revoked_exits_for_a_new_copy(
+    tmp_path, notify_socket
+):
+    listener, environment = notify_socket
+    async with contextlib.AsyncExitStack() as stack:
+        await (world := SecuredWorld(tmp_path)).start_daemon()
+        stack.push_async_callback(world.close)
+        (tmp_path / "token").write_text(token := await world.token("bank", "participant"))
+        environment |= {
+            "CREDENTIALS_DIRECTORY": str(tmp_path),
+            "TXCOORD_TOKEN_FILE": str(tmp_path / "token"),
+            "TXCOORD_ADDRESS": world.address,
+        }
+        command = [sys.executable, "-m", "coordinator.cli.demo.bank", "bank", "data"]
+        process = stack.enter_context(started(command, environment, cwd=tmp_path))
+        await asyncio.to_thread(hear, listener, "READY=1")
+        await world.revoke(token)
+        assert await asyncio.to_thread(process.wait, 30) == 1
