@@ -12,6 +12,8 @@ pytest_plugins = ["tests.support.databases", "tests.support.key_values"]
 # A developer's own settings must not send a test to their deployment.
 for _name in [name for name in os.environ if name.startswith("TXCOORD_")]:
     del os.environ[_name]
+# Nor may root's commands turn to a systemd unit that is installed here.
+os.environ["TXCOORD_UNIT_OPTIONS"] = ""
 
 _STDERR = sys.stderr
 

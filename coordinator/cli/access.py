@@ -20,18 +20,17 @@ def token() -> None:
     """Make, list and revoke tokens."""
 
 
-@token.command()
+@token.command(context_settings={"ignore_unknown_options": True})
 @click.option("--name", default="admin", help="The token's identity.")
-@click.option("--data-dir", help="The daemon's data folder.  [default: as for serve]")
-@click.option("--config", help="The daemon's TOML file, if that names the folder.")
-def bootstrap(name: str, data_dir: str | None, config: str | None) -> None:
+@click.argument("arguments", metavar="[SERVE_OPTIONS]...", nargs=-1, type=click.UNPROCESSED)
+def bootstrap(name: str, arguments: tuple[str, ...]) -> None:
     """Make an admin token without having one: the first, or in place of a lost one.
 
     Run it on the daemon's machine, as its user or as root. The daemon may be running or not.
-    Of several daemons, choose the leader.
+    Of several daemons, choose the leader. It finds the data folder as `serve` does, by
+    --data-dir or --config. Root needs neither for the systemd unit.
     """
-    given = {"--data-dir": data_dir, "--config": config}
-    options = serve_options([f"{flag}={v}" for flag, v in given.items() if v])
+    options = serve_options(list(arguments))
     folder: Path = options["data_dir"]
     is_new = not folder.exists()
     try:

@@ -1,9 +1,11 @@
 """`txcoord backup` and `txcoord restore`."""
 
+import os
 from pathlib import Path
 
 import click
 
+from coordinator.cli import unit
 from coordinator.cli.remote import address_option, ask
 from coordinator.log import backup as backups
 from coordinator.log.sqlite import FILE_NAME
@@ -35,10 +37,16 @@ def backup(folder: Path, address: str) -> None:
 def restore(folder: Path, data_dir: Path) -> None:
     """Put the backup in DIR into DATA_DIR, which must hold no log."""
     data_dir = data_dir.expanduser()
+    if unit.is_meant(data_dir):
+        unit.make_data_dir()
     try:
         backups.restore(folder.expanduser(), data_dir)
     except CopyFailed as error:
         raise click.ClickException(str(error)) from None
+    if os.geteuid() == 0:
+        # So that a daemon under a user of its own can open it.
+        owner = data_dir.stat()
+        os.chown(data_dir / FILE_NAME, owner.st_uid, owner.st_gid, follow_symlinks=False)
     click.echo(
         f"Restored into {data_dir}. Serve from there, and then follow `txcoord status`.\n"
         "Transactions since the backup are unknown to this log, and tokens that were revoked "

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from coordinator.cli import unit
 from txcoord.storage.database_url import without_password
 
 MAX_FILE_BYTES = 1 << 20
@@ -21,6 +23,7 @@ _SOURCES = {"COMMANDLINE": "flag", "ENVIRONMENT": "variable", "DEFAULT_MAP": "fi
 def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None:
     if path is None:
         return
+    context.meta[__name__] = path.expanduser().absolute()
     try:
         context.default_map = _defaults(context, _read(path), path.absolute().parent)
     except ValueError as error:
@@ -122,6 +125,20 @@ def misspelt_variables(command: click.Command, others: Iterable[str]) -> Iterato
         is_ours = variable.upper().startswith("TXCOORD_")
         if is_ours and (close := _closest(name, known, 0.8)) and variable != f"TXCOORD_{close}":
             yield variable, f"TXCOORD_{close}"
+
+
+def is_for_unit(context: click.Context) -> bool:
+    """Whether the options of `serve` name the unit's file or folder, or are all left out."""
+    given = {
+        str(option.name)
+        for option in _options(context.command).values()
+        if context.get_parameter_source(str(option.name))
+        in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
+    }
+    places = [context.meta[__name__]] if __name__ in context.meta else []
+    if "data_dir" in given:
+        places.append(context.params["data_dir"])
+    return bool(places or not given) and unit.is_meant(*places)
 
 
 def describe(context: click.Context, values: dict[str, Any]) -> Iterator[tuple[str, str, str]]:

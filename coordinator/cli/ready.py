@@ -2,9 +2,13 @@
 
 import http.client
 import ssl
+from typing import Any
 
 import click
+from click.core import ParameterSource
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from coordinator.cli.remote import address_option, ask
 from coordinator.cli.serve import serve_options
 from txcoord.wire.addresses import join_address, split_address
 
@@ -13,13 +17,27 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.argument("options", nargs=-1, type=click.UNPROCESSED)
-def ready(options: tuple[str, ...]) -> None:
-    """Exit with 0 if the daemon on this machine is ready or stands by. A container's health check.
+@click.argument("options", metavar="[SERVE_OPTIONS]...", nargs=-1, type=click.UNPROCESSED)
+@address_option
+@click.pass_context
+def ready(context: click.Context, /, options: tuple[str, ...], address: str) -> None:
+    """Exit with 0 if the daemon is ready.
 
-    It finds the daemon by the same OPTIONS, variables and file as `serve`.
+    It finds the daemon on this machine by the same options, variables and file as `serve`, and a
+    standby passes too. With the flag --address it asks as a client would, and only a leader passes.
     """
-    settings = serve_options(list(options))
+    # The variable is for clients, and a health check must not ask some other daemon.
+    if context.get_parameter_source("address") is not ParameterSource.COMMANDLINE:
+        click.echo(_local_state(serve_options(list(options))))
+    elif options:
+        raise click.UsageError(f"--address does not go with {options[0]}. Give one of them.")
+    elif ask(address, "Check", HealthCheckRequest()).status == HealthCheckResponse.SERVING:
+        click.echo("ready")
+    else:
+        raise click.ClickException(f"The daemon at {address} stands by, or is not ready.")
+
+
+def _local_state(settings: dict[str, Any]) -> str:
     host, port = split_address(settings["http_listen"])
     host = _WILDCARDS.get(host, host)
     connection = http.client.HTTPConnection(host, port, timeout=_TIMEOUT_S)
@@ -37,4 +55,4 @@ def ready(options: tuple[str, ...]) -> None:
         connection.close()
     if state not in ("ready", "standby"):
         raise click.ClickException("The daemon is running, but not ready.")
-    click.echo(state)
+    return state

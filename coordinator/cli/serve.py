@@ -5,9 +5,9 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import click
@@ -15,18 +15,20 @@ import structlog
 import uvloop
 from click.core import ParameterSource
 
-from coordinator.cli import config
+from coordinator.cli import config, preflight, unit
 from coordinator.cli.text import print_table
 from coordinator.cli.values import ADDRESS_TO_BIND, DURATION, POSTGRES_URL, TIMEOUT, Parsed
 from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable, whereabouts
 from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.engine import Engine
+from coordinator.server.bootstrap import read_first_admin
 from coordinator.server.certificates import Certificates
 from coordinator.server.daemon import CannotStart, Daemon
 from coordinator.server.security import Auth, Security
 from txcoord.process import systemd
 from txcoord.process.collector import calm_collector
+from txcoord.storage.database_url import describe_error
 from txcoord.wire import credentials
 from txcoord.wire.addresses import DEFAULT_ADDRESS
 
@@ -71,22 +73,24 @@ def _collector_url(text: str) -> str:
     raise click.BadParameter("Give a URL such as http://127.0.0.1:4318.")
 
 
-def _traced(engine: Engine, endpoint: str | None) -> contextlib.AbstractAsyncContextManager[None]:
+def _tracer(
+    endpoint: str | None,
+) -> Callable[[Engine], contextlib.AbstractAsyncContextManager[None]]:
     """OpenTelemetry is imported only if there is an endpoint."""
     if endpoint is None:
-        return contextlib.nullcontext()
+        return lambda _: contextlib.nullcontext()
     try:
         from coordinator.server.tracing import exporting
     except ModuleNotFoundError:
         raise click.UsageError(
             '--otlp-endpoint needs OpenTelemetry. In the txcoord folder, run: pip install ".[otel]"'
         ) from None
-    return exporting(engine.stats.traces, endpoint)
+    return lambda engine: exporting(engine.stats.traces, endpoint)
 
 
 @click.command()
 @config.config_option
-@click.option("--check", is_flag=True, help="Check the options, print them, and exit.")
+@click.option("--check", is_flag=True, help="Try the options and the log, print them, and exit.")
 @_option("--listen", "Where gRPC is served.", default=DEFAULT_ADDRESS, type=ADDRESS_TO_BIND)
 @_option("--http-listen", "Where HTTP is served.", default="127.0.0.1:7421", type=ADDRESS_TO_BIND)
 @_option(
@@ -103,6 +107,7 @@ def _traced(engine: Engine, endpoint: str | None) -> contextlib.AbstractAsyncCon
     default="auto",
     type=click.Choice([auth.value for auth in Auth], case_sensitive=False),
 )
+@_option("--admin-token-file", "Holds the first admin token, for a log with none.", type=_PATH)
 @_option("--tls-cert", "The certificate chain for both ports, in PEM form.", type=_PATH)
 @_option("--tls-key", "Its key.", type=_PATH)
 @_option("--tls-client-ca", "gRPC callers need a certificate from this authority.", type=_PATH)
@@ -156,6 +161,8 @@ def serve(
     **settings: Any,
 ) -> None:
     """Run the coordinator. Each option is also a variable: --data-dir is TXCOORD_DATA_DIR."""
+    if check and config.is_for_unit(context):
+        unit.rerun(with_options=True)
     _configure_logs(log_format)
     for variable, close in config.misspelt_variables(context.command, credentials.VARIABLES):
         structlog.get_logger().warning("ignored a variable", variable=variable, did_you_mean=close)
@@ -172,25 +179,30 @@ def serve(
         raise click.UsageError("--lease is under 500ms, which a busy leader could not keep.")
     if log and context.get_parameter_source("grace_period_s") is ParameterSource.DEFAULT:
         grace_period_s = context.params["grace_period_s"] = _HANDOVER_GRACE_S
+    traced = _tracer(otlp_endpoint)
     try:
-        if log:
-            decision_log, on_open = _postgres_log(log, data_dir, dev=settings["dev"])
-        else:
-            whereabouts.check_is_here(data_dir)
-            decision_log, on_open = SqliteLog(data_dir), lambda: None
+        chosen = _postgres_log(log, data_dir, dev=settings["dev"]) if log else _sqlite_log(data_dir)
     except LogUnusable as error:
         raise click.ClickException(str(error)) from None
     if check:
+        preflight.check_address(listen, "--listen")
+        preflight.check_address(http_listen, "--http-listen")
+        try:
+            asyncio.run(chosen.rehearse())
+        except Exception as error:
+            raise click.ClickException(describe_error(error, log or "")) from None
         print_table(
             ["OPTION", "VALUE", "FROM"], config.describe(context, context.params | settings)
         )
         return
 
     async def run() -> None:
-        engine = Engine(decision_log, Settings(**settings))
-        daemon = Daemon(engine, listen, http_listen, grace_period_s, security)
-        async with _traced(engine, otlp_endpoint):
-            await _run_until_signalled(daemon, str(decision_log), on_open)
+        engine = Engine(chosen.log, Settings(**settings))
+        daemon = Daemon(
+            engine, listen, http_listen, grace_period_s, security, has_heartbeat=not settings["dev"]
+        )
+        async with traced(engine):
+            await _run_until_signalled(daemon, str(chosen.log), chosen.on_open)
 
     try:
         uvloop.run(run())
@@ -198,8 +210,19 @@ def serve(
         raise click.ClickException(str(error)) from None
 
 
-def _postgres_log(url: str, data_dir: Path, *, dev: bool) -> tuple[DecisionLog, Callable[[], None]]:
-    """The log, and what to do once it is open."""
+class _ChosenLog(NamedTuple):
+    log: DecisionLog
+    # Raises what a start would, and changes nothing.
+    rehearse: Callable[[], Coroutine[Any, Any, object]]
+    on_open: Callable[[], None] = lambda: None
+
+
+def _sqlite_log(data_dir: Path) -> _ChosenLog:
+    whereabouts.check_is_here(data_dir)
+    return _ChosenLog(SqliteLog(data_dir), lambda: preflight.check_sqlite_log(data_dir))
+
+
+def _postgres_log(url: str, data_dir: Path, *, dev: bool) -> _ChosenLog:
     # asyncpg is an extra, which `POSTGRES_URL` has checked for.
     from coordinator.log.postgres import PostgresLog
 
@@ -212,12 +235,28 @@ def _postgres_log(url: str, data_dir: Path, *, dev: bool) -> tuple[DecisionLog, 
         except OSError as error:
             structlog.get_logger().warning("the data folder cannot name its log", cause=str(error))
 
-    return log, note_whereabouts
+    return _ChosenLog(log, log.rehearse, note_whereabouts)
 
 
 def serve_options(arguments: list[str]) -> dict[str, Any]:
-    """What `serve` would make of these arguments, its variables and its file."""
-    return serve.make_context("serve", arguments).params
+    """What `serve` would make of these arguments, its variables and its file.
+
+    If they are meant for the systemd unit, the whole command runs as that instead.
+    """
+    context = serve.make_context("serve", arguments)
+    if config.is_for_unit(context):
+        unit.rerun(with_options=True)
+    return context.params
+
+
+def configured_log(*arguments: str, must_be_url: bool = False) -> str:
+    """For a command that names no log: the daemon's --log, or else its data folder."""
+    context = serve.make_context("serve", [*unit.options(), *arguments])
+    if config.is_for_unit(context):
+        unit.rerun()
+    if must_be_url and not context.params["log"]:
+        raise click.UsageError("Give the log's URL, or set `log` in the daemon's TOML file.")
+    return str(context.params["log"] or context.params["data_dir"])
 
 
 def _take_security(options: dict[str, Any], data_dir: Path) -> Security:
@@ -230,7 +269,9 @@ def _take_security(options: dict[str, Any], data_dir: Path) -> Security:
     if odd := [name for name in hosts if "/" in name or ":" in name]:
         raise ValueError(f"--http-host {odd[0]!r}: give only the name, with no scheme or port.")
     auth, allow_plaintext = Auth(options.pop("auth")), options.pop("allow_plaintext")
-    return Security(auth, certificates, allow_plaintext, hosts, data_dir)
+    token_file = options.pop("admin_token_file")
+    first_admin = read_first_admin(token_file) if token_file else None
+    return Security(auth, certificates, allow_plaintext, hosts, data_dir, first_admin)
 
 
 async def _run_until_signalled(daemon: Daemon, log: str, on_open: Callable[[], None]) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import click
 import structlog
 
+from coordinator.cli import unit
+from coordinator.cli.serve import configured_log
 from coordinator.cli.values import POSTGRES_URL
 from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable
@@ -19,13 +21,16 @@ from txcoord.storage.database_url import describe_error, without_password
 
 # It is a command and no option, so that it cannot be left on.
 @click.command("mark-restored")
-@click.argument("log", metavar="DATA_DIR|URL", envvar="TXCOORD_LOG")
-def mark_restored(log: str) -> None:
+@click.argument("log", metavar="[DATA_DIR|URL]", required=False)
+def mark_restored(log: str | None) -> None:
     """Declare that a log was put back from a copy. Do it before any daemon starts on that.
 
-    Name the daemon's data folder, or the URL of its --log, which defaults to TXCOORD_LOG.
-    A copy that `txcoord backup` made does not need this.
+    Name the daemon's data folder, or the URL of its --log. The default is the log that `serve`
+    would use. A copy that `txcoord backup` made does not need this.
     """
+    if log and unit.is_meant(*[] if "://" in log else [Path(log)]):
+        unit.rerun()
+    log = log or configured_log()
     mark = _in_postgres(POSTGRES_URL(log)) if "://" in log else _in_folder(Path(log).expanduser())
     _run(mark, log)
     click.echo(
@@ -69,12 +74,15 @@ async def _mark(log: DecisionLog) -> None:
 
 @click.command("move-log")
 @click.argument("data_dir", type=click.Path(path_type=Path, file_okay=False))
-@click.argument("url", envvar="TXCOORD_LOG", type=POSTGRES_URL)
-def move_log(data_dir: Path, url: str) -> None:
+@click.argument("url", envvar="TXCOORD_LOG", type=POSTGRES_URL, required=False)
+def move_log(data_dir: Path, url: str | None) -> None:
     """Move the log of a stopped daemon from DATA_DIR into PostgreSQL, for good.
 
-    URL defaults to TXCOORD_LOG. If the move is interrupted, run the same command again.
+    URL defaults to the daemon's own --log. If the move is interrupted, run the same command again.
     """
+    if unit.is_meant(data_dir):
+        unit.rerun()
+    url = url or configured_log(f"--data-dir={data_dir}", must_be_url=True)
     # asyncpg is an extra, which `POSTGRES_URL` has checked for.
     from coordinator.log import move
 

@@ -102,10 +102,7 @@ async def open_database(path: Path, format: SqliteFormat) -> aiosqlite.Connectio
     except OSError as error:
         raise Unusable(f"Cannot write the {format.title} {path}: {error.strerror}.") from None
     try:
-        # Closing an ordinary connection would checkpoint a file that is not ours to change.
-        async with aiosqlite.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True) as peek:
-            await peek.execute("pragma writable_schema = on")  # tolerates a half-done checkpoint
-            await _pending(peek, path, format)
+        await _peek(path, format)
         _make_private(path, format)
         database = await aiosqlite.connect(
             path, isolation_level=None, timeout=0.5, factory=_Unlogged
@@ -119,6 +116,29 @@ async def open_database(path: Path, format: SqliteFormat) -> aiosqlite.Connectio
     except sqlite3.Error as error:
         raise _diagnose(error, path, format) from None
     return database
+
+
+async def check_database(path: Path, format: SqliteFormat) -> None:
+    """Raises Unusable for a file that could not be made or opened. Another process may have it."""
+    try:
+        if path.exists():
+            _check_access(path)
+            await _peek(path, format)
+            return
+        folder = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise OSError(errno.EACCES, f"{folder} is no folder that this user may write to")
+    except OSError as error:
+        raise Unusable(f"Cannot write the {format.title} {path}: {error.strerror}.") from None
+    except sqlite3.Error as error:
+        raise Unusable(str(_diagnose(error, path, format))) from None
+
+
+async def _peek(path: Path, format: SqliteFormat) -> None:
+    # Closing an ordinary connection would checkpoint a file that is not ours to change.
+    async with aiosqlite.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True) as peek:
+        await peek.execute("pragma writable_schema = on")  # tolerates a half-done checkpoint
+        await _pending(peek, path, format)
 
 
 def _diagnose(error: sqlite3.Error, path: Path, format: SqliteFormat) -> Exception:

@@ -6,21 +6,25 @@ from functools import partial
 
 import click
 import msgspec
+from click.core import ParameterSource
 
+from coordinator.cli import unit
 from coordinator.cli.remote import NEEDS_ATTENTION, address_option, ask, json_option
+from coordinator.cli.serve import configured_log
 from coordinator.cli.text import safe
 from coordinator.cli.values import POSTGRES_URL
 from txcoord.storage.database_url import without_password
 
 # The variable keeps a password out of the process list.
-_url_argument = click.argument("url", envvar="DATABASE_URL")
+_url_argument = partial(click.argument, "url", envvar="DATABASE_URL")
 
 
 @click.command()
-@_url_argument
-@click.option("--log", "is_log", is_flag=True, help="URL is that of `serve --log`.")
+@_url_argument(required=False)
+@click.option("--log", "is_log", is_flag=True, help="URL is that of `serve --log`, and optional.")
 @json_option
-def doctor(url: str, is_log: bool, as_json: bool) -> None:
+@click.pass_context
+def doctor(context: click.Context, /, url: str | None, is_log: bool, as_json: bool) -> None:
     """Check a participant's database or the log's, and print each fix.
 
     It starts a participant and runs trial branches, which touch none of your tables.
@@ -30,10 +34,14 @@ def doctor(url: str, is_log: bool, as_json: bool) -> None:
     from coordinator.cli.databases.connection import Database
 
     if is_log:
-        url = POSTGRES_URL(url)
+        if context.get_parameter_source("url") is ParameterSource.COMMANDLINE and unit.is_meant():
+            unit.rerun()
+        url = POSTGRES_URL(url or configured_log(must_be_url=True))
         from coordinator.cli.databases.log_checks import examine_log
 
         findings = asyncio.run(examine_log(url))
+    elif url is None:
+        raise click.UsageError("Give the database's URL, or set DATABASE_URL.")
     else:
         with Database(url) as database:
             findings = examine(database)
@@ -47,7 +55,7 @@ def doctor(url: str, is_log: bool, as_json: bool) -> None:
 
 
 @click.command()
-@_url_argument
+@_url_argument()
 @click.option("--dry-run", is_flag=True, help="Show what would be done, and change nothing.")
 @address_option
 @json_option

@@ -128,15 +128,18 @@ def test_a_lease_that_no_leader_could_keep(refusal, postgres_schema):
     assert "--lease is under 500ms" in refusal(postgres_schema, "--lease", "10ms")
 
 
-def test_check_reads_a_url_as_typed_and_hides_its_password(tmp_path):
+def test_check_reads_a_url_as_typed_and_hides_its_password(
+    tmp_path, postgres_server, postgres_schema
+):
     words = [
         "serve",
         "--check",
+        "--dev",
         "--data-dir",
         str(tmp_path),
         "--log",
-        " Postgres://ida:hunter2@db/log\n",
+        f" {postgres_schema.replace('postgresql', 'Postgres', 1)}\n",
     ]
     output = CliRunner().invoke(txcoord, words).output
-    assert "postgresql://ida:***@db/log" in output
+    assert f"postgresql://{postgres_server.user}:***@127.0.0.1" in output
     assert "0.25s" in output
