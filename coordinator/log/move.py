@@ -15,6 +15,7 @@ import aiosqlite
 from coordinator.log import LogUnusable
 from coordinator.log.postgres import schema, statements
 from coordinator.log.sqlite import FILE_NAME, FORMAT
+from coordinator.log.sqlite_packing import WHOLE_RECORD, Row, unpack
 from txcoord.storage.database_url import without_password
 from txcoord.storage.formats import Unusable
 from txcoord.storage.postgres import Connection, Database
@@ -35,6 +36,12 @@ class _Table(NamedTuple):
     convert: Callable[[Any], tuple[Any, ...]] = tuple
 
 
+def _entry_in_bytes(row: Row) -> tuple[Any, ...]:
+    entry = unpack(row)
+    alias = None if entry.alias is None else entry.alias.encode()
+    return entry.key.encode(), entry.kind, entry.body.encode(), entry.expires_ms, alias
+
+
 _TABLES = (
     _Table(
         "epochs",
@@ -45,7 +52,8 @@ _TABLES = (
     _Table(
         "decisions",
         ("transaction_id", "operation_id", "record"),
-        "select transaction_id, cast(operation_id as blob), cast(record as blob) from decisions",
+        f"select transaction_id, cast(operation_id as blob), cast({WHOLE_RECORD} as blob) "
+        "from decisions",
     ),
     _Table(
         "unconfirmed",
@@ -70,8 +78,8 @@ _TABLES = (
     _Table(
         "entries",
         ("key", "kind", "body", "expires_ms", "alias"),
-        "select cast(key as blob), kind, cast(body as blob), expires_ms, cast(alias as blob) "
-        "from entries",
+        "select key, kind, body, expires_ms, alias from entries",
+        _entry_in_bytes,
     ),
 )
 _STAGE = f"""

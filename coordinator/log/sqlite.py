@@ -22,6 +22,13 @@ from coordinator.core import (
     Space,
 )
 from coordinator.log import LogFull, LogUnusable
+from coordinator.log.sqlite_packing import (
+    MAX_PACKED_BYTES,
+    SHORT_RECORD,
+    WHOLE_RECORD,
+    pack,
+    unpack,
+)
 from coordinator.log.sqlite_space import PAGES, Pages, room_beside
 from txcoord.storage.sqlite import SqliteFile, SqliteFormat, to_json
 from txcoord.storage.sqlite_copy import is_being_copied
@@ -63,13 +70,14 @@ _VERSION_1 = """
     create index entries_by_expiry on entries (expires_ms);
 """
 # Sagas are stored in a new way, and there are enqueued calls, which an older daemon would overlook.
+# Decisions and bodies may be packed.
 _VERSION_2 = ""
 FORMAT = SqliteFormat(
     (_VERSION_1, _VERSION_2), "decision log", application_id=0x7478636C, can_shrink=True
 )
 
 # A trigger runs many statements as one. These are temporary, and so no part of the format.
-_PROCEDURES = """
+_PROCEDURES = f"""
 create temp view do_open (epoch_id, log_id, restored) as select 0, 0, 0;
 create temp trigger on_open instead of insert on do_open begin
     insert into meta select new.log_id, 0, null, null where not exists (select 1 from meta);
@@ -84,14 +92,14 @@ end;
 
 create temp view do_write (
     epoch_id, position, elapsed_ms, decisions, confirmed, participants, heuristics, cleared,
-    incomplete, pruned_epochs, entries
-) as select 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
+    incomplete, pruned_epochs, entries, packed, bodies
+) as select 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
 create temp trigger on_write instead of insert on do_write begin
     update meta set elapsed_ms = new.elapsed_ms;
     update epochs set position = new.position where epoch_id = new.epoch_id;
     insert into decisions
         select json_extract(value, '$[0]'), json_extract(value, '$[3]'),
-            json_extract(value, '$[5]'), value
+            json_extract(value, '$[5]'), {SHORT_RECORD}
         from json_each(new.decisions);
     insert into do_confirm select key, value from json_each(new.confirmed);
     replace into participants
@@ -107,6 +115,14 @@ create temp trigger on_write instead of insert on do_write begin
         from json_each(new.entries) where true
         on conflict (key) do update set kind = excluded.kind, body = excluded.body,
             expires_ms = excluded.expires_ms, alias = excluded.alias;
+    -- A row that shrank in its place would leave a hole in its page.
+    delete from entries
+        where key in (select json_extract(value, '$[0]') from json_each(new.packed));
+    insert into entries (key, kind, expires_ms, alias, body)
+        select json_extract(value, '$[0]'), json_extract(value, '$[1]'),
+            json_extract(value, '$[2]'), json_extract(value, '$[3]'),
+            substr(new.bodies, json_extract(value, '$[4]'), json_extract(value, '$[5]'))
+        from json_each(new.packed);
 end;
 
 create temp view do_prune (transaction_ids, watermarks, keys) as select 0, 0, 0;
@@ -121,35 +137,37 @@ end;
 """
 
 _RECORDS = "'[' || coalesce(group_concat(record), '') || ']'"
+_DECISIONS = f"'[' || coalesce(group_concat({WHOLE_RECORD}), '') || ']'"
 _RECOVER = f"""
 select log_id, elapsed_ms,
-    (select {_RECORDS} from decisions where expires_ms is null),
+    (select {_DECISIONS} from decisions where expires_ms is null),
     (select {_RECORDS} from participants),
     (select {_RECORDS} from heuristics)
 from meta
 """
 _FIND = f"""
 select
-    (select {_RECORDS} from decisions where transaction_id in (select value from json_each(?))),
-    (select {_RECORDS} from decisions where operation_id in (select value from json_each(?))),
+    (select {_DECISIONS} from decisions where transaction_id in (select value from json_each(?))),
+    (select {_DECISIONS} from decisions where operation_id in (select value from json_each(?))),
     (select json_group_object(epoch_id, watermark_ms) from epochs
         where epoch_id in (select value from json_each(?)))
 """
 _ENTRY = "key, kind, body, expires_ms, alias"
 _FIND_ENTRIES = f"""
-select json_group_array(json_array({_ENTRY})) from entries where rowid in (
+select {_ENTRY} from entries where rowid in (
     select rowid from entries where key in (select value from json_each(?1))
     union all
     select rowid from entries where alias in (select value from json_each(?1))
 )
 """
-_WEIGH = """
+_BODIES = f"total(case typeof(body) when 'blob' then {MAX_PACKED_BYTES} else length(body) end)"
+_WEIGH = f"""
 select (select total(length(record)) from decisions
         where transaction_id in (select value from json_each(?1)))
     + (select total(length(record)) from decisions
         where operation_id in (select value from json_each(?2)))
-    + (select total(length(body)) from entries where key in (select value from json_each(?3)))
-    + (select total(length(body)) from entries where alias in (select value from json_each(?3)))
+    + (select {_BODIES} from entries where key in (select value from json_each(?3)))
+    + (select {_BODIES} from entries where alias in (select value from json_each(?3)))
 """
 _LIST_ENTRIES = """
 select key, kind, '', expires_ms, alias from entries
@@ -164,7 +182,6 @@ select
 """
 
 _decisions = msgspec.json.Decoder(list[Decision]).decode
-_entries = msgspec.json.Decoder(list[Entry]).decode
 
 
 class SqliteLog(SqliteFile):
@@ -203,9 +220,10 @@ class SqliteLog(SqliteFile):
         )
 
     async def write(self, write: LogWrite) -> None:
+        plain, packed, bodies = pack(write.entries.values())
         # The exclusive lock is the fence: no newer epoch can exist while this connection does.
         await self._run(
-            "insert into do_write values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "insert into do_write values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             self._epoch_id,
             write.position,
             write.elapsed_ms,
@@ -216,7 +234,9 @@ class SqliteLog(SqliteFile):
             to_json(write.cleared_heuristics),
             to_json(write.incomplete_epochs),
             to_json(write.pruned_epochs),
-            to_json(list(write.entries.values())),
+            to_json(plain),
+            to_json(packed),
+            bodies,
         )
 
     async def find(self, transaction_ids: Sequence[str], operation_ids: Sequence[str]) -> Findings:
@@ -231,8 +251,7 @@ class SqliteLog(SqliteFile):
         )
 
     async def find_entries(self, names: Sequence[str]) -> list[Entry]:
-        [(found,)] = await self._run(_FIND_ENTRIES, to_json(names))
-        return _entries(found)
+        return list(map(unpack, await self._run(_FIND_ENTRIES, to_json(names))))
 
     async def weigh(
         self, transaction_ids: Sequence[str], operation_ids: Sequence[str], names: Sequence[str]

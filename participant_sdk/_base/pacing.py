@@ -1,7 +1,7 @@
 """Runs fewer transactions of one kind at a time, while that kind keeps deadlocking (rule 27).
 
 The rest wait here, where they hold nothing. A kind is one function, or one list of methods. It has
-a *window* only from a deadlock until it has run for a while without one.
+a *window* only from a deadlock until a crowd, or very many in a row, have run without one.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ _FIRST_WIDTH = 32.0
 _OPEN_WIDTH = 64.0
 # A deadlock halves the window, and 14 other attempts double it. Rarer deadlocks leave it open.
 _GROWTH = 1.05
+_CALM_ATTEMPTS = 10_000
 # Those inside may wait for something slow that the others do not need (rule 20).
 _STALL_S = 0.25
 _MAX_WINDOWS = 1_000
@@ -24,6 +25,7 @@ class Window:
         self.width = _FIRST_WIDTH
         self.places = Places(self.width)
         self.has_moved = False
+        self.calm_attempts = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def scale(self, factor: float) -> None:
@@ -57,6 +59,7 @@ class Pacing:
     def note_deadlock(self, kind: Hashable) -> None:
         if window := self.windows.get(kind):
             window.scale(0.5)
+            window.calm_attempts = 0
         elif len(self.windows) < _MAX_WINDOWS:
             self.windows[kind] = Window()
 
@@ -82,6 +85,10 @@ class Pacing:
             entered.has_moved = True
             entered.places.leave()
         if window := self.windows.get(kind):
-            window.scale(_GROWTH)
-            if window.width >= _OPEN_WIDTH and not window.places.waiting:
+            # A few at a time prove nothing of a crowd, such as the one that follows a pause.
+            if window.places.waiting or window.width < _FIRST_WIDTH:
+                window.scale(_GROWTH)
+            window.calm_attempts += 1
+            is_open = window.width >= _OPEN_WIDTH or window.calm_attempts >= _CALM_ATTEMPTS
+            if is_open and not window.places.waiting:
                 del self.windows[kind]

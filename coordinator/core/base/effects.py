@@ -139,14 +139,26 @@ class Effects:
 
     def put_entry(self, entry: Entry) -> None:
         self.write.entries[entry.key] = entry
-        self.write_bytes += len(entry.body)
+        self.write_bytes += len(entry.key) + len(entry.body)
         self.write_is_due = True
+
+    @property
+    def is_write_full(self) -> bool:
+        """If so, only small commits may still join it."""
+        return self.write_bytes >= self._limits.write
 
     def has_room_for(self, size_bytes: int) -> bool:
         """In the write that is collecting. Small records pass the large ones that wait."""
         if size_bytes <= self._limits.small:
             return self.write_bytes < 2 * self._limits.write
-        return self.write_bytes < self._limits.write and not self.queued
+        return not (self.is_write_full or self.queued)
+
+    def in_turn(self, then: Callable[[], None], size_bytes: int = 0) -> None:
+        """For a change that may be large, or one of very many. `size_bytes` is what it holds."""
+        if self.is_write_full or self.queued:
+            self.await_room(size_bytes, then)
+        else:
+            then()
 
     def await_room(self, size_bytes: int, then: Callable[[], None]) -> None:
         """Continues once a later write has room, in the order of asking."""
@@ -155,7 +167,7 @@ class Effects:
         self.write_is_due = True
 
     def fill_write(self) -> None:
-        while self.queued and self.write_bytes < self._limits.write:
+        while self.queued and not self.is_write_full:
             size_bytes, then = self.queued.popleft()
             self.queued_bytes -= size_bytes
             then()

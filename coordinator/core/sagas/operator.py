@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor, Audit
 from coordinator.core.base.part import Part
@@ -49,12 +50,12 @@ class SagaOperator(Part):
             raise limits.invalid("Name one saga, or ask for all.")
         if request.all:
             paused = [
-                self.table.unfinished[saga_id]
+                saga_id
                 for saga_id, status, _ in self.table.outlines()
                 if status == wire.SAGA_STATUS_PAUSED
             ]
         elif self.table.is_paused(named := self._unfinished(request.saga_id)):
-            paused = [named]
+            paused = [named.id]
         else:
             raise limits.invalid(f"Saga {request.saga_id} is not paused.")
         if request.HasField("seen_count") and request.seen_count != len(paused):
@@ -62,11 +63,18 @@ class SagaOperator(Part):
                 f"The number of paused sagas has changed to {len(paused):,}, so nothing was done. "
                 "Look again with: txcoord sagas list --status paused"
             )
-        for saga in paused:
+        # First, as many sagas take several writes, and a crash may come between them.
+        self.audit.record(actor, "sagas resume", request.saga_id or "all", f"{len(paused)} resumed")
+        for saga_id in paused:
+            self.effects.in_turn(partial(self._resume, saga_id))
+        answer = partial(done, wire.ResumeSagasResponse(count=len(paused)))
+        self.effects.in_turn(partial(self.effects.after_write, answer))
+
+    def _resume(self, saga_id: str) -> None:
+        saga = self.table.unfinished.get(saga_id)
+        if saga is not None and not saga.is_finished and self.table.is_paused(saga):
             self._unpause(saga)
             self.runner.changed(saga)
-        self.audit.record(actor, "sagas resume", request.saga_id or "all", f"{len(paused)} resumed")
-        self.effects.after_write(lambda: done(wire.ResumeSagasResponse(count=len(paused))))
 
     def cancel(
         self,

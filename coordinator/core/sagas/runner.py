@@ -1,6 +1,7 @@
 """Moves sagas on: starts each attempt, takes in its end, and keeps back-offs, waits and deadlines.
 
 All that a saga waits for follows from what the log holds of it, so `proceed` is safe at any time.
+Any number of sagas may be due at once, so none is changed while the log's next write is full.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from coordinator.core.base.settings import FIRST_SAGA_RETRY_S
+from coordinator.core.base.settings import FIRST_SAGA_RETRY_S, SAGA_LANE_POLL_S
 from coordinator.core.sagas.attempt import Attempt
 from coordinator.core.sagas.lanes import Lanes
 from coordinator.core.sagas.replays import Replay, Replays
@@ -51,7 +52,7 @@ class Runner(TransactionPart):
         """Runs after each event, and not inside it, where the core may be halfway through."""
         while self._ended or self.to_begin or self.lanes.to_recheck:
             while self._ended:
-                self._take_in(self._ended.popleft())
+                self.effects.in_turn(partial(self._take_in, self._ended.popleft()))
             while self.to_begin:
                 self._go_on(self.to_begin.popleft())
             for saga in self.lanes.take_unparked():
@@ -96,6 +97,9 @@ class Runner(TransactionPart):
         """Ends whatever wait the saga is in, and sets it on the way to its next attempts."""
         self._stop_waiting(saga)
         if saga.is_finished:
+            return
+        if self.effects.is_write_full:
+            self.effects.await_room(0, partial(self.proceed, saga))
             return
         if self.table.is_paused(saga):
             self._look_ahead(saga)
@@ -197,6 +201,8 @@ class Runner(TransactionPart):
         # A backlog that is being worked off is no trouble.
         if self.lanes.has(saga) and not self.lanes.absence(saga.step.participant):
             self._watch(saga)
+        elif self.effects.is_write_full:
+            self.timers.set(saga_id, SAGA_LANE_POLL_S, partial(self._on_watch_over, saga_id))
         elif saga not in self.attempts:
             self._mark_stuck(saga)
             self.table.save(saga)
@@ -277,6 +283,9 @@ class Runner(TransactionPart):
             attempt.on_end(refusal.failure)
 
     def _park(self, saga: Saga, step: Step, failure: Failure) -> None:
+        if self.effects.is_write_full:
+            self.proceed(saga)
+            return
         if not step.parked:
             self._note_trouble(step)
         error = Error(saga.index_of(step), reason_name(failure.reason), failure.message)

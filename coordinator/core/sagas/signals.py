@@ -9,7 +9,7 @@ from coordinator.core.base.effects import Caller, Unfenced
 from coordinator.core.base.part import Part
 from coordinator.core.base.principals import denied
 from coordinator.core.base.records import Entry
-from coordinator.core.base.settings import MAX_SAGA_BYTES
+from coordinator.core.base.settings import MAX_SAGA_BYTES, MAX_STARTING_SAGA_BYTES
 from coordinator.core.sagas import stored
 from coordinator.core.sagas.operator import SagaOperator
 from coordinator.core.sagas.reports import unknown_saga
@@ -33,7 +33,8 @@ class Signals(Part):
     operator: SagaOperator
 
     def on_signal(self, caller: Caller, request: wire.SignalSagaRequest) -> None:
-        self._find(caller, request.saga_id, partial(self._signal, read_signal(request)))
+        act = partial(self._signal, read_signal(request))
+        self._find(caller, request.saga_id, act, request.ByteSize())
 
     def _signal(self, signal: Signal, saga: Saga) -> Reply:
         if is_new := self.is_new(signal, saga):
@@ -63,7 +64,7 @@ class Signals(Part):
         return True
 
     def on_cancel(self, caller: Caller, request: wire.CancelOwnSagaRequest) -> None:
-        self._find(caller, request.saga_id, partial(self._cancel, caller))
+        self._find(caller, request.saga_id, partial(self._cancel, caller), 0)
 
     def _cancel(self, caller: Caller, saga: Saga) -> Reply | None:
         if not saga.is_compensating:
@@ -82,10 +83,13 @@ class Signals(Part):
             self.runner.changed(saga)
         return Reply(cancel_own_saga=wire.CancelOwnSagaResponse())
 
-    def _find(self, caller: Caller, saga_id: str, act: _Act) -> None:
+    def _find(self, caller: Caller, saga_id: str, act: _Act, size_bytes: int) -> None:
         limits.check_saga_id(saga_id)
         if saga := self.table.unfinished.get(saga_id):
-            self._act(caller, act, saga)
+            if self.effects.queued_bytes > MAX_STARTING_SAGA_BYTES:
+                raise Refused(reasons.REASON_OVERLOADED, "Too much awaits a write of the log.")
+            size_bytes = max(size_bytes, self.settings.bytes.small)
+            self.effects.in_turn(partial(self._act, caller, act, saga), size_bytes)
             return
         self.effects.check_room_for_question()
         self.effects.find_entry(saga_id, partial(self._found, caller, saga_id, act))

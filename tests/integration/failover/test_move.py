@@ -14,7 +14,7 @@ from tests.support.contracts.log import FIRST, HARD_TEXT, SECOND, THIRD, OpenLog
 ADD = [Call("a", "add", {"amount": 1})]
 PENDING = decision(1, operation_id=HARD_TEXT)
 FINISHED = decision(2, expires_ms=50)
-ENTRIES = [Entry("a", "kind", HARD_TEXT, None, HARD_TEXT), Entry("b", "kind", "", NEVER_MS)]
+ENTRIES = [Entry("a", "kind", HARD_TEXT, None, HARD_TEXT), Entry("b", "kind", "é" * 300, NEVER_MS)]
 
 
 @pytest.fixture

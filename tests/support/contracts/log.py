@@ -232,6 +232,13 @@ class LogContract:
         assert await log.log.find_entries(["a", HARD_TEXT, "a", "absent"]) == [named]
         assert await log.log.find_entries(["b"]) == [plain]
 
+    async def test_entries_of_any_size_that_come_to_expire_are_read_back_exactly(self, log):
+        sizes = (0, 20, 100, 10_000)
+        await log.put(*(Entry(f"k{n}", "open", "old", alias=f"{HARD_TEXT} {n}") for n in sizes))
+        done = [Entry(f"k{n}", "done", HARD_TEXT * n, 5, f"{HARD_TEXT} {n}") for n in sizes]
+        await log.put(*done)
+        assert set(await log.log.find_entries([entry.alias for entry in done])) == set(done)
+
     async def test_the_latest_entries_that_do_not_expire_are_recovered(self, log):
         await log.put(*(Entry(key, "open", "old", alias=f"the {key}") for key in "cab"))
         await log.put(Entry("c", "open", "new", alias="the c"), Entry("b", "done", "new", 5))

@@ -136,6 +136,10 @@ class Harness:
 
     # The log
 
+    @property
+    def is_writing(self):
+        return self._write is not None
+
     def land_write(self, unheard=False):
         """`unheard`: the write is durable, and the core never learns that."""
         assert self._write is not None, "No write is under way."

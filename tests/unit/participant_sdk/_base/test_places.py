@@ -71,8 +71,19 @@ def enter(pacing, wait_s=30):
 
 
 async def test_a_window_goes_once_its_deadlocks_have_stopped(narrow):
-    for _ in range(100):
+    for _ in range(10_000):
         narrow.leave("kind", await enter(narrow))
+    assert not narrow.windows
+
+
+async def test_a_crowd_after_a_quiet_spell_is_paced_until_it_has_run_without_deadlocks(narrow):
+    for _ in range(1_000):
+        narrow.leave("kind", await enter(narrow))
+    crowd = [asyncio.create_task(enter(narrow)) for _ in range(300)]
+    await asyncio.sleep(0)
+    assert 30 < sum(task.done() for task in crowd) < 40
+    for task in crowd:
+        narrow.leave("kind", await task)
     assert not narrow.windows
 
 
