@@ -73,7 +73,7 @@ def trace(new: Saga, source: wire.StartSagaRequest | wire.EnqueuedCall | CallCon
 
 def check_reach(who: Principal, steps: Sequence[Step]) -> None:
     for step in steps if who.reach is not None else ():
-        if step.participant not in ("", who.identity, *(who.reach or ())):
+        if step.participant not in ("", who.identity) and not who.reaches(step.participant):
             raise out_of_reach(who.identity, step.participant)
 
 

@@ -106,6 +106,7 @@ class Vetting(TransactionPart):
             for step in [saga.function] if saga.function else saga.steps:
                 if step.wait is not None:
                     continue
+                self.participants.check_count(step.participant)
                 attachment = newest_for(self.participants.known(step.participant), step)
                 if attachment is None:
                     continue
