@@ -4,6 +4,9 @@ PROTOC := .venv-generate/bin/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=.venv-generate/bin/protoc-gen-mypy
 PROTOS := $(wildcard proto/txcoord/v1/*.proto)
 
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo shop test soak mutants lint docs bench targets generate pin clean
 
 demo: .venv/ready

@@ -164,6 +164,15 @@ def create_numbers(database):
     )
 
 
+def reply_promptly(monkeypatch, wait_s=0.05):
+    """A commit waits only this long for branches that a test holds back, local or not."""
+    for name in (
+        "coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S",
+        "participant_sdk._context.root._VISIBLE_WAIT_S",
+    ):
+        monkeypatch.setattr(name, wait_s)
+
+
 def hold_back(resource, method):
     """Makes calls of the resource's method wait. Returns the function that lets them go on."""
     original, is_open = getattr(resource, method), asyncio.Event()

@@ -5,7 +5,7 @@ import pytest
 from participant_sdk import Participant
 from participant_sdk.sql import Postgres
 from tests.integration.operating.console import cli, report
-from tests.support.sql import Site
+from tests.support.sql import Site, reply_promptly
 from tests.support.waiting import until
 from tests.unit.coordinator.cli.databases.test_recover import strand
 
@@ -14,7 +14,7 @@ from tests.unit.coordinator.cli.databases.test_recover import strand
 async def test_a_bare_participant_ends_sql_branches_after_the_log_is_lost(
     postgres, world, client, monkeypatch, also
 ):
-    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    reply_promptly(monkeypatch)
     site = Site(world, "Postgres", postgres)
     a = await world.start(world.counter("a"))
     [transaction_id] = (await strand(site, client, also=also)).values()

@@ -39,6 +39,7 @@ class Rig:
         self.replies = defaultdict(deque)
         self.inboxes = defaultdict(deque)
         self.hung_up = set()
+        self.checks_each_step = True
 
     async def __aenter__(self):
         recovered = await self.log.open(*(ids.new_identity(self._random) for _ in range(2)))
@@ -53,7 +54,8 @@ class Rig:
         core.advance(self.now_s)
         event(*arguments)
         effects = core.take_output()
-        core.check_invariants()
+        if self.checks_each_step:
+            core.check_invariants()
         for queues, sent in ((self.replies, effects.replies), (self.inboxes, effects.messages)):
             for peer, items in sent.items():
                 assert max((item.ByteSize() for item in items), default=0) <= MAX_MESSAGE_BYTES

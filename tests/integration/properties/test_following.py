@@ -33,9 +33,12 @@ def vote(rig, transaction_id, ballot=attach.BALLOT_PREPARED, **fields):
 
 @pytest.mark.parametrize("commits", [True, False])
 async def test_a_long_chain_ends_with_its_leader_in_one_step(rig, commits):
+    # A check walks every transaction.
+    rig.checks_each_step = False
     chain = [begin(rig) for _ in range(2000)]
     for leader, follower in pairwise(chain):
         vote(rig, follower, uses=[leader])
+    rig.checks_each_step = True
     assert rig.core.take_write() is None
     vote(rig, chain[0], attach.BALLOT_PREPARED if commits else attach.BALLOT_NO)
     if commits:

@@ -11,7 +11,7 @@ import structlog
 
 from coordinator.cli.databases import recovery
 from participant_sdk.sql._base.gids import Gid
-from tests.support.sql import ON_POSTGRES, Site, add, both_servers, execute
+from tests.support.sql import ON_POSTGRES, Site, add, both_servers, execute, reply_promptly
 from tests.support.waiting import until
 from tests.unit.coordinator.cli.test_ways_out import cli, replace, status
 
@@ -62,7 +62,7 @@ async def strand(site, client, name="db", committed="a", aborted="", also=None):
 
 @pytest.fixture(autouse=True)
 def prompt_replies(monkeypatch):
-    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0)
+    reply_promptly(monkeypatch, 0)
 
 
 @pytest.fixture(autouse=True)

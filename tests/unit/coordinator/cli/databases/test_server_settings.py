@@ -15,7 +15,7 @@ from coordinator.cli import txcoord
 from participant_sdk import ResourceUnusable
 from participant_sdk.sql._dialects import mysql_session
 from tests.support.databases import PooledDatabase, installed, pooling
-from tests.support.sql import ON_MARIADB, ON_POSTGRES, Site, add, execute, hold_back
+from tests.support.sql import ON_MARIADB, ON_POSTGRES, Site, add, execute, hold_back, reply_promptly
 from tests.support.waiting import until
 from tests.unit.coordinator.cli.databases.test_recover import recover
 from tests.unit.participant_sdk.sql._resource.test_orphans import crash
@@ -212,7 +212,7 @@ def database(request, driver, setting):
 
 @pytest.fixture(autouse=True)
 def quick_and_quiet(monkeypatch):
-    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0)
+    reply_promptly(monkeypatch, 0)
     monkeypatch.setattr("coordinator.core.transactions.confirmations.LAZY_WRITE_S", 0.02)
     monkeypatch.setattr(
         "coordinator.core.transactions.confirmations.FIRST_CONFIRMATION_RETRY_S", 0.2

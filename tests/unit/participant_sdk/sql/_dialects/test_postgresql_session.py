@@ -8,7 +8,7 @@ import pytest
 
 from participant_sdk import AbortReason, TransactionAborted
 from participant_sdk.sql._base.gids import Gid
-from tests.support.sql import add, execute
+from tests.support.sql import add, execute, reply_promptly
 from tests.support.waiting import until
 from tests.unit.participant_sdk.sql._dialects.test_session_state import sessions_of_other_clients
 from tests.unit.participant_sdk.sql._resource.test_orphans import crash, decided_but_not_told
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("driver", ["Postgres"])
 
 @pytest.fixture
 def url(site, monkeypatch):
-    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    reply_promptly(monkeypatch)
     database = site.database
     owner, login = f"owner_{database.name}", f"login_{database.name}"
     database.query(

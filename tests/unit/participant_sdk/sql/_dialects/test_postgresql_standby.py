@@ -7,7 +7,7 @@ import pytest
 
 from participant_sdk import AbortReason, TransactionAborted
 from tests.support.databases import installed
-from tests.support.sql import ON_POSTGRES, add, execute, hold_back
+from tests.support.sql import ON_POSTGRES, add, execute, hold_back, reply_promptly
 from tests.support.waiting import until
 from throwaway import PostgresServer
 
@@ -51,7 +51,7 @@ async def test_a_prepare_that_stops_waiting_for_its_standby_votes_no(site, clien
 async def test_a_commit_is_not_acknowledged_until_it_is_replicated(
     site, world, client, monkeypatch
 ):
-    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    reply_promptly(monkeypatch)
     server = site.database.server
     db = await site.start()
     let_go = hold_back(db, "commit")

@@ -16,6 +16,7 @@ from tests.support.sql import (
     both_servers,
     execute,
     hold_back,
+    reply_promptly,
     three_drivers,
 )
 from tests.support.waiting import until
@@ -23,7 +24,7 @@ from tests.support.waiting import until
 
 @pytest.fixture(autouse=True)
 def short_wait_for_confirmation(monkeypatch):
-    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    reply_promptly(monkeypatch)
 
 
 async def decided_but_not_told(site, client):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from coordinator.log.sqlite import SqliteLog
-from tests.support.sql import Site, both_servers, hold_back
+from tests.support.sql import Site, both_servers, hold_back, reply_promptly
 from tests.support.waiting import until
 
 only_postgres = pytest.mark.parametrize("driver", ["Postgres"])
@@ -59,7 +59,7 @@ async def test_a_database_restored_under_a_running_participant_is_quarantined(si
 async def test_a_wiped_database_is_quarantined_and_its_lost_branch_is_heuristic(
     site, world, client, monkeypatch
 ):
-    monkeypatch.setattr("coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S", 0.05)
+    reply_promptly(monkeypatch)
     hold_back(await site.start(), "commit")
     await client.call("db", "add", amount=1)
     del site.last.resource.commit
