@@ -33,8 +33,10 @@ class JsonFile:
 
     async def get(self, key: str) -> Any:
         async with self._host.work() as work:
-            await self._lock(work, key)
-            values = self._stored["values"] | self._writes.get(work.transaction_id, {})
+            values = self._snapshots.get(work.transaction_id)
+            if values is None:
+                await self._lock(work, key)
+                values = self._stored["values"] | self._writes.get(work.transaction_id, {})
             return copy.deepcopy(values.get(key))
 
     async def set(self, key: str, value: Any) -> None:
@@ -60,6 +62,7 @@ class JsonFile:
 
     def _release(self, transaction_id: str) -> None:
         self._writes.pop(transaction_id, None)
+        self._snapshots.pop(transaction_id, None)
         self._holders = {
             k: holder for k, holder in self._holders.items() if holder != transaction_id
         }
@@ -75,6 +78,7 @@ class JsonFile:
     async def open(self, host: Host) -> None:
         self._host = host
         self._writes: dict[str, dict[str, Any]] = {}
+        self._snapshots: dict[str, dict[str, Any]] = {}
         self._holders: dict[str, str] = {}
         self._waits: list[Wait] = []
         self._released = asyncio.Event()
@@ -131,6 +135,15 @@ class JsonFile:
     async def close(self) -> None:
         self._is_sound = False
         self._files.close()
+
+    # The Snapshots protocol, which is optional
+
+    async def open_snapshot(self, work: Work) -> None:
+        pass
+
+    async def take_snapshot(self, transaction_id: str) -> None:
+        # Each change makes a new copy, so this one stays as it is.
+        self._snapshots[transaction_id] = self._stored["values"]
 
     # The file
 

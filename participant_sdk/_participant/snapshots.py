@@ -14,7 +14,7 @@ from txcoord.wire.failures import fail, reasons
 from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
 
 
-class _SnapshotWork(Work):
+class SnapshotWork(Work):
     """What the resource knows the branch by. No code of the application runs in it."""
 
     def __init__(self, host: Host, joins: Joins, branch: Branch) -> None:
@@ -43,7 +43,7 @@ class SnapshotBranches:
         answer = wire.SnapshotOpened(
             transaction_id=branch.id, prepared=earlier[:MAX_IDS_PER_MESSAGE]
         )
-        work = _SnapshotWork(self._host, self._joins, branch)
+        work = SnapshotWork(self._host, self._joins, branch)
         reply = wire.FromParticipant(snapshot_opened=answer)
         self._start(branch, lambda: self._resource.open_snapshot(work), reply)
 

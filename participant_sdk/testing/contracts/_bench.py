@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from participant_sdk._context.scope import scope_variable
 from participant_sdk._participant.branches import Stage
+from participant_sdk._participant.snapshots import SnapshotWork
 from participant_sdk._participant.stand_in import StandIn
-from participant_sdk.resource import Inventory, LogMark, Resource
+from participant_sdk.resource import Inventory, LogMark, Resource, Snapshots
 from participant_sdk.testing.contracts._expect import expect, require
 from txcoord.wire.failures import fail, reasons
 
@@ -125,12 +127,41 @@ class Bench:
             branch.failure = fail(reasons.REASON_REQUESTED, "The check rolled it back.")
         await self.resource.rollback(transaction_id)
 
+    async def open_snapshot(self) -> str:
+        has_methods = isinstance(self.resource, Snapshots)
+        require(has_methods, "The resource needs open_snapshot() and take_snapshot().")
+        host, transaction_id = self._host, self.begin()
+        work = SnapshotWork(host, host.joins, host.branches.table[transaction_id])
+        await cast(Snapshots, self.resource).open_snapshot(work)
+        return transaction_id
+
+    async def take_snapshot(self, transaction_id: str) -> None:
+        taking = asyncio.create_task(cast(Snapshots, self.resource).take_snapshot(transaction_id))
+        self._tasks.append(taking)
+        await soon(taking, "take_snapshot() must wait for no branch.")
+
     async def committed(self, key: str) -> int:
         """What a new transaction reads."""
         transaction_id = self.begin()
         value = await soon(self.read(transaction_id, key), f"A lock on {key!r} was not freed.")
         await self.rollback(transaction_id)
         return value
+
+
+Check = Callable[[ResourceSubject], Awaitable[None]]
+
+
+def add_check(checks: list[Check], body: Callable[[Bench], Awaitable[None]]) -> None:
+    @functools.wraps(body)
+    async def check(subject: ResourceSubject) -> None:
+        bench = Bench(subject)
+        try:
+            await bench.open()
+            await body(bench)
+        finally:
+            await bench.clean_up()
+
+    checks.append(check)
 
 
 async def soon(task: asyncio.Task[T], promise: str) -> T:

@@ -2,32 +2,17 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from participant_sdk.testing.contracts._bench import LOG, Bench, ResourceSubject, soon, until
+from participant_sdk.testing.contracts._bench import LOG, Bench, Check, add_check, soon, until
 from participant_sdk.testing.contracts._expect import expect, require
 
-Check = Callable[[ResourceSubject], Awaitable[None]]
-
 RESOURCE_CHECKS: list[Check] = []
+_check = partial(add_check, RESOURCE_CHECKS)
 
 # Work that a lock should hold back gets this long to slip through.
 _CHANCE_S = 0.1
-
-
-def _check(body: Callable[[Bench], Awaitable[None]]) -> None:
-    @functools.wraps(body)
-    async def check(subject: ResourceSubject) -> None:
-        bench = Bench(subject)
-        try:
-            await bench.open()
-            await body(bench)
-        finally:
-            await bench.clean_up()
-
-    RESOURCE_CHECKS.append(check)
 
 
 async def _gets_through(work: asyncio.Task[Any]) -> bool:

@@ -5,15 +5,28 @@ import pytest
 
 from examples.custom_resource.json_file import JsonFile
 from participant_sdk import ResourceUnusable, TransactionOption
-from participant_sdk.testing.contracts import RESOURCE_CHECKS, ResourceSubject
+from participant_sdk.testing.contracts import RESOURCE_CHECKS, SNAPSHOT_CHECKS, ResourceSubject
 
 
-@pytest.mark.parametrize("check", RESOURCE_CHECKS)
+async def read(file, key):
+    return await file.get(key) or 0
+
+
+@pytest.mark.parametrize("check", RESOURCE_CHECKS + SNAPSHOT_CHECKS)
 async def test_the_json_file_is_a_resource(check, tmp_path):
-    async def read(file, key):
-        return await file.get(key) or 0
-
     await check(ResourceSubject(lambda: JsonFile(tmp_path), write=JsonFile.set, read=read))
+
+
+async def test_a_snapshot_that_is_taken_too_early_fails_the_contract(tmp_path):
+    class Early(JsonFile):
+        async def open_snapshot(self, work):
+            await super().take_snapshot(work.transaction_id)
+
+        async def take_snapshot(self, transaction_id):
+            pass
+
+    with pytest.raises(AssertionError, match="values in the snapshot"):
+        await SNAPSHOT_CHECKS[0](ResourceSubject(lambda: Early(tmp_path), Early.set, read))
 
 
 @pytest.fixture

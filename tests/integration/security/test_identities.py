@@ -260,6 +260,12 @@ async def test_limited_client_cannot_reach_another_participant(secured, a, front
     assert [await ida.call(name, "get") for name in ("a", "front")] == [0, 0]
 
 
+async def test_limited_client_cannot_hold_the_commits_of_another_participant(secured, a, front):
+    token = await secured.token("limited", "client", ["front"])
+    request = wire.SnapshotRequest(participants=["front", "a"], by_caller=True)
+    assert await secured.code(token, "Coordinator.Snapshot", request) == DENIED
+
+
 async def test_call_past_the_limit_dooms_its_transaction(secured, a, front):
     token = await secured.token("limited", "client", ["front"])
     begun = await secured.ask(token, "Coordinator.Begin", wire.BeginRequest())

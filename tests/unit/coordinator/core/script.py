@@ -262,6 +262,11 @@ class Client:
         begin = None if begin is None else {"may_have_local": True, "options": begin}
         return self._send("commit", t, local={"branches": branches, "voted": voted}, begin=begin)
 
+    def snapshot(self, t, *names, **fields):
+        begin = {"transaction_id": self._s.id(t)}
+        request = {"participants": names, "begin": begin, **fields}
+        return self._request(f"snapshot {t}", snapshot=request)
+
     def call(self, t, participant, method="add", **fields):
         return self._send("call", t, participant=participant, method=method, **fields)
 
@@ -405,6 +410,13 @@ class Participant:
     def acknowledge(self, t, vanished=False):
         return self._send(acknowledge={"transaction_ids": [self._s.id(t)], "vanished": vanished})
 
+    def opened(self, t, prepared=()):
+        opened = {"transaction_id": self._s.id(t), "prepared": self._s.ids(prepared)}
+        return self._send(snapshot_opened=opened)
+
+    def taken(self, t):
+        return self._send(snapshot_taken={"transaction_id": self._s.id(t)})
+
     def inquire(self, t):
         return self._send(inquire={"transaction_ids": [self._s.id(t)]})
 
@@ -459,10 +471,10 @@ class Participant:
                 return [f"{decision} {t}" for t in body.transaction_ids]
             case "replay":
                 return [f"replay {body.saga_id} after {len(body.history)}"]
-            case "forget":
-                return [f"forget {t}" for t in body.transaction_ids]
-            case "prepare" | "noted":
-                return [f"{kind} {body.transaction_id}"]
+            case "forget" | "hurry":
+                return [f"{kind} {t}" for t in body.transaction_ids]
+            case "prepare" | "noted" | "open_snapshot" | "take_snapshot":
+                return [f"{kind.removesuffix('_snapshot')} {body.transaction_id}"]
             case _:
                 return [kind]
 
@@ -562,6 +574,8 @@ def _reply_text(request, reply):
             return "aborted"
         case "enlist":
             return "enlisted"
+        case "snapshot":
+            return "taken"
         case "issue_ticket":
             return "issued"
         case "get_outcome":
