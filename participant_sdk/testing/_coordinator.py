@@ -43,7 +43,10 @@ class LocalCoordinator:
         check_timeout(transaction_timeout)
         check_timeout(prepare_timeout)
         self._settings = Settings(
-            transaction_timeout_s=transaction_timeout, prepare_timeout_s=prepare_timeout
+            transaction_timeout_s=transaction_timeout,
+            prepare_timeout_s=prepare_timeout,
+            # Or a busy machine would fail a test's snapshot.
+            snapshot_hold_s=transaction_timeout,
         )
         self._faults: list[Fault] = []
         self._daemon: Daemon | None = None

@@ -141,11 +141,15 @@ class _Explanation:
         else:
             self._note(transaction.deadline_s, "aborts, unless it gets further")
             advice = "It ends by itself, at its timeout at the latest. To end it now, abort it."
+            if transaction.is_snapshot:
+                advice += " It is a snapshot, which holds no lock and may last."
             for saga_id in (h.saga.id for h in transaction.hooks if isinstance(h, Attempt)):
                 advice += f" It belongs to {saga_id}, which takes an abort as its step's failure."
             self._conclude(state_of_open(transaction), advice, f"txcoord abort {self._id}")
 
     def _waits(self, transaction: Transaction) -> Iterator[str]:
+        if transaction in self._parts.transactions.holds.waiting:
+            yield "a snapshot to be taken"
         silent = awaited(transaction)
         for name in silent:
             if not self._parts.participants.records[name].attachments:

@@ -7,8 +7,6 @@ SECTIONS = re.findall(
     r"^### (\d+)\. (.*?)(?=^##|\Z)", (INTERNALS / "rules.md").read_text(), re.MULTILINE | re.DOTALL
 )
 RULES = {int(number): text for number, text in SECTIONS}
-# Rule 26 is about snapshots, and there are none.
-BUILT = sorted(RULES.keys() - {26})
 FOLDERS = {"Coordinator": "coordinator", "SDK": "participant_sdk"}
 
 
@@ -25,16 +23,16 @@ def test_the_rules_are_numbered_without_a_gap_or_a_repeat():
     assert [int(number) for number, _ in SECTIONS] == list(range(1, 28))
 
 
-def test_every_built_rule_names_files_that_exist():
-    for rule in BUILT:
+def test_every_rule_names_files_that_exist():
+    for rule in RULES:
         files = [ROOT / FOLDERS[side] / name for side in FOLDERS for name in named(rule, side)]
         assert files, rule
         assert [file for file in files if not file.is_file()] == []
 
 
-def test_every_built_rule_names_tests_that_exist():
+def test_every_rule_names_tests_that_exist():
     defined = set(re.findall(r"def (test_\w+)", "".join(sources("tests"))))
-    for rule in BUILT:
+    for rule in RULES:
         assert named(rule, "Tests"), rule
         assert set(named(rule, "Tests")) - defined == set()
 

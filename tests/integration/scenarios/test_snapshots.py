@@ -111,12 +111,13 @@ async def test_totals_are_exact_beside_one_shots_and_blocks_that_commit_in_one_t
 
 
 async def test_a_hold_does_not_wait_for_acknowledgements_to_collect(client, files, monkeypatch):
-    monkeypatch.setattr("participant_sdk._participant.local._COLLECT_S", 1)
+    monkeypatch.setattr("participant_sdk._participant.local._COLLECT_S", 3600)
     async with client.transaction():
         await files[0].set("k", 1)
-    async with client.snapshot("a", timeout=30):
+    async with client.snapshot("a"):
         assert await files[0].get("k") == 1
-        assert files[0].participant._host.branches.chores, "They have collected by now."
+    for collecting in list(files[0].participant._host.branches.chores):
+        collecting.cancel()
 
 
 async def test_the_blocking_client_takes_snapshots(world, client, files):

@@ -101,7 +101,7 @@ class Snapshots(Feature):
         self._cuts = {}
         self._by_the_deposed = set()
         self._is_working = True
-        self._reading = {}
+        self._reading, self._left = {}, 30
         self.cluster.installers.append(self._install)
         self.cluster.add(Node(self.cluster, "reader", "client", self._read))
         world.on("database finished", self._on_finished)
@@ -117,14 +117,11 @@ class Snapshots(Feature):
             self._places[participant.name] = asyncio.get_running_loop().node.disk
         else:
             return
-        resource.open_snapshot = lambda _: self._pause()
+        resource.open_snapshot = lambda _: asyncio.sleep(self.world.spread(0.0001, 0.005))
         resource.take_snapshot = partial(self._take, participant.name)
 
-    async def _pause(self):
-        await asyncio.sleep(self.world.spread(0.0002, self._slowest_s))
-
     async def _take(self, name, snapshot_id):
-        await self._pause()
+        await asyncio.sleep(self.world.spread(0.0002, self._slowest_s))
         place, applied = self._places[name], self.ledger.applied
         on_disk = {t for t in applied if place in applied[t]}
         self._cuts.setdefault(snapshot_id, {})[name] = on_disk | self._applied.get(place, set())
@@ -150,12 +147,17 @@ class Snapshots(Feature):
 
     async def _keep_reading(self, process, client):
         random = self.world.random
-        for _ in range(8):
-            await asyncio.sleep(self.world.spread(0.005, 0.2))
+        while self._left > 0:
+            await asyncio.sleep(self.world.spread(0.002, 0.05))
             if process.terminated.is_set() or not self._is_working:
                 return
-            if len(known := list(self._places)) < 2:
+            known = [n for n in self._places if n in self.cluster.log_disk.data.registrations]
+            if len(known) < 2:
                 continue
+            # Few are spent while nothing is about to commit.
+            if not (any(map(self._prepared_at, known)) or self.world.chance(0.05)):
+                continue
+            self._left -= 1
             names = random.sample(known, random.randint(2, len(known)))
             reported = list(self._reported)
             try:
