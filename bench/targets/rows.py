@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from bench.targets import bounds, endurance, follow_ups, recovery, scale, speed
+from bench.targets import bounds, endurance, follow_ups, recovery, scale, speed, storages
 from bench.targets.figures import Row
 from bench.targets.setup import Setup
 
@@ -32,4 +32,5 @@ ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "enqueue": follow_ups.enqueue,
     "functions": follow_ups.functions,
     "waiting": follow_ups.waiting,
+    "storages": storages.storages,
 }

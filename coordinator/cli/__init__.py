@@ -9,6 +9,7 @@ from coordinator.cli.backup import backup, restore
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
 from coordinator.cli.monitor import list_, show, status
+from coordinator.cli.move_store import move_store
 from coordinator.cli.participants import participants
 from coordinator.cli.ready import ready
 from coordinator.cli.resolve import abort, clear_heuristic, resolve
@@ -34,6 +35,7 @@ for _command in (
     restore,
     mark_restored,
     move_log,
+    move_store,
     participants,
     sagas,
     resolve,

@@ -2,19 +2,19 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from random import Random, SystemRandom
 from typing import TypeVar
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionRequired
 from participant_sdk.resource import Host, Inventory, LogMark
+from participant_sdk.state._locations import Location, locate
+from participant_sdk.state._move_mark import usable
 from participant_sdk.state._open_store import OpenStore
 from participant_sdk.state._sqlite import SqliteStorage
 from participant_sdk.state._state import State
 from participant_sdk.state._waiting import LockSettings
-from participant_sdk.state.storage import StateStorage
-from txcoord.storage.database_url import without_password
 from txcoord.storage.sqlite_copy import CopyFailed
 from txcoord.wire import ids
 
@@ -22,13 +22,16 @@ T = TypeVar("T")
 
 
 class StateStore:
-    """Named states in a folder, a postgresql:// URL or any StateStorage. Timeouts are seconds."""
+    """Named states in a folder, a postgresql:// or redis:// URL, or any StateStorage.
+
+    Timeouts are seconds.
+    """
 
     shared = False
 
     def __init__(
         self,
-        location: str | os.PathLike[str] | StateStorage,
+        location: Location,
         *,
         lock_timeout: float = 8.0,
         lock_acquire_timeout: float = 10.0,
@@ -45,7 +48,7 @@ class StateStore:
         ):
             if not (isinstance(value, int | float) and value > 0):
                 raise ValueError(f"{name} must be a number above 0, not {value!r}.")
-        self._storage_for = functools.cache(_storages_at(location))
+        self._storage_for = functools.cache(locate(location).storage_for)
         self._lock_settings = LockSettings(
             lock_timeout, lock_acquire_timeout, max_lock_group_size, early_release
         )
@@ -95,7 +98,7 @@ class StateStore:
     async def open(self, host: Host) -> None:
         self._host = host
         self._storage = self._storage_for(host.name)
-        stored = await self._storage.open(ids.new_identity(self._random))
+        stored = usable(await self._storage.open(ids.new_identity(self._random)), host.name)
         self._open = OpenStore(self._storage, stored, host, self._lock_settings, self._cache_bytes)
 
     async def scan(self) -> Inventory:
@@ -129,28 +132,3 @@ class StateStore:
         finally:
             if self._host is not None:
                 await self._storage.close()
-
-
-def _storages_at(location: str | os.PathLike[str] | StateStorage) -> Callable[[str], StateStorage]:
-    """Checks the location now. The storage is made later, for a participant's name."""
-    if not isinstance(location, str | os.PathLike):
-        return lambda _: location
-    text = os.fspath(location).strip()
-    # A Path has turned "://" into ":/".
-    scheme, is_url, rest = text.partition(":/")
-    if text and not (is_url and "/" not in scheme):
-        folder = Path(location).expanduser().absolute()
-        return lambda _: SqliteStorage(folder)
-    if scheme.lower().partition("+")[0] not in ("postgresql", "postgres") or rest[:1] != "/":
-        raise ValueError(
-            "A StateStore needs the path of a folder, or a string that starts with postgresql://, "
-            f'not "{without_password(text)}".'
-        )
-    try:
-        from participant_sdk.state._postgres import PostgresStorage
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"A StateStore in PostgreSQL needs {error.name}. "
-            'In the txcoord folder, run: pip install ".[postgres]"'
-        ) from None
-    return functools.partial(PostgresStorage, f"postgresql:/{rest}")

@@ -9,6 +9,7 @@ import msgspec
 from click.core import ParameterSource
 
 from coordinator.cli import unit
+from coordinator.cli.databases.findings import Finding
 from coordinator.cli.remote import NEEDS_ATTENTION, address_option, ask, json_option
 from coordinator.cli.serve import configured_log
 from coordinator.cli.text import safe
@@ -25,7 +26,7 @@ _url_argument = partial(click.argument, "url", envvar="DATABASE_URL")
 @json_option
 @click.pass_context
 def doctor(context: click.Context, /, url: str | None, is_log: bool, as_json: bool) -> None:
-    """Check a participant's database or the log's, and print each fix.
+    """Check a participant's database or Redis, or the log's database, and print each fix.
 
     It starts a participant and runs trial branches, which touch none of your tables.
     URL is the application's own, and defaults to $DATABASE_URL. Exits with 1 if a check fails.
@@ -42,6 +43,8 @@ def doctor(context: click.Context, /, url: str | None, is_log: bool, as_json: bo
         findings = asyncio.run(examine_log(url))
     elif url is None:
         raise click.UsageError("Give the database's URL, or set DATABASE_URL.")
+    elif url.strip().lower().startswith(("redis:", "rediss:")):
+        findings = _examine_redis(url)
     else:
         with Database(url) as database:
             findings = examine(database)
@@ -80,6 +83,18 @@ def recover(url: str, dry_run: bool, address: str, as_json: bool) -> None:
         _print(show(report))
     if report.needs_attention:
         raise SystemExit(NEEDS_ATTENTION)
+
+
+def _examine_redis(url: str) -> list[Finding]:
+    from participant_sdk.state._locations import locate
+
+    try:
+        locate(url)
+    except (ValueError, ModuleNotFoundError) as error:
+        raise click.UsageError(str(error)) from None
+    from coordinator.cli.databases.redis_checks import examine_redis
+
+    return asyncio.run(examine_redis(url))
 
 
 def _print_json(**fields: object) -> None:

@@ -1,0 +1,60 @@
+"""Where a state store may be: a folder, a URL, or a StateStorage of the user's."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from participant_sdk.state._redis import url as redis_url
+from participant_sdk.state._sqlite import SqliteStorage
+from participant_sdk.state.storage import StateStorage
+from txcoord.storage.database_url import without_password
+
+Location = str | os.PathLike[str] | StateStorage
+
+
+class Place(NamedTuple):
+    # Has no secret in it.
+    title: str
+    # Takes a participant's name.
+    storage_for: Callable[[str], StateStorage]
+
+
+def locate(location: Location) -> Place:
+    """Checks the location, and opens nothing. Raises ValueError or ModuleNotFoundError."""
+    if not isinstance(location, str | os.PathLike):
+        return Place(type(location).__name__, lambda _: location)
+    text = os.fspath(location).strip()
+    # A Path has turned "://" into ":/".
+    scheme, is_url, rest = text.partition(":/")
+    if text and not (is_url and "/" not in scheme):
+        folder = Path(location).expanduser().absolute()
+        return Place(str(folder), lambda _: SqliteStorage(folder))
+    kind = scheme.lower() if rest.startswith("/") else ""
+    if kind.partition("+")[0] in ("postgresql", "postgres"):
+        with _needing("PostgreSQL", "postgres"):
+            from participant_sdk.state._postgres import PostgresStorage
+        url = f"postgresql:/{rest}"
+        return Place(without_password(url), functools.partial(PostgresStorage, url))
+    if kind in ("redis", "rediss"):
+        with _needing("Redis", "redis"):
+            from participant_sdk.state._redis.store import redis_storage
+        parsed = redis_url.parse(text)
+        return Place(parsed.title, functools.partial(redis_storage, parsed))
+    raise ValueError(
+        "A StateStore needs the path of a folder, or a string that starts with postgresql://, "
+        f'redis:// or rediss://, not "{without_password(text)}".'
+    )
+
+
+@contextlib.contextmanager
+def _needing(server: str, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"A StateStore in {server} needs {error.name}. "
+            f'In the txcoord folder, run: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,1 @@
+"""State storage in Redis, through the bridge."""

@@ -1,0 +1,1 @@
+"""Real processes whose state stores are in Azure Table or Redis."""
