@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import sys
@@ -11,6 +12,7 @@ from contextvars import Context
 from dataclasses import dataclass
 from unittest import mock
 
+from participant_sdk._base.values import annotations
 from tests.simulation.cluster import Cluster
 from tests.simulation.feature import draw_features
 from tests.simulation.ledger import Ledger
@@ -21,6 +23,12 @@ from tests.simulation.world import World
 # Longer than a keepalive, a transaction's timeouts and two rescans together.
 SETTLE_LIMIT_S = 45.0
 _LIMIT_S = 900.0
+# Each restart of a participant would read the same annotations again, for a seventh of a run.
+_remembering_annotations = mock.patch.multiple(
+    annotations,
+    parts=functools.lru_cache(annotations.parts),
+    foreign_class=functools.lru_cache(annotations.foreign_class),
+)
 
 
 @dataclass
@@ -102,7 +110,7 @@ def play(script, seed=0):
 
 def simulate(seed, script, *, traced=False):
     """Runs `await script(world)` in a process that no fault touches."""
-    with _isolated():
+    with _isolated(), _remembering_annotations:
         return Context().run(_simulate, seed, script, traced)
 
 
