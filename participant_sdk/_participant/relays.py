@@ -32,9 +32,6 @@ class Elsewhere(Exception):
         asking = self._relays.ask(self._join, request, self._deadline_s)
         return await loop_thread.on_loop(asking, self._relays.loop)
 
-    def relay_blocking(self, request: bytes) -> bytes:
-        return loop_thread.run(self.relay(request), self._relays.loop)
-
 
 class Relays:
     def __init__(self, standing: Standing, handlers: Mapping[str, Handler]) -> None:
