@@ -49,6 +49,17 @@ for _command in (
     txcoord.add_command(_command)
 
 
+def _summarise(group: click.Group) -> None:
+    """Click would cut a first sentence short, where it can as well wrap it."""
+    for command in group.commands.values():
+        command.short_help = command.get_short_help_str(limit=sys.maxsize)
+        if isinstance(command, click.Group):
+            _summarise(command)
+
+
+_summarise(txcoord)
+
+
 def main() -> None:
     """Runs a command. Every error is one line."""
     try:

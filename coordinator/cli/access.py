@@ -4,15 +4,15 @@ from pathlib import Path
 
 import click
 
-from coordinator.cli.remote import address_option, ask, json_option
+from coordinator.cli.remote import address_option, ask, confirm, json_option, yes_option
 from coordinator.cli.serve import serve_options
 from coordinator.cli.text import print_json, print_table, safe
-from coordinator.core import id_in
+from coordinator.core import counted, id_in
 from coordinator.server import bootstrap as inbox
 from txcoord.v1 import access_pb2 as wire
 from txcoord.wire.failures import Refused
 
-_ROLES = ("client", "participant", "monitor", "admin")
+_ROLES = ("client", "participant", "monitor", "backup", "admin")
 
 
 @click.group()
@@ -91,10 +91,7 @@ def create(
 @json_option
 def list_tokens(address: str, as_json: bool) -> None:
     """List the tokens that work, without their secrets."""
-    pages = [ask(address, "ListTokens", wire.ListTokensRequest())]
-    while pages[-1].next_page:
-        pages.append(ask(address, "ListTokens", wire.ListTokensRequest(page=pages[-1].next_page)))
-    tokens = sorted((t for page in pages for t in page.tokens), key=lambda t: (t.name, t.created))
+    tokens = _tokens(address)
     if as_json:
         print_json(wire.ListTokensResponse(tokens=tokens))
         return
@@ -104,13 +101,31 @@ def list_tokens(address: str, as_json: bool) -> None:
     )
 
 
+def _tokens(address: str) -> list[wire.TokenInfo]:
+    pages = [ask(address, "ListTokens", wire.ListTokensRequest())]
+    while pages[-1].next_page:
+        pages.append(ask(address, "ListTokens", wire.ListTokensRequest(page=pages[-1].next_page)))
+    return sorted((t for page in pages for t in page.tokens), key=lambda t: (t.name, t.created))
+
+
 @token.command()
 @click.argument("token_id", metavar="ID")
 @address_option
-def revoke(token_id: str, address: str) -> None:
+@yes_option
+def revoke(token_id: str, address: str, yes: bool) -> None:
     """Withdraw a token, and end its streams. ID is from `token list`, or the whole token."""
     token_id = token_id.strip().lower()
     request = wire.RevokeTokenRequest(id=id_in(token_id) or token_id)
+    tokens = _tokens(address)
+    # The daemon says what is wrong with any other id.
+    for info in (t for t in tokens if t.id == request.id):
+        others = sum(t.name == info.name for t in tokens) - 1
+        left = counted(others, "other token") if others else "no other token, and will be shut out"
+        confirm(
+            f'Token {info.id} of {_role(info)} "{info.name}" will stop working for good, and its '
+            f'open transactions will abort. "{info.name}" has {left}.',
+            yes,
+        )
     info = ask(address, "RevokeToken", request).info
     click.echo(f'Token {info.id} of {_role(info)} "{safe(info.name)}" is revoked.')
 

@@ -65,6 +65,8 @@ def _print_status(address: str, report: wire.GetStatusResponse) -> None:
         {
             "Coordinator": f"{'stopping' if report.stopping else 'serving'} at {address}, "
             f"log {report.log_id}, epoch {report.epoch_id}",
+            "Version": report.version,
+            "Certificate": report.certificate_expires and f"expires {report.certificate_expires}",
             "Leader": _leader(report.leadership) if report.HasField("leadership") else "",
             "Transactions": f"{report.open:,} open{oldest}, {report.stuck:,} stuck, "
             f"{report.in_doubt:,} in doubt, {report.heuristic:,} heuristic",
@@ -135,7 +137,9 @@ def list_(
     elif rows:
         print_table(["ID", "STATE", "AGE", "PARTICIPANTS", "WAITING FOR"], map(_cells, rows))
     else:
-        click.echo("No such transaction.")
+        wanted = " or ".join(kinds).replace("-", " ") or "open, in doubt, stuck or heuristic"
+        where = f' at "{safe(participant)}"' if participant else ""
+        click.echo(f"No transaction is {wanted}{where}.")
     if listing.remaining:
         click.echo(f"And {listing.remaining:,} more. --limit 0 lists all.", err=True)
 

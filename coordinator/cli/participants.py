@@ -29,7 +29,19 @@ def participants(context: click.Context, /, address: str, as_json: bool) -> None
     """List the participants, and what each of them needs."""
     if context.invoked_subcommand is not None:
         hand_down_options(context)
-        return
+    else:
+        _show(address, as_json)
+
+
+@participants.command("list")
+@address_option
+@json_option
+def list_(address: str, as_json: bool) -> None:
+    """List the participants. This is the default."""
+    _show(address, as_json)
+
+
+def _show(address: str, as_json: bool) -> None:
     response = _list(address)
     if as_json:
         print_json(response)

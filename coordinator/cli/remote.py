@@ -14,6 +14,7 @@ from grpc_health.v1 import health_pb2
 from coordinator.cli.text import safe
 from coordinator.cli.values import ADDRESSES
 from txcoord.process.racing import first_success
+from txcoord.v1 import monitor_pb2
 from txcoord.wire.addresses import DEFAULT_ADDRESS
 from txcoord.wire.credentials import Credentials, Tls
 from txcoord.wire.grpc_link import bind, connection_fault, is_definite, open_channel
@@ -27,6 +28,7 @@ _STREAM_TIMEOUT_S = 3600.0
 _SEARCH_TIMEOUT_S = 3.0
 _ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _CHECK = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name["Check"]
+_STATUS = monitor_pb2.DESCRIPTOR.services_by_name["Monitor"].methods_by_name["GetStatus"]
 
 _address_option = click.option(
     "--address",
@@ -115,6 +117,8 @@ async def _leader(addresses: str, credentials: Credentials) -> str:
     if "," not in addresses:
         return addresses
 
+    reasons: dict[str, str] = {}
+
     async def check(address: str) -> str:
         async with open_channel(address, credentials) as channel:
             try:
@@ -122,14 +126,31 @@ async def _leader(addresses: str, credentials: Credentials) -> str:
                 response = await bind(channel, _CHECK)(request, timeout=_SEARCH_TIMEOUT_S)
             except grpc.aio.AioRpcError as error:
                 raise ConnectionError(_fault(error, address, credentials)) from None
-        if response.status != health_pb2.HealthCheckResponse.SERVING:
-            raise ConnectionError("it does not lead")
-        return address
+            if response.status == health_pb2.HealthCheckResponse.SERVING:
+                return address
+            reasons[address] = await _why_not_serving(channel, credentials)
+        raise ConnectionError
 
     try:
         return await first_success(map(check, addresses.split(",")))
     except ExceptionGroup as group:
-        raise _nobody_at(addresses, "; ".join(map(str, group.exceptions))) from None
+        if not reasons:
+            causes = dict.fromkeys(map(str, group.exceptions))
+            raise _nobody_at(addresses, "; ".join(causes)) from None
+        each = (f"{a}: {reasons.get(a, 'It cannot be reached.')}" for a in addresses.split(","))
+        raise click.ClickException(safe(f"No coordinator is serving. {' '.join(each)}")) from None
+
+
+async def _why_not_serving(channel: grpc.aio.Channel, credentials: Credentials) -> str:
+    """A health check gives no cause, and a refusal does."""
+    request, metadata = monitor_pb2.GetStatusRequest(), credentials.metadata()
+    try:
+        report = await bind(channel, _STATUS)(request, timeout=_SEARCH_TIMEOUT_S, metadata=metadata)
+    except grpc.aio.AioRpcError as error:
+        if error.code() in _ABSENT and is_definite(error.trailing_metadata()):
+            return error.details() or ""
+        return "It is running, but is a standby or cannot open its log. Its output says which."
+    return "It is stopping." if report.stopping else "It has only just begun to serve. Try again."
 
 
 def _fault(error: grpc.aio.AioRpcError, address: str, credentials: Credentials) -> str:

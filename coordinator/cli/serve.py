@@ -15,7 +15,7 @@ import structlog
 import uvloop
 from click.core import ParameterSource
 
-from coordinator.cli import config, preflight, unit
+from coordinator.cli import config, output, preflight, unit
 from coordinator.cli.text import print_table
 from coordinator.cli.values import ADDRESS_TO_BIND, DURATION, POSTGRES_URL, TIMEOUT, Parsed
 from coordinator.core import Settings
@@ -25,6 +25,7 @@ from coordinator.runtime.engine import Engine
 from coordinator.server.bootstrap import read_first_admin
 from coordinator.server.certificates import Certificates
 from coordinator.server.daemon import CannotStart, Daemon
+from coordinator.server.own_status import VERSION
 from coordinator.server.security import Auth, Security
 from txcoord.process import systemd
 from txcoord.process.collector import calm_collector
@@ -145,6 +146,12 @@ def _tracer(
     default="auto",
     type=click.Choice(["auto", "json", "text"], case_sensitive=False),
 )
+@_option(
+    "--log-level",
+    "The least grave lines that are written.",
+    default="info",
+    type=click.Choice(output.LEVELS, case_sensitive=False),
+)
 @click.pass_context
 def serve(
     context: click.Context,
@@ -157,13 +164,14 @@ def serve(
     restored: None,
     grace_period_s: float,
     log_format: str,
+    log_level: str,
     otlp_endpoint: str | None,
     **settings: Any,
 ) -> None:
     """Run the coordinator. Each option is also a variable: --data-dir is TXCOORD_DATA_DIR."""
     if check and config.is_for_unit(context):
         unit.rerun(with_options=True)
-    _configure_logs(log_format)
+    output.configure(log_format, log_level)
     for variable, close in config.misspelt_variables(context.command, credentials.VARIABLES):
         structlog.get_logger().warning("ignored a variable", variable=variable, did_you_mean=close)
     try:
@@ -278,11 +286,24 @@ async def _run_until_signalled(daemon: Daemon, log: str, on_open: Callable[[], N
     logger, stop = structlog.get_logger(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    had_terminal = sys.stderr.isatty()
+
+    def on_hangup() -> None:
+        if had_terminal and not sys.stderr.isatty():
+            # Its window was closed, and nobody could stop it with Ctrl-C any more.
+            stop.set()
+            return
+        if daemon.certificates is not None:
+            daemon.certificates.refresh()
+        logger.info("got SIGHUP; only the TLS files are read again, and the rest needs a restart")
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
     async with systemd.watchdog(), daemon:
         on_open()
         calm_collector()
         daemon.running.add_done_callback(lambda _: stop.set())
-        logger.info("ready", address=daemon.address, http_address=daemon.http_address, log=log)
+        addresses = {"address": daemon.address, "http_address": daemon.http_address}
+        logger.info("ready", **addresses, log=log, version=VERSION)
         if daemon.gate.is_locked_out:
             logger.warning(
                 "every caller needs a token, and there is none; run: txcoord token bootstrap"
@@ -300,32 +321,3 @@ def _default_data_dir() -> Path:
     if folders := os.environ.get("STATE_DIRECTORY"):
         return Path(folders.split(":")[0])
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "txcoord"
-
-
-class _Stderr:
-    """Drops a line that cannot be written: a full disk or a closed pipe must not stop commits."""
-
-    def msg(self, line: str) -> None:
-        with contextlib.suppress(OSError):
-            sys.stderr.write(f"{line}\n")
-
-    debug = info = warning = error = critical = msg
-
-
-def _configure_logs(log_format: str) -> None:
-    is_text = log_format == "text" or (log_format == "auto" and sys.stderr.isatty())
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(),
-                repr_native_str=True,
-                # The default would print local variables, and so arguments and tokens.
-                exception_formatter=structlog.dev.plain_traceback,
-            )
-            if is_text
-            else structlog.processors.JSONRenderer(),
-        ],
-        logger_factory=lambda *_: _Stderr(),
-    )

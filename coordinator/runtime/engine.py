@@ -216,9 +216,10 @@ class Engine:
     def serving(self) -> Epoch | None:
         return None if self.epoch is None or self.epoch.ended.is_set() else self.epoch
 
-    def why_not_serving(self) -> str:
-        if self.role is Role.STANDBY:
-            return "This coordinator is a standby. Ask the leader, or list every address."
+    def why_not_serving(self, *, is_stranger: bool = False) -> str:
+        if self.role is Role.STANDBY and (view := self.leadership()):
+            leader = "" if is_stranger else f" at {view.leader}"
+            return f"This coordinator is a standby. Ask the leader{leader}, or list every address."
         if isinstance(self._failure, LogFull):
             return str(self._failure)
         # Any other cause may name hosts and files, and the caller may have no token.

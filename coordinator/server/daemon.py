@@ -42,6 +42,7 @@ class Daemon:
         except ValueError as error:
             raise CannotStart(str(error)) from None
         self.gate = Gate(engine, auth, security.bootstrap_folder, security.first_admin)
+        self.certificates = security.certificates
         self.web: WebServer | None = None
         self.engine = engine
         self.address = listen
@@ -79,14 +80,16 @@ class Daemon:
     async def _listen(self) -> None:
         self.gate.collect()
         self._stack.callback(asyncio.create_task(self.gate.keep_collecting()).cancel)
-        rpc = RpcServer(self.engine, self.gate, has_heartbeat=self._has_heartbeat)
+        rpc = RpcServer(
+            self.engine, self.gate, self.certificates, has_heartbeat=self._has_heartbeat
+        )
         self.engine.on_readiness = lambda _: rpc.readiness_changed()
         host, port = split_address(self.address)
-        port = await rpc.start(join_address(host, port), self._security.certificates)
+        port = await rpc.start(join_address(host, port))
         self.address = join_address(host, port)
         self._stack.push_async_callback(rpc.stop)
         if self.http_address is not None:
-            self.web = web = WebServer(self.engine)
+            self.web = web = WebServer(self.engine, self.certificates)
             self._stack.push_async_callback(web.stop)
             host, port = split_address(self.http_address)
             port = await web.start(host, port, self.gate, self._security)

@@ -11,6 +11,7 @@ from coordinator.core import ANONYMOUS, RULES, Principal, Token, Tokens, authori
 from coordinator.runtime.engine import Engine
 from coordinator.server.bootstrap import Inbox
 from coordinator.server.local_users import Connection, owner_finder
+from coordinator.server.refusals import RefusalLog
 from coordinator.server.security import Auth
 from txcoord.wire.failures import Refused, reasons
 
@@ -18,6 +19,7 @@ from txcoord.wire.failures import Refused, reasons
 admitted: ContextVar[Principal] = ContextVar("admitted")
 
 _COLLECT_INTERVAL_S = 1.0
+_TURNED_AWAY = (reasons.REASON_UNAUTHENTICATED, reasons.REASON_PERMISSION_DENIED)
 
 _MISSING = (
     "The coordinator needs a token, and none was given. Set TXCOORD_TOKEN to one from "
@@ -36,6 +38,15 @@ _UNTOLD = (
 )
 
 
+def _host(connection: Callable[[], Connection]) -> str:
+    """Empty if the caller has hung up."""
+    try:
+        (host, _), _ = connection()
+    except (OSError, ValueError):
+        return ""
+    return host
+
+
 class Gate:
     def __init__(
         self,
@@ -49,6 +60,7 @@ class Gate:
         self._inbox = Inbox(bootstrap_folder) if bootstrap_folder else None
         self._first_admin = first_admin
         self._find_owner = None if auth is Auth.REQUIRED else owner_finder()
+        self._refusals = RefusalLog()
         self._live: dict[asyncio.Timeout, Principal] = {}
         engine.on_tokens_changed = self._end_unwelcome
 
@@ -80,6 +92,10 @@ class Gate:
             authorize(who, action)
         except Refused as refusal:
             self._engine.stats.refusals[refusal.failure.reason] += 1
+            if refusal.failure.reason in _TURNED_AWAY:
+                self._refusals.note(
+                    _host(connection), id_in(token or "") or "", action, str(refusal)
+                )
             raise
         admitted.set(who)
         return who
@@ -94,7 +110,7 @@ class Gate:
             if who := self._recognise(token):
                 return who
             # The log may hold the token, so the caller should try again.
-            self.check_serving()
+            self.check_serving(is_stranger=True)
         raise Refused(reasons.REASON_UNAUTHENTICATED, _MISSING if token is None else _WRONG)
 
     def _check_user(self, action: str, connection: Callable[[], Connection]) -> None:
@@ -117,10 +133,11 @@ class Gate:
         if epoch := self._engine.serving():
             epoch.step(epoch.core.on_turned_away, origin, name, id_in(token or "") or "")
 
-    def check_serving(self) -> None:
+    def check_serving(self, *, is_stranger: bool = False) -> None:
         """Raises Refused."""
         if self._engine.serving() is None:
-            raise Refused(reasons.REASON_NOT_SERVING, self._engine.why_not_serving())
+            cause = self._engine.why_not_serving(is_stranger=is_stranger)
+            raise Refused(reasons.REASON_NOT_SERVING, cause)
 
     def _recognise(self, token: str) -> Principal | None:
         keyring = self._engine.keyring

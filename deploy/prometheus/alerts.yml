@@ -3,11 +3,20 @@ groups:
   - name: txcoord
     rules:
       - alert: TxcoordNotServing
-        expr: sum by (job) (txcoord_ready) == 0 or absent(txcoord_ready)
+        # A dead daemon has no series, so this goes by those of the last day. The parts are: a job
+        # with none ready; in another job, a daemon with a log of its own; and none seen at all.
+        expr: |-
+          count by (job) (last_over_time(txcoord_ready[1d])) unless on (job) txcoord_ready == 1
+          or (
+            count by (job, instance) (last_over_time(txcoord_log_shared[1d]) == 0)
+            and on (job, instance) (up == 0 or txcoord_ready == 0)
+            and on (job) txcoord_ready == 1
+          )
+          or absent_over_time(txcoord_ready[1d])
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No coordinator takes work.
+          summary: A deployment has no coordinator that takes work.
           runbook: docs/operate/runbook.md#txcoordnotserving
 
       - alert: TxcoordInDoubt
@@ -180,3 +189,20 @@ groups:
         annotations:
           summary: The leader keeps changing.
           runbook: docs/operate/runbook.md#txcoordfrequenttakeovers
+
+      - alert: TxcoordCallersRefused
+        expr: sum by (job, instance) (rate(txcoord_refusals_total{reason=~"unauthenticated|permission_denied"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Callers keep being refused for their tokens.
+          runbook: docs/operate/runbook.md#txcoordcallersrefused
+
+      - alert: TxcoordCertificateExpiring
+        expr: >-
+          txcoord_certificate_remaining_seconds < 14 * 86400
+          and txcoord_certificate_remaining_seconds < txcoord_certificate_lifetime_seconds / 5
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon's certificate expires soon, or has expired.
+          runbook: docs/operate/runbook.md#txcoordcertificateexpiring

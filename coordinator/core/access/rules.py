@@ -40,7 +40,7 @@ RULES: dict[str, Rule] = {
     "Coordinator.Snapshot": _CALLERS,
     "Sagas.StartSaga": _CALLERS,
     # Only a saga's own identity is shown its arguments and results.
-    "Sagas.GetSaga": _ANYONE,
+    "Sagas.GetSaga": Rule(_CALLERS.roles | _READERS.roles),
     "Sagas.SignalSaga": _CALLERS,
     "Sagas.CancelOwnSaga": _CALLERS,
     "Participants.Attach": _PARTICIPANTS,
@@ -51,7 +51,7 @@ RULES: dict[str, Rule] = {
     "Operator.AcceptParticipant": _OPERATORS,
     "Operator.RetireParticipant": _OPERATORS,
     "Operator.AbortTransaction": _OPERATORS,
-    "Operator.Backup": _OPERATORS,
+    "Operator.Backup": _OPERATORS._replace(roles=_OPERATORS.roles | {Role.BACKUP}),
     "Operator.Resolve": _OPERATORS,
     "Operator.ClearHeuristic": _OPERATORS,
     "Operator.Reconcile": _OPERATORS,
@@ -79,7 +79,7 @@ RULES: dict[str, Rule] = {
 def authorize(who: Principal, action: str) -> Rule:
     rule = RULES.get(action)
     if rule is None:
-        raise denied(f"Nobody may use {action}: {__name__} has no rule for it.")
+        raise denied(f"Nobody may use {action}: the coordinator has no rule for it.")
     if who.role not in rule.roles:
         roles = " or ".join(sorted(rule.roles - {Role.ANONYMOUS}))
         if who.role is Role.ANONYMOUS:

@@ -14,6 +14,7 @@ class Role(StrEnum):
     CLIENT = auto()
     PARTICIPANT = auto()
     MONITOR = auto()
+    BACKUP = auto()
     ADMIN = auto()
     # A caller with no token, where the daemon admits those. No token has this role.
     ANONYMOUS = auto()

@@ -92,7 +92,7 @@ class Commands:
             case wire.BackupRequest():
                 if who.role is Role.ANONYMOUS and parts.keyring.tokens:
                     raise denied(
-                        "The log holds every identity's results, so give an admin's token."
+                        "The log holds every identity's results, so give a backup or admin token."
                     )
                 parts.audit.record(actor, "backup", parts.history.log_id)
                 parts.effects.after_write(partial(done, None))

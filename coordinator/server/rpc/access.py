@@ -1,10 +1,10 @@
 """The `Access` service."""
 
-from datetime import UTC, datetime
 from random import SystemRandom
 
 from coordinator.core import Role, Token, mint
 from coordinator.runtime.engine import Engine
+from coordinator.server.certificates import spell_time
 from coordinator.server.rpc.admission import actor
 from coordinator.server.rpc.clients import Handler
 from coordinator.server.rpc.operators import command
@@ -22,7 +22,7 @@ _MAX_LISTED_RECORDS = 1_000
 def access_handlers(engine: Engine) -> dict[str, Handler]:
     async def create(request: wire.CreateTokenRequest, context: Context) -> object:
         if request.role not in _ROLES:
-            raise limits.invalid("Give a role: client, participant, monitor or admin.")
+            raise limits.invalid("Give a role: client, participant, monitor, backup or admin.")
         role, time_ms = _ROLES[request.role], actor(context).time_ms
         text, token = mint(SystemRandom(), request.name, role, request.participants, time_ms)
         await command(engine, token, context)
@@ -75,4 +75,4 @@ def _info(token: Token) -> wire.TokenInfo:
 
 
 def _time(time_ms: int) -> str:
-    return f"{datetime.fromtimestamp(time_ms // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return spell_time(time_ms // 1000)

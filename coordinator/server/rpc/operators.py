@@ -8,12 +8,13 @@ from coordinator.log.backup import snapshot
 from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.engine import Engine
 from coordinator.runtime.epoch import EpochEnded
+from coordinator.server.certificates import Certificates
 from coordinator.server.gate import admitted
+from coordinator.server.own_status import add_own_status
 from coordinator.server.rpc.admission import actor
 from coordinator.server.rpc.clients import Handler
 from coordinator.server.rpc.status import Context, abort_in_doubt, abort_with
 from txcoord.storage.sqlite_copy import CopyFailed
-from txcoord.v1.monitor_pb2 import GetStatusResponse
 from txcoord.v1.operator_pb2 import BackupResponse
 from txcoord.wire import limits
 from txcoord.wire.failures import Failure, Refused, fail, reasons
@@ -32,9 +33,11 @@ async def command(engine: Engine, request: object, context: Context) -> Any:
     return answer
 
 
-async def get_status(engine: Engine, request: object, context: Context) -> Any:
+async def get_status(
+    engine: Engine, certificates: Certificates | None, request: object, context: Context
+) -> Any:
     report = await command(engine, request, context)
-    report.MergeFrom(GetStatusResponse(leadership=engine.leadership()))
+    add_own_status(report, engine, certificates)
     return report
 
 

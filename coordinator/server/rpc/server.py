@@ -48,9 +48,17 @@ _SHAPES: dict[tuple[bool, bool], Any] = {
 
 
 class RpcServer:
-    def __init__(self, engine: Engine, gate: Gate, *, has_heartbeat: bool = False) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        gate: Gate,
+        certificates: Certificates | None,
+        *,
+        has_heartbeat: bool = False,
+    ) -> None:
         self._engine = engine
         self._gate = gate
+        self._certificates = certificates
         self._has_heartbeat = has_heartbeat
         self._listening = ("", 0)
         self._server = grpc.aio.server(options=_OPTIONS)
@@ -59,7 +67,8 @@ class RpcServer:
         self._health = health.aio.HealthServicer()
         self._reports: set[asyncio.Task[None]] = set()
         handlers = client_handlers(engine, self._beats) | access_handlers(engine)
-        handlers |= {"Backup": backup_handler(engine), "GetStatus": partial(get_status, engine)}
+        handlers["Backup"] = backup_handler(engine)
+        handlers["GetStatus"] = partial(get_status, engine, certificates)
         for service in services:
             self._add(service, handlers)
         names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -87,12 +96,12 @@ class RpcServer:
         generic = grpc.method_handlers_generic_handler(service.full_name, methods)
         self._server.add_generic_rpc_handlers([generic])
 
-    async def start(self, address: str, certificates: Certificates | None) -> int:
+    async def start(self, address: str) -> int:
         """Returns the port. Raises RuntimeError if the address cannot be bound."""
-        if certificates is None:
+        if self._certificates is None:
             port = self._server.add_insecure_port(address)
         else:
-            port = self._server.add_secure_port(address, certificates.grpc_credentials())
+            port = self._server.add_secure_port(address, self._certificates.grpc_credentials())
         self._listening = (split_address(address)[0], port)
         await self._report_health()
         await self._server.start()

@@ -1,6 +1,7 @@
 """Exports the engine's counts to Prometheus. Every known series starts at zero."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from prometheus_client.registry import Collector
 
 from coordinator.core import calls_by_status, sagas_by_status
 from coordinator.runtime.engine import Engine, Role
+from coordinator.server.certificates import Certificates
+from coordinator.server.own_status import VERSION
 from txcoord.wire.failures import reason_name, reasons
 
 _ABORTS = [r for r in reasons.Reason.values() if 0 < r < reasons.REASON_INVALID_REQUEST]
@@ -34,6 +37,7 @@ _SAGA_GAUGES = {
 @dataclass(eq=False)
 class EngineCollector(Collector):
     _engine: Engine
+    _certificates: Certificates | None
 
     def collect(self) -> Iterator[Metric]:
         stats, gauges = self._engine.stats, self._engine.gauges()
@@ -81,6 +85,18 @@ class EngineCollector(Collector):
         yield from self._sagas()
         yield from self._leadership()
         yield from self._disk()
+        yield from self._identity()
+
+    def _identity(self) -> Iterator[Metric]:
+        family = GaugeMetricFamily("txcoord_build_info", "Always 1.", labels=["version"])
+        family.add_metric([VERSION], 1)
+        yield family
+        start_s, end_s = self._certificates.validity() if self._certificates else (0, math.inf)
+        for name, text, value in (
+            ("remaining", "Until the certificate in use expires.", end_s - time.time()),
+            ("lifetime", "How long it was made to last.", end_s - start_s),
+        ):
+            yield GaugeMetricFamily(f"txcoord_certificate_{name}_seconds", text, value)
 
     def _disk(self) -> Iterator[Metric]:
         disk = self._engine.stats.disk

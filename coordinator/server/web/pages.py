@@ -15,7 +15,9 @@ from google.protobuf.message import Message
 from coordinator.core import Command, GetOverview, Overview
 from coordinator.runtime.engine import Engine, Role
 from coordinator.runtime.epoch import EpochEnded
+from coordinator.server.certificates import Certificates
 from coordinator.server.gate import admitted
+from coordinator.server.own_status import add_own_status
 from coordinator.server.web import samples
 from txcoord.v1 import monitor_pb2, saga_pb2
 from txcoord.wire import ids
@@ -42,8 +44,11 @@ _FRESH_S = 1.0
 
 
 class Pages:
-    def __init__(self, engine: Engine, app: web.Application) -> None:
+    def __init__(
+        self, engine: Engine, certificates: Certificates | None, app: web.Application
+    ) -> None:
         self._engine = engine
+        self._certificates = certificates
         self.samples = samples.Samples(engine.stats, time.monotonic())
         self._overview: dict[str, Any] = {}
         self._overview_s = -_FRESH_S
@@ -70,8 +75,9 @@ class Pages:
                 raise EpochEnded
             answer = await epoch.command(command)
         except EpochEnded:
-            is_standby = self._engine.role is Role.STANDBY
-            cause = "is a standby. Open the leader's page" if is_standby else "waits for its log"
+            cause = "waits for its log"
+            if (view := self._engine.leadership()) and self._engine.role is Role.STANDBY:
+                cause = f"is a standby. Open the page of the leader, {view.leader}"
             if self._engine.is_log_full:
                 cause += ", whose disk is full"
             raise web.HTTPServiceUnavailable(text=f"This coordinator {cause}.\n") from None
@@ -85,7 +91,9 @@ class Pages:
         if self._engine.role is Role.STANDBY:
             return _json(shared)
         if self._engine.serving() is None or time.monotonic() > self._overview_s + _FRESH_S:
-            self._overview = _overview(await self._ask(Command(GetOverview(_MAX_ROWS))))
+            overview = await self._ask(Command(GetOverview(_MAX_ROWS)))
+            add_own_status(overview.status, self._engine, self._certificates)
+            self._overview = _overview(overview)
             self._overview_s = time.monotonic()
         return _json(self._overview | shared | {"samples": list(self.samples.kept)})
 

@@ -45,6 +45,9 @@ def protect(app: web.Application, gate: Gate, hosts: Collection[str] | None) -> 
         method = "GET" if request.method == "HEAD" else request.method
         resource = request.match_info.route.resource
         action = f"{method} {resource.canonical if resource else ''}"
+        if method != "GET":
+            text = "These pages are read-only. To change something, use the txcoord command.\n"
+            raise web.HTTPMethodNotAllowed(method, ("GET", "HEAD"), text=text)
         if action not in RULES:
             action = method
         elif RULES[action].is_public:

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
 from coordinator.runtime.engine import Engine, Role
+from coordinator.server.certificates import Certificates
 from coordinator.server.gate import Gate
 from coordinator.server.security import Security
 from coordinator.server.web.listener import Listener
@@ -17,16 +18,16 @@ from txcoord.wire.addresses import is_loopback
 
 
 class WebServer:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, certificates: Certificates | None) -> None:
         self._engine = engine
         self._registry = CollectorRegistry()
-        self._registry.register(EngineCollector(engine))
+        self._registry.register(EngineCollector(engine, certificates))
         ProcessCollector(registry=self._registry)
         self.app = app = web.Application()
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/readyz", self._readiness)
-        Pages(engine, app)
+        Pages(engine, certificates, app)
         app.on_response_prepare.append(_close_after)
         self._listener: Listener | None = None
         self._runner = web.AppRunner(app, access_log=None, logger=server_logger, shutdown_timeout=1)

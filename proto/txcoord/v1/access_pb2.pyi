@@ -34,6 +34,8 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """Reads status and metrics."""
     ROLE_ADMIN: _Role.ValueType  # 4
     """All but attaching."""
+    ROLE_BACKUP: _Role.ValueType  # 5
+    """Copies the log, and nothing else."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """What a token may do."""
@@ -47,6 +49,8 @@ ROLE_MONITOR: Role.ValueType  # 3
 """Reads status and metrics."""
 ROLE_ADMIN: Role.ValueType  # 4
 """All but attaching."""
+ROLE_BACKUP: Role.ValueType  # 5
+"""Copies the log, and nothing else."""
 global___Role = Role
 
 @typing.final

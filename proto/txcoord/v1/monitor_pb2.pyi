@@ -100,7 +100,7 @@ class Concern(google.protobuf.message.Message):
     TRANSACTION_ID_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """One of in_doubt, heuristic, quarantined, stuck, detached, stuck_sagas, paused_sagas,
-    stuck_calls, paused_calls, log_full, stalled and turned_away.
+    stuck_calls, paused_calls, log_full, stalled, turned_away and certificate.
     """
     participant: builtins.str
     text: builtins.str
@@ -202,6 +202,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     CONCERN_COUNT_FIELD_NUMBER: builtins.int
     CONTENDED_KEYS_FIELD_NUMBER: builtins.int
     LEADERSHIP_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    CERTIFICATE_EXPIRES_FIELD_NUMBER: builtins.int
     log_id: builtins.str
     epoch_id: builtins.str
     stopping: builtins.bool
@@ -219,6 +221,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     """Of the running sagas, those in a wait or a sleep. Of the stuck ones, those that are parked."""
     parked_sagas: builtins.int
     concern_count: builtins.int
+    version: builtins.str
+    """Of the daemon."""
+    certificate_expires: builtins.str
+    """RFC 3339, in UTC. Empty without TLS."""
     @property
     def sagas(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Unfinished sagas, by status."""
@@ -260,9 +266,11 @@ class GetStatusResponse(google.protobuf.message.Message):
         concern_count: builtins.int = ...,
         contended_keys: collections.abc.Iterable[global___ContendedKey] | None = ...,
         leadership: global___Leadership | None = ...,
+        version: builtins.str = ...,
+        certificate_expires: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["leadership", b"leadership"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attached", b"attached", "concern_count", b"concern_count", "concerns", b"concerns", "contended_keys", b"contended_keys", "enqueued_calls", b"enqueued_calls", "epoch_id", b"epoch_id", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "leadership", b"leadership", "log_id", b"log_id", "oldest_age_s", b"oldest_age_s", "open", b"open", "parked_sagas", b"parked_sagas", "participants", b"participants", "sagas", b"sagas", "stopping", b"stopping", "stuck", b"stuck", "waiting_sagas", b"waiting_sagas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "certificate_expires", b"certificate_expires", "concern_count", b"concern_count", "concerns", b"concerns", "contended_keys", b"contended_keys", "enqueued_calls", b"enqueued_calls", "epoch_id", b"epoch_id", "heuristic", b"heuristic", "in_doubt", b"in_doubt", "leadership", b"leadership", "log_id", b"log_id", "oldest_age_s", b"oldest_age_s", "open", b"open", "parked_sagas", b"parked_sagas", "participants", b"participants", "sagas", b"sagas", "stopping", b"stopping", "stuck", b"stuck", "version", b"version", "waiting_sagas", b"waiting_sagas"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

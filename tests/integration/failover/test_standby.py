@@ -92,11 +92,26 @@ async def test_the_command_line_finds_the_leader_in_a_list(site):
     await site.start(site.counter("a"))
     result = await command("participants", "--address", f"{standby.address}, {leader.address}")
     assert (result.exit_code, "attached" in result.output) == (0, True)
+    named = f"the leader at {leader.engine.standby.name}"
     result = await command("participants", "--address", standby.address)
-    assert (result.exit_code, "is a standby" in result.output) == (1, True)
+    assert (result.exit_code, named in result.output) == (1, True)
     third = await site.add_daemon()
     result = await command("participants", "--address", f"{standby.address},{third.address}")
-    assert (result.exit_code, "does not lead" in result.output) == (1, True)
+    assert (result.exit_code, result.output.count(named)) == (1, 2)
+
+
+async def test_the_command_line_says_that_the_log_is_down_and_not_that_no_daemon_runs(site):
+    daemons = [await site.add_daemon() for _ in range(2)]
+
+    async def down(*_):
+        raise ConnectionError("The database is down.")
+
+    for daemon in daemons:
+        daemon.engine.log.watch = daemon.engine.log.write = down
+    daemons[0].engine.epoch.step(daemons[0].engine.epoch.core.request_write)
+    await until(lambda: all(daemon.engine.role == "waiting" for daemon in daemons))
+    output = (await command("status", "--address", site.address)).output
+    assert output.count("The log is not open") == 2 and "running?" not in output
 
 
 async def test_a_client_that_knows_only_a_standby_is_told_why(site):
@@ -129,7 +144,7 @@ async def test_a_standby_asks_for_the_same_tokens_as_the_leader(site):
     assert await answers(401)
     # From its first moment.
     assert (await get(await site.add_daemon(), "/metrics"))[0] == 401
-    await command("token", "revoke", monitor, *where, token=admin)
+    await command("token", "revoke", monitor, "--yes", *where, token=admin)
     await until(lambda: answers(503, monitor))
     async with Client(site.address, token=monitor) as client:
         with pytest.raises(PermissionDenied):

@@ -30,7 +30,9 @@ async def a(world):
 async def test_status_is_quiet_when_all_is_well_and_fails_with_no_coordinator(world, a):
     status = await cli(world, "status")
     assert (status.exit_code, "1 of 1 attached" in status.stdout) == (0, True)
-    assert "No such transaction" in (await cli(world, "list")).stdout
+    assert "No transaction is open, in doubt" in (await cli(world, "list")).stdout
+    assert (await cli(world, "list", "in-doubt")).stdout == "No transaction is in doubt.\n"
+    assert await report(world, "participants", "list") == await report(world, "participants")
     await world.stop_daemon()
     assert (await cli(world, "status")).exit_code == 1
 
@@ -165,7 +167,9 @@ async def test_a_retired_store_that_returns_is_quarantined_and_gets_the_true_dec
     b = await world.start(world.counter("b"), attached=False)
     await until(lambda: world.core.participants.records["b"].quarantined)
     assert "retired it" in (await cli(world, "status")).stdout
-    assert (await cli(world, "participants", "accept", "b", "-y")).exit_code == 0
+    accepted = await cli(world, "participants", "accept", "b", "-y")
+    assert accepted.exit_code == 0
+    assert "will become a heuristic outcome" in accepted.stderr and "roll" not in accepted.stderr
     await until(lambda: b.is_attached)
     assert await client.call("b", "get") == 7
     assert await client.outcome(transaction_id) is Outcome.COMMITTED
@@ -261,3 +265,9 @@ async def test_aborting_a_sagas_step_turns_the_saga_back_as_show_says(world, cli
     assert (await cli(world, "abort", transaction_id, "-y")).exit_code == 0
     with pytest.raises(SagaCompensated):
         await saga.result(timeout=20)
+
+
+@pytest.mark.parametrize("group", [(), ("sagas",), ("token",), ("participants",)])
+async def test_help_gives_each_summary_whole(world, group):
+    commands = (await cli(world, *group, "--help")).stdout.partition("Commands:")[2]
+    assert commands and "..." not in commands

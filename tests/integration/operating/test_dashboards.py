@@ -64,6 +64,13 @@ CASES = {
         "txcoord_log_shared": ("1x40", "1x40"),
     },
     "TxcoordFrequentTakeovers": {"txcoord_takeovers_total": ("0+1x40", "0x15 3x25")},
+    "TxcoordCallersRefused": {
+        'txcoord_refusals_total{reason="unauthenticated"}': ("0+5x40", "0x15 1x25")
+    },
+    "TxcoordCertificateExpiring": {
+        "txcoord_certificate_remaining_seconds": ("900000x40", "50000x40"),
+        "txcoord_certificate_lifetime_seconds": ("7776000x40", "86400x40"),
+    },
 }
 
 
@@ -97,6 +104,41 @@ def test_each_alert_fires_on_its_own_trouble_alone(tmp_path):
 
     assert CASES.keys() == RULES.keys()
     tests = [case(*item, is_firing) for item in CASES.items() for is_firing in (True, False)]
+    (tmp_path / "t.yml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
+    promtool("test", "rules", tmp_path / "t.yml")
+
+
+def test_not_serving_watches_each_deployment_by_itself(tmp_path):
+    def daemon(job, instance, state, is_shared=False):
+        """`state` is from the tenth minute on."""
+        ready = {"leads": "1x30", "stands by": "0x30", "is dead": "stale"}[state]
+        is_up = state != "is dead"
+        values = {
+            "txcoord_ready": f"1x9 {ready}",
+            "txcoord_log_shared": f"{is_shared:d}x9 {f'{is_shared:d}x30' if is_up else 'stale'}",
+            "up": f"1x9 {is_up:d}x30",
+        }
+        labels = f'{{job="{job}",instance="{instance}"}}'
+        return [{"series": name + labels, "values": v} for name, v in values.items()]
+
+    def case(daemons, *firing):
+        query = 'count by (job, instance) (ALERTS{alertname="TxcoordNotServing"})'
+        expected = [{"labels": labels, "value": 1} for labels in firing]
+        return {
+            "interval": "1m",
+            "input_series": [series for words in daemons for series in daemon(*words)],
+            "promql_expr_test": [{"expr": query, "eval_time": "30m", "exp_samples": expected}],
+        }
+
+    tests = [
+        case([("eu", "a", "leads"), ("us", "b", "leads")]),
+        case([("eu", "a", "leads"), ("us", "b", "is dead")], '{job="us"}'),
+        case([("all", "a", "leads"), ("all", "b", "is dead")], '{job="all",instance="b"}'),
+        case([("eu", "a", "leads", True), ("eu", "b", "is dead", True)]),
+        case([("eu", "a", "leads", True), ("eu", "b", "stands by", True)]),
+        case([("eu", "a", "stands by", True), ("eu", "b", "is dead", True)], '{job="eu"}'),
+        case([], "{}"),
+    ]
     (tmp_path / "t.yml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
     promtool("test", "rules", tmp_path / "t.yml")
 

@@ -113,7 +113,7 @@ async def test_operator_secures_a_daemon_and_no_secret_reaches_a_log_or_a_metric
         tokens["admin"] = await output("token", "bootstrap", "--data-dir", tmp_path / "data")
         (tmp_path / "admin.token").write_text(tokens["admin"])
         admin = [*reach, "--token-file", tmp_path / "admin.token"]
-        assert "is revoked" in await output("token", "revoke", tokens["lost"], *admin)
+        assert "is revoked" in await output("token", "revoke", tokens["lost"], "--yes", *admin)
         for name, *options in (
             ("bank", "--role", "participant"),
             ("web", "--role", "Client", "--participant", "bank"),

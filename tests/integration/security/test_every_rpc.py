@@ -30,7 +30,7 @@ METHODS = {
     for method in service.methods
 }
 KINDS = [kind.name for kind in coordinator_pb2.Request.DESCRIPTOR.oneofs_by_name["kind"].fields]
-ROLES = ("client", "participant", "monitor", "admin")
+ROLES = ("client", "participant", "monitor", "backup", "admin")
 CALLERS = {"client", "participant", "admin"}
 
 # Written apart from the daemon's table, so that a slip in either shows. An RPC that is not named
@@ -56,6 +56,7 @@ BEYOND_ADMINS = {
     "Monitor.ListTransactions": {"monitor", "admin"},
     "Monitor.GetTransaction": {"monitor", "admin"},
     "Operator.ListParticipants": {"monitor", "admin"},
+    "Operator.Backup": {"backup", "admin"},
     "SagaOperator.ListSagas": {"monitor", "admin"},
     "Access.ListAuditRecords": {"monitor", "admin"},
     "ServerReflection.ServerReflectionInfo": set(ROLES),

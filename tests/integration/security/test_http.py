@@ -37,7 +37,8 @@ async def test_every_route_but_the_probes_needs_a_monitor_or_an_admin(secured):
 
 async def test_no_method_that_could_change_something_is_served(secured):
     for method in ("POST", "PUT", "DELETE"):
-        assert (await get(secured, "/metrics", bearer(secured.admin), method)).status == 403
+        response = await get(secured, "/metrics", bearer(secured.admin), method)
+        assert response.status == 405 and "read-only" in await response.text()
 
 
 async def test_browser_is_asked_for_the_token_as_a_password(secured):

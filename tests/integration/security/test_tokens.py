@@ -170,8 +170,27 @@ async def test_bootstrap_file_that_cannot_be_trusted_is_ignored(secured, flaw):
 
 async def test_revoking_prints_a_name_as_text(secured):
     token = await secured.token("web\u202e")
-    result = await cli(secured, "token", "revoke", token, token=secured.admin)
+    result = await cli(secured, "token", "revoke", token, "--yes", token=secured.admin)
     assert '"web\\u202e" is revoked' in result.stdout
+
+
+async def test_revoking_says_who_is_shut_out_and_asks_first(secured):
+    token = await secured.token("grafana", "monitor")
+    words = ("token", "revoke", token.split("_")[1])
+    refused = await cli(secured, *words, typed="n\n", token=secured.admin)
+    assert refused.exit_code == 1 and '"grafana" has no other token' in refused.stderr
+    assert (await cli(secured, "status", token=token)).exit_code == 0
+    await secured.token("grafana", "monitor")
+    assert "1 other token" in (await cli(secured, *words, typed="y\n", token=secured.admin)).stderr
+    assert (await cli(secured, "status", token=token)).exit_code == 1
+
+
+async def test_a_backup_needs_no_admins_token(secured, tmp_path):
+    made = await cli(secured, "token", "create", "nightly", "--role", "backup", token=secured.admin)
+    await secured.stop_daemon()
+    await secured.start_daemon()
+    result = await cli(secured, "backup", tmp_path / "copy", token=made.stdout.strip())
+    assert result.exit_code == 0 and (tmp_path / "copy" / "log.sqlite").exists()
 
 
 async def test_last_admin_token_cannot_be_revoked(secured):

@@ -2,13 +2,18 @@
 
 import contextlib
 import json
+import os
+import pty
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
 import urllib.request
 
 import pytest
+
+from tests.support.secured import Authority
 
 
 def command(folder, *options):
@@ -45,6 +50,52 @@ def test_it_serves_http_logs_json_and_stops_cleanly(tmp_path):
         process.send_signal(signal.SIGTERM)
         assert [json.loads(line)["event"] for line in process.stderr] == ["stopping", "stopped"]
         assert process.wait() == 0
+
+
+def test_neither_a_failed_handshake_nor_sighup_breaks_the_json_log_or_the_daemon(tmp_path):
+    ca = Authority(tmp_path)
+    cert, key = ca.issue("server")
+    with serving(tmp_path / "log", "--tls-cert", cert, "--tls-key", key) as (process, ready):
+        host, port = ready["address"].split(":")
+        with socket.create_connection((host, port)) as plain, contextlib.suppress(ConnectionError):
+            plain.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            while plain.recv(1000):
+                pass
+        ca.issue("server")
+        process.send_signal(signal.SIGHUP)
+        events = (json.loads(line)["event"] for line in process.stderr)
+        assert next(events) == "certificate reloaded"
+        assert "SIGHUP" in next(events)
+        process.terminate()
+        assert (list(events), process.wait()) == (["stopping", "stopped"], 0)
+
+
+def test_it_stops_cleanly_when_its_terminal_is_closed(tmp_path):
+    window, terminal = pty.openpty()
+    with subprocess.Popen(command(tmp_path), stderr=terminal) as process:
+        try:
+            os.close(terminal)
+            with open(window, "rb") as lines:
+                next(line for line in lines if b"http_address" in line)
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
+
+
+def test_the_log_level_drops_lesser_lines_and_libraries_write_json_too():
+    program = """
+import logging, warnings, structlog
+from coordinator.cli.output import configure
+configure("json", "warning")
+structlog.get_logger().info("dropped")
+logging.getLogger("asyncio").info("dropped")
+logging.getLogger("asyncio").error("two\\nlines")
+warnings.warn("careful")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    lines = [(line["level"], line["library"]) for line in map(json.loads, done.stderr.splitlines())]
+    assert lines == [("error", "asyncio"), ("warning", "py.warnings")]
 
 
 def test_a_second_daemon_on_the_same_folder_or_port_is_refused(tmp_path):

@@ -77,7 +77,7 @@ async def test_even_empty_messages_fill_a_batch(ends):
 
 async def test_a_second_server_cannot_share_the_port(world):
     with pytest.raises(RuntimeError, match="bind"):
-        await RpcServer(world.daemon.engine, world.daemon.gate).start(world.address, None)
+        await RpcServer(world.daemon.engine, world.daemon.gate, None).start(world.address)
 
 
 async def test_dialling_a_daemon_that_has_stopped_fails(world):
