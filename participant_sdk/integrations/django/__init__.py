@@ -12,6 +12,7 @@ from participant_sdk.integrations.django._middleware import (
     TransactionMiddleware,
 )
 from participant_sdk.integrations.django._participants import client, participant, start
+from participant_sdk.integrations.django._snapshot import snapshot
 
 __all__ = [
     "IdempotencyMiddleware",
@@ -19,6 +20,7 @@ __all__ = [
     "atomic",
     "client",
     "participant",
+    "snapshot",
     "start",
 ]
 

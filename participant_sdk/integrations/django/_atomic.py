@@ -23,9 +23,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Atomic:
     """For `with`, for `async with`, or as a decorator of either kind of function."""
 
-    def __init__(self, option: TransactionOption, options: dict[str, Any]) -> None:
-        self._new = functools.partial(Atomic, option, options)
-        self._block = _block(option, options)
+    def __init__(self, new: Callable[[], contextlib.AbstractContextManager[Transaction]]) -> None:
+        self._new = functools.partial(Atomic, new)
+        self._block = new()
         self._is_used = False
 
     def __call__(self, function: F) -> F:
@@ -91,13 +91,13 @@ def atomic(option: Any = TransactionOption.CREATE_OR_JOIN, **options: Any) -> An
     It takes the options of `Client.transaction`.
     """
     if callable(option):
-        return Atomic(TransactionOption.CREATE_OR_JOIN, options)(option)
+        return atomic(**options)(option)
     if isinstance(option, str) or options.keys() & {"using", "savepoint", "durable"}:
         raise TypeError(
             "txcoord's atomic() covers every alias, and takes the options of transaction(). "
             "For a savepoint on one alias, use django.db.transaction.atomic() inside it."
         )
-    return Atomic(option, options)
+    return Atomic(functools.partial(_block, option, options))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,212 @@
+import asyncio
+import contextlib
+
+import pytest
+from sqlalchemy import event, text
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from participant_sdk import AbortReason, TransactionAborted, TransactionError
+from tests.support.sql import add, both_servers, drivers, execute, select, three_drivers
+from tests.support.waiting import until
+
+TOTAL = "select sum(n) from numbers"
+
+
+@pytest.fixture(autouse=True)
+async def patient_holds(world):
+    await world.start_daemon(snapshot_hold_s=5)
+
+
+async def total(resource):
+    return (await execute(resource, TOTAL))[0][0]
+
+
+async def is_left_clean(site, client, resource):
+    """Its one connection writes again, and sees the present."""
+    async with client.transaction():
+        await execute(resource, add(1, "c"))
+        assert await total(resource) == site.database.value(TOTAL) + 1
+    await site.audit()
+    return True
+
+
+@three_drivers
+async def test_it_shows_its_moment_locks_nothing_and_leaves_the_pool_clean(site, client):
+    resource = await site.start(pool_size=1, isolation="read committed")
+    await client.call("db", "add", amount=1)
+    async with client.snapshot("db"):
+        site.database.query(add(10), "insert into numbers values ('d', 100)")
+        assert await total(resource) == 1
+        site.database.query(add(10))
+        assert await client.call("db", "get") == 1
+    assert await is_left_clean(site, client, resource)
+
+
+@both_servers
+async def test_what_commits_while_it_waits_for_the_hold_is_in_it(site, client):
+    resource = await site.start()
+    open_snapshot = resource.open_snapshot
+
+    async def open_and_write(work):
+        await open_snapshot(work)
+        site.database.query(add(1))
+
+    resource.open_snapshot = open_and_write
+    async with client.snapshot("db"):
+        assert await total(resource) == 1
+
+
+@both_servers
+async def test_no_statement_writes_locks_or_moves_the_moment(site, client):
+    refused = [add(1), f"{select()} for update", "select bump()", "commit", "rollback", "begin"]
+    refused += ["create table other (n integer)", "set transaction read write"]
+    if site.is_postgres:
+        site.database.query(
+            f"create function bump() returns int language sql as $$ {add(1)} returning n $$",
+            "create function blob() returns oid language sql as $$ select lo_create(0) $$",
+        )
+        refused += [f"{select()} for share", "select blob()", "reset transaction_isolation"]
+    else:
+        site.database.query(
+            f"create function bump() returns int begin {add(1)}; return 1; end",
+            "create function peek() returns int "
+            f"begin declare x int; {select()} lock in share mode into x; return x; end",
+            "create procedure move_on() commit",
+        )
+        refused += [f"{select()} lock in share mode", f"set @n = ({select()})", "select peek()"]
+        refused += ["call move_on()", "lock tables numbers read"]
+    resource = await site.start(pool_size=1)
+    reasons = {}
+    for sql in refused:
+        with pytest.raises(TransactionError) as caught:
+            async with client.snapshot("db"):
+                site.database.query(add(1))
+                with contextlib.suppress(Exception):
+                    await execute(resource, sql)
+        reasons[sql] = getattr(caught.value, "reason", None)
+    assert {reasons[sql] for sql in refused[:3]} == {AbortReason.READ_ONLY_VIOLATED}
+    assert site.value() == len(refused)
+    assert await is_left_clean(site, client, resource)
+
+
+@drivers("asyncpg", "pymysql")
+async def test_the_applications_sessions_keep_the_moment_however_they_end(site, client):
+    resource = await site.start()
+
+    def use(first, second):
+        seen = []
+        for end in (first.commit, first.rollback, first.close, second.close):
+            site.database.query(add(1))
+            seen += [first.scalar(text(TOTAL)), second.scalar(text(TOTAL))]
+            end()
+        with contextlib.suppress(Exception), first.begin_nested():
+            first.execute(text("select nothing from numbers"))
+        with contextlib.suppress(Exception):
+            first.execute(text("select nothing from numbers"))
+        first.rollback()
+        streamed = first.scalars(text("select n from numbers").execution_options(yield_per=1))
+        seen.append(sum(streamed))
+        first.close()
+        return seen
+
+    async with client.snapshot("db"):
+        if resource.engine.dialect.is_async:
+            second = AsyncSession(resource.engine).sync_session
+            seen = await AsyncSession(resource.engine).run_sync(use, second)
+        else:
+            seen = await asyncio.to_thread(use, Session(resource.engine), Session(resource.engine))
+    assert seen == [0] * 9
+
+
+@drivers("Postgres")
+async def test_it_outlasts_the_servers_idle_timeouts_and_defaults(site, client):
+    if site.is_postgres:
+        for setting in (
+            "idle_in_transaction_session_timeout = 300",
+            "default_transaction_isolation = serializable",
+            "default_transaction_deferrable = on",
+        ):
+            site.database.query(f"alter database {site.database.name} set {setting}")
+    participant = site.participant()
+    if not site.is_postgres:
+        limits = "wait_timeout = 1, idle_readonly_transaction_timeout = 1"
+        event.listen(
+            participant.resource.engine,
+            "connect",
+            lambda dbapi, _: dbapi.cursor().execute(f"set {limits}, tx_isolation = 'serializable'"),
+        )
+    await site.world.start(participant)
+    async with client.snapshot("db"):
+        site.database.query(add(1))
+        await asyncio.sleep(0.4 if site.is_postgres else 1.2)
+        assert await total(participant.resource) == 0
+
+
+@pytest.mark.parametrize("driver", ["psycopg"])
+@pytest.mark.direct
+async def test_behind_a_pooler_a_checkout_event_neither_takes_it_nor_is_lost(
+    site, client, pgbouncer
+):
+    participant = site.participant(url=pgbouncer(site.database, "transaction"))
+    resource, tenant = participant.resource, "select set_config('app.tenant', 'ida', false)"
+    event.listen(resource.engine, "checkout", lambda dbapi, *_: dbapi.cursor().execute(tenant))
+    open_snapshot = resource.open_snapshot
+
+    async def open_and_write(work):
+        await open_snapshot(work)
+        site.database.query(add(1))
+
+    resource.open_snapshot = open_and_write
+    await site.world.start(participant)
+    async with client.snapshot("db"):
+        site.database.query(add(10))
+        assert await total(resource) == 1
+        assert await execute(resource, "select current_setting('app.tenant')") == [("ida",)]
+
+
+@both_servers
+async def test_a_table_that_was_truncated_since_fails_it_and_a_new_index_does_not(site, client):
+    resource = await site.start()
+    site.database.query(add(1))
+    if site.is_postgres:
+        async with client.snapshot("db"):
+            site.database.query("create index on numbers (n)")
+            assert await total(resource) == 1
+    with pytest.raises(TransactionAborted, match=r"truncated|definition has changed") as caught:
+        async with client.snapshot("db"):
+            site.database.query("truncate table numbers")
+            await total(resource)
+    assert caught.value.retryable
+
+
+@both_servers
+async def test_a_lost_connection_is_never_replaced(site, client):
+    resource = await site.start()
+    own, kill = "select connection_id()", "kill {}"
+    if site.is_postgres:
+        own, kill = "select pg_backend_pid()", "select pg_terminate_backend({}, 10000)"
+    with pytest.raises(TransactionAborted):
+        async with client.snapshot("db"):
+            site.database.query(kill.format((await execute(resource, own))[0][0]))
+            for _ in range(2):
+                with pytest.raises(TransactionAborted):
+                    await total(resource)
+
+
+@drivers("Postgres")
+async def test_snapshots_leave_half_of_the_pool_to_writers(site, client):
+    resource = await site.start(pool_size=2)
+    totals, may_end = [], asyncio.Event()
+
+    async def read():
+        async with client.snapshot("db"):
+            totals.append(await total(resource))
+            await may_end.wait()
+
+    readers = asyncio.gather(read(), read())
+    await until(lambda: totals and len(resource._open.branches) == 2)
+    await client.call("db", "add", amount=1)
+    may_end.set()
+    await readers
+    assert totals == [0, 1]
