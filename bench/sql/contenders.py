@@ -24,6 +24,8 @@ from bench.repeats import Contender
 from participant_sdk import Call, Client, Participant, sync
 from participant_sdk.sql import Postgres, SQLAlchemy
 
+BANKS = ("first", "second")
+_BALANCE = "select balance from accounts where id = $1"
 _CHANGE = "update accounts set balance = balance + $2 where id = $1"
 _CHANGE_BY_NAME = sqlalchemy.text("update accounts set balance = balance + :amount where id = :id")
 
@@ -88,12 +90,12 @@ class Databases:
 
 @contextlib.asynccontextmanager
 async def txcoord(
-    databases: Databases, address: str, *, one_shot: bool
+    databases: Databases, address: str, *, one_shot: bool, readers: int = 0
 ) -> AsyncIterator[Contender]:
-    """`one_shot` sends both changes as methods, in one request."""
+    """`one_shot` sends both changes as methods, in one request. `readers` enlarge the pools."""
 
     def bank(name: str, url: str) -> tuple[Participant, Callable[[int, int], Awaitable[None]]]:
-        database = Postgres(url, pool_size=databases.concurrency)
+        database = Postgres(url, pool_size=databases.concurrency + readers)
         participant = Participant(
             f"{name}, one-shot" if one_shot else name, database, address=address
         )
@@ -103,9 +105,14 @@ async def txcoord(
             async with database.connection() as connection:
                 await connection.execute(_CHANGE, account, amount)
 
+        @participant.method(read_only=True)
+        async def balance(account: int) -> int:
+            async with database.connection() as connection:
+                return int(await connection.fetchval(_BALANCE, account))
+
         return participant, change
 
-    (first, change_first), (second, change_second) = map(bank, ("first", "second"), databases.urls)
+    (first, change_first), (second, change_second) = map(bank, BANKS, databases.urls)
 
     async def in_a_block(source: int, target: int) -> None:
         async with client.transaction():

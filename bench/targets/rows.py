@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from bench.targets import bounds, endurance, follow_ups, recovery, scale, speed, storages
+from bench.targets import bounds, endurance, follow_ups, recovery, scale, snapshots, speed, storages
 from bench.targets.figures import Row
 from bench.targets.setup import Setup
 
@@ -16,6 +16,7 @@ ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "postgres": speed.postgres,
     "postgres-alone": speed.postgres_alone,
     "sessions": speed.sessions,
+    "snapshots": snapshots.snapshots,
     "overload": endurance.overload,
     "recovery-one-shot": partial(recovery.transfers, "one-shot"),
     "recovery-interactive": partial(recovery.transfers, "interactive"),

@@ -1,0 +1,83 @@
+"""The row of what snapshots cost the writers."""
+
+import asyncio
+import contextlib
+import math
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from bench import sql
+from bench.ledger import Ledger
+from bench.load import Sample, open_loop
+from bench.repeats import Contender, Spread
+from bench.sql import contenders
+from bench.targets.figures import Figure, Row, share
+from bench.targets.setup import Setup
+from coordinator.cli.demo.cluster import COORDINATOR, Cluster
+from participant_sdk import Client
+from txcoord.process.collector import calm_collector
+
+_WRITERS = 8
+_PER_SECOND = 5
+
+
+async def snapshots(setup: Setup, row: Row) -> None:
+    """Each snapshot reads a row of each database, since a long query would measure itself."""
+    taken: list[Sample] = []
+
+    async def read() -> None:
+        async with client.snapshot(*contenders.BANKS):
+            for bank in contenders.BANKS:
+                await client.call(bank, "balance", account=0)
+
+    async def beside(writers: Contender, seconds: float) -> Sample:
+        writing, reading = await asyncio.gather(
+            writers.run(seconds), open_loop(read, _PER_SECOND, seconds)
+        )
+        taken.append(reading)
+        return writing
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        cluster = stack.enter_context(Cluster(folder, banks=()))
+        cluster.start(COORDINATOR)
+        banks = [sql.open_bank(stack, _WRITERS, setup.accounts) for _ in range(2)]
+        ledgers = [Ledger([0] * setup.accounts) for _ in banks]
+        databases = contenders.Databases([bank.url for bank in banks], ledgers, _WRITERS)
+        writing = contenders.txcoord(databases, cluster.address, one_shot=False, readers=2)
+        async with writing as writers, Client(cluster.address) as client:
+            calm_collector()
+            both = {"with snapshots": Contender(partial(beside, writers)), "without": writers}
+            ours, alone = row.keep(await setup.plan.interleave(both)).values()
+            hold_ms, basis = await _median_hold(cluster.http_address)
+        row.audit_faults += sql.audit(banks, ledgers)
+    if failures := sum(sample.aborts + sample.refusals for sample in taken):
+        row.audit_faults.append(f"{failures} snapshots failed")
+    what = f"{_WRITERS} writers beside {_PER_SECOND} snapshots a second, of the rate without"
+    row.figures += [
+        share(what, ours, alone, 0.85),
+        Figure("Median hold of a snapshot", Spread.of([hold_ms]), "{:.1f} ms", basis, at_most=25),
+    ]
+
+
+async def _median_hold(http_address: str) -> tuple[float, str]:
+    """From the daemon's histogram, as Prometheus would estimate it."""
+    async with aiohttp.request("GET", f"http://{http_address}/metrics") as response:
+        families = text_string_to_metric_families(await response.text())
+    buckets = [
+        (float(sample.labels["le"]) * 1000, sample.value)
+        for family in families
+        for sample in family.samples
+        if sample.name == "txcoord_snapshot_hold_seconds_bucket"
+    ]
+    holds, low_ms, below = buckets[-1][1], 0.0, 0.0
+    for high_ms, count in buckets:
+        if count and count >= holds / 2:
+            median_ms = low_ms + (high_ms - low_ms) * (holds / 2 - below) / (count - below)
+            return median_ms, f"{holds:,.0f} holds; between {low_ms:g} and {high_ms:g} ms"
+        low_ms, below = high_ms, count
+    return math.inf, "no hold"

@@ -1,0 +1,1 @@
+"""Snapshots of a ledger on PostgreSQL and MariaDB, under real faults."""
