@@ -8,6 +8,7 @@ from coordinator.cli.access import audit, token
 from coordinator.cli.backup import backup, restore
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
+from coordinator.cli.dump import dump
 from coordinator.cli.monitor import list_, show, status
 from coordinator.cli.move_store import move_store
 from coordinator.cli.participants import participants
@@ -32,6 +33,7 @@ for _command in (
     show,
     abort,
     backup,
+    dump,
     restore,
     mark_restored,
     move_log,

@@ -1,6 +1,7 @@
 """`txcoord backup` and `txcoord restore`."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -10,7 +11,7 @@ from coordinator.cli.remote import address_option, ask
 from coordinator.log import backup as backups
 from coordinator.log.sqlite import FILE_NAME
 from txcoord.storage.sqlite_copy import CopyFailed, new_file
-from txcoord.v1.operator_pb2 import BackupRequest
+from txcoord.v1.operator_pb2 import BackupRequest, BackupResponse
 
 _FOLDER = click.Path(path_type=Path, file_okay=False)
 
@@ -23,12 +24,22 @@ def backup(folder: Path, address: str) -> None:
     path = folder.expanduser() / FILE_NAME
     try:
         with new_file(path) as part:
-            with part.open("wb") as file:
-                ask(address, "Backup", BackupRequest(), lambda r: file.write(r.chunk))
-            backups.check(part, "The copy")
+            copy_log(address, part)
     except CopyFailed as error:
         raise click.ClickException(str(error)) from None
     click.echo(f"Wrote {path} ({path.stat().st_size / (1 << 20):,.1f} MiB).")
+
+
+def copy_log(address: str, path: Path, on_chunk: Callable[[], None] = lambda: None) -> None:
+    """By the first chunk, the copy's moment is fixed. Raises CopyFailed."""
+
+    def receive(response: BackupResponse) -> None:
+        on_chunk()
+        file.write(response.chunk)
+
+    with path.open("wb") as file:
+        ask(address, "Backup", BackupRequest(), receive)
+    backups.check(path, "The copy")
 
 
 @click.command()

@@ -12,7 +12,14 @@ import aiosqlite
 from coordinator.log.sqlite import FILE_NAME, FORMAT, SqliteLog
 from txcoord.storage.formats import Unusable
 from txcoord.storage.sqlite import to_json
-from txcoord.storage.sqlite_copy import CopyFailed, copy_live, copy_still, new_file, open_copy
+from txcoord.storage.sqlite_copy import (
+    CopyFailed,
+    OnCut,
+    copy_live,
+    copy_still,
+    new_file,
+    open_copy,
+)
 
 _SCRATCH_PREFIX = f"{FILE_NAME}-backup-"
 _SETTLE_POLLS = 40
@@ -24,7 +31,7 @@ where expires_ms is not null and transaction_id in (select value from json_each(
 """
 
 
-async def snapshot(log: SqliteLog) -> BinaryIO:
+async def snapshot(log: SqliteLog, on_cut: OnCut | None = None) -> BinaryIO:
     """A copy in a file with no name, for the caller to read and close. One at a time."""
     if (database := log.connection) is None:
         raise CopyFailed("The log is not open. Try again.")
@@ -35,7 +42,7 @@ async def snapshot(log: SqliteLog) -> BinaryIO:
         os.close(descriptor)
         scratch = Path(name)
         try:
-            await copy_live(database, log.path, scratch)
+            await copy_live(database, log.path, scratch, on_cut)
             confirmed = await _confirmed_since(database, scratch)
             await asyncio.to_thread(_finish, scratch, confirmed)
             return scratch.open("rb")

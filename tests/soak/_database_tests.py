@@ -10,6 +10,7 @@ RESOURCES = "tests/unit/participant_sdk/sql"
 ALL = (
     RESOURCES,
     "tests/unit/coordinator/cli/databases",
+    "tests/integration/operating/test_dump.py",
     "tests/unit/txcoord/storage/test_libpq_options.py",
 )
 

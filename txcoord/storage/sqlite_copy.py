@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from weakref import WeakSet
 
@@ -15,6 +15,9 @@ from txcoord.storage.privacy import make_private
 
 # A backup must not fill a disk that the original needs.
 _SPARE_BYTES = 64 << 20
+
+# Awaited as soon as no later commit can get into a copy.
+OnCut = Callable[[], Awaitable[object]]
 
 _being_copied: WeakSet[aiosqlite.Connection] = WeakSet()
 
@@ -27,7 +30,9 @@ def is_being_copied(database: aiosqlite.Connection) -> bool:
     return database in _being_copied
 
 
-async def copy_live(database: aiosqlite.Connection, source: Path, target: Path) -> None:
+async def copy_live(
+    database: aiosqlite.Connection, source: Path, target: Path, on_cut: OnCut | None = None
+) -> None:
     """Writes all that is committed by now to `target`, an empty file.
 
     Commits go to the write-ahead log, and only a checkpoint changes the main file. So with
@@ -43,6 +48,8 @@ async def copy_live(database: aiosqlite.Connection, source: Path, target: Path) 
             [(busy, _, _)] = await database.execute_fetchall("pragma wal_checkpoint")
             if busy:
                 raise CopyFailed(f"{source} is busy. Try again.")
+            if on_cut is not None:
+                await on_cut()
             await asyncio.to_thread(copy_still, source, target, immutable=True)
         finally:
             # Fails if the connection was closed meanwhile, whose checkpoint may have torn the copy.

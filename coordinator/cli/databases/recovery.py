@@ -70,7 +70,7 @@ class Recovery:
             database.do(database.dialect.check)
         outcomes = [Outcome(store.name) for store in stores]
         # All marks go first, since any one of them may show that the log is an older copy.
-        for step in (lambda store, _: self._reconcile(store), self._recover):
+        for step in (lambda store, _: self.reconcile(store), self._recover):
             for store, outcome in zip(stores, outcomes, strict=True):
                 try:
                     if not outcome.objection:
@@ -98,10 +98,10 @@ class Recovery:
             vanished.extend(t for t, has_followed in answers.items() if not has_followed)
             return set(filter(answers.get, answers))
 
-        unconfirmed = self._reconcile(store).unconfirmed
+        unconfirmed = self.reconcile(store).unconfirmed
         prepared = do(ledger.prepared, store_id)
         for page in _pages(prepared):
-            answer = self._reconcile(store, prepared=page)
+            answer = self.reconcile(store, prepared=page)
             outcome.undecided += answer.undecided
             outcome.in_doubt += answer.in_doubt
             followed = settle(answer.commit, answer.abort)
@@ -114,9 +114,9 @@ class Recovery:
             # Makes all of the above durable, and lets a copy from before it be told apart.
             do(ledger.advance, store.name, store.log, steps=1)
         for page in _pages(vanished):
-            outcome.heuristic += self._reconcile(store, vanished=page).heuristic
+            outcome.heuristic += self.reconcile(store, vanished=page).heuristic
         for page in _pages(applied):
-            answer = self._reconcile(store, applied=page)
+            answer = self.reconcile(store, applied=page)
             outcome.heuristic += answer.heuristic
             # A marker goes only once the coordinator will never ask for it again (rule 13).
             if not self._dry_run:
@@ -124,7 +124,7 @@ class Recovery:
             outcome.markers_deleted += len(answer.forget)
             outcome.markers_kept += len(page) - len(answer.forget)
 
-    def _reconcile(
+    def reconcile(
         self, store: Store, prepared: Sequence[str] = (), **found: Any
     ) -> ReconcileResponse:
         refused, objection = None, ""

@@ -59,7 +59,7 @@ def backup_handler(engine: Engine) -> Handler:
         async with running:
             await command(engine, request, context)
             try:
-                copy = await snapshot(log)
+                copy = await snapshot(log, lambda: context.write(BackupResponse()))
             except CopyFailed as error:
                 raise Refused(reasons.REASON_OVERLOADED, str(error)) from None
             with copy:

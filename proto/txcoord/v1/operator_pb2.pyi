@@ -236,7 +236,9 @@ global___BackupRequest = BackupRequest
 
 @typing.final
 class BackupResponse(google.protobuf.message.Message):
-    """The next part of the file. It is whole only if the call ends with OK."""
+    """The next part of the file. It is whole only if the call ends with OK. The first part is empty,
+    and comes as soon as no later commit can get into the copy.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
