@@ -30,6 +30,7 @@ _VALUE = "txcoord"
 _ONCE: dict[str, Any] = {"retry_total": 0}
 _NOT_FOUND, _EXISTS, _CHANGED = 404, 409, 412
 _RANGE = "PartitionKey eq @partition and RowKey ge @start and RowKey lt @end"
+_PLAIN_NAME = re.compile(r"[-\w]+", re.ASCII)
 _closers: dict[TableClient, AsyncGenerator[None, None]] = {}
 
 
@@ -46,6 +47,11 @@ class AzureTableStorage(JournaledStorage):
                 "AzureTableStorage needs an azure.data.tables.aio.TableClient, not "
                 f"{kind.__module__}.{kind.__name__}."
             )
+        if table_client.credential is None:
+            raise ValueError(
+                "The Azure client leaves a signature that is in its URL out of batches. "
+                "Pass it as credential=AzureSasCredential(token) instead."
+            )
         check_name(name, "store name")
         server = urlsplit(table_client.url).netloc.rpartition("@")[2]
         title = f'State store "{name}" in the table "{table_client.table_name}" at {server}'
@@ -60,7 +66,7 @@ class _Entities:
 
     def __init__(self, client: TableClient, name: str, title: str) -> None:
         self._client = client
-        self._partition = name if re.fullmatch(r"[-\w]{1,400}", name, re.ASCII) else _safe(name)
+        self._partition = name if _PLAIN_NAME.fullmatch(name) else "." + names.name_of(name)
         self._title = title
 
     async def open(self) -> None:
@@ -153,10 +159,6 @@ class _Entities:
                 ) from None
             if status not in expected:
                 raise ConnectionError(f"It answers {status} {error.reason}.") from None
-
-
-def _safe(name: str) -> str:
-    return "." + names.name_of(name)
 
 
 def _if_version(version: Any) -> dict[str, Any]:

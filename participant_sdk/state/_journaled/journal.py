@@ -51,8 +51,8 @@ class JournaledRows:
         except (KeyError, msgspec.DecodeError):
             raise self.head.damaged("the journal") from None
         await self._apply()
-        if staged:
-            await self._unstage(staged)
+        # Even if nothing is staged, so that a missing permission shows at the start.
+        await self._unstage(staged or _staged_names(1))
 
     async def _connect(self) -> None:
         await self._rows.close()

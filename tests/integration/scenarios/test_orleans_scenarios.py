@@ -1,11 +1,39 @@
-"""Behaviour that users of Orleans transactions rely on."""
+"""Behaviour that users of Orleans transactions rely on, on each kind of storage."""
 
 import asyncio
+import secrets
 
 import pytest
 
-from participant_sdk import AbortReason, TransactionAborted, TransactionOption
+from participant_sdk import AbortReason, StateStore, TransactionAborted, TransactionOption
+from participant_sdk.state.azure import AzureTableStorage
+from participant_sdk.state.bridge import KeyValueBridge
+from tests.support.key_values import MemoryKeyValues
 from tests.support.waiting import until
+
+
+@pytest.fixture(
+    params=["folder", "bridge", "redis", pytest.param("azure", marks=pytest.mark.matrix)]
+)
+async def place(request, tmp_path):
+    """Given a participant's name, where its store is."""
+    if request.param == "azure":
+        async with request.getfixturevalue("azurite").client(f"t{secrets.token_hex(6)}") as table:
+            yield lambda name: AzureTableStorage(table, name)
+    elif request.param == "redis":
+        redis = request.getfixturevalue("redis")
+        yield lambda _: redis.url()
+    elif request.param == "bridge":
+        yield lambda _: KeyValueBridge(MemoryKeyValues({}))
+    else:
+        yield lambda name: tmp_path / name
+
+
+@pytest.fixture
+def world(place, world):
+    counter = world.counter
+    world.counter = lambda name: counter(name, StateStore(place(name)))
+    return world
 
 
 @pytest.fixture(params=[(8, 1), (4, 2), (1, 8)], ids=lambda shape: "{}x{}".format(*shape))
