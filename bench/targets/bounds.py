@@ -28,6 +28,7 @@ _BYSTANDERS = 8
 _TIMEOUT_S = 300.0
 _RECORDS_PER_S = 2_000
 _AT_ONCE = 100
+_SAGA_BYTES = 950
 
 
 async def _on_each_log(setup: Setup) -> AsyncGenerator[tuple[str, LocalSite], None]:
@@ -155,7 +156,8 @@ async def _weigh(site: LocalSite, log: str, count: int, row: Row) -> None:
     ):
         after = await size_after(send)
         each, before = Spread.of([(after - before) / count]), after
-        row.figures.append(Figure(f"{log} log, for {what}", each, "{:,.0f} bytes"))
+        at_most = _SAGA_BYTES if send is saga and log == "SQLite" else None
+        row.figures.append(Figure(f"{log} log, for {what}", each, "{:,.0f} bytes", at_most=at_most))
     row.audit_faults += await site.audit()
 
 
