@@ -7,7 +7,12 @@ import structlog
 
 from tests.support.world import World
 
-pytest_plugins = ["tests.support.databases", "tests.support.key_values", "tests.support.redis"]
+pytest_plugins = [
+    "tests.support.databases",
+    "tests.support.key_values",
+    "tests.support.redis",
+    "tests.support.node",
+]
 
 # A developer's own settings must not send a test to their deployment.
 for _name in [name for name in os.environ if name.startswith("TXCOORD_")]:

@@ -6,6 +6,7 @@ import click
 
 from coordinator.cli.access import audit, token
 from coordinator.cli.backup import backup, restore
+from coordinator.cli.conform import conform
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
 from coordinator.cli.dump import dump
@@ -44,6 +45,7 @@ for _command in (
     clear_heuristic,
     doctor,
     recover,
+    conform,
     token,
     audit,
     ready,

@@ -193,7 +193,8 @@ function attach() {
   const option = "TRANSACTION_OPTION_CREATE_OR_JOIN";
   const methods = Object.keys(METHODS).map((name) => ({ name, option }));
   const prepared = [...store.prepared.keys()];
-  send({ hello: { name, storeId: store.storeId, methods, prepared, log: store.log } });
+  const { storeId, log, applied } = store;
+  send({ hello: { name, storeId, methods, prepared, log, appliedCount: applied.size } });
 }
 
 attach();

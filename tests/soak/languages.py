@@ -1,7 +1,8 @@
-"""Compiles the code that is generated for other languages."""
+"""Compiles the code that is generated for other languages, and tries `txcoord conform` in full."""
 
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import click
 
 from tests.integration.languages.generators import generate
 from tests.soak import duration_option
+from tests.soak._database_tests import passes, select_option
 
 _PACKAGES = (
     "golang-go golang-google-grpc-dev golang-google-protobuf-dev "
@@ -20,8 +22,17 @@ _JARS = "protobuf grpc-api grpc-protobuf grpc-stub guava geronimo-annotation-1.3
 
 @click.command()
 @duration_option
-def soak(duration_s):
-    """Compiles the generated Go and Java with Debian's libraries. It runs once."""
+@select_option
+def soak(duration_s, selection):
+    """Compiles the generated Go and Java, and checks sound and broken participants, once."""
+    if not selection:
+        _compile_all()
+    if not passes(sys.executable, "tests/integration/languages/soak_conform.py", "-k", selection):
+        raise click.ClickException("Tests failed. Replay one: make soak ARGS='languages -k TEST'")
+
+
+def _compile_all():
+    """With Debian's libraries, which include none for C#."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (source := folder / "src").mkdir()

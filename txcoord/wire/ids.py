@@ -16,6 +16,7 @@ _TICKET = r"[0-9a-f]{32}"
 _HEADER = re.compile(rf"1\.({_ID})\.({_TICKET})")
 
 is_transaction_id = re.compile(_ID).fullmatch
+find_transaction_id = re.compile(_ID).search
 is_saga_id = re.compile(r"saga-[0-9a-f]{12}-[0-9a-f]{20}").fullmatch
 is_ticket = re.compile(_TICKET).fullmatch
 

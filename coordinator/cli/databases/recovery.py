@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from coordinator.cli.databases import trial_stores
+from coordinator.cli.databases import mysql_checks, postgres_checks, trial_stores
 from coordinator.cli.databases.connection import Database
 from participant_sdk.sql._dialects.ledger import Store
 from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
 from txcoord.v1.participant_pb2 import Hello, LogMark
+from txcoord.wire.ids import find_transaction_id
 
 # Few enough for one request, and for the time that one use of the connection may take.
 PAGE_IDS = 200
@@ -43,10 +44,12 @@ class Report(Struct):
     participants: list[Outcome]
     # Branches in this database that carry the identity of none of its participants.
     unclaimed: list[str]
+    # Prepared transactions that may be those of a participant in another language.
+    foreign: list[str]
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.unclaimed) or any(
+        return bool(self.unclaimed or self.foreign) or any(
             p.objection or p.undecided or p.in_doubt or p.held or p.heuristic
             for p in self.participants
         )
@@ -77,7 +80,14 @@ class Recovery:
                         step(store, outcome)
                 except Objection as objection:
                     outcome.objection = str(objection)
-        return Report(self._dry_run, outcomes, self._unclaimed(enrolled))
+        return Report(self._dry_run, outcomes, self._unclaimed(enrolled), self._foreign(stores))
+
+    def _foreign(self, stores: Sequence[Store]) -> list[str]:
+        """Only their participant knows where their evidence is, so only it can finish them."""
+        checks = mysql_checks if self._database.dialect.name == "mysql" else postgres_checks
+        names = [name for name in checks.prepared(self._database) if isinstance(name, str)]
+        # With no store of ours here, whatever is prepared is what the operator came for.
+        return [name for name in names if not stores or find_transaction_id(name)]
 
     def _unclaimed(self, stores: Sequence[Store]) -> list[str]:
         do, ledger = self._database.do, self._database.ledger
@@ -147,7 +157,9 @@ def _pages(transaction_ids: Sequence[str]) -> Iterator[Sequence[str]]:
 
 
 def show(report: Report) -> list[str]:
-    lines = [] if report.participants else ["No participant has used this database."]
+    lines = []
+    if not (report.participants or report.unclaimed or report.foreign):
+        lines.append("No Python participant has used this database, and nothing is prepared in it.")
     for outcome in report.participants:
         lines += _show_outcome(outcome, report.dry_run)
     if report.unclaimed:
@@ -156,6 +168,14 @@ def show(report: Report) -> list[str]:
             "search_path, and that txcoord_stores is intact:"
         )
         lines += [f"  {gid}" for gid in report.unclaimed]
+    if report.foreign:
+        lines.append(
+            "These were not prepared by the Python SDK, and were left. If a participant in another "
+            "language made them, start it, and it will finish them:"
+        )
+        for name in report.foreign:
+            found = find_transaction_id(name)
+            lines.append(f"  {name}  (see: txcoord show {found[0]})" if found else f"  {name}")
     if report.dry_run:
         lines.append("This was a dry run, and changed nothing.")
     return lines

@@ -208,8 +208,9 @@ class Hello(google.protobuf.message.Message):
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
     shared: builtins.bool
-    """The store is a database that others also reach. Several processes may attach under this name,
-    any of them may be asked to finish a branch, and callers' replies wait briefly for `Acknowledge`.
+    """Set it for a SQL database, even with one process. Callers' replies then wait briefly for
+    `Acknowledge`, so that they read their own writes. Several processes may attach under this name,
+    and any of them may be asked to finish a branch.
     """
     checks: builtins.bool
     """It answers `Check`."""

@@ -28,8 +28,8 @@ if _version_not_supported:
 class ParticipantsStub(object):
     """What participants call. The coordinator never dials anyone.
 
-    A participant must send Hello, Result, Vote and Acknowledge, and handle Welcome, Invoke, Prepare,
-    Decide and Forget. Everything else is optional, and unknown messages are to be ignored.
+    A participant must send Hello, Result, Vote, Acknowledge and Inquire, and handle Welcome, Invoke,
+    Prepare, Decide and Forget. Everything else is optional, and unknown messages are to be ignored.
     """
 
     def __init__(self, channel):
@@ -48,8 +48,8 @@ class ParticipantsStub(object):
 class ParticipantsServicer(object):
     """What participants call. The coordinator never dials anyone.
 
-    A participant must send Hello, Result, Vote and Acknowledge, and handle Welcome, Invoke, Prepare,
-    Decide and Forget. Everything else is optional, and unknown messages are to be ignored.
+    A participant must send Hello, Result, Vote, Acknowledge and Inquire, and handle Welcome, Invoke,
+    Prepare, Decide and Forget. Everything else is optional, and unknown messages are to be ignored.
     """
 
     def Attach(self, request_iterator, context):
@@ -79,8 +79,8 @@ def add_ParticipantsServicer_to_server(servicer, server):
 class Participants(object):
     """What participants call. The coordinator never dials anyone.
 
-    A participant must send Hello, Result, Vote and Acknowledge, and handle Welcome, Invoke, Prepare,
-    Decide and Forget. Everything else is optional, and unknown messages are to be ignored.
+    A participant must send Hello, Result, Vote, Acknowledge and Inquire, and handle Welcome, Invoke,
+    Prepare, Decide and Forget. Everything else is optional, and unknown messages are to be ignored.
     """
 
     @staticmethod

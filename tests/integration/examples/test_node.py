@@ -3,35 +3,15 @@
 import asyncio
 import json
 import os
-import shutil
 import signal
-import subprocess
 
 import pytest
 
 from coordinator.log.sqlite import SqliteLog
 from participant_sdk import AbortReason, Call, TransactionAborted
-from tests.support.paths import ROOT
-from tests.support.programs import require_program, unavailable
+from tests.support.node import EXAMPLE
+from tests.support.programs import require_program
 from tests.support.waiting import until
-
-EXAMPLE = ROOT / "examples/node"
-
-
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    """A copy of the example with its packages, so that the checkout stays clean."""
-    require_program("node", "nodejs")
-    npm = require_program("npm", "npm")
-    root = tmp_path_factory.mktemp("node")
-    (root / "proto").symlink_to(ROOT / "proto")
-    folder = root / "examples/node"
-    shutil.copytree(EXAMPLE, folder, ignore=shutil.ignore_patterns("node_modules"))
-    flags = ["--prefer-offline", "--ignore-scripts", "--no-audit", "--no-fund", "--fetch-retries=0"]
-    install = subprocess.run([npm, "ci", *flags], cwd=folder, capture_output=True, text=True)
-    if install.returncode:
-        unavailable(f"Cannot install the packages. Try: npm ci, in {EXAMPLE}\n{install.stderr}")
-    return folder
 
 
 class Banks:
@@ -113,9 +93,9 @@ class Banks:
 
 
 @pytest.fixture
-async def banks(installed, world, client):
+async def banks(node_example, world, client):
     await world.start_daemon(transaction_timeout_s=60, prepare_timeout_s=60)
-    banks = Banks(installed, world, client)
+    banks = Banks(node_example, world, client)
     try:
         await world.start(banks.python)
         await banks.start_node()

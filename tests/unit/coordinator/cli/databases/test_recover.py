@@ -139,6 +139,27 @@ async def test_what_is_not_this_databases_is_never_touched(site, client, request
     assert len({*site.database.prepared(), *neighbour.database.prepared()}) == 2
 
 
+@both_servers
+async def test_a_branch_of_a_participant_in_another_language_is_left_and_reported(site, client):
+    def prepare(name, key):
+        xa = [f"xa start '{name}'", add(1, key), f"xa end '{name}'", f"xa prepare '{name}'"]
+        postgres = ["begin", add(1, key), f"prepare transaction '{name}'"]
+        site.database.query(*(postgres if site.is_postgres else xa))
+
+    transaction_id = f"{'1' * 16}-{'2' * 12}-{'3' * 20}"
+    prepare(f"bank:{transaction_id}", "a")
+    prepare("encoded", "b")
+    result = await cli(site.world, "recover", site.database.url)
+    assert result.exit_code == 3
+    assert f"txcoord show {transaction_id}" in result.stdout
+    assert "encoded" in result.stdout and "has used" not in result.stdout
+    # Beside a Python participant, only a transaction id marks a branch as txcoord's.
+    await site.start()
+    [name] = (await recover(site))["foreign"]
+    assert f"bank:{transaction_id}" in name
+    assert len(site.database.prepared()) == 2
+
+
 @on_postgres
 async def test_a_branch_of_no_known_store_is_left_and_reported(site, client):
     await strand(site, client)

@@ -1,0 +1,60 @@
+"""Every rule of `txcoord conform` on every participant. `make soak ARGS=languages` runs this."""
+
+import pytest
+
+from tests.integration.languages.copies import (
+    ALLOWED,
+    BROKEN,
+    BROKEN_ON_SQL,
+    PYTHON_BANK,
+    conform,
+    explain,
+    node_bank,
+    not_passed,
+)
+
+
+async def test_node_passes(node_example):
+    verdicts = await conform(node_bank(node_example))
+    assert not_passed(verdicts) == {}, explain(verdicts)
+
+
+async def test_node_on_postgres_passes_and_leaves_nothing_prepared(node_example, postgres):
+    verdicts = await conform(node_bank(node_example, url=postgres.url))
+    assert not_passed(verdicts) == {"read-locks": "skipped", "waits": "skipped"}, explain(verdicts)
+    assert postgres.prepared() == []
+
+
+async def test_python_on_state_passes():
+    verdicts = await conform(PYTHON_BANK)
+    assert not_passed(verdicts) == {}, explain(verdicts)
+
+
+@pytest.mark.parametrize(("server", "driver"), [("postgres", "asyncpg"), ("mariadb", "asyncmy")])
+async def test_python_on_sql_passes(server, driver, request):
+    database = request.getfixturevalue(server)
+    database.query("create table accounts (name varchar(64) primary key, balance bigint)")
+    verdicts = await conform([*PYTHON_BANK, database.driver_url(driver)])
+    assert set(not_passed(verdicts).values()) == {"skipped"}, explain(verdicts)
+    assert database.prepared() == []
+
+
+@pytest.mark.parametrize("name", ALLOWED)
+async def test_what_the_protocol_allows_passes(name, node_example):
+    verdicts = await conform(node_bank(node_example, ALLOWED[name]))
+    assert not_passed(verdicts) in ({}, {"waits": "skipped"}), explain(verdicts)
+
+
+@pytest.mark.parametrize("name", BROKEN)
+async def test_a_broken_copy_fails_its_rule(name, node_example):
+    rule, replacements = BROKEN[name]
+    verdicts = await conform(node_bank(node_example, replacements), rule, answer_s=3)
+    assert verdicts[rule].result == "failed"
+    assert verdicts[rule].exchange and "did not attach" not in verdicts[rule].cause
+
+
+@pytest.mark.parametrize("name", BROKEN_ON_SQL)
+async def test_a_broken_copy_on_postgres_fails_its_rule(name, node_example, postgres):
+    rule, replacements = BROKEN_ON_SQL[name]
+    verdicts = await conform(node_bank(node_example, replacements, postgres.url), rule)
+    assert verdicts[rule].result == "failed"
