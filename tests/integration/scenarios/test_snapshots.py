@@ -2,6 +2,7 @@
 
 import asyncio
 
+import grpc
 import httpx
 import pytest
 
@@ -19,6 +20,7 @@ from participant_sdk import (
 )
 from participant_sdk._participant.no_resource import NoResource
 from participant_sdk.integrations.asgi import TransactionMiddleware
+from participant_sdk.integrations.grpc import ServerInterceptor, client_interceptors
 from participant_sdk.integrations.httpx import AsyncTransactionTransport
 from tests.integration.workers.test_relay import start_worker
 from tests.support.waiting import until
@@ -76,6 +78,30 @@ async def test_every_way_of_reading_sees_the_moment_at_which_the_snapshot_began(
         assert await client.call("a", "get") == -5
         assert (await http.get("http://b/")).text == "5"
     await world.settled()
+
+
+async def test_a_grpc_service_reads_from_the_snapshot(client, files):
+    async def get(request, context):
+        return str(await files[1].get("k")).encode()
+
+    methods = {"Get": grpc.unary_unary_rpc_method_handler(get)}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler("B", methods)],
+        interceptors=[ServerInterceptor(files[1].participant)],
+    )
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    options = [("grpc.enable_http_proxy", 0)]
+    try:
+        await transfer(client, 5)
+        async with (
+            grpc.aio.insecure_channel(address, options, interceptors=client_interceptors()) as to,
+            client.snapshot("a", "b"),
+        ):
+            await outside(client, lambda: transfer(client, 100))
+            assert await to.unary_unary("/B/Get")(b"") == b"5"
+    finally:
+        await server.stop(None)
 
 
 async def test_totals_are_exact_beside_one_shots_and_blocks_that_commit_in_one_trip(
