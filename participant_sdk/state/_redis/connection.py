@@ -6,6 +6,7 @@ Whatever queues up during one round trip goes in the next, and so shares one syn
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from redis import exceptions
@@ -18,11 +19,38 @@ from participant_sdk.state._redis.url import RedisUrl
 Command = tuple[str | bytes | int, ...]
 
 _TIMEOUT_S = 5.0
+_CLOSED = "the connection is closed"
 # CONFIG SET changes a server under its connections.
 RECHECK_S = 1.0
 # Waiting mends these: a failover, a restart, a slow script, or a full memory or disk.
 _PASSING = (exceptions.ReadOnlyError, exceptions.OutOfMemoryError, exceptions.MasterDownError)
 _PASSING_WORDS = ("BUSY", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
+
+
+@dataclass
+class _Session:
+    """From `open` to `close`. The next shares nothing with it, so no reply can go astray."""
+
+    socket: connection.Connection
+    # In the order of their replies. The first may be under way.
+    queue: list[tuple[Command, asyncio.Future[Any]]] = field(default_factory=list)
+    sender: asyncio.Task[None] | None = None
+
+    async def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        await self.socket.send_packed_command(self.socket.pack_commands(commands))
+        replies = []
+        for _ in commands:
+            try:
+                replies.append(await self.socket.read_response())
+            except exceptions.ResponseError as error:
+                replies.append(error)
+        return replies
+
+    def answer(self, replies: Sequence[Any]) -> None:
+        asked, self.queue = self.queue[: len(replies)], self.queue[len(replies) :]
+        for (_, future), reply in zip(asked, replies, strict=False):
+            if not future.done():
+                future.set_result(reply)
 
 
 class RedisConnection:
@@ -31,67 +59,51 @@ class RedisConnection:
     def __init__(self, url: RedisUrl, title: str) -> None:
         self._url = url
         self._title = title
-        kind = connection.SSLConnection if url.uses_tls else connection.Connection
-        self._socket = kind(**url.keywords, protocol=2, socket_timeout=_TIMEOUT_S)
-        self._queue: list[tuple[Command, asyncio.Future[Any]]] = []
-        self._sender: asyncio.Task[None] | None = None
+        self._session: _Session | None = None
         self._check_due_s = 0.0
         self._has_passed = False
         # As of the last check.
         self.info: dict[str, str] = {}
         self.settings: dict[str, str] = {}
 
+    def open(self) -> None:
+        kind = connection.SSLConnection if self._url.uses_tls else connection.Connection
+        self._session = self._session or _Session(
+            kind(**self._url.keywords, protocol=2, socket_timeout=_TIMEOUT_S)
+        )
+
     async def ask(self, *command: str | bytes | int) -> Any:
+        if (session := self._session) is None:
+            raise ConnectionError(_CLOSED)
         future = asyncio.get_running_loop().create_future()
-        self._queue.append((command, future))
-        if self._sender is None or self._sender.done():
-            self._sender = asyncio.create_task(self._send_queued())
-        return await future
+        session.queue.append((command, future))
+        if session.sender is None or session.sender.done():
+            session.sender = asyncio.create_task(self._send_queued(session))
+        if isinstance(reply := await future, Exception):
+            raise self._explain(reply)
+        return reply
 
     async def close(self) -> None:
-        if (sender := self._sender) is not None:
-            sender.cancel()
-            await asyncio.wait([sender])
-        self._sender = None
-        self._answer(len(self._queue), [], ConnectionError("The connection was closed."))
-        await self._socket.disconnect(nowait=True)
+        session, self._session = self._session, None
+        if session is not None and session.sender is not None:
+            session.answer([ConnectionError(_CLOSED)] * len(session.queue))
+            session.sender.cancel()
+            await asyncio.wait([session.sender])
+            await session.socket.disconnect(nowait=True)
 
-    async def _send_queued(self) -> None:
-        while self._queue:
-            count = len(self._queue)
+    async def _send_queued(self, session: _Session) -> None:
+        while commands := [command for command, _ in session.queue]:
             try:
-                if not self._socket.is_connected or time.monotonic() > self._check_due_s:
-                    await self._check()
-                replies = await self._exchange([command for command, _ in self._queue[:count]])
+                if not session.socket.is_connected or time.monotonic() > self._check_due_s:
+                    await self._check(session)
+                session.answer(await session.exchange(commands))
             except Exception as error:
-                await self._socket.disconnect(nowait=True)
-                self._answer(count, [], error)
-            else:
-                self._answer(count, replies, None)
+                session.answer([error] * len(commands))
+                await session.socket.disconnect(nowait=True)
 
-    def _answer(self, count: int, replies: list[Any], error: Exception | None) -> None:
-        asked, self._queue = self._queue[:count], self._queue[count:]
-        for (_, future), reply in zip(asked, replies or [error] * count, strict=True):
-            if future.done():
-                continue
-            if isinstance(reply, Exception):
-                future.set_exception(self._explain(reply))
-            else:
-                future.set_result(reply)
-
-    async def _exchange(self, commands: Sequence[Command]) -> list[Any]:
-        await self._socket.send_packed_command(self._socket.pack_commands(commands))
-        replies = []
-        for _ in commands:
-            try:
-                replies.append(await self._socket.read_response())
-            except exceptions.ResponseError as error:
-                replies.append(error)
-        return replies
-
-    async def _check(self) -> None:
+    async def _check(self, session: _Session) -> None:
         questions: list[Command] = [("CONFIG", "GET", name) for name in durability.REQUIRED]
-        replies = await self._exchange([("INFO",), *questions])
+        replies = await session.exchange([("INFO",), *questions])
         for reply in replies:
             if isinstance(reply, Exception) and _may_pass(reply):
                 raise reply
@@ -102,6 +114,9 @@ class RedisConnection:
             for name, reply in zip(durability.REQUIRED, replies[1:], strict=True)
             if isinstance(reply, list) and reply
         }
+        if self.info.get("loading") == "1":
+            # Until it is done, INFO says that it has no append-only file.
+            raise ConnectionError("the server is still loading its data")
         if self.info.get("cluster_enabled") == "1":
             raise self._unusable("the server is part of a Redis Cluster. Use a single server")
         if self.info.get("role") == "slave":

@@ -58,6 +58,7 @@ class RedisStore:
         self._values, self._keys = (f"txcoord:{{{name}}}:{part}" for part in ("values", "keys"))
 
     async def open(self) -> None:
+        self.connection.open()
         if await self._run(_OPEN):
             raise ResourceUnusable(
                 f"{self.title} cannot be used: {self._values} and {self._keys} hold other data, or "

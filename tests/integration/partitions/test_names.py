@@ -9,6 +9,7 @@ import pytest
 
 from participant_sdk import (
     Call,
+    Command,
     InvalidRequest,
     Participant,
     Partitions,
@@ -147,6 +148,8 @@ async def test_one_token_serves_and_reaches_all_partitions_of_its_name(secured):
     async with first.client.transaction():
         await first.numbers["k"].delete()
         await second.numbers["k"].delete()
+    step = Command(second.name, "add", {"amount": 1}, compensate=None)
+    assert await (await web.start_saga([step])).result() == [1]
     with pytest.raises(PermissionDenied):
         await web.call("banker", "get")
 

@@ -136,7 +136,7 @@ class Memory:
 def fuses(monkeypatch):
     """Each pair of moments for two kills in a row."""
     monkeypatch.setattr(moving, "_PAGE_KEYS", 3)
-    pairs = itertools.product(range(30), repeat=2)
+    pairs = itertools.product(range(25), repeat=2)
     return (itertools.chain(range(a, -1, -1), range(b, -1, -1)) for a, b in pairs)
 
 

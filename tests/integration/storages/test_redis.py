@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 
@@ -102,6 +103,49 @@ async def test_a_server_that_hides_its_settings_must_be_vouched_for(private_redi
     await world.stop(await world.start(counter(world, url)))
     server.restart(appendonly="no")
     assert "appendonly no" in await refusal(world, url, server.password)
+
+
+async def test_a_server_that_is_loading_is_not_judged_yet(private_redis):
+    server = private_redis(rename_command='CONFIG ""')
+    server.command("EVAL", "for n = 1, 3000 do redis.call('SET', n, n) end", 0)
+    store, causes = RedisStore(parse(f"{server.url()}?durable=yes"), "a"), set()
+    restarting = asyncio.create_task(asyncio.to_thread(server.restart, key_load_delay=100))
+    try:
+        while not restarting.done():
+            try:
+                await store.open()
+            except ConnectionError as error:
+                causes.add(str(error))
+    finally:
+        await store.close()
+        await restarting
+    assert "the server is still loading its data" in causes
+
+
+async def test_each_call_gets_its_own_reply_while_the_store_is_opened_again(redis):
+    store = RedisStore(parse(redis.url()), "a")
+    await store.open()
+
+    async def read(key):
+        await store.put(key, key.encode(), None)
+        started.append(key)
+        while not is_over:
+            with contextlib.suppress(ConnectionError):
+                assert (await store.get(key)).value == key.encode()
+                answered.append(key)
+            await asyncio.sleep(0)
+
+    is_over, started, answered = False, [], []
+    async with asyncio.TaskGroup() as group:
+        for key in "abcd":
+            group.create_task(read(key))
+        await until(lambda: len(started) == 4)
+        for _ in range(20):
+            await store.close()
+            await store.open()
+        is_over = True
+    await store.close()
+    assert set(answered) == set("abcd")
 
 
 async def test_a_setting_that_changes_stops_the_participant(private_redis, world, monkeypatch):
