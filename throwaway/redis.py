@@ -26,6 +26,10 @@ class RedisServer(Service):
     _clean_stop = signal.SIGTERM
     _quick_stop = signal.SIGKILL
 
+    def __init__(self, **settings: object) -> None:
+        super().__init__(**settings)
+        self.password = str(settings.get("requirepass", self.password))
+
     def url(self, database: int = 0) -> str:
         return f"redis://:{self.password}@127.0.0.1:{self.port}/{database}"
 

@@ -19,6 +19,7 @@ from participant_sdk import (
     UnknownParticipant,
     sync,
 )
+from participant_sdk.sql import Postgres
 from tests.integration.operating.console import cli
 from tests.support.secured import SecuredWorld
 from tests.support.waiting import until
@@ -120,6 +121,17 @@ async def test_operators_see_and_name_a_partition(world, client):
     await until(lambda: not world.core.participants.records[first.name].attachments)
     assert (await cli(world, "list", "--participant", first.name)).exit_code == 0
     assert (await cli(world, "participants", "retire", first.name, "--yes")).exit_code == 0
+
+
+async def test_partitions_can_be_sql_resources_on_one_database(postgres, world, client):
+    postgres.query("create table seen (name text)")
+    databases = {name: Postgres(postgres.url) for name in BANKS.names}
+    await world.start(*(world.participant(*each) for each in databases.items()))
+    async with client.transaction():
+        for name, database in databases.items():
+            async with database.connection() as connection:
+                await connection.execute("insert into seen values ($1)", name)
+    assert postgres.query("select name from seen order by 1") == [(n,) for n in BANKS.names]
 
 
 @pytest.fixture

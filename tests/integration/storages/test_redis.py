@@ -11,6 +11,7 @@ from participant_sdk.state._redis import connection
 from participant_sdk.state._redis.store import RedisStore, redis_storage
 from participant_sdk.state._redis.url import parse
 from participant_sdk.testing.contracts import KEY_VALUE_CHECKS, STORAGE_CHECKS
+from tests.faults.proxy import UP, Proxy
 from tests.integration.operating.console import cli
 from tests.support.secured import Authority
 from tests.support.waiting import until
@@ -242,15 +243,41 @@ async def test_a_running_participant_outlasts_an_outage(private_redis, world, cl
     assert await client.transact([Call("a", "add", {"amount": 1})]) == [2]
 
 
-async def test_a_failover_that_lost_a_commit_ends_in_quarantine(private_redis, world, client):
+@pytest.mark.parametrize("is_behind", [True, False])
+async def test_a_failover_goes_on_only_if_it_lost_nothing(private_redis, world, client, is_behind):
     primary = private_redis(repl_diskless_sync_delay=0)
-    participant = await world.start(counter(world, primary.url()))
-    replica = private_redis(masterauth=primary.password, replicaof=f"127.0.0.1 {primary.port}")
+    replica = private_redis(
+        requirepass=primary.password,
+        masterauth=primary.password,
+        replicaof=f"127.0.0.1 {primary.port}",
+    )
     await until(lambda: replica.command("INFO")["master_link_status"] == "up")
     assert "is a replica" in await refusal(world, replica.url(), replica.password)
     assert "failover" in (await doctor(world, primary.url()))[0]
-    replica.command("REPLICAOF", "NO", "ONE")
-    await client.call("a", "set", value=1)
-    await world.stop(participant)
-    await world.start(counter(world, replica.url()), attached=False)
-    assert "older copy" in (await cli(world, "participants")).output
+
+    def is_in_step():
+        ours, theirs = (s.command("HGETALL", "txcoord:{a}:values") for s in (primary, replica))
+        return ours == theirs
+
+    async with Proxy(primary.port) as proxy:
+        url = f"redis://:{primary.password}@{proxy.address}"
+        with pytest.raises(ResourceUnusable) if is_behind else contextlib.nullcontext():
+            async with counter(world, url) as participant:
+                await until(is_in_step)
+                if is_behind:
+                    replica.command("REPLICAOF", "NO", "ONE")
+                await client.call("a", "set", value=1)
+                await world.settled()
+                proxy.stall(UP)
+                await until(lambda: is_behind or is_in_step())
+                replica.command("REPLICAOF", "NO", "ONE")
+                proxy._port = replica.port
+                proxy.cut()
+                proxy.heal()
+                if is_behind:
+                    with contextlib.suppress(TransactionAborted):
+                        await client.send(Call("a", "set", {"value": 2}), timeout=0.3)
+                    await participant.wait()
+                assert await client.transact([Call("a", "add", {"amount": 1})]) == [2]
+    await world.start(counter(world, replica.url()), attached=not is_behind)
+    assert ("older copy" in (await cli(world, "participants")).output) == is_behind
