@@ -91,7 +91,7 @@ class Branch:
         """After `claim`: raises if the statement may not run."""
         if statement.refusal:
             self.refuse(TransactionNotAllowed(statement.refusal))
-        if self.is_snapshot and statement.reads_latest:
+        if self.is_snapshot and statement.reads_latest and not statement.writes:
             self.refuse(TransactionAborted(AbortReason.READ_ONLY_VIOLATED, READS_LATEST))
         if work.read_only and statement.writes:
             try:

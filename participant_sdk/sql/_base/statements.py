@@ -32,7 +32,7 @@ class Statement(NamedTuple):
     savepoints: tuple[tuple[str, str], ...] = ()
     # On MySQL, the tables that it plainly writes.
     targets: frozenset[str] = frozenset()
-    # On MySQL, it locks rows and reads their latest values, which a read-only transaction may do.
+    # On MySQL, it may lock rows and read their latest values, even in a read-only transaction.
     reads_latest: bool = False
 
 
@@ -50,9 +50,12 @@ _PLAIN_WRITE = re.compile(
     r"(?: (?:\(|VALUES?|SET|SELECT|WHERE)(?: |$)|$)",
     re.IGNORECASE,
 ).match
-_READS_LATEST = re.compile(
-    r" (?:FOR SHARE|LOCK IN SHARE MODE)(?: |$)|^(?:SET(?! STATEMENT )|DO|CALL) .* SELECT "
-).search
+# InnoDB locks what any other statement reads, such as a procedure's SET x = (SELECT ...).
+_PLAIN_READ = re.compile(
+    r"(?:SET STATEMENT .*? FOR )?(?:SELECT|WITH|VALUES|TABLE|SHOW|EXPLAIN|DESC(?:RIBE)?|USE)\b"
+    r"|SET (?!STATEMENT )[^(]*$"
+).match
+_SHARED_LOCK = re.compile(r" (?:FOR SHARE|LOCK IN SHARE MODE)\b").search
 # Both servers take any character beyond ASCII for a letter.
 _LETTER = r"[\w\x80-\U0010ffff]"
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
@@ -62,8 +65,8 @@ ENDS_TRANSACTION = (
     "To undo a part, use a savepoint. To undo it all, raise an exception."
 )
 READS_LATEST = (
-    "This statement would lock rows and read past the snapshot. Use a plain SELECT, with no FOR "
-    "SHARE or LOCK IN SHARE MODE, and not inside SET, DO or CALL."
+    "On MariaDB and MySQL a snapshot runs only plain queries, since others lock rows and read past "
+    "it. Use SELECT, with no FOR SHARE or LOCK IN SHARE MODE, in place of CALL, DO or SET."
 )
 
 
@@ -84,7 +87,7 @@ def _read(sql: str, syntax: Syntax) -> Statement:
         elif syntax.is_mysql:
             if verb == "XA":
                 return Statement(f"{verb} {ENDS_TRANSACTION}")
-            if _READS_LATEST(" ".join(words)):
+            if not _PLAIN_READ(text := " ".join(words)) or _SHARED_LOCK(text):
                 result = result._replace(reads_latest=True)
             if plain := _PLAIN_WRITE(" ".join(spelled[:8])):
                 result = result._replace(targets=result.targets | {plain[1].strip('"`')})

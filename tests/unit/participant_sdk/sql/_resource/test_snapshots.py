@@ -38,6 +38,7 @@ async def test_it_shows_its_moment_locks_nothing_and_leaves_the_pool_clean(site,
     async with client.snapshot("db"):
         site.database.query(add(10), "insert into numbers values ('d', 100)")
         assert await total(resource) == 1
+        await execute(resource, "set time zone 'UTC'" if site.is_postgres else "set @n = 1")
         site.database.query(add(10))
         assert await client.call("db", "get") == 1
     assert await is_left_clean(site, client, resource)
@@ -72,10 +73,12 @@ async def test_no_statement_writes_locks_or_moves_the_moment(site, client):
             f"create function bump() returns int begin {add(1)}; return 1; end",
             "create function peek() returns int "
             f"begin declare x int; {select()} lock in share mode into x; return x; end",
-            "create procedure move_on() commit",
+            "create index by_n on numbers (n)",
+            "create procedure tally() begin declare x int; "
+            "set x = (select count(*) from numbers force index (by_n)); select x; end",
         )
         refused += [f"{select()} lock in share mode", f"set @n = ({select()})", "select peek()"]
-        refused += ["call move_on()", "lock tables numbers read"]
+        refused += ["call tally()", "lock tables numbers read", "set autocommit = 0, @n = peek()"]
     resource = await site.start(pool_size=1)
     reasons = {}
     for sql in refused:
@@ -90,7 +93,7 @@ async def test_no_statement_writes_locks_or_moves_the_moment(site, client):
     assert await is_left_clean(site, client, resource)
 
 
-@drivers("asyncpg", "pymysql")
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg2", "pymysql"])
 async def test_the_applications_sessions_keep_the_moment_however_they_end(site, client):
     resource = await site.start()
 
@@ -132,7 +135,7 @@ async def test_it_outlasts_the_servers_idle_timeouts_and_defaults(site, client):
     if not site.is_postgres:
         limits = "wait_timeout = 1, idle_readonly_transaction_timeout = 1"
         event.listen(
-            participant.resource.engine,
+            participant.resource._engine,
             "connect",
             lambda dbapi, _: dbapi.cursor().execute(f"set {limits}, tx_isolation = 'serializable'"),
         )
