@@ -38,7 +38,11 @@ class Interrupted(Exception):
 
 
 class Unusable(Exception):
-    """Nothing more can be checked."""
+    """The command cannot be checked."""
+
+
+class Absent(Unusable):
+    """It did not attach. After a fault, that fails the rule which is being checked."""
 
 
 @dataclass(frozen=True)
@@ -238,7 +242,7 @@ class StandIn:
                 return stream
         assert self.process
         again = " again" if self.record.first_hello else ""
-        raise Unusable(
+        raise Absent(
             f"It did not attach{again}: {shlex.join(self._command)} {self.process.ending.result()}."
         )
 
@@ -247,7 +251,7 @@ class StandIn:
             return next((s for s in reversed(self._greeting) if not s.ended), None)
 
         if not await self._wait(lambda: newest() or process.ending.done(), self.patience.attach_s):
-            raise Unusable(
+            raise Absent(
                 f"No Hello came within {self.patience.attach_s:g} s. The participant must dial "
                 "$TXCOORD_ADDRESS without TLS, call Attach and send Hello, and do so again "
                 "whenever its stream ends. If it is only slow, raise --attach-timeout."

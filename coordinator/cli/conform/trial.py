@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from coordinator.cli.conform.rules import RULES, Skipped
-from coordinator.cli.conform.stand_in import Broken, Interrupted, Unusable
+from coordinator.cli.conform.stand_in import Absent, Broken, Interrupted
 from coordinator.cli.conform.steps import Steps
 
 _ATTEMPTS = 3
@@ -28,11 +28,11 @@ class Verdict(Struct):
 async def try_rules(
     steps: Steps, names: Sequence[str], on_begin: Callable[[str], None]
 ) -> list[Verdict]:
-    """Raises Unusable if the participant never attaches."""
+    """Raises Unusable."""
     verdicts = {name: Verdict(name, RULES[name].__doc__ or "") for name in RULES}
     async with steps.running():
         await steps.attach()
-        with contextlib.suppress(Unusable):
+        with contextlib.suppress(Absent):
             has_failed = False
             for name in names:
                 on_begin(name)
@@ -71,7 +71,7 @@ async def _try(steps: Steps, verdict: Verdict, restart: bool) -> None:
             return
         except Interrupted as cause:
             verdict.cause = f"{cause} That happened in each of {_ATTEMPTS} attempts."
-        except Unusable as cause:
+        except Absent as cause:
             verdict.cause = str(cause)
             raise
         finally:

@@ -58,3 +58,10 @@ async def test_a_broken_copy_on_postgres_fails_its_rule(name, node_example, post
     rule, replacements = BROKEN_ON_SQL[name]
     verdicts = await conform(node_bank(node_example, replacements, postgres.url), rule)
     assert verdicts[rule].result == "failed"
+
+
+async def test_one_that_does_not_come_back_fails_the_rule_and_ends_the_check(node_example):
+    command = node_bank(node_example, {"setTimeout(attach, ": "setTimeout(() => {}, 1e6 + "})
+    verdicts = await conform(command, "keep-prepared", "not-found", attach_s=10)
+    assert not_passed(verdicts) == {"keep-prepared": "failed", "not-found": "not tried"}
+    assert "No Hello came" in verdicts["keep-prepared"].cause

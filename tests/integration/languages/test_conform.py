@@ -86,6 +86,12 @@ async def test_a_participant_that_lacks_a_method_is_told_which(node_example):
         await conform(node_bank(node_example, {"  withdraw(": "  take("}))
 
 
+async def test_two_participants_are_refused_and_blamed_for_no_rule(node_example):
+    twice = {"\nattach();": "\nattach(); attach();"}
+    with pytest.raises(Unusable, match="two streams open"):
+        await conform(node_bank(node_example, twice), "commit", "hello")
+
+
 @pytest.mark.parametrize("log", [{"logId": "1" * 16}, None])
 async def test_a_store_of_a_real_coordinator_is_left_as_it_is(log, node_example, tmp_path):
     branch = [f"{'1' * 16}-{'2' * 12}-{'3' * 20}", {"accounts": ["a"], "writes": [["a", 1]]}]
