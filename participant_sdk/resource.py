@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from participant_sdk._base.errors import TransactionAborted
 from participant_sdk._base.metrics import ParticipantMetrics
 
-__all__ = ["Host", "Inventory", "LogMark", "Resource", "Snapshots", "Wait", "Work"]
+__all__ = ["Host", "Inventory", "LogMark", "Origin", "Resource", "Snapshots", "Wait", "Work"]
 
 
 class LogMark(NamedTuple):
@@ -18,6 +18,14 @@ class LogMark(NamedTuple):
     log_id: str = ""
     epoch_id: str = ""
     position: int = 0
+
+
+class Origin(NamedTuple):
+    """A store as it was when its keys were copied to a new one."""
+
+    name: str
+    store_id: str
+    position: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Inventory:
     applied: Sequence[str]
     # Under early release: the transactions whose writes each prepared one used.
     uses: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # What a new store was filled from. The coordinator checks these before it lets that in.
+    origins: Sequence[Origin] = ()
 
 
 class Resource(Protocol):

@@ -42,7 +42,7 @@ def list_(address: str, as_json: bool) -> None:
 
 
 def _show(address: str, as_json: bool) -> None:
-    response = _list(address)
+    response = listing_of(address)
     if as_json:
         print_json(response)
     elif not response.participants:
@@ -51,7 +51,7 @@ def _show(address: str, as_json: bool) -> None:
         _print(response)
 
 
-def _list(address: str, with_methods: bool = False) -> wire.ListParticipantsResponse:
+def listing_of(address: str, with_methods: bool = False) -> wire.ListParticipantsResponse:
     listing = wire.ListParticipantsResponse(more=True)
     while listing.more:
         last = listing.participants[-1].name if listing.participants else ""
@@ -63,7 +63,7 @@ def _list(address: str, with_methods: bool = False) -> wire.ListParticipantsResp
 
 
 def _find(address: str, name: str, with_methods: bool = False) -> wire.ParticipantStatus:
-    for participant in _list(address, with_methods).participants:
+    for participant in listing_of(address, with_methods).participants:
         if participant.name == name:
             return participant
     raise click.ClickException(f"There is no participant {name!r}. See: txcoord participants")

@@ -92,6 +92,8 @@ def make_hello(host: ParticipantHost, inventory: Inventory, known_position: int)
         serves=host.relays.serves,
         snapshots=isinstance(host.resource, Snapshots),
     )
+    if not inventory.log.log_id:
+        hello.origins.extend(wire.Origin(**origin._asdict()) for origin in inventory.origins)
     room = _MAX_DEPENDENCIES
     for transaction_id, uses in inventory.uses.items():
         if (room := room - 1 - len(uses)) >= 0:

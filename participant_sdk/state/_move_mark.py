@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from participant_sdk._base.errors import ResourceUnusable
+from participant_sdk.resource import Origin
 from participant_sdk.state.storage import Stored
 
 MARK_ID = f"{'0' * 16}-{'0' * 12}-{'0' * 20}"
@@ -25,6 +26,9 @@ class MoveMark(msgspec.Struct):
     plan: str
     attempt: str
     destination: str
+    # Of a store that a repartition made.
+    origins: list[Origin] = []
+    version: Literal[1] = 1
 
 
 def take_mark(stored: Stored) -> tuple[Stored, MoveMark | None]:
@@ -32,14 +36,16 @@ def take_mark(stored: Stored) -> tuple[Stored, MoveMark | None]:
     branches = dict(stored.branches)
     if not (record := branches.pop(MARK_ID, None)):
         return stored, None
-    mark = msgspec.json.decode(record, type=MoveMark)
+    try:
+        mark = msgspec.json.decode(record, type=MoveMark)
+    except msgspec.DecodeError:
+        raise ResourceUnusable("The state store was moved by a newer txcoord. Use that.") from None
     return dataclasses.replace(stored, store_id=mark.store_id, branches=branches), mark
 
 
-def usable(stored: Stored, name: str) -> Stored:
-    stored, mark = take_mark(stored)
+def check_usable(mark: MoveMark | None, name: str) -> None:
     if mark is None or mark.stage == "arrived":
-        return stored
+        return
     if mark.stage == "left":
         raise ResourceUnusable(
             f'The state store of "{name}" has moved to {mark.destination}. Use it there.'

@@ -6,7 +6,7 @@ conditional on it, so a frozen owner holds no lock, and a late write finds no ro
 
 import asyncio
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import asyncpg
 
@@ -41,6 +41,10 @@ _DEPOSE_ALL = "update txcoord_state_stores set owner = '';"
 FORMAT = PostgresFormat((_VERSION_1,), "txcoord_state_format", "txcoord_state_stores", _DEPOSE_ALL)
 _ADD = "insert into txcoord_state_stores (name, store_id) values ($1, $2) on conflict do nothing"
 _FIND = "select number, owner from txcoord_state_stores where name = $1"
+_PEEK = """
+select store_id, position, record from txcoord_state_stores
+left join txcoord_state_branches on store = number and transaction_id = $2 where name = $1
+"""
 # Its commit also makes durable any earlier write whose result was never heard.
 _TAKE = """
 update txcoord_state_stores set owner = $3 where number = $1 and owner = $2
@@ -101,12 +105,18 @@ class PostgresStorage:
         self._was_cut_off = False
 
     async def open(self, new_store_id: str) -> Stored:
+        return await self._start(lambda: self._open(new_store_id))
+
+    async def peek(self, transaction_id: str) -> Stored:
+        return await self._start(lambda: self._peek(transaction_id))
+
+    async def _start(self, attempt: Callable[[], Awaitable[Stored]]) -> Stored:
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + START_WAIT_S
         is_resuming = self._was_cut_off
         while True:
             try:
-                return await self._open(new_store_id)
+                return await attempt()
             except Unreachable as error:
                 # A running participant tries again for as long as it takes.
                 if is_resuming:
@@ -122,6 +132,15 @@ class PostgresStorage:
                     f"{FORMAT.ddl}"
                 ) from None
             await asyncio.sleep(_RETRY_S)
+
+    async def _peek(self, transaction_id: str) -> Stored:
+        try:
+            rows = await self._reader.fetch(_PEEK, self._name.encode(), transaction_id)
+        except asyncpg.UndefinedTableError:
+            rows = []
+        store_id, position, record = rows[0] if rows else ("", 0, None)
+        branches = {transaction_id: record.decode()} if record else {}
+        return Stored(store_id, position, LogMark(), branches)
 
     async def _open(self, new_store_id: str) -> Stored:
         await FORMAT.migrate(self._writer, self._title)

@@ -1,5 +1,6 @@
 """StateStore: transactional state as a participant's resource."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -8,9 +9,9 @@ from random import Random, SystemRandom
 from typing import TypeVar
 
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionRequired
-from participant_sdk.resource import Host, Inventory, LogMark
+from participant_sdk.resource import Host, Inventory, LogMark, Origin
 from participant_sdk.state._locations import Location, locate
-from participant_sdk.state._move_mark import usable
+from participant_sdk.state._move_mark import check_usable, take_mark
 from participant_sdk.state._open_store import OpenStore
 from participant_sdk.state._sqlite import SqliteStorage
 from participant_sdk.state._state import State
@@ -58,6 +59,7 @@ class StateStore:
         self._open: OpenStore | None = None
         self._kinds: dict[str, type] = {}
         self._last_position = 0
+        self._origins: Sequence[Origin] = ()
 
     def state(self, name: str, kind: type[T]) -> State[T]:
         """Values of one class, by key. A key that was never written reads as `kind()`."""
@@ -98,11 +100,13 @@ class StateStore:
     async def open(self, host: Host) -> None:
         self._host = host
         self._storage = self._storage_for(host.name)
-        stored = usable(await self._storage.open(ids.new_identity(self._random)), host.name)
+        stored, mark = take_mark(await self._storage.open(ids.new_identity(self._random)))
+        check_usable(mark, host.name)
+        self._origins = mark.origins if mark else ()
         self._open = OpenStore(self._storage, stored, host, self._lock_settings, self._cache_bytes)
 
     async def scan(self) -> Inventory:
-        return await self._opened().scan()
+        return dataclasses.replace(await self._opened().scan(), origins=self._origins)
 
     async def bind(self, log: LogMark) -> None:
         await self._opened().bind()

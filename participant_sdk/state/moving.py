@@ -9,12 +9,14 @@ import secrets
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from random import SystemRandom
+from typing import Protocol, runtime_checkable
 
 import msgspec
 
 from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._base.partitions import Partitions
 from participant_sdk._base.values import codec
+from participant_sdk.resource import Origin
 from participant_sdk.state._locations import Location, locate
 from participant_sdk.state._move_mark import MARK_ID, MoveMark, take_mark
 from participant_sdk.state._sqlite import SqliteStorage
@@ -68,6 +70,14 @@ async def repartition(
     return await _move(sources, targets, f'the {new.count} partitions of "{new.name}"', route)
 
 
+@runtime_checkable
+class _Peekable(Protocol):
+    """A storage whose `open` would stop the process that has it."""
+
+    async def peek(self, transaction_id: str) -> Stored:
+        """The store's id, its position and that one branch. It changes nothing."""
+
+
 class _Store:
     def __init__(self, name: str, location: Location) -> None:
         self.name = name
@@ -76,11 +86,22 @@ class _Store:
         self.title = f'The store of "{name}" in {self.place.title}'
         self.stored: Stored
         self.mark: MoveMark | None
+        self.origins: list[Origin]
+        self._is_open = False
 
-    async def open(self, stack: contextlib.AsyncExitStack, store_id: str = "") -> None:
-        stack.push_async_callback(self.storage.close)
-        stored = await self.storage.open(store_id or ids.new_identity(SystemRandom()))
-        self.stored, self.mark = take_mark(stored)
+    async def look(self) -> None:
+        if isinstance(self.storage, _Peekable):
+            self.stored, self.mark = take_mark(await self.storage.peek(MARK_ID))
+        else:
+            await self.open()
+
+    async def open(self) -> None:
+        if not self._is_open:
+            stored = await self.storage.open(ids.new_identity(SystemRandom()))
+            self.stored, self.mark = take_mark(stored)
+            # Once it has a log, the coordinator has checked them.
+            self.origins = self.mark.origins if self.mark and not stored.log.log_id else []
+            self._is_open = True
 
     @property
     def stage(self) -> str:
@@ -92,7 +113,9 @@ class _Store:
         await self.storage.write(changes)
 
     async def set_mark(self, like: MoveMark, stage: str) -> None:
-        self.mark = msgspec.structs.replace(like, stage=stage, store_id=self.stored.store_id)
+        self.mark = msgspec.structs.replace(
+            like, stage=stage, store_id=self.stored.store_id, origins=self.origins
+        )
         await self.write(Changes(branches={MARK_ID: msgspec.json.encode(self.mark).decode()}))
 
     async def pages(self) -> AsyncIterator[Sequence[str]]:
@@ -110,27 +133,51 @@ async def _move(
 ) -> int:
     """With no route, the one target becomes the one source."""
     async with contextlib.AsyncExitStack() as stack:
+        for store in (*sources, *targets):
+            stack.push_async_callback(store.storage.close)
+        # A mistake is refused before any store is taken from its owner.
         for source in sources:
             if isinstance(source.storage, SqliteStorage) and not source.storage.path.exists():
                 raise ResourceUnusable(f"There is no state store in {source.place.title}.")
-            await source.open(stack)
-        names = [*(s.stored.store_id for s in sources), *(target.name for target in targets)]
-        plan = hashlib.sha256("\n".join(names).encode()).hexdigest()[:16]
-        _check_sources(sources, plan, keeps_branches=route is None)
+            await source.look()
+        _check_sources(sources, _plan(sources, targets), keeps_branches=route is None)
         for target in targets:
-            await target.open(stack, "" if route else sources[0].stored.store_id)
+            await target.look()
+        _check_targets(sources, targets)
+        # One that has arrived may be serving.
+        unfinished = [target for target in targets if target.stage != "arrived"]
+        for store in (*unfinished, *sources):
+            await store.open()
+        plan = _plan(sources, targets)
+        _check_sources(sources, plan, keeps_branches=route is None)
+        _check_targets(sources, targets)
+
         count, mark = 0, _whole_copy(sources)
         if mark is None:
             mark = MoveMark("arriving", "", plan, secrets.token_hex(8), destination)
-            await _prepare(targets, mark, None if route else sources[0].stored)
+            origins = _origins(sources) if route else sources[0].origins
+            for target in targets:
+                await _prepare(target, mark, origins, None if route else sources[0].stored)
             for source in sources:
                 count += await _copy(source, route or (lambda *_: targets[0]))
             for source in sources:
                 await source.set_mark(mark, "leaving")
-        await _release(targets, mark)
+        for target in unfinished:
+            await target.set_mark(mark, "arrived")
         for source in sources:
             await source.set_mark(mark, "left")
     return count
+
+
+def _plan(sources: list[_Store], targets: list[_Store]) -> str:
+    names = [*(source.stored.store_id for source in sources), *(t.name for t in targets)]
+    return hashlib.sha256("\n".join(names).encode()).hexdigest()[:16]
+
+
+def _origins(sources: list[_Store]) -> list[Origin]:
+    """The coordinator does not know a source that has never served, but knows where it is from."""
+    each = (s.origins or [Origin(s.name, s.stored.store_id, s.stored.position)] for s in sources)
+    return sorted({origin for origins in each for origin in origins})
 
 
 def _check_sources(sources: list[_Store], plan: str, *, keeps_branches: bool) -> None:
@@ -149,10 +196,27 @@ def _check_sources(sources: list[_Store], plan: str, *, keeps_branches: bool) ->
                 f"{source.title} has never been used, so there is nothing to move. "
                 "Check the name and the place."
             )
-        if not keeps_branches and any(source.stored.branches.values()):
+        # Without its evidence, an applied commit would be reported as one to make up for (rule 13).
+        if not keeps_branches and source.stored.branches:
             raise ResourceUnusable(
-                f"{source.title} has prepared branches. Run its participant until "
-                "`txcoord participants` shows none unconfirmed or in doubt, and stop it again."
+                f"{source.title} has unfinished commits. Run its participant with no callers "
+                "until `txcoord participants` has shown none unconfirmed or in doubt for a few "
+                "seconds, and stop it again."
+            )
+
+
+def _check_targets(sources: list[_Store], targets: list[_Store]) -> None:
+    plan, whole = _plan(sources, targets), _whole_copy(sources)
+    for target in targets:
+        mark = target.mark if target.stage in ("arriving", "arrived") else None
+        if whole and not (mark and mark.attempt == whole.attempt):
+            raise ResourceUnusable(
+                f"{target.title} is not where the move went. Run it again to {whole.destination}."
+            )
+        is_ours = whole or (mark and mark.stage == "arriving" and mark.plan == plan)
+        if target.stored.position and not is_ours:
+            raise ResourceUnusable(
+                f"{target.title} is not empty, and is never replaced. Choose another place."
             )
 
 
@@ -162,23 +226,18 @@ def _whole_copy(sources: list[_Store]) -> MoveMark | None:
     return sources[0].mark if len(attempts) == 1 and all(attempts) else None
 
 
-async def _prepare(targets: list[_Store], mark: MoveMark, original: Stored | None) -> None:
-    """Empties what an earlier attempt left, and nothing else."""
-    for target in targets:
-        is_ours = target.mark and target.stage == "arriving" and target.mark.plan == mark.plan
-        is_used = target.mark or target.stored.position or target.stored.branches
-        if not is_ours and (is_used or await target.storage.keys("", 1)):
-            raise ResourceUnusable(
-                f"{target.title} is not empty, and is never replaced. Choose another place."
-            )
-    for target in targets:
-        stale = list(target.stored.branches)
-        target.stored = original or Stored(target.stored.store_id, 1, target.stored.log, {})
-        await target.set_mark(mark, "arriving")
-        async for keys in target.pages():
-            await target.write(Changes(values=dict.fromkeys(keys)))
-        await target.write(Changes(ended=stale))
-        await target.write(Changes(branches=dict(target.stored.branches)))
+async def _prepare(
+    target: _Store, mark: MoveMark, origins: list[Origin], original: Stored | None
+) -> None:
+    """Marks it, and empties what an earlier attempt left."""
+    stale = list(target.stored.branches)
+    target.stored = original or Stored(target.stored.store_id, 1, target.stored.log, {})
+    target.origins = origins
+    await target.set_mark(mark, "arriving")
+    async for keys in target.pages():
+        await target.write(Changes(values=dict.fromkeys(keys)))
+    await target.write(Changes(ended=stale))
+    await target.write(Changes(branches=dict(target.stored.branches)))
 
 
 async def _copy(source: _Store, route: Route) -> int:
@@ -191,15 +250,3 @@ async def _copy(source: _Store, route: Route) -> int:
             await target.write(changes)
         count += len(keys)
     return count
-
-
-async def _release(targets: list[_Store], mark: MoveMark) -> None:
-    for target in targets:
-        is_target = target.stage in ("arriving", "arrived")
-        if not (is_target and target.mark and target.mark.attempt == mark.attempt):
-            raise ResourceUnusable(
-                f"{target.title} is not where the move went. Run it again to {mark.destination}."
-            )
-    for target in targets:
-        if target.stage == "arriving":
-            await target.set_mark(mark, "arrived")

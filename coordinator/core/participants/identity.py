@@ -60,6 +60,9 @@ class Identities(Part):
         """Why this store may not hold its name, or nothing."""
         participant = self.participants.records.get(hello.name)
         registration = None if participant is None else participant.registration
+        is_new = registration is None or registration.store_id != hello.store_id
+        if is_new and (flaw := self._flaw_in_origins(hello)):
+            return f"its keys were copied from {flaw}, so it may lack committed changes"
         if registration is not None:
             if registration.retired:
                 return "an operator retired it, and its commits may have been made up for by hand"
@@ -90,6 +93,17 @@ class Identities(Part):
             )
         if self.history.is_behind(hello.log):
             return "the coordinator's log is an older copy, and may have lost decisions"
+        return ""
+
+    def _flaw_in_origins(self, hello: wire.Hello) -> str:
+        """A new identity must not carry past the quarantine what the old one could not."""
+        for origin in hello.origins:
+            participant = self.participants.records.get(origin.name)
+            known = participant and participant.registration
+            if not known or known.store_id != origin.store_id:
+                return f'a store that this log does not know as "{origin.name}"'
+            if origin.position < known.position:
+                return f'an older copy of "{origin.name}"'
         return ""
 
     def _is_vouched_for(self, hello: wire.Hello) -> bool:

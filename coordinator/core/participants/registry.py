@@ -285,6 +285,8 @@ def _check(hello: wire.Hello, position: int) -> None:
     limits.check_name(spell(hello.log), "log mark")
     if hello.process_id:
         limits.check_name(hello.process_id, "process id")
+    for origin in hello.origins:
+        limits.check_name(origin.name, "participant name")
     if position > 1 << 62:
         raise ProtocolViolation("The position is out of range.")
     if len(hello.methods) > limits.MAX_METHODS:

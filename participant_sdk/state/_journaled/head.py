@@ -38,6 +38,9 @@ class Head:
         self.contents = Contents()
         self._version: Any = None
 
+    async def peek(self) -> Contents:
+        return self._decode(await self._rows.get(HEAD))
+
     async def take(self) -> None:
         await self._requests.send(self._take)
         self._requests.was_cut_off = False

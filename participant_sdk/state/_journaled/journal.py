@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
-from participant_sdk.state._journaled.head import Head
+from participant_sdk.state._journaled.head import Contents, Head
 from participant_sdk.state._journaled.requests import Requests
-from participant_sdk.state._journaled.rows import PART_BYTES, Rows, RowValues, split
+from participant_sdk.state._journaled.rows import PART_BYTES, Conflict, Rows, RowValues, split
 
 _MAX_GROUP_BYTES = 1 << 20
 _MAX_PAGE = 1000
@@ -44,15 +44,32 @@ class JournaledRows:
         await self.head.take()
         self._is_open, self._journal = True, {}
         staged = dict(await self.scan(*span(_STAGED)))
-        contents = self.head.contents
-        try:
-            parts = [staged[name] for name in _staged_names(contents.parts)]
-            self._journal = _decode(contents.journal + b"".join(parts) or _encode({}))
-        except (KeyError, msgspec.DecodeError):
-            raise self.head.damaged("the journal") from None
+        self._journal = self._journal_in(self.head.contents, staged)
         await self._apply()
         # Even if nothing is staged, so that a missing permission shows at the start.
         await self._unstage(staged or _staged_names(1))
+
+    def _journal_in(self, contents: Contents, staged: RowValues) -> _Changes:
+        try:
+            parts = [staged[name] or b"" for name in _staged_names(contents.parts)]
+            return _decode(contents.journal + b"".join(parts) or _encode({}))
+        except (KeyError, msgspec.DecodeError):
+            raise self.head.damaged("the journal") from None
+
+    async def peek(self, names: Sequence[str]) -> dict[str, bytes]:
+        """Reads without becoming the owner. If there is one, the rows may differ in age."""
+        await self._send(self._connect)
+        return await self._send(self._peek, names)
+
+    async def _peek(self, names: Sequence[str]) -> dict[str, bytes]:
+        contents = await self.head.peek()
+        if not contents.owner:
+            return {}
+        rows = dict(await self._rows.read([*names, *_staged_names(contents.parts)]))
+        if contents.parts and await self.head.peek() != contents:
+            raise Conflict
+        rows |= self._journal_in(contents, rows)
+        return {name: value for name in names if (value := rows.get(name)) is not None}
 
     async def _connect(self) -> None:
         await self._rows.close()

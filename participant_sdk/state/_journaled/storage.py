@@ -6,7 +6,7 @@ p.HASH.N         part N of a text that is too long for its row
 l.ROW            how many parts that row has. Loaded at start, so that a write need not read
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -48,15 +48,32 @@ class JournaledStorage:
         self._part_counts: dict[str, int] = {}
 
     async def open(self, new_store_id: str) -> Stored:
+        return await self._start(self._open(new_store_id))
+
+    async def peek(self, transaction_id: str) -> Stored:
+        return await self._start(self._peek(transaction_id))
+
+    async def _start(self, attempt: Awaitable[Stored]) -> Stored:
         is_resuming = self._requests.was_cut_off
         try:
-            return await self._open(new_store_id)
+            return await attempt
         except Unreachable as error:
             # A running participant tries again for as long as it takes.
             if is_resuming:
                 raise
             self._requests.was_cut_off = False
             raise ResourceUnusable(str(error)) from None
+
+    async def _peek(self, transaction_id: str) -> Stored:
+        name = _BRANCH + names.name_of(transaction_id)
+        rows = await self._rows.peek([_META, name])
+        if _META not in rows:
+            return Stored("", 0, LogMark(), {})
+        meta = self._decode(_META, rows[_META], _Meta)
+        if name in rows and (count := self._decode(name, rows[name], _Row).parts):
+            rows |= await self._rows.peek(_part_names(name, count))
+        branches = {transaction_id: self._text(name, rows)} if name in rows else {}
+        return Stored(meta.store_id, meta.position, meta.log, branches)
 
     async def _open(self, new_store_id: str) -> Stored:
         await self._rows.open()

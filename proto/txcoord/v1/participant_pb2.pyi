@@ -204,6 +204,7 @@ class Hello(google.protobuf.message.Message):
     PROCESS_ID_FIELD_NUMBER: builtins.int
     SERVES_FIELD_NUMBER: builtins.int
     SNAPSHOTS_FIELD_NUMBER: builtins.int
+    ORIGINS_FIELD_NUMBER: builtins.int
     name: builtins.str
     store_id: builtins.str
     """Random, made when the store was created, and kept in it."""
@@ -250,6 +251,12 @@ class Hello(google.protobuf.message.Message):
 
     @property
     def serves(self) -> global___Serves: ...
+    @property
+    def origins(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Origin]:
+        """For a new store that was filled from others, until it has saved a `log`. It is quarantined
+        unless each of them held its name, and was no older copy.
+        """
+
     def __init__(
         self,
         *,
@@ -268,11 +275,35 @@ class Hello(google.protobuf.message.Message):
         process_id: builtins.str = ...,
         serves: global___Serves | None = ...,
         snapshots: builtins.bool = ...,
+        origins: collections.abc.Iterable[global___Origin] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["log", b"log", "serves", b"serves"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["applied_count", b"applied_count", "checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "prepare_frees_locks", b"prepare_frees_locks", "prepared", b"prepared", "process_id", b"process_id", "rereads", b"rereads", "serves", b"serves", "shared", b"shared", "snapshots", b"snapshots", "store_id", b"store_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applied_count", b"applied_count", "checks", b"checks", "dependencies", b"dependencies", "known_position", b"known_position", "log", b"log", "methods", b"methods", "name", b"name", "origins", b"origins", "prepare_frees_locks", b"prepare_frees_locks", "prepared", b"prepared", "process_id", b"process_id", "rereads", b"rereads", "serves", b"serves", "shared", b"shared", "snapshots", b"snapshots", "store_id", b"store_id"]) -> None: ...
 
 global___Hello = Hello
+
+@typing.final
+class Origin(google.protobuf.message.Message):
+    """A store as it was when its keys were copied."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    STORE_ID_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    store_id: builtins.str
+    position: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        store_id: builtins.str = ...,
+        position: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "position", b"position", "store_id", b"store_id"]) -> None: ...
+
+global___Origin = Origin
 
 @typing.final
 class Welcome(google.protobuf.message.Message):

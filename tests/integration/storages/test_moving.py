@@ -10,11 +10,14 @@ import pytest
 from participant_sdk import Partitions, ResourceUnusable, StateStore
 from participant_sdk.resource import LogMark
 from participant_sdk.state import moving
-from participant_sdk.state._move_mark import usable
+from participant_sdk.state._move_mark import check_usable, take_mark
+from participant_sdk.state._redis.store import redis_storage
+from participant_sdk.state._redis.url import parse
 from participant_sdk.state.azure import AzureTableStorage
 from participant_sdk.state.moving import move_store, repartition
 from participant_sdk.state.storage import Changes, Stored
 from tests.integration.operating.console import cli, die_prepared
+from tests.support.waiting import until
 
 BRANCH = f"{'e' * 16}-{'0' * 12}-{'a' * 20}"
 VALUES = {f"accounts/{key}": f'"{key}"' for key in "abcdefg"}
@@ -92,6 +95,75 @@ async def test_a_source_that_still_runs_on_a_server_is_stopped_first(redis, worl
     assert await client.call("a", "get") == 7
 
 
+async def test_a_wrong_place_on_a_server_stops_nobody(redis, postgres_schema, world, client):
+    other = await world.start(world.counter("a", StateStore(postgres_schema)))
+    await client.call("a", "set", value=7)
+    running = redis_storage(parse(redis.url()), "a")
+    await running.open("running")
+    await running.write(Changes(position=1))
+    for source, target in itertools.product([redis.url(), postgres_schema], repeat=2):
+        with pytest.raises(ResourceUnusable, match="not empty"):
+            await move_store("a", source, target)
+    await running.write(Changes(position=2))
+    await running.close()
+    await client.call("a", "set", value=8)
+    assert other.is_attached
+
+
+async def test_the_command_leaves_an_attached_participant_alone(redis, world, client):
+    participant = await world.start(world.counter("a", StateStore(redis.url())))
+    move = ("move-store", "a", "--from", redis.url(), "--to", world.folder / "a")
+    assert "Stop it first" in (await cli(world, *move)).output
+    await client.call("a", "set", value=7)
+    await world.stop(participant)
+    # The daemon's HTTP port stands for a coordinator that cannot be asked.
+    move += ("--address", world.daemon.http_address)
+    assert "Nothing was changed" in (await cli(world, *move, typed="n")).output
+    assert "Copied" in (await cli(world, *move, "--yes")).output
+
+
+async def test_finishing_a_move_leaves_a_target_that_serves_alone(redis):
+    source = Memory(itertools.count(1, -1), VALUES)
+    with pytest.raises(Killed):
+        await move_store("a", source, redis.url())
+    serving = redis_storage(parse(redis.url()), "a")
+    await serving.open("")
+    await move_store("a", source, redis.url())
+    assert await serving.read(list(VALUES)) == VALUES
+    await serving.close()
+
+
+@pytest.mark.parametrize(
+    ("folder", "complaint"),
+    [("a", ""), ("old", 'an older copy of "a"'), ("b", 'does not know as "a"')],
+)
+async def test_a_repartition_of_the_wrong_store_is_quarantined(world, client, folder, complaint):
+    for participant in await world.start(world.counter("a"), world.counter("b")):
+        await world.stop(participant)
+    shutil.copytree(world.folder / "a", world.folder / "old")
+    participant = await world.start(world.counter("a"))
+    await client.call("a", "set", value=7)
+    await until(
+        lambda: not participant.resource._open.prepared | participant.resource._open.applied
+    )
+    await world.stop(participant)
+
+    def location(name):
+        return world.folder / (folder if name == "a" else f"new/{name}")
+
+    # Nor do further moves hide where the keys are from.
+    await repartition("a", Partitions("a", 2), location)
+    await repartition(Partitions("a", 2), Partitions("a", 1), location)
+    await move_store("a/0-of-1", location("a/0-of-1"), world.folder / "last")
+    assert (await cli(world, "participants", "retire", "a", "--yes")).exit_code == 0
+    last = world.counter("a/0-of-1", StateStore(world.folder / "last"))
+    await world.start(last, attached=not complaint)
+    if complaint:
+        assert complaint in (await cli(world, "participants")).output
+    else:
+        assert await client.call(last.name, "get") == 7
+
+
 class Killed(Exception):
     pass
 
@@ -129,7 +201,11 @@ class Memory:
     def as_served(self):
         """What a participant would find, or None if it is refused or nothing is there."""
         with contextlib.suppress(ResourceUnusable):
-            return usable(self.stored, "bank") if self.stored and self.stored.position else None
+            if self.stored and self.stored.position:
+                stored, mark = take_mark(self.stored)
+                check_usable(mark, "bank")
+                return stored
+        return None
 
 
 @pytest.fixture
@@ -189,12 +265,14 @@ async def test_a_repartition_that_is_killed_at_any_write_can_be_finished(fuses):
         assert not any(store.as_served() for store in old.values())
 
 
-async def test_a_repartition_refuses_keys_that_it_cannot_place_and_prepared_branches():
+async def test_a_repartition_refuses_keys_that_it_cannot_place_and_unfinished_commits():
     stores = {name: Memory(iter(()), share(OLD, name)) for name in (*OLD.names, *NEW.names)}
     with pytest.raises(ResourceUnusable, match="Pass key="):
         await repartition(OLD, NEW, stores.get, key=lambda state, key: "a")
     first = stores[OLD.names[0]]
-    await first.write(Changes(position=4, branches={BRANCH: "record"}))
-    with pytest.raises(ResourceUnusable, match="has prepared branches"):
-        await repartition(OLD, NEW, stores.get)
+    # One that is prepared, and one that is applied, which the coordinator may not have heard.
+    for record in ("record", None):
+        await first.write(Changes(position=4, branches={BRANCH: record}))
+        with pytest.raises(ResourceUnusable, match="has unfinished commits"):
+            await repartition(OLD, NEW, stores.get)
     assert all(stores[name].as_served() for name in OLD.names)
