@@ -96,10 +96,13 @@ class Runner(TransactionPart):
     def proceed(self, saga: Saga) -> None:
         """Ends whatever wait the saga is in, and sets it on the way to its next attempts."""
         self._stop_waiting(saga)
+        # In turn even if the write has room, or a timeout would pass a signal that came before it.
+        self.effects.in_turn(partial(self._set_off, saga))
+
+    def _set_off(self, saga: Saga) -> None:
+        # It may have had another turn while it waited for this one.
+        self._stop_waiting(saga)
         if saga.is_finished:
-            return
-        if self.effects.is_write_full:
-            self.effects.await_room(0, partial(self.proceed, saga))
             return
         if self.table.is_paused(saga):
             self._look_ahead(saga)

@@ -188,7 +188,7 @@ class EnqueuedCalls(_Deployed):
         ),
         (
             "run the calls of one key side by side",
-            "runner:Runner.proceed",
+            "runner:Runner._set_off",
             "if saga.order_key and",
             "if False and",
         ),

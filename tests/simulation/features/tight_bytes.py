@@ -6,14 +6,24 @@ from tests.simulation.mutation import Mutant
 from tests.simulation.nemesis import Fault
 
 _TRANSACTIONS = "coordinator.core.transactions"
+_SAGAS = "coordinator.core.sagas"
 _NEEDS = ("TightBytes",)
 # The least that the core counts for a commit.
 _RECORD_BYTES = 256
+# By the method that waits for its turn.
+_SAGA_TURNS = {
+    "Runner._set_off": "bytes: a saga awaited a write",
+    "Runner._take_in": "bytes: the end of a step awaited a write",
+    "Signals._act": "bytes: a signal or a cancel awaited a write",
+}
 
 
 class TightBytes(Feature):
     share = 0.15
-    counters = ("bytes: a commit awaited a write", "bytes: a full disk was noticed")
+    counters = (
+        *("bytes: a commit awaited a write", "bytes: a full disk was noticed"),
+        *_SAGA_TURNS.values(),
+    )
     mutants = (
         Mutant(
             "put any number of commits in one write",
@@ -59,6 +69,29 @@ class TightBytes(Feature):
             "pass",
             needs=_NEEDS,
         ),
+        Mutant(
+            "forget a saga that is due while the write is full",
+            f"{_SAGAS}.runner:Runner.proceed",
+            "self.effects.in_turn(",
+            "self.effects.is_write_full or self.effects.in_turn(",
+            needs=(*_NEEDS, "Sagas"),
+        ),
+        Mutant(
+            "forget a step that ends while the write is full",
+            f"{_SAGAS}.runner:Runner.flush",
+            "self.effects.in_turn(",
+            "self._ended.popleft() if self.effects.is_write_full else self.effects.in_turn(",
+            needs=(*_NEEDS, "Sagas"),
+        ),
+        Mutant(
+            "answer a signal that still awaits its turn",
+            f"{_SAGAS}.signals:Signals._find",
+            "self.effects.in_turn(",
+            "self.effects.reply(caller, Reply(number=caller.number, signal_saga={})) "
+            "if self.effects.is_write_full and caller.kind == 'signal_saga' "
+            "else self.effects.in_turn(",
+            needs=(*_NEEDS, "SagaFunctions"),
+        ),
     )
 
     def configure(self):
@@ -103,6 +136,9 @@ class TightBytes(Feature):
                 # So that some time out while they wait.
                 self._stalls_left -= 1
                 disk.slowness_s, disk.slow_until_s = 3, self.world.now_s + 0.05
+        for _, then in parts.effects.queued:
+            if counter := _SAGA_TURNS.get(then.func.__qualname__):
+                self.world.count(counter)
         if parts.stats.disk.is_full:
             self.world.count("bytes: a full disk was noticed")
         space = parts.stats.disk.space

@@ -83,3 +83,14 @@ def test_signals_that_arrive_together_keep_their_order(crowd):
     entries = crowd.s.log.data.entries.values()
     results = [stored.decode(e.body).results_json() for e in entries if e.kind == "completed saga"]
     assert results == [["1", "2"]] * CROWD
+
+
+def test_a_signal_that_came_in_time_is_not_overtaken_by_its_timeout(crowd):
+    crowd.start({"wait": {"signal": "go", "duration_ms": 1_000}})
+    for number in range(1, CROWD + 1):
+        crowd.s.client.signal(f"s{number}", "go")
+    # The next write is empty, and most signals still wait for their turn.
+    crowd.s.harness.land_write()
+    crowd.s.harness.pass_time(2)
+    assert crowd.land().count("completed") == CROWD
+    assert not [e for e in crowd.s.log.data.entries.values() if e.kind == "compensated saga"]
