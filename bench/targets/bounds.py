@@ -20,7 +20,7 @@ from bench.targets.setup import Setup
 from bench.workloads import Workload
 from coordinator.core import PRUNE_INTERVAL_S
 from participant_sdk import Call, Client, Overloaded, Participant, StateStore
-from throwaway import PostgresServer
+from throwaway import Database, PostgresServer
 
 _ONE_SHOTS = 1_100
 _RESULT_BYTES = 1_000_000
@@ -31,24 +31,27 @@ _AT_ONCE = 100
 _SAGA_BYTES = 950
 
 
-async def _on_each_log(setup: Setup) -> AsyncGenerator[tuple[str, LocalSite], None]:
+async def _on_each_log(
+    setup: Setup,
+) -> AsyncGenerator[tuple[str, LocalSite, Database | None], None]:
     async with local_site(2, setup.accounts) as site:
-        yield "SQLite", site
+        yield "SQLite", site, None
     with PostgresServer() as server:
-        async with local_site(2, setup.accounts, log_url=server.create_database().url) as site:
-            yield "PostgreSQL", site
+        database = server.create_database()
+        async with local_site(2, setup.accounts, log_url=database.url) as site:
+            yield "PostgreSQL", site, database
 
 
 async def backlog(setup: Setup, row: Row) -> None:
     async with aclosing(_on_each_log(setup)) as sites:
-        async for log, site in sites:
+        async for log, site, _ in sites:
             await _hold_up(site, log, setup, row)
 
 
 async def disk(setup: Setup, row: Row) -> None:
     async with aclosing(_on_each_log(setup)) as sites:
-        async for log, site in sites:
-            await _weigh(site, log, round(setup.plan.seconds * _RECORDS_PER_S), row)
+        async for log, site, database in sites:
+            await _weigh(site, log, database, round(setup.plan.seconds * _RECORDS_PER_S), row)
 
 
 async def _hold_up(site: LocalSite, log: str, setup: Setup, row: Row) -> None:
@@ -119,7 +122,9 @@ async def _hold_up(site: LocalSite, log: str, setup: Setup, row: Row) -> None:
     ]
 
 
-async def _weigh(site: LocalSite, log: str, count: int, row: Row) -> None:
+async def _weigh(
+    site: LocalSite, log: str, database: Database | None, count: int, row: Row
+) -> None:
     client, banks = site.client, list(site.ledgers)
 
     def moves(number: int) -> list[Move]:
@@ -143,6 +148,10 @@ async def _weigh(site: LocalSite, log: str, count: int, row: Row) -> None:
     async def size_after(send: Callable[[int], Awaitable[object]]) -> float:
         for start in range(0, count, _AT_ONCE):
             await asyncio.gather(*map(send, range(start, min(start + _AT_ONCE, count))))
+            if database is not None:
+                # Autovacuum keeps the dead rows to a fixed number, which a run this short never
+                # reaches. Counted with the records, they would seem to grow with the retention.
+                await asyncio.to_thread(database.query, "vacuum")
         # The daemon measures its log this often.
         await asyncio.sleep(2 * PRUNE_INTERVAL_S)
         return await _metric(site, "log_size_bytes")
