@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import aiosqlite
 
 from coordinator.log import LogUnusable
-from coordinator.log.postgres import schema, statements
+from coordinator.log.postgres import schema, statements, stored_body
 from coordinator.log.sqlite import FILE_NAME, FORMAT
 from coordinator.log.sqlite_packing import WHOLE_RECORD, Row, unpack
 from txcoord.storage.database_url import without_password
@@ -37,9 +37,12 @@ class _Table(NamedTuple):
 
 
 def _entry_in_bytes(row: Row) -> tuple[Any, ...]:
-    entry = unpack(row)
+    try:
+        entry = unpack(row)
+    except ValueError as error:
+        raise LogUnusable(str(error)) from None
     alias = None if entry.alias is None else entry.alias.encode()
-    return entry.key.encode(), entry.kind, entry.body.encode(), entry.expires_ms, alias
+    return entry.key.encode(), entry.kind, stored_body(entry), entry.expires_ms, alias
 
 
 _TABLES = (

@@ -22,13 +22,8 @@ from coordinator.core import (
     Space,
 )
 from coordinator.log import LogFull, LogUnusable
-from coordinator.log.sqlite_packing import (
-    MAX_PACKED_BYTES,
-    SHORT_RECORD,
-    WHOLE_RECORD,
-    pack,
-    unpack,
-)
+from coordinator.log.packing import MAX_PACKED_BYTES
+from coordinator.log.sqlite_packing import SHORT_RECORD, WHOLE_RECORD, pack, unpack
 from coordinator.log.sqlite_space import PAGES, Pages, room_beside
 from txcoord.storage.sqlite import SqliteFile, SqliteFormat, to_json
 from txcoord.storage.sqlite_copy import is_being_copied

@@ -20,6 +20,7 @@ from coordinator.core import (
     Space,
 )
 from coordinator.log import LogUnusable
+from coordinator.log.packing import pack_body, unpack_body
 from coordinator.log.postgres import schema, statements
 from coordinator.log.shared import Deposed, Lease
 from coordinator.log.whereabouts import Elsewhere
@@ -273,11 +274,16 @@ def _as_values(write: LogWrite) -> tuple[object, ...]:
         write.incomplete_epochs,
         [entry.key.encode() for entry in entries],
         [entry.kind for entry in entries],
-        [entry.body.encode() for entry in entries],
+        list(map(stored_body, entries)),
         [entry.expires_ms for entry in entries],
         [to_bytes(entry.alias) for entry in entries],
         write.pruned_epochs,
     )
+
+
+def stored_body(entry: Entry) -> bytes:
+    packed = pack_body(entry)
+    return entry.body.encode() if packed is None else statements.PACKED + packed
 
 
 def _decode(records: list[bytes], kind: type[T]) -> list[T]:
@@ -287,6 +293,12 @@ def _decode(records: list[bytes], kind: type[T]) -> list[T]:
 
 def _entries(rows: Iterable[Any]) -> list[Entry]:
     return [
-        Entry(key.decode(), kind, body.decode(), expires_ms, alias and alias.decode())
+        _entry(key.decode(), kind, body, expires_ms, alias and alias.decode())
         for key, kind, body, expires_ms, alias in rows
     ]
+
+
+def _entry(key: str, kind: str, body: bytes, expires_ms: int | None, alias: str | None) -> Entry:
+    is_packed = body.startswith(statements.PACKED)
+    text = unpack_body(key, alias, body[1:]) if is_packed else body.decode()
+    return Entry(key, kind, text, expires_ms, alias)

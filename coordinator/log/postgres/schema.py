@@ -67,6 +67,7 @@ if (select {statements.IS_HELD} from txcoord_log_head) then
 end if;
 """
 # Sagas are stored in a new way, and there are enqueued calls, which an older daemon would overlook.
+# Bodies may be packed.
 _VERSION_2 = ""
 FORMAT = PostgresFormat(
     (_VERSION_1, _VERSION_2), "txcoord_log_format", "txcoord_log_head", _REFUSE_IF_LED

@@ -1,5 +1,6 @@
 """The log's SQL. Each change is one autocommit statement, so a frozen daemon holds no lock."""
 
+from coordinator.log.packing import MAX_PACKED_BYTES
 from txcoord.storage.replication import IS_SYNCHRONOUS
 
 # A dump that is restored gets another server or another table. A promotion gets a new timeline.
@@ -10,6 +11,8 @@ NOTE_PLACE = f"origin = {_ORIGIN}, timeline = {_TIMELINE}, synchronous = {IS_SYN
 # The same calls. Some managed servers refuse them.
 TRY_PLACE = f"select {_ORIGIN}, {_TIMELINE}, {IS_SYNCHRONOUS} from (select 0 as tableoid) head"
 _ENTRY = "key, kind, body, expires_ms, alias"
+# Starts a packed body. No text in UTF-8 has this byte.
+PACKED = b"\xff"
 APPLICATION_NAME = "txcoord log"
 IS_HELD = f"""exists (
     -- Process ids come round again after a restart or a restore.
@@ -153,8 +156,11 @@ LIST_ENTRIES = _if_leading(
         "key, kind, ''::bytea, expires_ms, alias",
     )
 )
-WEIGH = _if_leading("""
-    (select coalesce(sum(octet_length(record)), 0) from (
+WEIGH = _if_leading(f"""
+    (select coalesce(sum(
+        case substr(record, 1, 1) when decode('{PACKED.hex()}', 'hex') then {MAX_PACKED_BYTES}
+        else octet_length(record) end
+    ), 0) from (
         select record from txcoord_log_decisions where transaction_id = any($2)
         union all select record from txcoord_log_decisions where operation_id = any($3)
         union all select body from txcoord_log_entries where key = any($4)

@@ -304,6 +304,10 @@ class LogContract:
         weight = await log.log.weigh([first.transaction_id], [HARD_TEXT], ["key", "a"])
         assert 40_000 <= weight < 41_000
 
+    async def test_an_entry_that_may_be_packed_weighs_no_less_than_its_text(self, log):
+        await log.put(Entry("key", "done", "x" * 4_000, 5))
+        assert await log.log.weigh([], [], ["key"]) >= 4_000
+
     async def test_a_log_says_how_much_room_it_has(self, log):
         assert (await log.log.measure()).free_bytes > 0
         assert not await log.log.shrink()
