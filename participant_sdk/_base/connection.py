@@ -133,8 +133,9 @@ class Connection:
         self.pacing = Pacing()
         # Lists of calls that were seen to make nested calls, and so need their own prepare round.
         self.nesting: set[tuple[tuple[str, str], ...]] = set()
-        # Set if it is the connection of a participant's own client.
+        # Set if it is the connection of a participant's own client: its name, and its loop.
         self.participant_name = ""
+        self.home: asyncio.AbstractEventLoop | None = None
         # The coordinator's settings, once it has been heard.
         self.timeout_s = 10.0
         self.prepare_timeout_s = 20.0

@@ -137,7 +137,7 @@ async def begin(connection: Connection, options: Options, outer: Scope) -> Root:
             root, request = new_root(connection, session, options, outer, now_s, now_s)
             root.begin_later(request)
             return root
-    loop = asyncio._get_running_loop() or loop_thread.background_loop()
+    loop = loop_thread.loop_for(connection)
     return await loop_thread.on_loop(_begin_after_waiting(connection, options, outer), loop)
 
 

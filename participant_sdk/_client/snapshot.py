@@ -38,7 +38,7 @@ class SnapshotBlock(Block):
             "A snapshot cannot be part of a transaction, or of another snapshot. Take it before, "
             "or under TransactionOption.SUPPRESS."
         )
-        loop = asyncio._get_running_loop() or loop_thread.background_loop()
+        loop = loop_thread.loop_for(self._connection)
         self._root = await loop_thread.on_loop(self._cut(outer), loop)
         self.was_entered = True
         return self._options.scope(outer, self._root)

@@ -17,6 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import uvloop
 
+from participant_sdk._base.connection import Connection
 from participant_sdk._base.logs import logger
 from participant_sdk._context import waiting_thread
 from participant_sdk._context.scope import Scope, ambient, ambient_transaction, scope_variable
@@ -91,6 +92,16 @@ async def on_loop(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEvent
     if here is None:
         return run(coroutine, loop)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
+
+
+def loop_for(connection: Connection) -> asyncio.AbstractEventLoop:
+    """Where the running code waits for the coordinator."""
+    return asyncio._get_running_loop() or connection.home or background_loop()
+
+
+def drive(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    """`at_once`, unless this thread runs an event loop of its own. Then it is `run`."""
+    return at_once(coroutine) if asyncio._get_running_loop() is None else run(coroutine, loop)
 
 
 def blocked_loop() -> asyncio.AbstractEventLoop | None:

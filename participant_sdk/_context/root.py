@@ -12,6 +12,7 @@ from typing import Protocol
 from participant_sdk._base.connection import Session
 from participant_sdk._base.threads import run_on
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
+from participant_sdk._context.loop_thread import on_loop
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire.failures import Failure
 
@@ -136,9 +137,9 @@ class Root(LocalTransaction):
             self.abort(self._begin_failure() or (lost() if reply is None else reply.failure))
 
     async def started(self) -> None:
-        if asyncio.get_running_loop() is not self.loop:
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.started(), self.loop))
-            return
+        await on_loop(self._tell_and_wait(), self.loop)
+
+    async def _tell_and_wait(self) -> None:
         self._tell()
         if self._told is not None:
             reply = await asyncio.shield(self._told)

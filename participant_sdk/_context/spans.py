@@ -8,7 +8,7 @@ from typing import TypeVar
 from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider, get_tracer, use_span
 
 from participant_sdk._base.errors import AlreadyCommitted, TransactionAborted, to_error
-from participant_sdk._context.root import Root
+from participant_sdk._context.accounting import LocalTransaction
 from txcoord.v1.coordinator_pb2 import CallContext, Request
 from txcoord.v1.participant_pb2 import Invoke, Replay
 from txcoord.v1.saga_pb2 import EnqueuedCall, StartSagaRequest
@@ -16,6 +16,7 @@ from txcoord.wire import traceparent
 from txcoord.wire.failures import Failure
 
 T = TypeVar("T")
+Begun = TypeVar("Begun", bound=LocalTransaction)
 
 _ID = "txcoord.transaction.id"
 
@@ -88,7 +89,7 @@ class BlockSpan:
     def current(self) -> AbstractContextManager[Span]:
         return _current(self._span)
 
-    async def begin(self, beginning: Awaitable[Root]) -> Root:
+    async def begin(self, beginning: Awaitable[Begun]) -> Begun:
         try:
             with self.current():
                 transaction = await beginning

@@ -67,7 +67,7 @@ class ParticipantHost:
         self.metrics = ParticipantMetrics(name)
         self.relaxed = False
         self.log = LogMark()
-        self.loop = asyncio.get_running_loop()
+        self.loop = connection.home = asyncio.get_running_loop()
         self.methods = methods
         self.connection = connection
         self.standing = Standing(name, connection, self.metrics)

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Coroutine, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping
+from typing import Self
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
@@ -28,8 +28,6 @@ from txcoord.process.backoff import Backoff
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import CallContext
 from txcoord.wire.failures import Failure, fail, reasons
-
-T = TypeVar("T")
 
 # A header can overtake the announcement of its ticket.
 _TICKET_WAIT_S = 1.0
@@ -55,19 +53,15 @@ class Joins:
 
     async def join_ambient(self, transaction: LocalTransaction) -> Branch:
         """A block opens its own branch. A method invites this participant, as with a header."""
-        if not isinstance(transaction, Root):
-            return await self._on_own_loop(self._join_by_ticket(transaction))
         self._check_loop()
+        if not isinstance(transaction, Root):
+            return await on_loop(self._join_by_ticket(transaction), self._loop)
         # A snapshot has ended with the stream.
         if self._standing.send is None and not transaction.is_snapshot:
-            await self._on_own_loop(self._wait_until_attached(transaction.deadline_s))
+            await on_loop(self._wait_until_attached(transaction.deadline_s), self._loop)
         return self.local.open(transaction)
 
-    async def _on_own_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return await on_loop(coroutine, asyncio._get_running_loop() or self._loop)
-
     async def _join_by_ticket(self, transaction: LocalTransaction) -> Branch:
-        self._check_loop()
         ticket = await transaction.await_ticket()
         branch, _ = await self.join(transaction.id, ticket, transaction.deadline_s)
         # The transaction accounts for the work from here on.
@@ -176,7 +170,7 @@ class Work:
             branch = transaction.branches.get(self._host) or await self._join()
             self._branch = branch
             if isinstance(transaction, Root) and transaction.may_be_elsewhere:
-                await on_loop(transaction.started(), transaction.loop)
+                await transaction.started()
             self.check()
         except BaseException as error:
             self._local.end_work(error)

@@ -1,6 +1,5 @@
 """Decides which transaction an HTTP request runs in, and in which replica."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ from participant_sdk._base.calls import check_timeout
 from participant_sdk._base.errors import InvalidRequest, TransactionError, to_failure
 from participant_sdk._base.logs import logger
 from participant_sdk._base.options import TransactionOption
-from participant_sdk._context import loop_thread
-from participant_sdk._context.loop_thread import on_loop
+from participant_sdk._context.loop_thread import drive, on_loop
 from participant_sdk._context.scope import TOP, ambient_transaction
 from participant_sdk._participant.participant import Participant, host_of, ready
 from participant_sdk._participant.relays import Elsewhere as Elsewhere
@@ -84,11 +82,8 @@ class Gate:
         return await on_loop(self._join(headers, title) if headers else self._begin(), loop)
 
     def open_blocking(self, headers: Sequence[str], title: str) -> Attempt:
-        loop = loop_thread.background_loop()
-        is_own = not headers and asyncio._get_running_loop() is None
-        if is_own and host_of(self._participant).loop is loop:
-            return loop_thread.at_once(self._begin())
-        return loop_thread.run(self.open(headers, title), loop)
+        loop = host_of(self._participant).loop
+        return drive(on_loop(self._join(headers, title), loop) if headers else self._begin(), loop)
 
     async def _join(self, headers: Sequence[str], title: str) -> Attempt:
         try:

@@ -1,7 +1,6 @@
 """The gate that each statement of a DB-API connection passes on its way into a branch."""
 
 import abc
-import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Coroutine, Iterator
@@ -57,10 +56,7 @@ class Gate(abc.ABC):
 
     def wait(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """During a turn, for one that uses only the branch's connection."""
-        if asyncio._get_running_loop() is None:
-            loop_thread.at_once(coroutine)
-        else:
-            loop_thread.run(coroutine, self.database.loop)
+        loop_thread.drive(coroutine, self.database.loop)
 
     @property
     def is_valid(self) -> bool:
