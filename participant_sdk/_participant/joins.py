@@ -59,7 +59,10 @@ class Joins:
         # A snapshot has ended with the stream.
         if self._standing.send is None and not transaction.is_snapshot:
             await on_loop(self._wait_until_attached(transaction.deadline_s), self._loop)
-        return self.local.open(transaction)
+        branch = self.local.open(transaction)
+        if transaction.may_be_elsewhere:
+            await transaction.started()
+        return branch
 
     async def _join_by_ticket(self, transaction: LocalTransaction) -> Branch:
         ticket = await transaction.await_ticket()
@@ -169,8 +172,6 @@ class Work:
             transaction.check_usable()
             branch = transaction.branches.get(self._host) or await self._join()
             self._branch = branch
-            if isinstance(transaction, Root) and transaction.may_be_elsewhere:
-                await transaction.started()
             self.check()
         except BaseException as error:
             self._local.end_work(error)

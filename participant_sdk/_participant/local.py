@@ -34,12 +34,6 @@ class LocalBranches:
 
     def open(self, root: Root) -> Branch:
         """From any thread. Raises unless the transaction's coordinator has accepted the store."""
-        with self._opening:
-            # Another task or thread may have opened it meanwhile.
-            branch = root.branches[self.host] = root.branches.get(self.host) or self._open(root)
-            return branch
-
-    def _open(self, root: Root) -> Branch:
         # In this order, so that the key is never newer than the stream.
         key, send = self.key, self._standing.send
         if send is None:
@@ -53,14 +47,16 @@ class LocalBranches:
                 "transaction. One of them has restarted, or their addresses differ."
             )
             raise to_error(fail(reasons.REASON_PARTICIPANT_UNAVAILABLE, message))
-        branch = self.branches.open(root.id, send)
-        if branch.stage is Stage.ACTIVE:
-            branch.turn, branch.rank = root.age, root.rank + len(root.branches)
-            branch.caller = local = LocalBranch(self, branch, root, key)
-            root.add(local)
-            if self.host.relaxed:
-                # Its id would grow too old at a breakpoint.
-                root.tell()
+        with self._opening:
+            branch = self.branches.open(root.id, send)
+            # Another task or thread of the transaction may have opened it meanwhile.
+            if branch.stage is Stage.ACTIVE and branch.caller is None:
+                branch.turn, branch.rank = root.age, root.rank + len(root.local)
+                branch.caller = local = LocalBranch(self, branch, root, key)
+                root.add(local)
+        if self.host.relaxed:
+            # Its id would grow too old at a breakpoint.
+            root.tell()
         return branch
 
     def tell_of(self, waits: Sequence[Wait]) -> None:
