@@ -1,5 +1,6 @@
 """The SDK for blocking code: scripts, WSGI applications and plain `def` methods."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
@@ -194,8 +195,10 @@ class Client:
             options["returns"] = options.get("returns") or client.return_type(function)
             options["function_name"] = options.get("function_name") or name_of(function)
 
+        has_loop = asyncio._get_running_loop() is not None
+
         async def attempt() -> T:
-            result, error = await call.hand_over()
+            result, error = await call.hand_over() if has_loop else _attempt(function)
             if error is not None:
                 raise error
             return cast(T, result)
@@ -206,6 +209,8 @@ class Client:
         async def attempts() -> T:
             return await self._client.run(attempt, **options)
 
+        if not has_loop:
+            return loop_thread.at_once(attempts())
         with BlockingCall[T](background_loop()) as call:
             call.start(attempts())
             while turn := call.next_turn():

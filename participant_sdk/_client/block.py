@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import typing
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextvars import Token
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,12 +26,12 @@ from participant_sdk._client.outcomes import may_have_run_external
 from participant_sdk._client.retry import Retries
 from participant_sdk._context import follow_ups, loop_thread, tracing
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
+from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.root import Root
 from participant_sdk._context.scope import (
     Scope,
     SuppressedScope,
     Transaction,
-    ambient,
     handle_of,
     scope_variable,
 )
@@ -82,7 +82,8 @@ class Block:
     async def __aenter__(self) -> Transaction:
         scope = await self.enter(scope_variable.get())
         self._token = scope_variable.set(scope)
-        if self._span is not None:
+        # Blocking code may end its block in another context, and would leave the span current.
+        if self._span is not None and asyncio._get_running_loop() is not None:
             self._in_span = self._span.current()
             self._in_span.__enter__()
         # None only for options that the caller chose in order to have no transaction.
@@ -95,29 +96,9 @@ class Block:
                 scope_variable.reset(self._token)
             if self._in_span is not None:
                 self._in_span.__exit__(None, None, None)
-        await self.exit(error)
-
-    def blocking(self) -> contextlib.AbstractContextManager[Transaction]:
-        """The block, for a thread. As a rule it needs the event loop only when it ends."""
-        if asyncio._get_running_loop() is None and tracing.spans is None:
-            return self._on_this_thread()
-        return loop_thread.entered(self, loop_thread.background_loop())
-
-    @contextlib.contextmanager
-    def _on_this_thread(self) -> Iterator[Transaction]:
-        scope = loop_thread.at_once(self.enter(scope_variable.get()))
-        try:
-            with ambient(scope):
-                yield typing.cast(Transaction, scope.transaction and handle_of(scope.transaction))
-        except BaseException as error:
-            self._exit_blocking(error)
-            raise
-        self._exit_blocking(None)
-
-    def _exit_blocking(self, error: BaseException | None) -> None:
         root = self._root
-        if root is None:
-            loop_thread.at_once(self.exit(error))
+        if root is None or asyncio._get_running_loop() is not None:
+            await self.exit(error)
             return
         try:
             loop_thread.run(self.exit(error), root.loop)
@@ -125,6 +106,12 @@ class Block:
             # An interrupt may have cancelled the exit before it began.
             run_on(root.loop, root.abort, lost())
             raise
+
+    def blocking(self) -> contextlib.AbstractContextManager[Transaction]:
+        """The block, for a thread. As a rule it needs the event loop only when it ends."""
+        if asyncio._get_running_loop() is None:
+            return loop_thread.AtOnce(self)
+        return loop_thread.entered(self, loop_thread.background_loop())
 
     async def enter(self, outer: Scope) -> Scope:
         """Begins or joins, and returns the scope for the block's code."""
@@ -241,7 +228,7 @@ async def run(
     attempts: int | None,
     returns: Any,
 ) -> T:
-    """Runs `function` in a block, and again after a retryable abort."""
+    """Runs `function` in a block, and again after a retryable abort. Works under `at_once`."""
     kind = None if interactive.is_admitted(scope_variable.get()) else _code_of(function)
     retries = Retries(connection, attempts, options.timeout_s, connection.now_s(), kind)
     while True:
@@ -255,9 +242,10 @@ async def run(
             if isinstance(error, Replayed) and not block.was_entered:
                 return typing.cast(T, codec.decode_replay(error.result_json, returns))
             failure = None if isinstance(error, TransactionInDoubt) else block.failure
-            if failure is None or not await retries.pause(failure):
+            loop = loop_thread.loop_for(connection)
+            if failure is None or not await on_loop(retries.pause(failure), loop):
                 raise
-            if not await block.may_rerun():
+            if not await on_loop(block.may_rerun(), loop):
                 if isinstance(error, TransactionAborted):
                     error.retryable = False
                 raise

@@ -7,6 +7,8 @@ from participant_sdk._base import metrics
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import NEVER_STARTED, InvalidRequest
 from participant_sdk._base.pacing import Window
+from participant_sdk._base.threads import run_on
+from participant_sdk._context.loop_thread import loop_for, on_loop
 from txcoord.process.backoff import Backoff
 from txcoord.v1.coordinator_pb2 import GetOutcomeRequest, Request
 from txcoord.wire.failures import Failure, reasons
@@ -50,13 +52,14 @@ class Retries:
         self.age = 0
 
     async def __aenter__(self) -> None:
-        """Around each attempt. Raises Overloaded."""
+        """Around each attempt. Raises Overloaded. Works under `at_once`."""
         if (pacing := self._connection.pacing).windows:
-            self._window = await pacing.enter(self._kind, self._began_s, self._deadline_s)
+            entering = pacing.enter(self._kind, self._began_s, self._deadline_s)
+            self._window = await on_loop(entering, loop_for(self._connection))
 
     async def __aexit__(self, *_: object) -> None:
         if (pacing := self._connection.pacing).windows:
-            pacing.leave(self._kind, self._window)
+            run_on(loop_for(self._connection), pacing.leave, self._kind, self._window)
         self._window = None
 
     async def pause(self, failure: Failure) -> bool:

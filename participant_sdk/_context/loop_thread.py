@@ -119,6 +119,19 @@ def at_once(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError(f"{coroutine!r} waited for the event loop.")
 
 
+class AtOnce(Generic[T]):
+    """`async with manager`, by `at_once`."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> T:
+        return at_once(self._manager.__aenter__())
+
+    def __exit__(self, *ending: Any) -> None:
+        at_once(self._manager.__aexit__(*ending))
+
+
 @contextlib.contextmanager
 def entered(
     manager: AbstractAsyncContextManager[T], loop: asyncio.AbstractEventLoop

@@ -57,6 +57,10 @@ class Attempt(ABC):
         self._count(len(chunk))
         self._held.add(chunk)
 
+    def start_blocking(self, status: int, headers: Headers) -> Headers:
+        """A success needs no event loop."""
+        return loop_thread.drive(self.start(status, headers), self._transaction.loop)
+
     @property
     def held_bytes(self) -> int:
         return self._held.size_bytes

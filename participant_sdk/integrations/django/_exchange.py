@@ -58,7 +58,7 @@ def fail(request: HttpRequest, raised: Exception) -> HttpResponse | None:
 
 
 def _settle(attempt: Attempt, response: Any) -> None:
-    _add_headers(response, wait(attempt.start(response.status_code, headers_of(response))))
+    _add_headers(response, attempt.start_blocking(response.status_code, headers_of(response)))
     if not attempt.is_open:
         return
     if not response.streaming:

@@ -6,7 +6,6 @@ from http.client import responses
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from participant_sdk._context import loop_thread
 from participant_sdk._context.scope import ambient
 from participant_sdk.integrations._serving.answers import Headers, Rejected, Response
 from participant_sdk.integrations._serving.attempt import Attempt, wait
@@ -81,9 +80,7 @@ class Exchange:
         if not self._status:
             raise RuntimeError("The app answered without calling start_response().")
         self._has_begun = True
-        attempt, status = self._attempt, int(self._status[:3])
-        starting = attempt.start(status, to_bytes(self._headers))
-        added = loop_thread.at_once(starting) if attempt.accepts(status) else wait(starting)
+        added = self._attempt.start_blocking(int(self._status[:3]), to_bytes(self._headers))
         self._headers += _to_text(added)
 
     def __iter__(self) -> Iterator[bytes]:

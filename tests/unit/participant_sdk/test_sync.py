@@ -128,6 +128,14 @@ def test_run_retries_on_the_calling_thread_and_replays_its_typed_result(local, b
     assert threads == [threading.current_thread()] * 2
 
 
+def test_run_works_on_a_thread_that_has_an_event_loop(local, blocking):
+    async def in_a_notebook():
+        return blocking.run(lambda: blocking.call("a", "add", amount=5))
+
+    local.abort_next(AbortReason.DEADLOCK)
+    assert asyncio.run(in_a_notebook()) == 5
+
+
 def test_run_passes_on_errors_and_refuses_an_async_function(blocking):
     with pytest.raises(ZeroDivisionError):
         blocking.run(lambda: blocking.call("a", "add", amount=1) / 0)

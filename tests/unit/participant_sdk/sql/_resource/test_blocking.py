@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from participant_sdk import AbortReason, TransactionAborted, sync
 from participant_sdk._context.loop_thread import BlockingCall
+from participant_sdk._context.spans import Spans
 from tests.support.sql import add, select
 from tests.support.waiting import until
 
@@ -31,10 +32,23 @@ def increment(client, db, pause_s=0, **options):
         session.execute(text(select()))
 
 
+@pytest.mark.parametrize("form", ["block", "traced block", "run", "operation"])
 async def test_block_waits_for_the_event_loop_once_and_then_reads_its_writes(
-    site, blocking_client, monkeypatch
+    site, blocking_client, monkeypatch, form
 ):
+    def work():
+        if form == "run":
+            blocking_client.run(lambda: increment(blocking_client, db))
+        elif form == "operation":
+            increment(blocking_client, db, operation_id=f"after {len(waits)}", request=None)
+        else:
+            increment(blocking_client, db)
+
     monkeypatch.setattr("participant_sdk._base.connection._FRESH_S", 600)
+    if form == "traced block":
+        monkeypatch.setattr("participant_sdk._context.tracing.spans", Spans(None))
+    # An operation id must be claimed first.
+    turns = 2 if form == "operation" else 1
     db = await site.start()
     await asyncio.to_thread(increment, blocking_client, db)
     waits, start = [], BlockingCall.start
@@ -42,8 +56,8 @@ async def test_block_waits_for_the_event_loop_once_and_then_reads_its_writes(
     monkeypatch.delattr(BlockingCall, "hand_over")
     [(before,)] = site.database.query(select())
     for done in range(1, 6):
-        await asyncio.to_thread(increment, blocking_client, db)
-        assert (len(waits), site.database.query(select())[0][0]) == (done, before + done)
+        await asyncio.to_thread(work)
+        assert (len(waits), site.database.query(select())[0][0]) == (done * turns, before + done)
 
 
 async def test_aborts_that_race_threads_leave_no_branch_place_or_write(
