@@ -77,8 +77,7 @@ class Gate(abc.ABC):
     def check(self) -> None:
         """Raises unless the running code may use it."""
         if self._block is not None:
-            self._block.check_open()
-            self._block.check_ambient()
+            self._block.check_user()
             return
         if self._is_closed:
             self.refuse("This cursor's connection was closed, or has moved on. Make a new cursor.")
@@ -90,12 +89,12 @@ class Gate(abc.ABC):
             self.refuse(self._ended())
         check_ambient(self.transaction)
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[Block]:
+    def turn(self) -> contextlib.AbstractContextManager[Block]:
         self.check()
-        if self._block is not None:
-            yield self._block
-            return
+        return self._new_turn() if self._block is None else contextlib.nullcontext(self._block)
+
+    @contextlib.contextmanager
+    def _new_turn(self) -> Iterator[Block]:
         block = Block(self.database, is_brief=True)
         try:
             with self._enter(block):

@@ -6,7 +6,7 @@ who wait. One-shots that take connections out of order can deadlock across datab
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 import asyncpg
@@ -100,8 +100,8 @@ class AsyncpgConnection:
     def reported(self, setting: str) -> str:
         return str(getattr(self.driver.get_settings(), setting))
 
-    async def run(self, sql: str) -> str:
-        return await self.driver.execute(sql)
+    def run(self, sql: str) -> Coroutine[Any, Any, str]:
+        return self.driver.execute(sql)
 
     async def rows(self, sql: str) -> Rows:
         return [tuple(record) for record in await self.driver.fetch(sql)]

@@ -5,9 +5,9 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from participant_sdk._base.threads import run_on
 from participant_sdk.sql._base.connection import UNREPLICATED, Notes, Rows, note_warning
@@ -19,6 +19,8 @@ T = TypeVar("T")
 _MAX_THREADS = 1_000
 _CLOSE_S = 2.0
 _COM_RESET_CONNECTION = 31
+# libpq's PGRES_COMMAND_OK and PGRES_TUPLES_OK.
+_SUCCESSES = (1, 2)
 
 
 class DbapiPool(abc.ABC):
@@ -136,8 +138,8 @@ class DbapiConnection(abc.ABC):
             tag = getattr(cursor, "statusmessage", "")
             return tag, cursor.fetchall() if cursor.description else []
 
-    async def call(self, function: Callable[[], T]) -> T:
-        return await self._pool.call(function)
+    def call(self, function: Callable[[], T]) -> Awaitable[T]:
+        return self._pool.call(function)
 
     async def run(self, sql: str) -> object:
         # psycopg must see a rollback, after which it drops its prepared statements.
@@ -152,13 +154,15 @@ class DbapiConnection(abc.ABC):
 
     def _run_in_libpq(self, sql: str) -> None:
         """psycopg's cursor would take the GIL again and again, for each statement's result."""
-        from psycopg import errors, pq
-
         with self.in_use, self.driver.lock:
             encoding = self.driver.info.encoding
             result = self.driver.pgconn.exec_(sql.encode(encoding))
-        if result.status in (pq.ExecStatus.COMMAND_OK, pq.ExecStatus.TUPLES_OK):
-            return
+        if result.status not in _SUCCESSES:
+            self._raise_from_libpq(result, encoding)
+
+    def _raise_from_libpq(self, result: Any, encoding: str) -> NoReturn:
+        from psycopg import errors, pq
+
         if self.driver.closed and not result.error_field(pq.DiagnosticField.SQLSTATE):
             raise errors.OperationalError(result.error_message.decode(encoding, "replace").strip())
         raise errors.error_from_result(result, encoding)

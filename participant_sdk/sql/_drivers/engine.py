@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -100,8 +100,8 @@ class EnginePool(DbapiPool):
         if record.info[_IS_POOLED]:
             record.info.pop(_RECORDING).close()
 
-    async def call(self, function: Callable[[], T]) -> T:
-        return await (greenlet_spawn if self.dialect.is_async else super().call)(function)
+    def call(self, function: Callable[[], T]) -> Coroutine[Any, Any, T]:
+        return (super().call if self.is_blocking else greenlet_spawn)(function)
 
     def _start(self, function: Callable[[], T], executor: ThreadPoolExecutor) -> asyncio.Future[T]:
         if self.dialect.is_async:

@@ -2,12 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 from participant_sdk.sql._dialects.postgresql import Postgresql
 from participant_sdk.sql._drivers.asyncpg import AsyncpgPool, Driver
 from participant_sdk.sql._postgres.connection import BlockingConnection, Connection
+from participant_sdk.sql._resource.block import Block
 from participant_sdk.sql._resource.resource import EitherBlock, SqlResource
 from txcoord.storage.database_url import connect_asyncpg, without_password
 
@@ -51,10 +52,8 @@ class Postgres(SqlResource):
         with self._block().blocking() as block:
             yield BlockingConnection(block)
 
-    @contextlib.asynccontextmanager
-    async def _async_connection(self) -> AsyncIterator[Connection]:
-        async with self._block() as block:
-            yield Connection(block)
+    def _async_connection(self) -> "_Connecting":
+        return _Connecting(self._block())
 
     def _new_dialect(self) -> Postgresql:
         return Postgresql()
@@ -65,3 +64,16 @@ class Postgres(SqlResource):
     async def _connect(self) -> Driver:
         driver: Driver = await connect_asyncpg(self._settings.url, **self._connect_options)
         return driver
+
+
+class _Connecting:
+    """Not an async generator, which the event loop would have to keep track of."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+
+    async def __aenter__(self) -> Connection:
+        return Connection(await self._block.__aenter__())
+
+    def __aexit__(self, *ending: Any) -> Coroutine[Any, Any, None]:
+        return self._block.__aexit__(*ending)

@@ -238,7 +238,11 @@ class Block:
                 )
             )
 
-    def check_ambient(self) -> None:
+    def check_user(self) -> None:
+        """Raises unless it is open, and the running code is in its transaction."""
+        if self.is_open and scope_variable.get().transaction is self.transaction:
+            return
+        self.check_open()
         try:
             check_ambient(self.transaction)
         except TransactionError as error:
@@ -253,8 +257,7 @@ class Block:
 
     def start(self, statement: Statement) -> None:
         """Raises, or must be followed by `finish`."""
-        self.check_open()
-        self.check_ambient()
+        self.check_user()
         self.branch.claim()
         try:
             # Again, since another thread may have ended the block just before the claim.

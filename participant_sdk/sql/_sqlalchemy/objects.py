@@ -3,6 +3,7 @@
 Otherwise a second try would find its objects already stored, and write nothing.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -18,9 +19,17 @@ class Objects:
 
     def __init__(self, session: Session) -> None:
         self._session = weakref.ref(session)
-        # With the values that they were inserted with, since commit() expires those.
-        self._new = weakref.WeakKeyDictionary[InstanceState[Any], dict[str, Any]]()
-        self._changed = weakref.WeakSet[InstanceState[Any]]()
+
+    # Weak collections are slow to make, and many sessions flush nothing.
+
+    @functools.cached_property
+    def _new(self) -> weakref.WeakKeyDictionary[InstanceState[Any], dict[str, Any]]:
+        """With the values that they were inserted with, since commit() expires those."""
+        return weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def _changed(self) -> weakref.WeakSet[InstanceState[Any]]:
+        return weakref.WeakSet()
 
     def note_flush(self, session: Session) -> None:
         mappers = {m for m in {state.mapper for state in session._new} if _joins(session, m)}
