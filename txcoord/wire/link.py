@@ -31,9 +31,9 @@ _MAX_PAUSE_S = 0.01
 _SMALL_BATCH = 64
 # Where messages tend to come several at a time, the loop's next turns will bring more. Turns are
 # short on an idle loop, so this waits only as long as there is other work to do. A lone caller
-# sends at most two together.
+# sends at most two together, and the running mean never quite comes down to that.
 _GATHERING_TURNS = 3
-_SEVERAL = 2
+_SEVERAL = 2.25
 # Callers that are answered together ask again together. In one batch they would stay so, and each
 # process on their way would be idle while another has it. So they go in this many groups.
 _GROUPS = 2

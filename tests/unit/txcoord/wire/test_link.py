@@ -48,6 +48,7 @@ async def test_only_a_small_batch_among_many_requests_is_followed_by_a_pause(
         ([2] * 20, [1, 1]),
         ([8] * 5, [2]),
         ([8] * 5 + [1] * 20, [1, 1]),
+        ([8] * 5 + [2] * 200, [1, 1]),
         ([500] * 5, [1, 1]),
     ],
 )
