@@ -108,16 +108,17 @@ class Epoch:
     def _carry_out(self, output: Output) -> None:
         if output.tokens_changed:
             self._use_tokens(self.core.tokens())
-        for peer, messages in output.messages.items():
-            if attachment := self._participants.get(peer):
-                for message in messages:
-                    attachment.put(message)
+        # Streams write in this order. A caller waits for its reply, and nobody for a decision.
         for peer, replies in output.replies.items():
             if stream := self._clients.get(peer):
                 for reply in replies:
                     stream.put(reply)
             elif peer == _UNARY_PEER:
                 output.answers.update((reply.number, reply) for reply in replies)
+        for peer, messages in output.messages.items():
+            if attachment := self._participants.get(peer):
+                for message in messages:
+                    attachment.put(message)
         for number, answer in output.answers.items():
             if (future := self._awaited.get(number)) and not future.done():
                 future.set_result(answer)
