@@ -82,7 +82,7 @@ class Core:
 
     def on_request(self, peer: int, request: Request, who: Principal = ANONYMOUS) -> None:
         parts, kind = self._parts, request.WhichOneof("kind")
-        caller = Caller(peer, request.number, kind or "ping", who)
+        caller = Caller(peer, request.number, kind or "ping", who, request.quiet)
         if kind is None:
             self._effects.reply(caller, Reply(number=request.number), Unfenced.PROVISIONAL)
             return

@@ -27,6 +27,7 @@ _SWEEP_S = 0.1
 _STALL_S = 1.0
 _SECOND_CHANCE_S = 3.0
 ASK_AGAIN_S = 0.01
+_REFUSALS_KEPT = 10_000
 _REDIAL = Backoff(0.01, 0.4)
 
 
@@ -44,6 +45,8 @@ class Session:
         self._swept_number = 0
         self._excused_until_s = -math.inf
         self._sweep: asyncio.TimerHandle | None = None
+        # The latest failures of requests that nobody awaited, by number.
+        self.refusals: dict[int, Failure] = {}
         self.admission = Admission()
         self.untold = Untold()
         self.latest = ExchangeResponse()
@@ -93,9 +96,17 @@ class Session:
             if entry := self._pending.pop(reply.number, None):
                 if not entry[0].done():
                     entry[0].set_result(reply)
+            elif reply.number and reply.HasField("failure"):
+                self._note_refusal(reply)
             elif reply.failure.reason == reasons.REASON_NOT_SERVING:
                 self.draining = True
                 self.untold.hurry()
+
+    def _note_refusal(self, reply: Reply) -> None:
+        # A copy, or it would keep its whole batch in memory.
+        self.refusals[reply.number] = copy.deepcopy(reply.failure)
+        if len(self.refusals) > _REFUSALS_KEPT:
+            del self.refusals[next(iter(self.refusals))]
 
     def _sweep_soon(self) -> None:
         self._sweep = self.loop.call_later(_SWEEP_S, self._expire, self.loop.time() + _SWEEP_S)

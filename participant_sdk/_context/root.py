@@ -61,7 +61,8 @@ class Root(LocalTransaction):
     # Commit has been sent, so only its answer can fail it.
     _is_committing: bool = False
     _enlisted: int = 0
-    _begun: asyncio.Future[wire.Reply | None] | None = None
+    # Of the request, once it is sent by itself.
+    _begin_number: int = 0
     _told: asyncio.Future[wire.Reply | None] | None = None
     # Its local branches' answers that are still to come.
     _missing: int = 0
@@ -117,7 +118,9 @@ class Root(LocalTransaction):
 
     def _send_begin(self) -> None:
         if (request := self._take_begin()) is not None:
-            self._told = self._begun = self.session.ask(request, self._patience_s())
+            request.quiet = True
+            self.session.tell(request)
+            self._begin_number = request.number
 
     def _take_begin(self) -> wire.Request | None:
         request, self.begin = self.begin, None
@@ -141,9 +144,12 @@ class Root(LocalTransaction):
 
     async def _tell_and_wait(self) -> None:
         self._tell()
+        if self._told is None and self._begin_number:
+            # Requests are taken in order, so any answer shows that Begin was.
+            self._told = self.session.ask(wire.Request(), self._patience_s())
         if self._told is not None:
             reply = await asyncio.shield(self._told)
-            if reply is None or reply.HasField("failure"):
+            if reply is None or reply.HasField("failure") or self._begin_failure():
                 self.doom(lost() if reply is None else reply.failure)
                 raise self.error()
 
@@ -154,8 +160,7 @@ class Root(LocalTransaction):
 
     def _begin_failure(self) -> Failure | None:
         """Begin is not awaited, so its refusal first shows as the failure of later requests."""
-        reply = self._begun.result() if self._begun is not None and self._begun.done() else None
-        return reply.failure if reply is not None and reply.HasField("failure") else None
+        return self.session.refusals.get(self._begin_number)
 
     # Ending
 

@@ -30,6 +30,8 @@ class Caller(NamedTuple):
     number: int
     kind: str
     who: Principal = ANONYMOUS
+    # It can do without the answer that its transaction has begun.
+    is_quiet: bool = False
 
 
 class Notice(NamedTuple):

@@ -58,6 +58,8 @@ class Lifecycle(TransactionPart):
         self.transactions.activate(transaction)
         transaction.turn = transaction.age
         caller = transaction.waiters.pop()
+        if caller.is_quiet:
+            return
         reply = wire.Reply(number=caller.number)
         reply.begin.transaction_id = transaction.id
         self.effects.reply(caller, reply, Unfenced.PROVISIONAL)

@@ -734,8 +734,11 @@ class Request(google.protobuf.message.Message):
     CANCEL_OWN_SAGA_FIELD_NUMBER: builtins.int
     ENLIST_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
+    QUIET_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Above 0, and chosen by the client. The reply repeats it."""
+    quiet: builtins.bool
+    """For a `Begin` that has an id and no operation id: it needs an answer only if it is refused."""
     @property
     def begin(self) -> global___BeginRequest: ...
     @property
@@ -779,9 +782,10 @@ class Request(google.protobuf.message.Message):
         cancel_own_saga: txcoord.v1.saga_pb2.CancelOwnSagaRequest | None = ...,
         enlist: global___EnlistRequest | None = ...,
         snapshot: global___SnapshotRequest | None = ...,
+        quiet: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "signal_saga", b"signal_saga", "snapshot", b"snapshot", "start_saga", b"start_saga", "transact", b"transact"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "signal_saga", b"signal_saga", "snapshot", b"snapshot", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "begin", b"begin", "call", b"call", "cancel_own_saga", b"cancel_own_saga", "commit", b"commit", "enlist", b"enlist", "get_outcome", b"get_outcome", "get_saga", b"get_saga", "issue_ticket", b"issue_ticket", "kind", b"kind", "number", b"number", "quiet", b"quiet", "signal_saga", b"signal_saga", "snapshot", b"snapshot", "start_saga", b"start_saga", "transact", b"transact"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["begin", "call", "commit", "abort", "transact", "get_outcome", "issue_ticket", "start_saga", "get_saga", "signal_saga", "cancel_own_saga", "enlist", "snapshot"] | None: ...
 
 global___Request = Request

@@ -5,10 +5,11 @@ import contextvars
 
 import pytest
 
-from participant_sdk import AbortReason, Outcome, Overloaded, TransactionAborted
+from participant_sdk import AbortReason, Client, Outcome, Overloaded, TransactionAborted
 from participant_sdk._base import untold
 from participant_sdk._base.connection import Session
 from tests.support.waiting import until
+from txcoord.wire.failures import Refused, reasons
 
 
 def add(participant, amount, key="k"):
@@ -128,3 +129,27 @@ async def test_caller_that_is_cancelled_after_its_commit_still_applies_it(
     await world.settled()
     assert task.cancelled() and not world.core.stats.confirmation_retries
     assert await values(client) == [-1, 1]
+
+
+async def test_begin_is_answered_only_if_it_is_refused(world, client, pair, monkeypatch):
+    heard, on_batch = [], Session._on_batch
+
+    def note(session, batch):
+        heard.extend(reply.WhichOneof("kind") for reply in batch.replies)
+        on_batch(session, batch)
+
+    monkeypatch.setattr(Session, "_on_batch", note)
+    async with Client(world.address) as own, own.transaction():
+        await own.call("left", "add", amount=1)
+    assert list(filter(None, heard)) == ["call", "commit"]
+
+
+async def test_refusal_of_begin_reaches_a_call_on_another_stream(world, client, pair, monkeypatch):
+    def refuse(*_):
+        raise Refused(reasons.REASON_OVERLOADED, "No room.")
+
+    await values(client)
+    monkeypatch.setattr(type(world.core.transactions), "check_room", refuse)
+    with pytest.raises(Overloaded, match="No room"):
+        async with client.transaction():
+            await pair[1].client.call("left", "add", amount=1)
