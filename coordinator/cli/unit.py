@@ -52,7 +52,8 @@ def parse(text: str, name: str) -> Service | None:
     if command[1:2] != ["serve"]:
         return None
     # A dynamic user is named after its unit, and another one would take the state folder over.
-    if "DynamicUser=yes" in settings:
+    last = dict(setting.split("=", 1) for setting in settings)
+    if last.get("DynamicUser", "").lower() in ("1", "y", "yes", "t", "true", "on"):
         settings.insert(0, f"User={_NAME}")
     return Service(command[0], command[2:], settings)
 

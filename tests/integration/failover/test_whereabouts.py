@@ -36,7 +36,7 @@ def test_a_folder_remembers_that_its_log_is_in_postgresql(tmp_path, postgres_sch
 
 async def test_the_loser_of_two_first_starts_can_start_again(tmp_path, postgres_schema):
     winner = PostgresLog(postgres_schema)
-    loser, on_open = _postgres_log(postgres_schema, tmp_path, dev=True)
+    loser, _, on_open = _postgres_log(postgres_schema, tmp_path, dev=True)
     empty = await loser.watch("")
     await winner.open(FIRST, LOG_ID)
     with pytest.raises(Deposed):
@@ -44,5 +44,5 @@ async def test_the_loser_of_two_first_starts_can_start_again(tmp_path, postgres_
     on_open()
     await loser.close()
     await winner.close()
-    restarted, _ = _postgres_log(postgres_schema, tmp_path, dev=True)
+    restarted = _postgres_log(postgres_schema, tmp_path, dev=True).log
     assert (await restarted.rehearse()).epoch_id == FIRST

@@ -15,7 +15,7 @@ async def test_a_token_from_a_file_works_at_once_and_stays_revoked(tmp_path):
         assert "needs a token" in (await command("status", *at)).stderr
         made = await command("token", "create", "admin", "--role", "admin", *at, token=first)
         second = made.stdout.strip()
-        assert (await command("token", "revoke", first, *at, token=second)).exit_code == 0
+        assert (await command("token", "revoke", first, "--yes", *at, token=second)).exit_code == 0
     with serving(tmp_path / "log", "--admin-token-file", file) as (_, ready):
         at = ["--address", ready["address"]]
         assert "revoked" in (await command("status", *at, token=first)).stderr
