@@ -213,6 +213,7 @@ class Core:
             parts.transactions.open
             or parts.standalone.open
             or parts.sagas.admission.starting
+            or parts.effects.queued
             or any(
                 not c.unacknowledged or any(p.attachments for p in c.unacknowledged)
                 for c in parts.confirmations.pending.values()

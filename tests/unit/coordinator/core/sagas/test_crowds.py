@@ -94,3 +94,11 @@ def test_a_signal_that_came_in_time_is_not_overtaken_by_its_timeout(crowd):
     crowd.s.harness.pass_time(2)
     assert crowd.land().count("completed") == CROWD
     assert not [e for e in crowd.s.log.data.entries.values() if e.kind == "compensated saga"]
+
+
+def test_a_stop_waits_for_the_changes_that_await_their_turn(crowd):
+    crowd.start(GO)
+    crowd.s.restart(restored=True).operator.resume_all().drain()
+    assert not crowd.s.harness._core.is_idle
+    crowd.settle()
+    assert crowd.s.harness._core.is_idle
