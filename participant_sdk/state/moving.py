@@ -26,6 +26,9 @@ from txcoord.wire import ids
 __all__ = ["move_store", "repartition"]
 
 _PAGE_KEYS = 256
+# What is written at once, to all targets together. A key weighs more than its text.
+_BATCH_BYTES = 4 << 20
+_KEY_BYTES = 256
 
 
 async def move_store(name: str, source: Location, target: Location) -> int:
@@ -241,12 +244,21 @@ async def _prepare(
 
 
 async def _copy(source: _Store, route: Route) -> int:
-    count = 0
+    count = size_bytes = 0
+    shares = defaultdict[_Store, Changes](Changes)
+
+    async def flush() -> None:
+        while shares:
+            target, changes = shares.popitem()
+            await target.write(changes)
+
     async for keys in source.pages():
-        shares = defaultdict[_Store, Changes](Changes)
         for key, value in (await source.storage.read(keys)).items():
             shares[route(source, key)].values[key] = value
-        for target, changes in shares.items():
-            await target.write(changes)
+            size_bytes += _KEY_BYTES + len(value)
+            if size_bytes >= _BATCH_BYTES:
+                size_bytes = 0
+                await flush()
         count += len(keys)
+    await flush()
     return count

@@ -212,6 +212,7 @@ class Memory:
 def fuses(monkeypatch):
     """Each pair of moments for two kills in a row."""
     monkeypatch.setattr(moving, "_PAGE_KEYS", 3)
+    monkeypatch.setattr(moving, "_BATCH_BYTES", 3 * moving._KEY_BYTES)
     pairs = itertools.product(range(25), repeat=2)
     return (itertools.chain(range(a, -1, -1), range(b, -1, -1)) for a, b in pairs)
 
@@ -240,6 +241,15 @@ async def test_a_move_that_is_killed_at_any_write_leaves_one_store_and_can_be_fi
         await finish(lambda s=source, t=target: move_store("bank", s, t), [source], [target], serve)
         assert (target.as_served(), target.values) == (expected, source.values)
         assert source.as_served() is None
+
+
+async def test_large_values_are_copied_a_few_at_a_time():
+    source = Memory(iter(()), dict.fromkeys(map(str, range(100)), "x" * (1 << 20)))
+    target, sizes = Memory(iter(())), []
+    write = target.write
+    target.write = lambda changes: sizes.append(len(changes.values)) or write(changes)
+    await move_store("bank", source, target)
+    assert max(sizes) <= 4 and target.values == source.values
 
 
 OLD, NEW = Partitions("bank", 2), Partitions("bank", 3)
