@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from participant_sdk.state.storage import StateStorage
 from txcoord.storage.database_url import without_password
 
 Location = str | os.PathLike[str] | StateStorage
+# Taken for a folder, it would put the state on this disk, under a name that holds the secret.
+_CONNECTION_STRING = re.compile(r"(?![/.~]).*\b(password|accountkey|sig)\s*=", re.IGNORECASE)
 
 
 class Place(NamedTuple):
@@ -23,13 +26,19 @@ class Place(NamedTuple):
 
 
 def locate(location: Location) -> Place:
-    """Checks the location, and opens nothing. Raises ValueError or ModuleNotFoundError."""
+    """Opens nothing. Raises TypeError, ValueError or ModuleNotFoundError."""
     if not isinstance(location, str | os.PathLike):
+        if not hasattr(location, "write"):
+            raise TypeError(
+                f"{type(location).__name__} is not a path, a URL or a StateStorage. Wrap a "
+                "key-value store in KeyValueBridge, and an Azure client in AzureTableStorage."
+            )
         return Place(type(location).__name__, lambda _: location)
     text = os.fspath(location).strip()
     # A Path has turned "://" into ":/".
     scheme, is_url, rest = text.partition(":/")
-    if text and not (is_url and "/" not in scheme):
+    has_secret = _CONNECTION_STRING.match(text)
+    if text and not has_secret and not (is_url and "/" not in scheme):
         folder = Path(location).expanduser().absolute()
         return Place(str(folder), lambda _: SqliteStorage(folder))
     kind = scheme.lower() if rest.startswith("/") else ""
@@ -43,9 +52,10 @@ def locate(location: Location) -> Place:
             from participant_sdk.state._redis.store import redis_storage
         parsed = redis_url.parse(text)
         return Place(parsed.title, functools.partial(redis_storage, parsed))
+    given = "a connection string" if has_secret else f'"{without_password(text)}"'
     raise ValueError(
         "A StateStore needs the path of a folder, or a string that starts with postgresql://, "
-        f'redis:// or rediss://, not "{without_password(text)}".'
+        f"redis:// or rediss://, not {given}."
     )
 
 

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 _FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _FORM = (
-    "A Redis URL looks like redis://user:password@host:6379/0. Percent-encode any / ? # or @ in "
+    "A Redis URL looks like redis://user:password@host:6379/0. Percent-encode any of /?#@[]% in "
     "the password, and write :password@ if there is no user."
 )
 
@@ -28,10 +28,10 @@ def parse(url: str) -> RedisUrl:
     """Raises ValueError."""
     try:
         parts = urlsplit(url.strip())
-        port, database = parts.port or 6379, int(parts.path.removeprefix("/") or 0)
+        port, database = parts.port or 6379, int(parts.path.strip("/") or 0)
     except ValueError:
         raise ValueError(_FORM) from None
-    has_stray_piece = "@" in parts.query or parts.fragment
+    has_stray_piece = "@" in parts.query or parts.fragment or "=" in (parts.hostname or "")
     if not parts.hostname or has_stray_piece or (parts.username and parts.password is None):
         raise ValueError(_FORM)
     uses_tls = parts.scheme == "rediss"
