@@ -11,10 +11,11 @@ from participant_sdk.state.bridge import KeyValueBridge
 from tests.support.key_values import MemoryKeyValues
 from tests.support.waiting import until
 
+# Redis goes through the bridge too.
+SLOW = [pytest.param(kind, marks=pytest.mark.matrix) for kind in ("bridge", "azure")]
 
-@pytest.fixture(
-    params=["folder", "bridge", "redis", pytest.param("azure", marks=pytest.mark.matrix)]
-)
+
+@pytest.fixture(params=["folder", "redis", *SLOW])
 async def place(request, tmp_path):
     """Given a participant's name, where its store is."""
     if request.param == "azure":

@@ -218,6 +218,11 @@ def test_a_mistyped_url_is_refused_and_not_quoted(rest):
     assert "ter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize("url", ["redis://cache/2/", " REDIS://default:p@ss@cache:6379/2\n"])
+def test_a_url_may_be_typed_loosely(url):
+    assert parse(url).keywords.items() >= {"host": "cache", "port": 6379, "db": 2}.items()
+
+
 async def test_tls_checks_the_authority_and_the_name(private_redis, world, tmp_path):
     server, authority, port = private_redis(), Authority(tmp_path), free_port()
     for kind, path in zip(("cert", "key"), authority.issue("redis"), strict=True):
@@ -236,7 +241,7 @@ async def test_a_running_participant_outlasts_an_outage(private_redis, world, cl
     await client.call("a", "set", value=1)
     server.kill() if outage == "killed" else server.command("CONFIG", "SET", "maxmemory", 1)
     with pytest.raises(TransactionAborted):
-        await client.transact([Call("a", "add", {"amount": 10})], timeout=0.5)
+        await client.transact([Call("a", "add", {"amount": 10})], timeout=0.5, attempts=1)
     await until(lambda: not participant.is_attached)
     server.restart()
     await until(lambda: participant.is_attached)
