@@ -151,6 +151,7 @@ class PostgresStorage:
         while not taken:
             [(number, previous)] = await self._writer.fetch(_FIND, name)
             if self._was_cut_off and previous and not previous.startswith(self._holder):
+                self._was_cut_off = False
                 raise self._deposed()
             taken = await self._writer.fetch(_TAKE, number, previous, owner)
         [(store_id, position, *log)] = taken
@@ -179,7 +180,6 @@ class PostgresStorage:
             [value.encode() for value in values.values()],
             [key.encode() for key in changes.values if key not in values],
         )
-        self._was_cut_off = False
         if self._claim is not None:
             self._claim = (*self._claim[:2], changes.position)
 
@@ -216,7 +216,6 @@ class PostgresStorage:
         return [row for row in rows if row[0] is not None]
 
     def _deposed(self) -> ResourceUnusable:
-        self._was_cut_off = False
         return ResourceUnusable(
             f"{self._title} no longer belongs to this process: another has opened it, or the "
             "database went back to an older copy. Run one process for each participant name."

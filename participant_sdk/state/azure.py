@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from participant_sdk._base.errors import ResourceUnusable
 from participant_sdk._base.values.codec import check_name
 from participant_sdk.state._journaled import names
+from participant_sdk.state._journaled.requests import repeat
 from participant_sdk.state._journaled.rows import HEAD, Conflict, Fence, Item, RowValues, all_of
 from participant_sdk.state._journaled.storage import JournaledStorage
 
@@ -31,6 +32,7 @@ _ONCE: dict[str, Any] = {"retry_total": 0}
 _NOT_FOUND, _EXISTS, _CHANGED = 404, 409, 412
 _RANGE = "PartitionKey eq @partition and RowKey ge @start and RowKey lt @end"
 _PLAIN_NAME = re.compile(r"[-\w]+", re.ASCII)
+_TABLE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]{2,62}")
 _closers: dict[TableClient, AsyncGenerator[None, None]] = {}
 
 
@@ -41,21 +43,34 @@ class AzureTableStorage(JournaledStorage):
     """
 
     def __init__(self, table_client: TableClient, name: str) -> None:
-        if not isinstance(table_client, TableClient):
-            kind = type(table_client)
-            raise TypeError(
-                "AzureTableStorage needs an azure.data.tables.aio.TableClient, not "
-                f"{kind.__module__}.{kind.__name__}."
-            )
-        if table_client.credential is None:
-            raise ValueError(
-                "The Azure client leaves a signature that is in its URL out of batches. "
-                "Pass it as credential=AzureSasCredential(token) instead."
-            )
+        _check_client(table_client)
         check_name(name, "store name")
         server = urlsplit(table_client.url).netloc.rpartition("@")[2]
         title = f'State store "{name}" in the table "{table_client.table_name}" at {server}'
         super().__init__(_Entities(table_client, name, title), title)
+
+
+def _check_client(client: TableClient) -> None:
+    if not isinstance(client, TableClient):
+        raise TypeError(
+            "AzureTableStorage needs an azure.data.tables.aio.TableClient, not "
+            f"{type(client).__module__}.{type(client).__name__}."
+        )
+    if client.credential is None:
+        raise ValueError(
+            "The Azure client leaves a signature that is in its URL out of batches. "
+            "Pass it as credential=AzureSasCredential(token) instead."
+        )
+    if ".table.cosmos" in (urlsplit(client.url).hostname or ""):
+        raise ValueError(
+            "Cosmos DB lists rows in no order and takes only short keys, so it would lose state. "
+            "Give AzureTableStorage a table in a storage account."
+        )
+    if not _TABLE_NAME.fullmatch(client.table_name):
+        raise ValueError(
+            "The name of an Azure table must be 3 to 63 letters and digits, and start with a "
+            f"letter, not {client.table_name!r}."
+        )
 
 
 class _Entities:
@@ -84,7 +99,8 @@ class _Entities:
                     return False
                 break
             return not await self.scan("", "~~", 1)
-        with self._request(_EXISTS):
+        # If another process has just created it, the next try finds it.
+        with self._request():
             await self._client.create_table(**_ONCE)
         return True
 
@@ -105,7 +121,8 @@ class _Entities:
 
     async def read(self, names: Sequence[str]) -> RowValues:
         # A filter that names several rows would scan the whole partition.
-        return {item.key: item.value for item in await all_of(map(self.get, names)) if item}
+        items = await all_of(repeat(self.get, name) for name in names)
+        return {item.key: item.value for item in items if item}
 
     async def scan(self, start: str, end: str, limit: int) -> RowValues:
         bounds = {"partition": self._partition, "start": start, "end": end}
@@ -158,7 +175,10 @@ class _Entities:
                     "entities, and create the table if it is missing."
                 ) from None
             if status not in expected:
-                raise ConnectionError(f"It answers {status} {error.reason}.") from None
+                # The client gives the codes that it knows as an enum.
+                code = getattr(error, "error_code", None) or error.reason
+                answer = f"{status} {getattr(code, 'value', code)}"
+                raise ConnectionError(f"It answers {answer}.") from None
 
 
 def _if_version(version: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from participant_sdk.state._journaled.requests import repeat
 from participant_sdk.state._journaled.rows import Conflict, Fence, Item, RowValues, all_of
 from participant_sdk.state._journaled.storage import JournaledStorage
 
@@ -91,14 +92,15 @@ class _StampedRows:
         return await self._call(self._store.put, name, value, version)
 
     async def read(self, names: Sequence[str]) -> RowValues:
-        return {item.key: _unstamped(item) for item in await all_of(map(self.get, names)) if item}
+        items = await all_of(repeat(self.get, name) for name in names)
+        return {item.key: _unstamped(item) for item in items if item}
 
     async def scan(self, start: str, end: str, limit: int) -> RowValues:
         items = await self._call(self._store.scan, start, end, limit)
         return {item.key: _unstamped(item) for item in items}
 
     async def write(self, rows: RowValues, position: int, fence: Fence) -> None:
-        versions = await all_of(self._version(name, value) for name, value in rows.items())
+        versions = await all_of(repeat(self._version, *row) for row in rows.items())
         await fence()
         await all_of(
             self._replace(name, value, version, position)
@@ -119,9 +121,10 @@ class _StampedRows:
 
     async def _replace(self, name: str, value: bytes | None, version: Any, position: int) -> None:
         if value is None:
-            is_done = await self._call(self._store.delete, name, version)
+            is_done = await repeat(self._call, self._store.delete, name, version)
         else:
-            is_done = await self.put(name, b"%d:%s" % (position, value), version) is not None
+            stamped = b"%d:%s" % (position, value)
+            is_done = await repeat(self.put, name, stamped, version) is not None
         if not is_done:
             raise Conflict
 

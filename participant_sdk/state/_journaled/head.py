@@ -55,6 +55,7 @@ class Head:
                 raise self._foreign()
         found = self._decode(item)
         if self._requests.was_cut_off and not found.owner.startswith(self._holder):
+            self._requests.was_cut_off = False
             raise self._deposed()
         taken = Contents(owner, found.position + 1, found.journal, found.parts)
         version = await self._rows.put(HEAD, taken.encode(), item and item.version)
@@ -69,7 +70,6 @@ class Head:
         contents = Contents(self.contents.owner, self.contents.position + 1, journal, parts)
         self._version = await self._requests.send(self._swap, contents.encode())
         self.contents = contents
-        self._requests.was_cut_off = False
 
     async def _swap(self, value: bytes) -> Any:
         version = await self._rows.put(HEAD, value, self._version)

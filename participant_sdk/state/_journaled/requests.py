@@ -26,25 +26,32 @@ class Unreachable(Exception):
 class Requests:
     def __init__(self, title: str) -> None:
         self.title = title
-        # One was given up, so the next `open` only resumes.
+        # One was given up, so the next `open` only resumes, however the calls beside it ended.
         self.was_cut_off = False
 
     async def send(self, call: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
-        loop = asyncio.get_running_loop()
-        deadline_s, failures = loop.time() + PATIENCE_S, 0
-        while True:
-            try:
-                async with asyncio.timeout(_TIMEOUT_S):
-                    return await call(*args, **kwargs)
-            except ResourceUnusable:
-                self.was_cut_off = False
+        try:
+            return await repeat(call, *args, **kwargs)
+        except ResourceUnusable:
+            raise
+        except Exception as error:
+            self.was_cut_off = True
+            raise Unreachable(f"{self.title} cannot be used: {_describe(error)}") from None
+
+
+async def repeat(call: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Also for each request of a group: a server that throttles seldom passes a whole group."""
+    loop = asyncio.get_running_loop()
+    deadline_s, failures = loop.time() + PATIENCE_S, 0
+    while True:
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                return await call(*args, **kwargs)
+        except Exception as error:
+            if isinstance(error, ResourceUnusable) or loop.time() >= deadline_s:
                 raise
-            except Exception as error:
-                if loop.time() >= deadline_s:
-                    self.was_cut_off = True
-                    raise Unreachable(f"{self.title} cannot be used: {_describe(error)}") from None
-            await asyncio.sleep(_BACKOFF.delay_s(failures))
-            failures += 1
+        await asyncio.sleep(_BACKOFF.delay_s(failures))
+        failures += 1
 
 
 def _describe(error: Exception) -> str:

@@ -7,6 +7,7 @@ import logging
 import socket
 import sys
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 from urllib.parse import parse_qs
 
 import aiohttp
@@ -115,7 +116,9 @@ async def test_a_write_that_no_batch_could_hold_lands_and_leaves_nothing(azure_t
 
 async def test_stores_share_a_table(azure_table):
     names = ["a/b", "a-2fb", "é" * 128]
-    stores = {name: await opened(azure_table, name) for name in names}
+    # Together, so that each finds the table missing.
+    made = await asyncio.gather(*(opened(azure_table, name) for name in names))
+    stores = dict(zip(names, made, strict=True))
     for name, storage in stores.items():
         await storage.write(Changes(1, values={"s/a": name}))
     for name, storage in stores.items():
@@ -167,6 +170,27 @@ async def test_each_write_may_fail_once(azure_table, proxy, lands):
     storage = await opened(azure_table)
     assert await storage.read(list(LARGE)) == {f"s/{n}": f"{n}" for n in range(5)}
     assert await row_names(azure_table) == {"head", "meta", *(f"v.s-2f{n}" for n in range(5))}
+
+
+async def test_a_throttled_read_is_repeated_alone(azure_table, proxy):
+    async def throttle(request, forward):
+        return await (busy() if next(numbers) % 10 == 0 else forward())
+
+    values, numbers = {f"s/{n}": "1" for n in range(20)}, itertools.count(1)
+    await (await opened(azure_table)).write(Changes(1, values=values))
+    storage, proxy.meddle = await opened(proxy.client), throttle
+    assert await storage.read(list(values)) == values
+
+
+async def test_a_table_that_is_being_deleted_is_not_blamed_on_a_rival(proxy, impatient):
+    async def refuse_the_table(request, forward):
+        is_creation = request.path.endswith("/Tables")
+        error = {"odata.error": {"code": "TableBeingDeleted"}}
+        return web.json_response(error, status=409) if is_creation else await forward()
+
+    proxy.meddle = refuse_the_table
+    with pytest.raises(ResourceUnusable, match="409 TableBeingDeleted"):
+        await opened(proxy.client)
 
 
 # Staging, the swap, two batches that apply, the swap, and two batches that clean up.
@@ -321,4 +345,18 @@ def test_the_blocking_client_is_refused(azurite):
         tables.TableClient.from_connection_string(azurite.connection_string, "state") as client,
         pytest.raises(TypeError, match=r"needs an azure\.data\.tables\.aio\.TableClient"),
     ):
+        AzureTableStorage(client, "a")
+
+
+async def test_a_table_name_that_azure_does_not_allow_is_refused_with_the_rule(azurite):
+    async with azurite.client("bank-a") as client:
+        with pytest.raises(ValueError, match="3 to 63 letters and digits"):
+            AzureTableStorage(client, "a")
+
+
+@pytest.mark.parametrize("service", ["cosmos", "cosmosdb"])
+def test_cosmos_db_is_refused(service):
+    url = f"https://bank.table.{service}.invalid:443"
+    client = mock.Mock(TableClient, url=url, table_name="state", credential="key")
+    with pytest.raises(ValueError, match="Cosmos DB"):
         AzureTableStorage(client, "a")

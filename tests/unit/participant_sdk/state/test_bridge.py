@@ -270,3 +270,52 @@ async def test_an_owner_that_was_cut_off_does_not_take_the_store_back(impatient)
     with pytest.raises(ResourceUnusable, match="another has opened it"):
         await old.open("id")
     await new.write(Changes(1))
+
+
+async def cut_off_while_reading():
+    """The read is given up, and the server is back before the storage is closed."""
+    store = Breakable({})
+    bridge = KeyValueBridge(store)
+    await bridge.open("id")
+    store.is_down = True
+    with pytest.raises(requests.Unreachable):
+        await bridge.read(["s/a"])
+    store.is_down = False
+    return store, bridge
+
+
+async def test_a_last_write_that_gets_through_does_not_make_an_outage_final(impatient):
+    store, bridge = await cut_off_while_reading()
+    await bridge.write(Changes(1))
+    await bridge.close()
+    store.is_down = True
+    with pytest.raises(requests.Unreachable):
+        await bridge.open("id")
+
+
+async def test_a_last_write_that_is_fenced_does_not_let_an_old_owner_back(impatient):
+    store, old = await cut_off_while_reading()
+    new = await opened(store.data)
+    for call in (old.write(Changes(1)), old.open("id")):
+        with pytest.raises(ResourceUnusable, match="another has opened it"):
+            await call
+    await new.write(Changes(1))
+    # It has been told, so this is a new start.
+    assert (await old.open("id")).position == 1
+
+
+async def test_a_store_that_throttles_some_requests_of_every_group_still_works(monkeypatch):
+    class Throttling(MemoryKeyValues):
+        async def reading(self, action):
+            if next(numbers) % 20 == 0:
+                raise OSError("Slow down.")
+            return await super().reading(action)
+
+        async def writing(self, key, action):
+            return await self.reading(action)
+
+    monkeypatch.setattr(requests, "PATIENCE_S", 2)
+    data, numbers, values = {}, itertools.count(1), {f"s/{n}": "1" for n in range(32)}
+    await (await opened(data)).write(Changes(1, values=values))
+    bridge = await opened(data, Throttling)
+    assert await bridge.read(list(values)) == values

@@ -87,6 +87,27 @@ async def test_an_owner_that_was_cut_off_does_not_depose_its_successor(postgres,
     assert await second.read(["k"]) == {"k": "v"}
 
 
+@pytest.mark.parametrize("is_late", [False, True], ids=["landed", "fenced"])
+async def test_a_last_write_does_not_let_an_owner_that_was_cut_off_back(
+    postgres, storage_at, is_late
+):
+    first, second = storage_at(postgres.url), storage_at(postgres.url)
+    await first.open("id")
+    postgres.query(f"{CUT_OFF} and query like '%txcoord_state_branches where%'")
+    with pytest.raises(ConnectionError):
+        await first.read(["k"])
+    if not is_late:
+        await first.write(Changes(1))
+    await second.open("id")
+    if is_late:
+        with pytest.raises(ResourceUnusable):
+            await first.write(Changes(1))
+    await first.close()
+    with pytest.raises(ResourceUnusable, match="no longer belongs"):
+        await first.open("id")
+    await second.write(Changes(2))
+
+
 async def test_a_database_that_lost_an_acknowledged_write_is_noticed(postgres, storage_at):
     storage = storage_at(postgres.url)
     await storage.open("id")
