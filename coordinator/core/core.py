@@ -64,8 +64,10 @@ class Core:
                 effects.fill_write()
             if parts.snapshots.uncut:
                 parts.snapshots.flush()
-            transactions.recheck()
-            parts.one_shots.rerun()
+            if transactions.early_release.to_recheck:
+                transactions.recheck()
+            if transactions.to_rerun:
+                parts.one_shots.rerun()
             if transactions.to_vet:
                 parts.sagas.follow_ups.flush()
             parts.sagas.runner.flush()

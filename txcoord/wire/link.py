@@ -184,14 +184,17 @@ class Stream(Generic[M, Out, In]):
             self._wake.clear()
             sent = 0
             while self._batches:
-                for _ in range(_GATHERING_TURNS if _SEVERAL < usual_size < _SMALL_BATCH else 0):
-                    await asyncio.sleep(0)
-                usual_size += (len(self._batches[0]) - usual_size) / 4
-                sent += len(self._batches[0])
+                if _SEVERAL < usual_size < _SMALL_BATCH:
+                    for _ in range(_GATHERING_TURNS):
+                        await asyncio.sleep(0)
+                size = len(batch := self._batches.popleft())
+                usual_size += (size - usual_size) / 4
+                sent += size
                 if self._sizes_bytes:
                     self.backlog_bytes -= self._sizes_bytes.popleft()
                     self._shrunk.set()
-                for part in _split(self._batches.popleft(), self._count_under_way()):
+                is_small = size <= _SMALL_BATCH
+                for part in [batch] if is_small else _split(batch, self._count_under_way()):
                     await self._link.send(self._wrap(part))
             if self._finishing:
                 return

@@ -43,7 +43,8 @@ class Attachment:
     unreported: int = 0
     # Prepared branches for which the log has no decision to give.
     in_doubt: dict[str, None] = field(default_factory=dict)
-    # Only on a shared store. If its host has vanished, they never arrived.
+    # Only on a shared store. If its host has vanished, they never arrived, and no rescan would
+    # find the branches that had not prepared.
     last_aborts: deque[str] = field(default_factory=lambda: deque(maxlen=_LAST_ABORTS))
 
     def on_serves(self, serves: wire.Serves) -> None:

@@ -33,6 +33,8 @@ class Winners(TransactionPart):
             self.outcomes.on_query(caller, query)
 
     def flush(self) -> None:
+        if not self._beaten:
+            return
         for winner in [winner for winner in self._beaten if winner.phase >= Phase.COMMITTED]:
             for victim_id in self._beaten.pop(winner):
                 if question := self._questions.pop(victim_id):
