@@ -10,13 +10,14 @@ from coordinator.cli.conform import conform
 from coordinator.cli.databases import doctor, recover
 from coordinator.cli.demo import demo
 from coordinator.cli.dump import dump
-from coordinator.cli.monitor import list_, show, status
+from coordinator.cli.monitor import list_, status
 from coordinator.cli.move_store import move_store
 from coordinator.cli.participants import participants
 from coordinator.cli.ready import ready
 from coordinator.cli.resolve import abort, clear_heuristic, resolve
 from coordinator.cli.sagas import sagas
 from coordinator.cli.serve import serve
+from coordinator.cli.show import show
 from coordinator.cli.stopped_log import mark_restored, move_log
 
 

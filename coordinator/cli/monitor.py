@@ -1,13 +1,14 @@
-"""`txcoord status`, `list` and `show`."""
+"""`txcoord status` and `list`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import click
 
 from coordinator.cli.remote import NEEDS_ATTENTION, address_option, ask, json_option
 from coordinator.cli.text import duration, print_facts, print_json, print_table, safe
 from txcoord.v1 import monitor_pb2 as wire
-from txcoord.wire import ids
+from txcoord.v1.saga_pb2 import SagaStatus
 
 _PAGE = 1_000
 _UNDECIDED = ("STARTING", "ACTIVE", "PREPARING", "DECIDING")
@@ -18,11 +19,10 @@ _KINDS = {
     "stuck": ("STUCK",),
     "heuristic": ("HEURISTIC",),
 }
-_TROUBLED = (
-    wire.TRANSACTION_STATE_STUCK,
-    wire.TRANSACTION_STATE_IN_DOUBT,
-    wire.TRANSACTION_STATE_HEURISTIC,
-)
+
+
+class NoSingleMatch(click.ClickException):
+    """A search found nothing, or several things."""
 
 
 def state_name(state: wire.TransactionState.ValueType) -> str:
@@ -39,6 +39,33 @@ def look_up(address: str, transaction_id: str) -> wire.GetTransactionResponse:
     request = wire.GetTransactionRequest(transaction_id=transaction_id.strip().lower() or "''")
     report: wire.GetTransactionResponse = ask(address, "GetTransaction", request)
     return report
+
+
+def search(address: str, request: wire.SearchRequest) -> wire.Match:
+    """The one match. With none or several, the error says what there is to know."""
+    response = ask(address, "Search", request)
+    remarks = [*(f"Warning: {text}" for text in response.warnings), *response.notes]
+    if len(response.matches) == 1:
+        for remark in remarks:
+            click.echo(safe(remark), err=True)
+        match: wire.Match = response.matches[0]
+        return match
+    name = repr(request.text.strip())
+    lines = [f"No commit is on record for {name}."]
+    if response.matches:
+        lines = [f"Several things go by {name}. Give the id of one:"]
+        lines += map(_outline, response.matches)
+    raise NoSingleMatch("\n".join(map(safe, lines + remarks)))
+
+
+def _outline(match: wire.Match) -> str:
+    found: Any = match.saga if match.HasField("saga") else match.transaction
+    if match.HasField("saga"):
+        name, state = found.saga_id, SagaStatus.Name(found.status).rpartition("_")[2].lower()
+    else:
+        name, state = found.transaction_id, state_name(found.state)
+    owner = f' by "{match.identity}"' if match.identity else ""
+    return f"  {name}  {state}  {found.operation_id}{owner}"
 
 
 @click.command()
@@ -148,73 +175,3 @@ def _cells(row: wire.TransactionSummary) -> tuple[str, ...]:
     age = duration(row.age_s * 1000) if row.HasField("age_s") else "-"
     names = (", ".join(names) or "-" for names in (row.participants, row.waiting_for))
     return row.transaction_id, state_name(row.state), age, *names
-
-
-@click.command()
-@click.argument("name", metavar="ID")
-@click.option("--identity", default="", metavar="NAME", help="Whose operation id it is.")
-@address_option
-@json_option
-def show(name: str, identity: str, address: str, as_json: bool) -> None:
-    """Explain a transaction, by its id or its operation id.
-
-    Exits with 3 if it is stuck, in doubt or heuristic.
-    """
-    if ids.is_saga_id(name.strip().lower()):
-        raise click.UsageError(f"That is a saga. Run: txcoord sagas show {name.strip()}")
-    if ids.is_transaction_id(name.strip().lower()):
-        report = look_up(address, name)
-    else:
-        request = wire.GetTransactionRequest(operation_id=name, identity=identity)
-        report = ask(address, "GetTransaction", request)
-    if as_json:
-        print_json(report)
-    else:
-        _print_transaction(report)
-    if report.state in _TROUBLED:
-        raise click.exceptions.Exit(NEEDS_ATTENTION)
-
-
-def _print_transaction(report: wire.GetTransactionResponse) -> None:
-    print_facts(
-        {
-            "Transaction": report.transaction_id,
-            "State": state_name(report.state),
-            "Decision": report.decision,
-            "Reason": ": ".join(filter(None, (report.abort_reason, report.abort_message))),
-            "Operation": report.operation_id,
-            "Begun by": report.identity,
-        }
-    )
-    if report.timeline:
-        click.echo()
-        rows = [(_when(m), _after(report.timeline[0], m), m.text) for m in report.timeline]
-        print_table(["WHEN", "AFTER", "WHAT"], rows)
-    if report.branches:
-        click.echo()
-        print_table(
-            ["PARTICIPANT", "BRANCH", "ATTACHED"],
-            [
-                (b.participant, b.state.replace("_", " "), "yes" if b.attached else "no")
-                for b in report.branches
-            ],
-        )
-    click.echo()
-    for wait in report.waits:
-        click.echo(f"Waits for {safe(wait)}.")
-    click.echo(safe(report.advice))
-    for command in report.commands:
-        click.echo(f"    {safe(command)}")
-
-
-def _when(moment: wire.Moment) -> str:
-    if not moment.HasField("ago_s"):
-        return "-"
-    text = duration(abs(moment.ago_s) * 1000)
-    return f"{text} ago" if moment.ago_s >= 0 else f"in {text}"
-
-
-def _after(first: wire.Moment, moment: wire.Moment) -> str:
-    if first == moment or not (first.HasField("ago_s") and moment.HasField("ago_s")):
-        return ""
-    return f"+{duration((first.ago_s - moment.ago_s) * 1000)}"

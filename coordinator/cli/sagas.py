@@ -2,7 +2,7 @@
 
 import click
 
-from coordinator.cli.monitor import get_status
+from coordinator.cli.monitor import NoSingleMatch, get_status, search
 from coordinator.cli.remote import (
     address_option,
     ask,
@@ -14,6 +14,7 @@ from coordinator.cli.remote import (
 from coordinator.cli.text import duration, print_facts, print_json, print_table, safe
 from coordinator.core import counted
 from txcoord.v1 import saga_pb2 as wire
+from txcoord.v1.monitor_pb2 import SearchRequest
 from txcoord.wire import ids
 
 _STATUSES = {
@@ -117,10 +118,25 @@ def list_(
 @json_option
 def show(name: str, address: str, as_json: bool) -> None:
     """Show a saga's steps, and each attempt, result and error."""
-    saga = _find(address, name)
+    try:
+        saga, identity = _find(address, name), ""
+    except click.ClickException as not_own:
+        # An operator may search the operation ids of others.
+        try:
+            match = search(address, SearchRequest(text=name))
+        except click.ClickException as error:
+            raise error if isinstance(error, NoSingleMatch) else not_own from None
+        if not match.HasField("saga"):
+            message = f"That is a transaction. Run: txcoord show {match.transaction.transaction_id}"
+            raise click.ClickException(message) from None
+        saga, identity = match.saga, match.identity
     if as_json:
         print_json(saga)
-        return
+    else:
+        print_saga(saga, identity)
+
+
+def print_saga(saga: wire.Saga, identity: str) -> None:
     function = saga.function
     facts: dict[str, object] = {
         "Enqueued call" if saga.enqueued else "Saga": saga.saga_id,
@@ -128,6 +144,7 @@ def show(name: str, address: str, as_json: bool) -> None:
         and safe(f"{function.participant}.{function.method} {function.arguments_json}", 300),
         "Order key": safe(saga.order_key),
         "Operation": safe(saga.operation_id),
+        "Begun by": identity,
         "Status": _status(saga),
         "Result": safe(saga.result_json, 200),
         "Age": duration(saga.age_ms),

@@ -12,6 +12,7 @@ from coordinator.core.base.effects import Caller, Effects
 from coordinator.core.base.history import History
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import Recovered
+from coordinator.core.base.scopes import Scopes
 from coordinator.core.base.settings import Settings
 from coordinator.core.base.stats import Stats
 from coordinator.core.participants.identity import Identities
@@ -66,7 +67,8 @@ class Parts(Part):
         self.confirmations = confirmations = Confirmations(base, recovered, participants)
         self.transactions = transactions = Transactions(base, participants, confirmations)
         self.voting = voting = Voting(transactions)
-        self.operations = operations = Operations(transactions)
+        self.scopes = Scopes(recovered.entries, effects)
+        self.operations = operations = Operations(transactions, self.scopes)
         self.outcomes = outcomes = Outcomes(transactions, operations)
         external_effects = ExternalEffects(transactions)
         router = Router(base, external_effects)
@@ -149,7 +151,7 @@ class Sagas:
     def __init__(self, recovered: Recovered, parts: Parts) -> None:
         base, participants, transactions = parts.base, parts.participants, parts.transactions
         self.timers = timers = Timers(base.clock)
-        self.table = table = Table(base, recovered)
+        self.table = table = Table(base, recovered, parts.scopes)
         self.lanes = lanes = Lanes(transactions, timers)
         self.reports = reports = Reports(base, timers, table, lanes)
         self.replays = replays = Replays(base, timers, table)

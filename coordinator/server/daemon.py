@@ -89,7 +89,7 @@ class Daemon:
         self.address = join_address(host, port)
         self._stack.push_async_callback(rpc.stop)
         if self.http_address is not None:
-            self.web = web = WebServer(self.engine, self.certificates)
+            self.web = web = WebServer(self.engine, self.certificates, _name(self.address))
             self._stack.push_async_callback(web.stop)
             host, port = split_address(self.http_address)
             port = await web.start(host, port, self.gate, self._security)

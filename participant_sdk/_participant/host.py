@@ -19,6 +19,7 @@ from participant_sdk.resource import LogMark, Resource, Wait
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.wire import limits
 from txcoord.wire.failures import not_undone
+from txcoord.wire.limits import abridged
 
 _MAX_WAITS = 5_000
 _MAX_BLOCKERS = 20_000
@@ -115,7 +116,7 @@ class ParticipantHost:
                 report.waits.add(
                     transaction_id=transaction_id,
                     blockers=blockers,
-                    key=key[:80],
+                    key=abridged(key),
                     upgrade=upgrade,
                     any_one=any_one,
                 )

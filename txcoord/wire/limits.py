@@ -1,5 +1,6 @@
 """The limits of the wire, and the checks that both ends make."""
 
+import hashlib
 import re
 from itertools import accumulate
 
@@ -10,6 +11,8 @@ from txcoord.wire.failures import Refused, reasons
 
 MAX_VALUE_BYTES = 1 << 20
 MAX_NAME_BYTES = 256
+# Of a lock's key in a report of waits.
+MAX_SHOWN_KEY_BYTES = 320
 MAX_CALLS = 1_000
 MAX_TRACESTATE_LENGTH = 512
 MAX_CALL_DEPTH = 16
@@ -59,6 +62,15 @@ def check_name(name: str, what: str) -> None:
         raise invalid(f"The {what} {name[:64]!r} contains a control character.")
     if len(name.encode()) > MAX_NAME_BYTES:
         raise invalid(f"The {what} {name[:32]!r}... is over the limit of {MAX_NAME_BYTES} bytes.")
+
+
+def abridged(key: str) -> str:
+    """The key, or if it is very long, its two ends and a digest that keeps it apart from others."""
+    data = key.encode(errors="backslashreplace")
+    if len(data) > MAX_SHOWN_KEY_BYTES:
+        digest = hashlib.sha256(data).hexdigest()[:12].encode()
+        data = b"%s[...%s...]%s" % (data[:150], digest, data[-150:])
+    return data.decode(errors="ignore")
 
 
 def check_transaction_id(transaction_id: str) -> None:

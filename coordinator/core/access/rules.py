@@ -47,6 +47,7 @@ RULES: dict[str, Rule] = {
     "Monitor.GetStatus": _READERS,
     "Monitor.ListTransactions": _READERS,
     "Monitor.GetTransaction": _READERS,
+    "Monitor.Search": _READERS,
     "Operator.ListParticipants": _READERS,
     "Operator.AcceptParticipant": _OPERATORS,
     "Operator.RetireParticipant": _OPERATORS,
@@ -71,7 +72,10 @@ RULES: dict[str, Rule] = {
     "ServerReflection.ServerReflectionInfo": _ANYONE,
     "GET /healthz": _PUBLIC,
     "GET /readyz": _PUBLIC,
-    # Every other page: the metrics, the status page and its data.
+    # The status page's fixed files hold no data, and must load in order to ask for a token.
+    "GET /": _PUBLIC,
+    "GET /static/{name}": _PUBLIC,
+    # Every other page: the metrics, and the status page's data.
     "GET": _READERS,
 }
 

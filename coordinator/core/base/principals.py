@@ -63,3 +63,8 @@ def scoped(identity: str, name: str) -> str:
 def unscoped(name: str) -> str:
     """An operation id or order key as its owner wrote it."""
     return name.rpartition(_SCOPE_MARK)[2]
+
+
+def owner_of(name: str) -> str:
+    """The identity to which an operation id or order key is scoped."""
+    return name.rpartition(_SCOPE_MARK)[0]

@@ -12,6 +12,7 @@ from coordinator.core.operating.explaining import explain
 from coordinator.core.operating.listing import list_transactions
 from coordinator.core.operating.operator import Done, Operator
 from coordinator.core.operating.reconciling import Reconciling
+from coordinator.core.operating.search import Search
 from coordinator.core.operating.status import status
 from coordinator.core.parts import Parts
 from txcoord.v1 import access_pb2, monitor_pb2, saga_pb2
@@ -81,6 +82,8 @@ class Commands:
                 done(list_transactions(parts, request))
             case monitor_pb2.GetTransactionRequest():
                 explain(parts, request, who, done)
+            case monitor_pb2.SearchRequest():
+                Search(parts, request, who, done).begin()
             case GetOverview(rows):
                 listing = list_transactions(parts, monitor_pb2.ListTransactionsRequest(limit=rows))
                 count, brief = len(parts.participants.records), sagas.reports.in_brief(rows)

@@ -1,6 +1,6 @@
 """Explains one transaction: its timeline, its branches, who it waits for and what to do next."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -21,6 +21,8 @@ from txcoord.v1.participant_pb2 import BALLOT_PREPARED, BALLOT_READ_ONLY
 from txcoord.wire import ids, limits
 from txcoord.wire.failures import reason_name
 
+_Told = Callable[[wire.GetTransactionResponse], None]
+
 _MAX_ITEMS = 1_000
 _BALLOTS: dict[int, str] = {BALLOT_PREPARED: "prepared", BALLOT_READ_ONLY: "read_only"}
 
@@ -31,7 +33,7 @@ def explain(parts: Parts, request: wire.GetTransactionRequest, who: Principal, d
     parts.effects.check_room_for_question()
     if request.transaction_id:
         limits.check_transaction_id(request.transaction_id)
-        _Explanation(parts, request.transaction_id, who, done).begin()
+        explain_transaction(parts, request.transaction_id, who, done)
         return
     limits.check_name(request.operation_id, "operation id")
     if request.identity:
@@ -39,19 +41,27 @@ def explain(parts: Parts, request: wire.GetTransactionRequest, who: Principal, d
     operation_id = scoped(request.identity, request.operation_id)
 
     def found(findings: Findings) -> None:
-        known = [claim.transaction.id for claim in parts.operations.attempts.get(operation_id, ())]
-        if decision := findings.by_operation.get(operation_id):
-            known = [decision.transaction_id]
-        if known:
-            _Explanation(parts, known[0], who, done).begin()
+        if transaction_id := transaction_of(parts, operation_id, findings):
+            explain_transaction(parts, transaction_id, who, done)
         else:
             message = (
-                f"{request.operation_id!r} is neither a transaction id, nor an operation id that "
-                "is running or has committed within its retention."
+                f"No commit is on record for the operation id {request.operation_id!r} of the "
+                f"identity {request.identity!r}. Monitor.Search looks under every identity."
             )
             done(limits.invalid(message).failure)
 
     parts.effects.find(found, operation_ids=[operation_id])
+
+
+def transaction_of(parts: Parts, operation_id: str, findings: Findings) -> str | None:
+    """The one that committed it, or else the attempt that holds it."""
+    if decision := findings.by_operation.get(operation_id):
+        return decision.transaction_id
+    return next((c.transaction.id for c in parts.operations.attempts.get(operation_id, ())), None)
+
+
+def explain_transaction(parts: Parts, transaction_id: str, who: Principal, done: _Told) -> None:
+    _Explanation(parts, transaction_id, who, done).begin()
 
 
 @dataclass
@@ -59,7 +69,7 @@ class _Explanation:
     _parts: Parts
     _id: str
     _who: Principal
-    _done: Done
+    _done: _Told
 
     def __post_init__(self) -> None:
         self._report = wire.GetTransactionResponse(transaction_id=self._id)
@@ -162,7 +172,8 @@ class _Explanation:
             for wait in report.waits:
                 if wait.transaction_id == self._id:
                     holders = ", ".join(b[:64] for b in wait.blockers[:MAX_NAMED])
-                    lock = f'the lock on {wait.key[:256]!r} at "{attachment.participant.name}"'
+                    key = limits.abridged(wait.key)
+                    lock = f'the lock on {key!r} at "{attachment.participant.name}"'
                     yield f"{lock}, behind {holders}" if holders else lock
         for predecessor in self._parts.transactions.early_release.of(transaction).predecessors:
             yield f"the decision on {predecessor.id}, which it follows"

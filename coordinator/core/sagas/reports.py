@@ -111,19 +111,21 @@ class Reports(Part):
             self.effects.fail(question.caller, refusal.failure)
             return
         reply = Reply(number=question.caller.number)
-        report = reply.get_saga.saga
-        self._summarise(saga, report)
-        report.results_json.extend(saga.results_json())
-        if saga.function is not None:
-            report.result_json = saga.function.result_json or ""
-        if not question.brief:
-            _add_details(saga, report)
-        self._withhold(question.caller.who, saga, report)
+        self.describe(question.caller.who, saga, reply.get_saga.saga, question.brief)
         send = partial(self.effects.reply, question.caller, reply, Unfenced.LOGGED)
         if is_durable:
             send()
         else:
             self.effects.after_write(send)
+
+    def describe(self, who: Principal, saga: Saga, report: wire.Saga, is_brief: bool) -> None:
+        self._summarise(saga, report)
+        report.results_json.extend(saga.results_json())
+        if saga.function is not None:
+            report.result_json = saga.function.result_json or ""
+        if not is_brief:
+            _add_details(saga, report)
+        self._withhold(who, saga, report)
 
     def _summarise(self, saga: Saga, report: wire.Saga) -> None:
         report.saga_id = saga.id

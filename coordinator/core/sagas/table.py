@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.principals import scoped
 from coordinator.core.base.records import Entry, Recovered
+from coordinator.core.base.scopes import Scopes
 from coordinator.core.sagas import stored
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.unfinished import Unfinished
@@ -29,8 +30,9 @@ class Kept:
 
 
 class Table(Part):
-    def __init__(self, base: Base, recovered: Recovered) -> None:
+    def __init__(self, base: Base, recovered: Recovered, scopes: Scopes) -> None:
         super().__init__(base)
+        self._scopes = scopes
         self._retention_ms = round(self.settings.operation_retention_s * 1000)
         # A saga leaves once its end is durable.
         self.unfinished = Unfinished()
@@ -115,6 +117,7 @@ class Table(Part):
             for entry in kept.pieces.take_changes(saga):
                 self.effects.put_entry(entry)
         alias = alias_of(saga) or None
+        self._scopes.note(scoped(saga.identity, saga.operation_id))
         self.effects.put_entry(Entry(saga.id, kind, body.decode(), expires_ms, alias))
         return len(body) + (kept.pieces.size_bytes if kept.pieces else 0)
 

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 
 from txcoord.v1.participant_pb2 import Waits
+from txcoord.wire.limits import abridged
 
 MAX_KEYS = 1_000
 GENERATION_S = 300.0
-_MAX_KEY_LENGTH = 256
 
 
 class Contention:
@@ -23,7 +23,7 @@ class Contention:
         known = {(w.transaction_id, w.key) for w in previous.waits} if previous else ()
         for wait in report.waits:
             if (wait.transaction_id, key := wait.key) not in known:
-                self._young[name, key[:_MAX_KEY_LENGTH]] += 1
+                self._young[name, abridged(key)] += 1
         if len(self._young) > MAX_KEYS:
             self._young = Counter(dict(self._young.most_common(MAX_KEYS // 2)))
 

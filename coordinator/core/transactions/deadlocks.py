@@ -20,6 +20,7 @@ from coordinator.core.transactions.transaction import Phase, Transaction
 from coordinator.core.transactions.winners import Winners
 from txcoord.v1.participant_pb2 import Waits
 from txcoord.wire.failures import fail, reasons
+from txcoord.wire.limits import abridged
 
 
 class Edge(NamedTuple):
@@ -110,7 +111,7 @@ class Deadlocks(TransactionPart):
                 waiter = undecided.get(wait.transaction_id)
                 if waiter is None or name not in waiter.branches or waiter.phase is Phase.FAILING:
                     continue
-                lock = f"{wait.key[:256]!r} at {name}"
+                lock = f"{abridged(wait.key)!r} at {name}"
                 edges = [
                     Edge(waiter, blocker, lock, wait.upgrade, any_one=wait.any_one)
                     for blocker_id in wait.blockers

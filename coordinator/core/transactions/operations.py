@@ -10,6 +10,7 @@ import msgspec
 
 from coordinator.core.base.principals import scoped, unscoped
 from coordinator.core.base.records import Decision, Findings
+from coordinator.core.base.scopes import Scopes
 from coordinator.core.transactions.deciding import TransactionPart
 from coordinator.core.transactions.replies import already_committed, tell_committed
 from coordinator.core.transactions.transaction import CommitHook, Phase, Transaction
@@ -100,6 +101,7 @@ class Claim(CommitHook):
 
     def on_commit(self, decision: Decision) -> None:
         decision.operation_id, decision.fingerprint = self.operation_id, self.fingerprint
+        self.operations.scopes.note(self.operation_id)
 
     def on_end(self, failure: Failure | None) -> None:
         self.operations.release(self)
@@ -112,6 +114,7 @@ def operation_id_of(transaction: Transaction) -> str:
 
 @dataclass
 class Operations(TransactionPart):
+    scopes: Scopes
     # The attempts at each operation id. The first holds it, and the rest wait their turn.
     attempts: dict[str, dict[Claim, None]] = field(default_factory=dict)
 

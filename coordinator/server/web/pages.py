@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -19,18 +18,10 @@ from coordinator.server.certificates import Certificates
 from coordinator.server.gate import admitted
 from coordinator.server.own_status import add_own_status
 from coordinator.server.web import samples
-from txcoord.v1 import monitor_pb2, saga_pb2
-from txcoord.wire import ids
+from txcoord.v1 import monitor_pb2
 from txcoord.wire.failures import Failure
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/charts.js": ("charts.js", "text/javascript"),
-    "/dom.js": ("dom.js", "text/javascript"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 # Trusted Types make the browser refuse any string as markup, should a script ever try.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -45,18 +36,19 @@ _FRESH_S = 1.0
 
 class Pages:
     def __init__(
-        self, engine: Engine, certificates: Certificates | None, app: web.Application
+        self, engine: Engine, certificates: Certificates | None, address: str, app: web.Application
     ) -> None:
         self._engine = engine
         self._certificates = certificates
         self.samples = samples.Samples(engine.stats, time.monotonic())
         self._overview: dict[str, Any] = {}
         self._overview_s = -_FRESH_S
-        for route, (name, content_type) in _FILES.items():
-            body = (files(__package__) / "static" / name).read_bytes()
-            app.router.add_get(route, partial(_file, body, content_type))
+        self._address = address
+        self._files = {f.name: f.read_bytes() for f in (files(__package__) / "static").iterdir()}
+        app.router.add_get("/", self._get_file)
+        app.router.add_get("/static/{name}", self._get_file)
         app.router.add_get("/overview.json", self._get_overview)
-        app.router.add_get("/transaction.json", self._get_transaction)
+        app.router.add_get("/search.json", self._search)
         app.cleanup_ctx.append(self._sampling)
 
     async def _sampling(self, _: web.Application) -> AsyncIterator[None]:
@@ -86,25 +78,33 @@ class Pages:
         return answer
 
     async def _get_overview(self, _: web.Request) -> web.Response:
-        view = self._engine.leadership()
-        shared = {"leadership": to_dict(view)} if view else {}
         if self._engine.role is Role.STANDBY:
-            return _json(shared)
+            add_own_status(own := monitor_pb2.GetStatusResponse(), self._engine, self._certificates)
+            return _json({"status": to_dict(own)})
         if self._engine.serving() is None or time.monotonic() > self._overview_s + _FRESH_S:
             overview = await self._ask(Command(GetOverview(_MAX_ROWS)))
             add_own_status(overview.status, self._engine, self._certificates)
-            self._overview = _overview(overview)
+            self._overview = _overview(overview) | {"address": self._address}
             self._overview_s = time.monotonic()
-        return _json(self._overview | shared | {"samples": list(self.samples.kept)})
+        charted = {"samples": list(self.samples.kept), "sample_count": self.samples.count}
+        return _json(self._overview | charted)
 
-    async def _get_transaction(self, request: web.Request) -> web.Response:
-        name = request.query.get("id", "")
-        if ids.is_transaction_id(name.strip().lower()):
-            query = monitor_pb2.GetTransactionRequest(transaction_id=name.strip().lower())
-        else:
-            identity = request.query.get("identity", "")
-            query = monitor_pb2.GetTransactionRequest(operation_id=name, identity=identity)
+    async def _search(self, request: web.Request) -> web.Response:
+        query = monitor_pb2.SearchRequest(text=request.query.get("id", ""))
+        for name in ("identity", "caller", "service"):
+            setattr(query, name, request.query.get(name, "").strip())
         return _json(to_dict(await self._ask(Command(query, admitted.get()))))
+
+    async def _get_file(self, request: web.Request) -> web.Response:
+        name = request.match_info.get("name", "index.html")
+        if name not in self._files:
+            raise web.HTTPNotFound
+        return web.Response(
+            body=self._files[name],
+            content_type=_TYPES[name.rpartition(".")[2]],
+            charset="utf-8",
+            headers={"Content-Security-Policy": _POLICY},
+        )
 
 
 def _overview(overview: Overview) -> dict[str, Any]:
@@ -113,30 +113,13 @@ def _overview(overview: Overview) -> dict[str, Any]:
     )[:_MAX_PARTICIPANTS]
     for participant in participants:
         del participant.in_doubt[:], participant.heuristic[:]
-    sagas = [
-        {
-            "saga_id": saga.saga_id,
-            "operation_id": saga.operation_id,
-            "status": saga_pb2.SagaStatus.Name(saga.status),
-            "age_s": saga.age_ms / 1000,
-            "next": f"{saga.next.participant}.{saga.next.method}"
-            if saga.next.method
-            else f"wait {saga.next.wait.signal}".strip(),
-        }
-        for saga in overview.sagas
-    ]
     return {
         "status": to_dict(overview.status),
         "participants": [to_dict(participant) for participant in participants],
         "participant_count": overview.participant_count,
         "listing": to_dict(overview.listing),
-        "sagas": sagas,
+        "sagas": [to_dict(saga) for saga in overview.sagas],
     }
-
-
-async def _file(body: bytes, content_type: str, _: web.Request) -> web.Response:
-    headers = {"Content-Security-Policy": _POLICY}
-    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=headers)
 
 
 def to_dict(message: Message) -> dict[str, Any]:

@@ -27,6 +27,8 @@ _HEADERS = {
 # A browser asks its user, and keeps the answer for this port alone. A cookie would also go to
 # every other server on the same host.
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="txcoord: give a token as the password"'}
+# The status page asks by itself, since a browser's prompt cannot say why, or be asked for again.
+_SILENT_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 # aiohttp quotes the line that it could not parse, which may be the one with the token.
 server_logger = logging.getLogger("coordinator.web")
@@ -60,7 +62,7 @@ def protect(app: web.Application, gate: Gate, hosts: Collection[str] | None) -> 
             if request.writer.output_size and request.transport is not None:
                 # A response that is under way can only be cut off.
                 request.transport.close()
-            raise _error(refusal) from None
+            raise _error(refusal, request.path) from None
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         for name, value in _HEADERS.items():
@@ -100,11 +102,12 @@ def _token(request: web.Request) -> str | None:
     return ""
 
 
-def _error(refusal: Refused) -> web.HTTPException:
+def _error(refusal: Refused, path: str) -> web.HTTPException:
     text = f"{refusal}\n"
     match refusal.failure.reason:
         case reasons.REASON_UNAUTHENTICATED:
-            return web.HTTPUnauthorized(text=text, headers=_CHALLENGE)
+            challenge = _SILENT_CHALLENGE if path.endswith(".json") else _CHALLENGE
+            return web.HTTPUnauthorized(text=text, headers=challenge)
         case reasons.REASON_PERMISSION_DENIED:
             return web.HTTPForbidden(text=text)
     return web.HTTPServiceUnavailable(text=text)

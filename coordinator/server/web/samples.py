@@ -30,6 +30,8 @@ class Samples:
         self._stats = stats
         # Oldest first.
         self.kept: deque[Sample] = deque(maxlen=KEPT)
+        # Of all that were ever taken, so that a chart can group them the same way each time.
+        self.count = 0
         self._mark(now_s)
 
     def _mark(self, now_s: float) -> None:
@@ -52,6 +54,7 @@ class Samples:
             quantile_s(counts, 0.99),
         )
         self.kept.append(sample)
+        self.count += 1
         self._mark(now_s)
 
 

@@ -18,7 +18,8 @@ from txcoord.wire.addresses import is_loopback
 
 
 class WebServer:
-    def __init__(self, engine: Engine, certificates: Certificates | None) -> None:
+    def __init__(self, engine: Engine, certificates: Certificates | None, address: str) -> None:
+        """`address` is where participants attach."""
         self._engine = engine
         self._registry = CollectorRegistry()
         self._registry.register(EngineCollector(engine, certificates))
@@ -27,7 +28,7 @@ class WebServer:
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/readyz", self._readiness)
-        Pages(engine, certificates, app)
+        Pages(engine, certificates, address, app)
         app.on_response_prepare.append(_close_after)
         self._listener: Listener | None = None
         self._runner = web.AppRunner(app, access_log=None, logger=server_logger, shutdown_timeout=1)

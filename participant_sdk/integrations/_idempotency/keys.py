@@ -28,10 +28,10 @@ from participant_sdk._context import loop_thread
 from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.scope import TOP, Scope, ambient_transaction
 from participant_sdk.integrations._http import REPEAT_ELSEWHERE
-from participant_sdk.integrations._idempotency.request import Request, digest
+from participant_sdk.integrations._idempotency.request import Request
 from participant_sdk.integrations._serving.answers import Headers, Rejected, Response
 from participant_sdk.integrations._serving.own import AtomicAttempt, OwnAttempt
-from txcoord.wire import ids
+from txcoord.wire import http_keys, ids
 
 _MAX_WARNED_ROUTES = 1000
 _REPEAT = "Repeat the request with the same Idempotency-Key."
@@ -193,4 +193,4 @@ class Keys:
 
 def _id(*parts: str | bytes) -> FullId:
     """The service is its namespace. With the client's too, adding one would free every key."""
-    return FullId(f"http/{digest(*parts)}")
+    return FullId(http_keys.operation_id(*parts))

@@ -1,6 +1,5 @@
 """A request's Idempotency-Key, and the digests that are stored for it."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from participant_sdk.integrations._http import SAFE_METHODS
 from participant_sdk.integrations._idempotency import encodings
 from participant_sdk.integrations._serving.answers import Rejected
+from txcoord.wire.http_keys import digest
 
 MAX_KEY_BYTES = 255
 _MAX_HEADER_BYTES = 8 * MAX_KEY_BYTES
@@ -73,12 +73,3 @@ def _parse_key(value: bytes) -> bytes:
     """Empty if it is malformed."""
     match = len(value) <= _MAX_HEADER_BYTES and _KEY.fullmatch(value.strip(b" \t"))
     return (match[2] or re.sub(rb"\\(.)", rb"\1", match[1] or b"")) if match else b""
-
-
-def digest(*parts: str | bytes) -> str:
-    hashed = hashlib.sha256()
-    for part in parts:
-        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
-        hashed.update(b"%d:" % len(data))
-        hashed.update(data)
-    return hashed.hexdigest()

@@ -5,12 +5,12 @@ from typing import Any
 
 from participant_sdk._base.logs import logger
 from participant_sdk._context.loop_thread import on_loop
-from participant_sdk.integrations._idempotency.request import digest
 from participant_sdk.integrations._serving import relay
 from participant_sdk.integrations._serving.answers import Response
 from participant_sdk.integrations.asgi._ending import layers
 from participant_sdk.integrations.asgi._exchange import replaying
 from participant_sdk.integrations.asgi._types import App, Message, Scope
+from txcoord.wire.http_keys import digest
 
 # These belong to the process, or the framework sets them again.
 _NOT_COPIED = ("app", "router", "route", "endpoint", "extensions", "state")

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from txcoord.v1 import saga_pb2 as txcoord_dot_v1_dot_saga__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18txcoord/v1/monitor.proto\x12\ntxcoord.v1\"\x12\n\x10GetStatusRequest\"c\n\x07\x43oncern\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x13\n\x0bparticipant\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x04 \x01(\t\x12\x16\n\x0etransaction_id\x18\x05 \x01(\t\"?\n\x0c\x43ontendedKey\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05waits\x18\x03 \x01(\r\"\xa5\x05\n\x11GetStatusResponse\x12\x0e\n\x06log_id\x18\x01 \x01(\t\x12\x10\n\x08\x65poch_id\x18\x02 \x01(\t\x12\x10\n\x08stopping\x18\x03 \x01(\x08\x12\x0c\n\x04open\x18\x04 \x01(\r\x12\x10\n\x08in_doubt\x18\x05 \x01(\r\x12\r\n\x05stuck\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x01(\r\x12\x14\n\x0coldest_age_s\x18\x08 \x01(\x01\x12\x14\n\x0cparticipants\x18\t \x01(\r\x12\x10\n\x08\x61ttached\x18\n \x01(\r\x12\x37\n\x05sagas\x18\x0b \x03(\x0b\x32(.txcoord.v1.GetStatusResponse.SagasEntry\x12\x15\n\rwaiting_sagas\x18( \x01(\r\x12\x14\n\x0cparked_sagas\x18) \x01(\r\x12H\n\x0e\x65nqueued_calls\x18* \x03(\x0b\x32\x30.txcoord.v1.GetStatusResponse.EnqueuedCallsEntry\x12%\n\x08\x63oncerns\x18\x0c \x03(\x0b\x32\x13.txcoord.v1.Concern\x12\x15\n\rconcern_count\x18\r \x01(\r\x12\x30\n\x0e\x63ontended_keys\x18\x0e \x03(\x0b\x32\x18.txcoord.v1.ContendedKey\x12*\n\nleadership\x18\x0f \x01(\x0b\x32\x16.txcoord.v1.Leadership\x12\x0f\n\x07version\x18\x32 \x01(\t\x12\x1b\n\x13\x63\x65rtificate_expires\x18\x33 \x01(\t\x1a,\n\nSagasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x34\n\x12\x45nqueuedCallsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"q\n\nLeadership\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06leader\x18\x03 \x01(\t\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\x12\x13\n\x0bsynchronous\x18\x05 \x01(\x08\x12\x11\n\ttakeovers\x18\x06 \x01(\r\"}\n\x17ListTransactionsRequest\x12,\n\x06states\x18\x01 \x03(\x0e\x32\x1c.txcoord.v1.TransactionState\x12\x13\n\x0bparticipant\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\x12\x10\n\x08\x61\x66ter_id\x18\x04 \x01(\t\"\xa2\x01\n\x12TransactionSummary\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.txcoord.v1.TransactionState\x12\x12\n\x05\x61ge_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0cparticipants\x18\x04 \x03(\t\x12\x13\n\x0bwaiting_for\x18\x05 \x03(\tB\x08\n\x06_age_s\"c\n\x18ListTransactionsResponse\x12\x34\n\x0ctransactions\x18\x01 \x03(\x0b\x32\x1e.txcoord.v1.TransactionSummary\x12\x11\n\tremaining\x18\x02 \x01(\r\"W\n\x15GetTransactionRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\x12\x10\n\x08identity\x18\x03 \x01(\t\"4\n\x06Moment\x12\x12\n\x05\x61go_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x02 \x01(\tB\x08\n\x06_ago_s\"D\n\x0c\x42ranchReport\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x08\x61ttached\x18\x03 \x01(\x08\"\x87\x03\n\x16GetTransactionResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.txcoord.v1.TransactionState\x12\x10\n\x08\x64\x65\x63ision\x18\x03 \x01(\t\x12\x14\n\x0coperation_id\x18\x04 \x01(\t\x12\x10\n\x08identity\x18\x05 \x01(\t\x12\x14\n\x0c\x61\x62ort_reason\x18\x06 \x01(\t\x12\x15\n\rabort_message\x18\x07 \x01(\t\x12$\n\x08timeline\x18\x08 \x03(\x0b\x32\x12.txcoord.v1.Moment\x12*\n\x08\x62ranches\x18\t \x03(\x0b\x32\x18.txcoord.v1.BranchReport\x12\r\n\x05waits\x18\n \x03(\t\x12\x0e\n\x06\x61\x64vice\x18\x0b \x01(\t\x12\x10\n\x08\x63ommands\x18\x0c \x03(\t\x12\x0f\n\x07version\x18\r \x01(\t\x12\x15\n\rrisk_of_abort\x18\x0e \x01(\t\x12\x16\n\x0erisk_of_commit\x18\x0f \x01(\t*\x93\x03\n\x10TransactionState\x12!\n\x1dTRANSACTION_STATE_UNSPECIFIED\x10\x00\x12\x1e\n\x1aTRANSACTION_STATE_STARTING\x10\x01\x12\x1c\n\x18TRANSACTION_STATE_ACTIVE\x10\x02\x12\x1f\n\x1bTRANSACTION_STATE_PREPARING\x10\x03\x12\x1e\n\x1aTRANSACTION_STATE_DECIDING\x10\x04\x12 \n\x1cTRANSACTION_STATE_CONFIRMING\x10\x05\x12\x1b\n\x17TRANSACTION_STATE_STUCK\x10\x06\x12\x1e\n\x1aTRANSACTION_STATE_IN_DOUBT\x10\x07\x12\x1f\n\x1bTRANSACTION_STATE_HEURISTIC\x10\x08\x12\x1f\n\x1bTRANSACTION_STATE_COMMITTED\x10\t\x12\x1d\n\x19TRANSACTION_STATE_ABORTED\x10\n\x12\x1d\n\x19TRANSACTION_STATE_UNKNOWN\x10\x0b\x32\x8b\x02\n\x07Monitor\x12H\n\tGetStatus\x12\x1c.txcoord.v1.GetStatusRequest\x1a\x1d.txcoord.v1.GetStatusResponse\x12]\n\x10ListTransactions\x12#.txcoord.v1.ListTransactionsRequest\x1a$.txcoord.v1.ListTransactionsResponse\x12W\n\x0eGetTransaction\x12!.txcoord.v1.GetTransactionRequest\x1a\".txcoord.v1.GetTransactionResponseB?\n\ntxcoord.v1B\x0cMonitorProtoP\x01Z\x14txcoord/v1;txcoordv1\xaa\x02\nTxcoord.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18txcoord/v1/monitor.proto\x12\ntxcoord.v1\x1a\x15txcoord/v1/saga.proto\"\x12\n\x10GetStatusRequest\"c\n\x07\x43oncern\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x13\n\x0bparticipant\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x04 \x01(\t\x12\x16\n\x0etransaction_id\x18\x05 \x01(\t\"?\n\x0c\x43ontendedKey\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05waits\x18\x03 \x01(\r\"\xa5\x05\n\x11GetStatusResponse\x12\x0e\n\x06log_id\x18\x01 \x01(\t\x12\x10\n\x08\x65poch_id\x18\x02 \x01(\t\x12\x10\n\x08stopping\x18\x03 \x01(\x08\x12\x0c\n\x04open\x18\x04 \x01(\r\x12\x10\n\x08in_doubt\x18\x05 \x01(\r\x12\r\n\x05stuck\x18\x06 \x01(\r\x12\x11\n\theuristic\x18\x07 \x01(\r\x12\x14\n\x0coldest_age_s\x18\x08 \x01(\x01\x12\x14\n\x0cparticipants\x18\t \x01(\r\x12\x10\n\x08\x61ttached\x18\n \x01(\r\x12\x37\n\x05sagas\x18\x0b \x03(\x0b\x32(.txcoord.v1.GetStatusResponse.SagasEntry\x12\x15\n\rwaiting_sagas\x18( \x01(\r\x12\x14\n\x0cparked_sagas\x18) \x01(\r\x12H\n\x0e\x65nqueued_calls\x18* \x03(\x0b\x32\x30.txcoord.v1.GetStatusResponse.EnqueuedCallsEntry\x12%\n\x08\x63oncerns\x18\x0c \x03(\x0b\x32\x13.txcoord.v1.Concern\x12\x15\n\rconcern_count\x18\r \x01(\r\x12\x30\n\x0e\x63ontended_keys\x18\x0e \x03(\x0b\x32\x18.txcoord.v1.ContendedKey\x12*\n\nleadership\x18\x0f \x01(\x0b\x32\x16.txcoord.v1.Leadership\x12\x0f\n\x07version\x18\x32 \x01(\t\x12\x1b\n\x13\x63\x65rtificate_expires\x18\x33 \x01(\t\x1a,\n\nSagasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x34\n\x12\x45nqueuedCallsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"q\n\nLeadership\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06leader\x18\x03 \x01(\t\x12\x0f\n\x07lease_s\x18\x04 \x01(\x01\x12\x13\n\x0bsynchronous\x18\x05 \x01(\x08\x12\x11\n\ttakeovers\x18\x06 \x01(\r\"}\n\x17ListTransactionsRequest\x12,\n\x06states\x18\x01 \x03(\x0e\x32\x1c.txcoord.v1.TransactionState\x12\x13\n\x0bparticipant\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\x12\x10\n\x08\x61\x66ter_id\x18\x04 \x01(\t\"\xa2\x01\n\x12TransactionSummary\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.txcoord.v1.TransactionState\x12\x12\n\x05\x61ge_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0cparticipants\x18\x04 \x03(\t\x12\x13\n\x0bwaiting_for\x18\x05 \x03(\tB\x08\n\x06_age_s\"c\n\x18ListTransactionsResponse\x12\x34\n\x0ctransactions\x18\x01 \x03(\x0b\x32\x1e.txcoord.v1.TransactionSummary\x12\x11\n\tremaining\x18\x02 \x01(\r\"W\n\x15GetTransactionRequest\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12\x14\n\x0coperation_id\x18\x02 \x01(\t\x12\x10\n\x08identity\x18\x03 \x01(\t\"4\n\x06Moment\x12\x12\n\x05\x61go_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x02 \x01(\tB\x08\n\x06_ago_s\"D\n\x0c\x42ranchReport\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x08\x61ttached\x18\x03 \x01(\x08\"\x87\x03\n\x16GetTransactionResponse\x12\x16\n\x0etransaction_id\x18\x01 \x01(\t\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.txcoord.v1.TransactionState\x12\x10\n\x08\x64\x65\x63ision\x18\x03 \x01(\t\x12\x14\n\x0coperation_id\x18\x04 \x01(\t\x12\x10\n\x08identity\x18\x05 \x01(\t\x12\x14\n\x0c\x61\x62ort_reason\x18\x06 \x01(\t\x12\x15\n\rabort_message\x18\x07 \x01(\t\x12$\n\x08timeline\x18\x08 \x03(\x0b\x32\x12.txcoord.v1.Moment\x12*\n\x08\x62ranches\x18\t \x03(\x0b\x32\x18.txcoord.v1.BranchReport\x12\r\n\x05waits\x18\n \x03(\t\x12\x0e\n\x06\x61\x64vice\x18\x0b \x01(\t\x12\x10\n\x08\x63ommands\x18\x0c \x03(\t\x12\x0f\n\x07version\x18\r \x01(\t\x12\x15\n\rrisk_of_abort\x18\x0e \x01(\t\x12\x16\n\x0erisk_of_commit\x18\x0f \x01(\t\"P\n\rSearchRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x03 \x01(\t\x12\x0f\n\x07service\x18\x04 \x01(\t\"\xa1\x01\n\x05Match\x12\x10\n\x08identity\x18\x01 \x01(\t\x12\x39\n\x0btransaction\x18\x02 \x01(\x0b\x32\".txcoord.v1.GetTransactionResponseH\x00\x12 \n\x04saga\x18\x03 \x01(\x0b\x32\x10.txcoord.v1.SagaH\x00\x12\x0e\n\x06\x61\x64vice\x18\x04 \x01(\t\x12\x10\n\x08\x63ommands\x18\x05 \x03(\tB\x07\n\x05\x66ound\"U\n\x0eSearchResponse\x12\"\n\x07matches\x18\x01 \x03(\x0b\x32\x11.txcoord.v1.Match\x12\r\n\x05notes\x18\x02 \x03(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t*\x93\x03\n\x10TransactionState\x12!\n\x1dTRANSACTION_STATE_UNSPECIFIED\x10\x00\x12\x1e\n\x1aTRANSACTION_STATE_STARTING\x10\x01\x12\x1c\n\x18TRANSACTION_STATE_ACTIVE\x10\x02\x12\x1f\n\x1bTRANSACTION_STATE_PREPARING\x10\x03\x12\x1e\n\x1aTRANSACTION_STATE_DECIDING\x10\x04\x12 \n\x1cTRANSACTION_STATE_CONFIRMING\x10\x05\x12\x1b\n\x17TRANSACTION_STATE_STUCK\x10\x06\x12\x1e\n\x1aTRANSACTION_STATE_IN_DOUBT\x10\x07\x12\x1f\n\x1bTRANSACTION_STATE_HEURISTIC\x10\x08\x12\x1f\n\x1bTRANSACTION_STATE_COMMITTED\x10\t\x12\x1d\n\x19TRANSACTION_STATE_ABORTED\x10\n\x12\x1d\n\x19TRANSACTION_STATE_UNKNOWN\x10\x0b\x32\xcc\x02\n\x07Monitor\x12H\n\tGetStatus\x12\x1c.txcoord.v1.GetStatusRequest\x1a\x1d.txcoord.v1.GetStatusResponse\x12]\n\x10ListTransactions\x12#.txcoord.v1.ListTransactionsRequest\x1a$.txcoord.v1.ListTransactionsResponse\x12W\n\x0eGetTransaction\x12!.txcoord.v1.GetTransactionRequest\x1a\".txcoord.v1.GetTransactionResponse\x12?\n\x06Search\x12\x19.txcoord.v1.SearchRequest\x1a\x1a.txcoord.v1.SearchResponseB?\n\ntxcoord.v1B\x0cMonitorProtoP\x01Z\x14txcoord/v1;txcoordv1\xaa\x02\nTxcoord.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,36 +37,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE_SAGASENTRY']._serialized_options = b'8\001'
   _globals['_GETSTATUSRESPONSE_ENQUEUEDCALLSENTRY']._loaded_options = None
   _globals['_GETSTATUSRESPONSE_ENQUEUEDCALLSENTRY']._serialized_options = b'8\001'
-  _globals['_TRANSACTIONSTATE']._serialized_start=2022
-  _globals['_TRANSACTIONSTATE']._serialized_end=2425
-  _globals['_GETSTATUSREQUEST']._serialized_start=40
-  _globals['_GETSTATUSREQUEST']._serialized_end=58
-  _globals['_CONCERN']._serialized_start=60
-  _globals['_CONCERN']._serialized_end=159
-  _globals['_CONTENDEDKEY']._serialized_start=161
-  _globals['_CONTENDEDKEY']._serialized_end=224
-  _globals['_GETSTATUSRESPONSE']._serialized_start=227
-  _globals['_GETSTATUSRESPONSE']._serialized_end=904
-  _globals['_GETSTATUSRESPONSE_SAGASENTRY']._serialized_start=806
-  _globals['_GETSTATUSRESPONSE_SAGASENTRY']._serialized_end=850
-  _globals['_GETSTATUSRESPONSE_ENQUEUEDCALLSENTRY']._serialized_start=852
-  _globals['_GETSTATUSRESPONSE_ENQUEUEDCALLSENTRY']._serialized_end=904
-  _globals['_LEADERSHIP']._serialized_start=906
-  _globals['_LEADERSHIP']._serialized_end=1019
-  _globals['_LISTTRANSACTIONSREQUEST']._serialized_start=1021
-  _globals['_LISTTRANSACTIONSREQUEST']._serialized_end=1146
-  _globals['_TRANSACTIONSUMMARY']._serialized_start=1149
-  _globals['_TRANSACTIONSUMMARY']._serialized_end=1311
-  _globals['_LISTTRANSACTIONSRESPONSE']._serialized_start=1313
-  _globals['_LISTTRANSACTIONSRESPONSE']._serialized_end=1412
-  _globals['_GETTRANSACTIONREQUEST']._serialized_start=1414
-  _globals['_GETTRANSACTIONREQUEST']._serialized_end=1501
-  _globals['_MOMENT']._serialized_start=1503
-  _globals['_MOMENT']._serialized_end=1555
-  _globals['_BRANCHREPORT']._serialized_start=1557
-  _globals['_BRANCHREPORT']._serialized_end=1625
-  _globals['_GETTRANSACTIONRESPONSE']._serialized_start=1628
-  _globals['_GETTRANSACTIONRESPONSE']._serialized_end=2019
-  _globals['_MONITOR']._serialized_start=2428
-  _globals['_MONITOR']._serialized_end=2695
+  _globals['_TRANSACTIONSTATE']._serialized_start=2378
+  _globals['_TRANSACTIONSTATE']._serialized_end=2781
+  _globals['_GETSTATUSREQUEST']._serialized_start=63
+  _globals['_GETSTATUSREQUEST']._serialized_end=81
+  _globals['_CONCERN']._serialized_start=83
+  _globals['_CONCERN']._serialized_end=182
+  _globals['_CONTENDEDKEY']._serialized_start=184
+  _globals['_CONTENDEDKEY']._serialized_end=247
+  _globals['_GETSTATUSRESPONSE']._serialized_start=250
+  _globals['_GETSTATUSRESPONSE']._serialized_end=927
+  _globals['_GETSTATUSRESPONSE_SAGASENTRY']._serialized_start=829
+  _globals['_GETSTATUSRESPONSE_SAGASENTRY']._serialized_end=873
+  _globals['_GETSTATUSRESPONSE_ENQUEUEDCALLSENTRY']._serialized_start=875
+  _globals['_GETSTATUSRESPONSE_ENQUEUEDCALLSENTRY']._serialized_end=927
+  _globals['_LEADERSHIP']._serialized_start=929
+  _globals['_LEADERSHIP']._serialized_end=1042
+  _globals['_LISTTRANSACTIONSREQUEST']._serialized_start=1044
+  _globals['_LISTTRANSACTIONSREQUEST']._serialized_end=1169
+  _globals['_TRANSACTIONSUMMARY']._serialized_start=1172
+  _globals['_TRANSACTIONSUMMARY']._serialized_end=1334
+  _globals['_LISTTRANSACTIONSRESPONSE']._serialized_start=1336
+  _globals['_LISTTRANSACTIONSRESPONSE']._serialized_end=1435
+  _globals['_GETTRANSACTIONREQUEST']._serialized_start=1437
+  _globals['_GETTRANSACTIONREQUEST']._serialized_end=1524
+  _globals['_MOMENT']._serialized_start=1526
+  _globals['_MOMENT']._serialized_end=1578
+  _globals['_BRANCHREPORT']._serialized_start=1580
+  _globals['_BRANCHREPORT']._serialized_end=1648
+  _globals['_GETTRANSACTIONRESPONSE']._serialized_start=1651
+  _globals['_GETTRANSACTIONRESPONSE']._serialized_end=2042
+  _globals['_SEARCHREQUEST']._serialized_start=2044
+  _globals['_SEARCHREQUEST']._serialized_end=2124
+  _globals['_MATCH']._serialized_start=2127
+  _globals['_MATCH']._serialized_end=2288
+  _globals['_SEARCHRESPONSE']._serialized_start=2290
+  _globals['_SEARCHRESPONSE']._serialized_end=2375
+  _globals['_MONITOR']._serialized_start=2784
+  _globals['_MONITOR']._serialized_end=3116
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import txcoord.v1.saga_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -543,3 +544,101 @@ class GetTransactionResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["abort_message", b"abort_message", "abort_reason", b"abort_reason", "advice", b"advice", "branches", b"branches", "commands", b"commands", "decision", b"decision", "identity", b"identity", "operation_id", b"operation_id", "risk_of_abort", b"risk_of_abort", "risk_of_commit", b"risk_of_commit", "state", b"state", "timeline", b"timeline", "transaction_id", b"transaction_id", "version", b"version", "waits", b"waits"]) -> None: ...
 
 global___GetTransactionResponse = GetTransactionResponse
+
+@typing.final
+class SearchRequest(google.protobuf.message.Message):
+    """What a person has to go on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
+    SERVICE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """The id of a transaction, a saga or an enqueued call, an operation id, or an Idempotency-Key."""
+    identity: builtins.str
+    """Optional: look only at the operation ids of tokens with this name."""
+    caller: builtins.str
+    """Needed for an Idempotency-Key: what the middleware's `caller` returned."""
+    service: builtins.str
+    """The middleware's `service`, unless that is a participant's name."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        identity: builtins.str = ...,
+        caller: builtins.str = ...,
+        service: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "identity", b"identity", "service", b"service", "text", b"text"]) -> None: ...
+
+global___SearchRequest = SearchRequest
+
+@typing.final
+class Match(google.protobuf.message.Message):
+    """One thing that a search found."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDENTITY_FIELD_NUMBER: builtins.int
+    TRANSACTION_FIELD_NUMBER: builtins.int
+    SAGA_FIELD_NUMBER: builtins.int
+    ADVICE_FIELD_NUMBER: builtins.int
+    COMMANDS_FIELD_NUMBER: builtins.int
+    identity: builtins.str
+    """The name of the token that began it."""
+    advice: builtins.str
+    """For a saga, and for people: what to do next, and the commands for that."""
+    @property
+    def transaction(self) -> global___GetTransactionResponse: ...
+    @property
+    def saga(self) -> txcoord.v1.saga_pb2.Saga:
+        """As `GetSaga` shows it to this caller. With steps, results and history if it is the only match."""
+
+    @property
+    def commands(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        identity: builtins.str = ...,
+        transaction: global___GetTransactionResponse | None = ...,
+        saga: txcoord.v1.saga_pb2.Saga | None = ...,
+        advice: builtins.str = ...,
+        commands: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["found", b"found", "saga", b"saga", "transaction", b"transaction"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "commands", b"commands", "found", b"found", "identity", b"identity", "saga", b"saga", "transaction", b"transaction"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["found", b"found"]) -> typing.Literal["transaction", "saga"] | None: ...
+
+global___Match = Match
+
+@typing.final
+class SearchResponse(google.protobuf.message.Message):
+    """No match means that no commit is on record, which is less than that none happened."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MATCHES_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    @property
+    def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Match]:
+        """At most 20."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For people: how to read the result, and grave reasons to doubt that it is complete."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        matches: collections.abc.Iterable[global___Match] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["matches", b"matches", "notes", b"notes", "warnings", b"warnings"]) -> None: ...
+
+global___SearchResponse = SearchResponse

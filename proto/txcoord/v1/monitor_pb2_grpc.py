@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class MonitorStub(object):
-    """Shows what the coordinator is doing. It changes nothing, and shows no argument or result.
+    """Shows what the coordinator is doing. It changes nothing.
     """
 
     def __init__(self, channel):
@@ -50,10 +50,15 @@ class MonitorStub(object):
                 request_serializer=txcoord_dot_v1_dot_monitor__pb2.GetTransactionRequest.SerializeToString,
                 response_deserializer=txcoord_dot_v1_dot_monitor__pb2.GetTransactionResponse.FromString,
                 _registered_method=True)
+        self.Search = channel.unary_unary(
+                '/txcoord.v1.Monitor/Search',
+                request_serializer=txcoord_dot_v1_dot_monitor__pb2.SearchRequest.SerializeToString,
+                response_deserializer=txcoord_dot_v1_dot_monitor__pb2.SearchResponse.FromString,
+                _registered_method=True)
 
 
 class MonitorServicer(object):
-    """Shows what the coordinator is doing. It changes nothing, and shows no argument or result.
+    """Shows what the coordinator is doing. It changes nothing.
     """
 
     def GetStatus(self, request, context):
@@ -77,6 +82,13 @@ class MonitorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Search(self, request, context):
+        """Finds the transactions and sagas that an id stands for, under every identity and namespace.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MonitorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +107,11 @@ def add_MonitorServicer_to_server(servicer, server):
                     request_deserializer=txcoord_dot_v1_dot_monitor__pb2.GetTransactionRequest.FromString,
                     response_serializer=txcoord_dot_v1_dot_monitor__pb2.GetTransactionResponse.SerializeToString,
             ),
+            'Search': grpc.unary_unary_rpc_method_handler(
+                    servicer.Search,
+                    request_deserializer=txcoord_dot_v1_dot_monitor__pb2.SearchRequest.FromString,
+                    response_serializer=txcoord_dot_v1_dot_monitor__pb2.SearchResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'txcoord.v1.Monitor', rpc_method_handlers)
@@ -104,7 +121,7 @@ def add_MonitorServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Monitor(object):
-    """Shows what the coordinator is doing. It changes nothing, and shows no argument or result.
+    """Shows what the coordinator is doing. It changes nothing.
     """
 
     @staticmethod
@@ -178,6 +195,33 @@ class Monitor(object):
             '/txcoord.v1.Monitor/GetTransaction',
             txcoord_dot_v1_dot_monitor__pb2.GetTransactionRequest.SerializeToString,
             txcoord_dot_v1_dot_monitor__pb2.GetTransactionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/txcoord.v1.Monitor/Search',
+            txcoord_dot_v1_dot_monitor__pb2.SearchRequest.SerializeToString,
+            txcoord_dot_v1_dot_monitor__pb2.SearchResponse.FromString,
             options,
             channel_credentials,
             insecure,

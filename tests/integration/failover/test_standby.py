@@ -10,6 +10,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
+from playwright.async_api import expect
 
 from coordinator.log.shared import Lease
 from coordinator.runtime.engine import Role
@@ -18,7 +19,7 @@ from coordinator.server import bootstrap
 from coordinator.server.security import Security
 from participant_sdk import Call, Client, CoordinatorUnavailable, Outcome, PermissionDenied
 from tests.integration.failover.site import command, get
-from tests.integration.operating.browser import visit
+from tests.integration.operating.browser import chromium
 from tests.support.waiting import until
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire import grpc_link
@@ -51,11 +52,13 @@ async def test_a_standby_says_so_in_readyz_health_metrics_and_a_definite_refusal
 
 async def test_the_status_page_and_command_show_who_leads(site):
     leader, standby = await site.add_daemon(), await site.add_daemon()
-    for daemon, text in ((leader, "Throughput"), (standby, "on the leader's page")):
-        page, console = await visit(f"http://{daemon.http_address}/")
-        assert console == []
-        for expected in ("High availability", f">{daemon.engine.role}<", "not synchronous", text):
-            assert expected in page
+    async with chromium() as browser:
+        page = await browser.new_page()
+        for daemon, text in ((leader, "Throughput"), (standby, "on the leader's page")):
+            await page.goto(f"http://{daemon.http_address}/")
+            for expected in ("High availability", "not synchronous", text):
+                await expect(page.locator("main")).to_contain_text(expected)
+            await expect(page.locator("td .badge").first).to_have_text(str(daemon.engine.role))
     status = await command("status", "--address", site.address)
     assert "with a lease of 600 s; replication is not synchronous" in status.output
 

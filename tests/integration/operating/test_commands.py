@@ -132,7 +132,7 @@ async def test_show_explains_ended_pruned_and_unknown_ids_and_bars_none(world, c
     assert "not begun" in (await cli(world, "show", unborn)).stdout
     assert world.core.history.may_start(unborn)
     typo = await cli(world, "show", committed.id[:-1])
-    assert (typo.exit_code, "neither a transaction id" in typo.stderr) == (1, True)
+    assert (typo.exit_code, "No commit is on record" in typo.stderr) == (1, True)
 
 
 async def test_only_an_admin_reads_an_error_that_may_quote_data(tmp_path):

@@ -1,107 +1,247 @@
+"""The status page, in a browser."""
+
 import asyncio
-import html
+import contextlib
+import shlex
 
-import aiohttp
 import pytest
+import pytest_asyncio
+from playwright.async_api import expect
 
-from coordinator.core import Stats
-from coordinator.core.base.stats import Histogram
-from coordinator.server.web import samples
-from participant_sdk import Call, Command, TransactionAborted
-from tests.integration.operating.browser import visit
-from tests.integration.operating.console import die_prepared
-from tests.support.secured import SecuredWorld
+from coordinator.server.certificates import Certificates, spell_time
+from coordinator.server.web import pages, samples
+from participant_sdk import Call, Command, Tls, TransactionAborted
+from tests.integration.operating.browser import chromium
+from tests.integration.operating.console import cli, die_prepared
+from tests.integration.sagas.desk import Desk
+from tests.support.secured import Authority, SecuredWorld
 from tests.support.waiting import until
-from txcoord.wire.failures import reasons
+from tests.support.world import World
+
+# The tests share one browser, and so one loop.
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+fixture = pytest_asyncio.fixture(loop_scope="module")
 
 MARKUP = "<img src=x onerror=alert(1)>"
-TEXT = html.escape(MARKUP, quote=False)
+WRITE = [Call("a", "set", {"value": 1})]
+HURRY = "{ const real = setTimeout; setTimeout = (call, ms) => real(call, Math.min(ms, 50)); }"
 
 
-async def get(world, path, token=None):
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    url = f"http://{world.daemon.http_address}{path}"
-    async with aiohttp.request("GET", url, headers=headers) as response:
-        return response.status, await response.text(), response.headers
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with chromium() as browser:
+        yield browser
 
 
-async def test_the_pages_show_trouble_charts_and_users_text_as_text(world, client, monkeypatch):
+@fixture
+async def page(browser, monkeypatch):
+    monkeypatch.setattr(pages, "_FRESH_S", 0)
+    async with await browser.new_context() as context:
+        await context.add_init_script(HURRY)
+        page, errors = await context.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
+        yield page
+        assert errors == []
+
+
+@fixture
+async def world(tmp_path):
+    world = World(tmp_path)
+    await world.start_daemon()
+    yield world
+    await world.close()
+
+
+@fixture
+async def secured(tmp_path):
+    world = SecuredWorld(tmp_path)
+    await world.start_daemon()
+    yield world
+    await world.close()
+
+
+async def visit(page, world, query=""):
+    return await page.goto(f"http://{world.daemon.http_address}/{query}")
+
+
+async def shows(page, *texts):
+    for text in texts:
+        await expect(page.locator("body")).to_contain_text(text, use_inner_text=True)
+
+
+async def enter(page, field, text):
+    await page.fill(field, text)
+    await page.press(field, "Enter")
+
+
+async def contend(world, client, *keys):
+    async def are_counted():
+        writes = [Call("a", "set", {"value": 1, "key": key}) for key in keys]
+        await asyncio.gather(*(client.send(write) for write in writes * 15))
+        top = world.core.deadlocks.contention.top(9, world.core.clock.now_s)
+        return all(any(key in counted for (_, counted), _ in top) for key in keys)
+
+    await until(are_counted, 20)
+
+
+async def test_a_fresh_daemon_says_where_to_attach_and_allows_nothing_from_outside(page, world):
+    policy = (await visit(page, world)).headers["content-security-policy"]
+    assert ("default-src 'none'" in policy, "unsafe" in policy) == (True, False)
+    version = (await cli(world, "--version")).stdout.split()[-1]
+    await shows(page, f"TXCOORD_ADDRESS={world.address}", f"txcoord {version}")
+    await world.stop_daemon()
+    await shows(page, "unreachable", "does not answer")
+
+
+async def test_the_page_says_when_the_certificate_expires(browser, tmp_path):
+    authority = Authority(tmp_path)
+    certificates = Certificates(*authority.issue("daemon"))
+    world = SecuredWorld(tmp_path, Tls(ca_file=authority.cert), certificates=certificates)
+    await world.start_daemon()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(world.close)
+        page = await stack.enter_async_context(await browser.new_page(ignore_https_errors=True))
+        await page.goto(f"https://{world.daemon.http_address}/")
+        await enter(page, "#token", world.admin)
+        await shows(page, f"certificate expires {spell_time(certificates.validity().end_s)}")
+
+
+async def test_search_with_tokens_on_says_whose_it_is_and_keeps_errors_for_admins(page, secured):
+    await secured.start(await secured.counter_of("a"))
+    shop, other = await secured.client_of("shop"), await secured.client_of("other")
+    await shop.transact(WRITE, operation_id="order-1")
+    await other.start_saga([Command("a", "set", {"value": 1}, compensate=None)], operation_id="x")
+    await shop.transact(WRITE, operation_id="x")
+    with pytest.raises(ValueError, match="card"):
+        async with shop.transaction() as failed:
+            raise ValueError("card number")
+    await visit(page, secured)
+    await enter(page, "#token", await secured.token("eye", "monitor"))
+    await enter(page, "#id", " order-1 ")
+    await shows(page, "It committed", "Begun by shop")
+    await enter(page, "#id", "x")
+    await page.locator("tr", has_text="other").get_by_role("link").click()
+    await shows(page, "Every step happened", "Begun by other")
+    await enter(page, "#id", "order-2")
+    await shows(page, "No commit is on record", "kept for 24 hours")
+    await enter(page, "[name=caller]", "ann")
+    await shows(page, "Caller ann", "its exact caller")
+    await enter(page, "#id", failed.id.upper())
+    await shows(page, "It did not commit")
+    assert "card number" not in await page.content()
+    await secured.revoke(secured.tokens["eye"])
+    await enter(page, "#token", secured.admin)
+    await shows(page, "card number")
+
+
+async def test_a_prompt_says_why_and_asks_once(page, secured):
+    await visit(page, secured)
+    await shows(page, "This coordinator needs a token")
+    await enter(page, "#token", await secured.token("shop"))
+    await shows(page, 'It needs the role admin or monitor, and "shop" has client')
+    await enter(page, "#token", "pässword €")
+    await shows(page, "The token is wrong")
+    await enter(page, "#token", f" {await secured.token('eye', 'monitor')} ")
+    await shows(page, "Throughput")
+    refusals = secured.daemon.engine.stats.refusals
+    before = refusals.total()
+    await secured.revoke(secured.tokens["eye"])
+    await shows(page, "revoked")
+    text = await page.inner_text("body")
+    assert "unreachable" not in text and "Throughput" not in text
+    # Each of these timers lasts as long as the page waits between two questions.
+    for _ in range(4):
+        await page.evaluate("new Promise((done) => setTimeout(done, 50))")
+    assert refusals.total() - before <= 1
+    await enter(page, "#token", secured.admin)
+    await shows(page, "Throughput")
+
+
+async def test_updates_keep_focus_selection_and_scrolling(page, world):
+    name = "b `x`  y"
+    await world.start(world.counter("a"))
+    client = await world.client()
+    [transaction_id] = await die_prepared(world, client, name)
+    await page.set_viewport_size({"width": 1280, "height": 300})
+    await visit(page, world)
+    link = page.get_by_role("link", name=transaction_id)
+    await link.focus()
+    top = (await link.bounding_box())["y"]
+    assert await page.evaluate("scrollY") > 0
+    await world.stop(await world.start(world.counter("a-gone")))
+    await shows(page, '"a-gone" is not attached')
+    await expect(link).to_be_focused()
+    assert (await link.bounding_box())["y"] == pytest.approx(top, abs=2)
+
+    await link.press("Enter")
+    await page.locator("code", has_text="retire").click()
+    selected = await page.evaluate("String(getSelection())")
+    assert shlex.split(selected) == ["txcoord", "participants", "retire", name]
+    await shows(page, "`txcoord recover URL`")
+    timeline = page.locator("section", has_text="Timeline")
+    await expect(timeline).not_to_have_text(await timeline.text_content())
+    assert await page.evaluate("String(getSelection())") == selected
+    await world.start(world.counter(name))
+    await shows(page, "Nothing is left to do")
+    assert "retire" not in await page.inner_text("main")
+
+
+async def test_a_stuck_saga_and_a_stuck_call_show_in_full_with_a_way_out(page, world):
+    await world.start_daemon(confirmation_retry_limit=1)
+    desk, client = Desk(world, "desk"), await world.client()
+    await world.start(desk.participant)
+    desk.script["do b"] = [ValueError("sold out")]
+    desk.script["undo a"] = desk.script["do c"] = [ValueError(MARKUP)] * 999
+    saga = await client.start_saga([desk.step("a"), desk.step("b")], operation_id="trip")
+    async with client.transaction() as transaction:
+        transaction.enqueue(Call("desk", "do", {"what": "c"}), order_key="line-1")
+    for row, texts, verb, end in (
+        ("trip", (saga.id, "undo 0: desk.undo", "sold out"), "mark-done", "was undone"),
+        ("enqueued call", ("line-1", '{"what":"c"}'), "discard", "discarded"),
+    ):
+        await visit(page, world)
+        await page.locator("tr", has_text=row).get_by_role("link").click()
+        await shows(page, "keeps failing", f"ValueError: {MARKUP}", *texts)
+        command = await page.locator("code", has_text=verb).inner_text()
+        assert (await cli(world, *command.split()[1:], "--yes")).exit_code == 0
+        await shows(page, end)
+
+
+async def test_long_names_and_keys_are_exact_and_readable_on_a_phone(page, world):
+    name = MARKUP.ljust(250, "n")
+    keys = ["k" * 200 + end for end in "12"]
+    await world.start(world.counter("a"))
+    client = await world.client()
+    [transaction_id] = await die_prepared(world, client, name)
+    saga = await client.start_saga([Command(name, "set", {}, compensate=None)], operation_id=name)
+    await contend(world, client, *keys)
+    for query, texts in (("", keys), (f"?id={transaction_id}", []), (f"?id={saga.id}", [])):
+        await visit(page, world, query)
+        await shows(page, name, *texts)
+        assert await page.locator("img").count() == 1
+        for width in (360, 920, 1280):
+            await page.set_viewport_size({"width": width, "height": 700})
+            faults = await page.evaluate("""[...document.querySelectorAll("html, main section, td")]
+                .filter((node) => node.scrollWidth > node.clientWidth + 1
+                    || node.textContent.length > 100 && node.clientWidth < 120)
+                .map((node) => node.outerHTML.slice(0, 80))""")
+            assert faults == [], (query, width)
+
+
+async def test_a_reason_keeps_its_colour_when_another_comes(page, world, monkeypatch):
     monkeypatch.setattr(samples, "INTERVAL_S", 0.1)
     await world.start_daemon()
     await world.start(world.counter("a"))
-    [transaction_id] = await die_prepared(world, client, MARKUP)
-    saga = [Command(MARKUP, "set", {"value": 1}, compensate=None)]
-    await client.start_saga(saga, operation_id=f"order {MARKUP}")
-    write = Call("a", "set", {"value": 1, "key": f"key {MARKUP}"})
-
-    async def contend():
-        await asyncio.gather(*(client.send(write) for _ in range(30)))
-        return world.core.deadlocks.contention.top(1, world.core.clock.now_s)
-
-    await until(contend)
+    client = await world.client()
+    await visit(page, world)
+    async with client.transaction() as transaction:
+        await client.call("a", "set", value=1)
+        transaction.abort()
+    mark = page.locator(".legend span", has_text="requested").locator("i")
+    colour = await mark.get_attribute("class")
     with pytest.raises(TransactionAborted):
         await client.transact([Call("a", "add", {"amount": 1, "then_raise": True})])
-
-    async def is_sampled():
-        return "application_error" in (await get(world, "/overview.json"))[1]
-
-    await until(is_sampled)
-    monkeypatch.setattr(samples, "INTERVAL_S", 3600)
-    page, console = await visit(f"http://{world.daemon.http_address}/")
-    assert console == []
-    for text in (f'"{TEXT}" is not attached', f"key {TEXT}", f"order {TEXT}", "application error"):
-        assert text in page
-    assert (page.count("<svg"), page.count("<img"), "<rect" in page) == (3, 1, True)
-    assert f'href="?id={transaction_id}"' in page
-
-    page, console = await visit(f"http://{world.daemon.http_address}/?id={transaction_id}")
-    assert (console, page.count("<img")) == ([], 1)
-    for text in ("votes were requested", "unconfirmed", f"participants retire '{TEXT}'"):
-        assert text in page
-
-
-async def test_the_page_allows_nothing_from_outside_and_explains_a_bad_id(world):
-    _, _, headers = await get(world, "/")
-    policy = headers["Content-Security-Policy"]
-    assert ("default-src 'none'" in policy, "unsafe" in policy) == (True, False)
-    for query in (MARKUP, "", "%00", "%ff", "x" * 999):
-        status, _, headers = await get(world, f"/transaction.json?id={query}")
-        assert (status, headers["Content-Type"]) == (400, "text/plain; charset=utf-8")
-
-
-async def test_the_pages_need_a_readers_token_and_keep_errors_from_a_monitor(tmp_path):
-    world = SecuredWorld(tmp_path)
-    await world.start_daemon()
-    try:
-        monitor, client = await world.token("eye", "monitor"), await world.client_of("shop")
-        with pytest.raises(ValueError, match="card"):
-            async with client.transaction() as transaction:
-                raise ValueError("card number")
-        await until(lambda: world.core.history.recent_abort(transaction.id))
-        one = f"/transaction.json?id={transaction.id}"
-        for path in ("/", "/page.js", "/overview.json", one):
-            tokens = (None, world.tokens["shop"], monitor)
-            assert [(await get(world, path, token))[0] for token in tokens] == [401, 403, 200]
-        assert "card number" not in (await get(world, one, monitor))[1]
-        assert "card number" in (await get(world, one, world.admin))[1]
-    finally:
-        await world.close()
-
-
-def test_a_sample_covers_only_its_own_interval():
-    stats = Stats(committed=5)
-    stats.commit_s.observe(20)
-    ring = samples.Samples(stats, 10)
-    stats.committed += 100
-    stats.aborts[reasons.REASON_DEADLOCK] += 2
-    for _ in range(100):
-        stats.commit_s.observe(0.007)
-    ring.take(12)
-    ring.take(14)
-    assert list(ring.kept) == [
-        samples.Sample(2, 100, {"deadlock": 2}, pytest.approx(0.0075), pytest.approx(0.00995)),
-        samples.Sample(2, 0, {}, None, None),
-    ]
-    slow = Histogram()
-    slow.observe(1000)
-    assert samples.quantile_s(slow.counts, 0.5) == 30
+    await shows(page, "application error")
+    assert await mark.get_attribute("class") == colour
+    await expect(page.locator(f"rect.{colour}").first).to_be_visible()

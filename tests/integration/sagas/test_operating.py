@@ -115,7 +115,7 @@ async def test_listings_filter_and_page_newest_first(desk, client, sagas):
     assert await listed("--status", "Compensated") == [started[1].id]
     assert await listed("--all", "--limit", "3") == newest[:3]
     assert await listed("--all", "--before", newest[1]) == newest[2:]
-    assert "There is no saga" in await sagas("show", "order-9", fails=True)
+    assert "No commit is on record" in await sagas("show", "order-9", fails=True)
     await sagas("cancel", started[2].id, "-y")
 
 

@@ -15,7 +15,7 @@ from coordinator.server.rpc import server  # noqa: F401 - it loads every service
 from txcoord.wire.grpc_link import bind
 
 _PACKAGES = {"Health": "grpc.health.v1", "ServerReflection": "grpc.reflection.v1alpha"}
-PAGES = ("/", "/overview.json", "/transaction.json", "/metrics", "/healthz", "/readyz")
+PAGES = ("/overview.json", "/search.json", "/metrics", "/healthz", "/readyz")
 
 
 async def call(channel, action):

@@ -55,6 +55,7 @@ BEYOND_ADMINS = {
     "Monitor.GetStatus": {"monitor", "admin"},
     "Monitor.ListTransactions": {"monitor", "admin"},
     "Monitor.GetTransaction": {"monitor", "admin"},
+    "Monitor.Search": {"monitor", "admin"},
     "Operator.ListParticipants": {"monitor", "admin"},
     "Operator.Backup": {"backup", "admin"},
     "SagaOperator.ListSagas": {"monitor", "admin"},

@@ -22,17 +22,19 @@ async def get(world, path, headers=None, method="GET"):
         return response
 
 
-async def test_every_route_but_the_probes_needs_a_monitor_or_an_admin(secured):
+async def test_every_route_with_data_needs_a_monitor_or_an_admin(secured):
     callers = {"none": {}, "wrong": bearer("txc_wrong"), "odd": {"Authorization": "Basic ?"}}
     for role in ("client", "participant", "monitor", "admin"):
         callers[role] = bearer(await secured.token(f"a-{role}", role))
     paths = {route.resource.canonical for route in secured.daemon.web.app.router.routes()}
     assert "/metrics" in paths
+    public = ("/healthz", "/readyz", "/", "/static/{name}")
     for path in paths | {"/no/such/page"}:
-        statuses = {who: (await get(secured, path, h)).status for who, h in callers.items()}
+        url = path.format(name="page.js")
+        statuses = {who: (await get(secured, url, h)).status for who, h in callers.items()}
         refused = {who: status for who, status in statuses.items() if status in (401, 403)}
         expected = {"none": 401, "wrong": 401, "odd": 401, "client": 403, "participant": 403}
-        assert refused == ({} if path in ("/healthz", "/readyz") else expected), path
+        assert refused == ({} if path in public else expected), path
 
 
 async def test_no_method_that_could_change_something_is_served(secured):
