@@ -89,6 +89,9 @@ class Session:
             self._pending.clear()
 
     def _on_batch(self, batch: ExchangeResponse) -> None:
+        if not batch.replies:
+            # A heartbeat may have waited unread for any time, so its prefix is not fresh.
+            return
         self.latest = batch
         self.id_prefix = batch.id_prefix
         self.heard_s = self.loop.time()

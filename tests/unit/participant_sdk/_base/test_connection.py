@@ -7,7 +7,8 @@ import pytest
 
 from participant_sdk import Call, CoordinatorUnavailable
 from participant_sdk._base import connection
-from txcoord.v1.coordinator_pb2 import Request
+from tests.support.waiting import until
+from txcoord.v1.coordinator_pb2 import ExchangeResponse, Reply, Request
 from txcoord.wire.link import LinkClosed
 
 
@@ -45,3 +46,22 @@ async def test_a_loop_that_keeps_stalling_still_gives_up(world, client, monkeypa
     monkeypatch.setattr(client._connection.dialer, "dial_client", dial)
     with pytest.raises(CoordinatorUnavailable):
         await client._connection.wait(client._connection.now_s() + 0.1)
+
+
+class Arrivals(asyncio.Queue):
+    receive = asyncio.Queue.get
+
+    async def close(self):
+        pass
+
+
+async def test_a_beat_that_waited_out_a_stall_does_not_pass_for_a_fresh_id_prefix():
+    session = connection.Session(link := Arrivals())
+    link.put_nowait(ExchangeResponse(replies=[Reply(number=1)], id_prefix="answered"))
+    await until(link.empty)
+    heard_s = session.heard_s
+    link.put_nowait(ExchangeResponse(id_prefix="of any age"))
+    await until(link.empty)
+    session.end("done")
+    await session.task
+    assert (session.id_prefix, session.heard_s) == ("answered", heard_s)
