@@ -261,6 +261,11 @@ def configured_log(*arguments: str, must_be_url: bool = False) -> str:
     """For a command that names no log: the daemon's --log, or else its data folder."""
     context = serve.make_context("serve", [*unit.options(), *arguments])
     if config.is_for_unit(context):
+        if context.get_parameter_source("log") is ParameterSource.ENVIRONMENT:
+            raise click.UsageError(
+                "TXCOORD_LOG is set, but this would run as txcoord.service, on the log in its own "
+                "settings. Unset the variable to mean that log, or give the URL as an argument."
+            )
         unit.rerun()
     if must_be_url and not context.params["log"]:
         raise click.UsageError("Give the log's URL, or set `log` in the daemon's TOML file.")

@@ -28,9 +28,10 @@ def mark_restored(log: str | None) -> None:
     Name the daemon's data folder, or the URL of its --log. The default is the log that `serve`
     would use. A copy that `txcoord backup` made does not need this.
     """
-    if log and unit.is_meant(*[] if "://" in log else [Path(log)]):
+    if log is None:
+        log = configured_log()
+    elif "://" not in log and unit.is_meant(Path(log)):
         unit.rerun()
-    log = log or configured_log()
     mark = _in_postgres(POSTGRES_URL(log)) if "://" in log else _in_folder(Path(log).expanduser())
     _run(mark, log)
     click.echo(
@@ -74,15 +75,16 @@ async def _mark(log: DecisionLog) -> None:
 
 @click.command("move-log")
 @click.argument("data_dir", type=click.Path(path_type=Path, file_okay=False))
-@click.argument("url", envvar="TXCOORD_LOG", type=POSTGRES_URL, required=False)
+@click.argument("url", type=POSTGRES_URL, required=False)
 def move_log(data_dir: Path, url: str | None) -> None:
     """Move the log of a stopped daemon from DATA_DIR into PostgreSQL, for good.
 
     URL defaults to the daemon's own --log. If the move is interrupted, run the same command again.
     """
-    if unit.is_meant(data_dir):
+    if url is None:
+        url = configured_log(f"--data-dir={data_dir}", must_be_url=True)
+    elif unit.is_meant(data_dir):
         unit.rerun()
-    url = url or configured_log(f"--data-dir={data_dir}", must_be_url=True)
     # asyncpg is an extra, which `POSTGRES_URL` has checked for.
     from coordinator.log import move
 

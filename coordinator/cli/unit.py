@@ -113,7 +113,13 @@ def _run(service: Service, *arguments: str) -> int:
         service.program,
         *(argument.replace("$", "$$") for argument in arguments),
     ]
-    if (status := subprocess.run(command, stdin=subprocess.DEVNULL).returncode) >= _SYSTEMD_STATUS:
+    try:
+        status = subprocess.run(command, stdin=subprocess.DEVNULL).returncode
+    except KeyboardInterrupt:
+        # The unit is not our child, and would go on.
+        subprocess.run(["systemctl", "stop", name])
+        raise
+    if status >= _SYSTEMD_STATUS:
         raise click.ClickException(
             f"systemd cannot start {_NAME}.service as it is set up (status {status}). "
             f"See why with: journalctl -u {name}"

@@ -1,5 +1,7 @@
 """Which commands run as the systemd unit. `make soak ARGS=systemd` runs them under a real one."""
 
+import shlex
+
 import pytest
 from click.testing import CliRunner
 
@@ -35,6 +37,22 @@ def test_another_kind_of_unit_is_left_alone(text):
     assert unit.parse(text, "trial") is None
 
 
+@pytest.fixture
+def invoke(tmp_path, monkeypatch):
+    """Beside an installed unit, in which every command exits with 77."""
+    (tmp_path / "CONFIG").touch()
+    monkeypatch.setattr(unit, "CONFIG", tmp_path / "CONFIG")
+    monkeypatch.setattr(unit, "DATA_DIR", tmp_path / "STATE")
+    monkeypatch.setattr(unit, "_installed", lambda: unit.parse(SHIPPED, "trial"))
+    monkeypatch.setattr(unit, "_run", lambda *_: 77)
+
+    def invoke(line, **variables):
+        words = [str(tmp_path / word) if word.isupper() else word for word in shlex.split(line)]
+        return CliRunner().invoke(txcoord, words, env=variables)
+
+    return invoke
+
+
 @pytest.mark.parametrize(
     ("line", "is_for_unit"),
     [
@@ -52,16 +70,34 @@ def test_another_kind_of_unit_is_left_alone(text):
         ("serve --check --data-dir OTHER", False),
         ("token bootstrap --config CONFIG --data-dir OTHER", False),
         ("mark-restored OTHER", False),
+        ("mark-restored postgresql://ida@%2Fnowhere/log", False),
         ("move-log OTHER", False),
     ],
 )
-def test_a_command_is_for_the_unit_unless_it_names_another_daemon(
-    tmp_path, monkeypatch, line, is_for_unit
-):
-    (tmp_path / "CONFIG").touch()
-    monkeypatch.setattr(unit, "CONFIG", tmp_path / "CONFIG")
-    monkeypatch.setattr(unit, "DATA_DIR", tmp_path / "STATE")
-    monkeypatch.setattr(unit, "_installed", lambda: unit.parse(SHIPPED, "trial"))
-    monkeypatch.setattr(unit, "_run", lambda *_: 77)
-    words = [str(tmp_path / word) if word.isupper() else word for word in line.split()]
-    assert (CliRunner().invoke(txcoord, words).exit_code == 77) == is_for_unit
+def test_a_command_is_for_the_unit_unless_it_names_another_daemon(invoke, line, is_for_unit):
+    assert (invoke(line).exit_code == 77) == is_for_unit
+
+
+@pytest.mark.parametrize("line", ["move-log STATE", "mark-restored", "doctor --log"])
+def test_the_units_log_never_stands_in_for_the_one_in_the_shell(invoke, tmp_path, line):
+    done = invoke(line, TXCOORD_LOG=URL, TXCOORD_CONFIG=str(tmp_path / "CONFIG"))
+    assert (done.exit_code, "TXCOORD_LOG is set" in done.stderr) == (2, True)
+
+
+def test_an_empty_argument_does_not_mean_the_units_log(invoke, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "Cannot find" in invoke("mark-restored ''").stderr
+
+
+def test_an_interrupted_command_does_not_go_on_unseen(monkeypatch):
+    ran = []
+
+    def run(command, **_):
+        ran.append(command)
+        if command[0] == "systemd-run":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(unit.subprocess, "run", run)
+    with pytest.raises(KeyboardInterrupt):
+        unit._run(unit.parse(SHIPPED, "trial"), "move-log")
+    assert ran[1:] == [["systemctl", "stop", unit._transient_name()]]
