@@ -170,13 +170,10 @@ class Gate:
     # Bootstrapping
 
     def collect(self) -> None:
-        """Takes in the first admin token, and what `txcoord token bootstrap` has left."""
-        epoch, keyring = self._engine.serving(), self._engine.keyring
-        if epoch is None or keyring is None or not self._engine.is_ready:
+        """Takes in what `txcoord token bootstrap` has left, or else the first admin token."""
+        epoch = self._engine.serving()
+        if epoch is None or not self._engine.is_ready:
             return
-        # A log never loses its last admin token, so this cannot undo a revocation.
-        if self._first_admin and not keyring.tokens:
-            epoch.step(epoch.core.on_bootstrap_token, self._first_admin, "the admin token file")
 
         def adopt(inbox: Inbox) -> None:
             for token in inbox.collect():
@@ -184,6 +181,10 @@ class Gate:
 
         if self._inbox is not None:
             epoch.step(adopt, self._inbox)
+        # The file may hold a revoked token. A log keeps its last admin token, and one that
+        # replaces a lost log has just been given one.
+        if self._first_admin and not epoch.core.tokens().tokens:
+            epoch.step(epoch.core.on_bootstrap_token, self._first_admin, "the admin token file")
 
     async def keep_collecting(self) -> None:
         while True:

@@ -22,6 +22,16 @@ async def test_a_token_from_a_file_works_at_once_and_stays_revoked(tmp_path):
         assert "the admin token file" in (await command("audit", *at, token=second)).stdout
 
 
+async def test_the_steps_for_a_lost_log_do_not_revive_the_files_token(tmp_path):
+    revoked = f"txc_{secrets.token_hex(6)}_{secrets.token_hex(32)}"
+    (file := tmp_path / "secret").write_text(revoked)
+    new = (await command("token", "bootstrap", "--data-dir", str(tmp_path / "log"))).stdout.strip()
+    with serving(tmp_path / "log", "--admin-token-file", file) as (_, ready):
+        at = ["--address", ready["address"]]
+        assert (await command("token", "list", *at, token=new)).exit_code == 0
+        assert "revoked" in (await command("token", "list", *at, token=revoked)).stderr
+
+
 def test_a_password_is_no_token_and_is_not_shown(tmp_path):
     (file := tmp_path / "secret").write_text("hunter2")
     done = check("--admin-token-file", file)
