@@ -15,7 +15,6 @@ class Holds:
         self.names: Counter[str] = Counter()
         # Unanimous, each with its writers. They can still abort.
         self.waiting: dict[Transaction, Collection[str]] = {}
-        self._delayed: set[str] = set()
         self._rests_until_s: dict[str, float] = {}
 
     def holds_back(self, transaction: Transaction, writers: Collection[str]) -> bool:
@@ -23,7 +22,6 @@ class Holds:
         held = [name for name in writers if name in self.names]
         if held:
             self.waiting[transaction] = writers
-            self._delayed.update(held)
         return bool(held)
 
     def is_free(self, names: Collection[str]) -> bool:
@@ -40,12 +38,11 @@ class Holds:
     def end(self, names: Collection[str], began_s: float) -> list[Transaction]:
         """Returns the commits that may go on, in the order in which they came."""
         now_s = self._clock.now_s
+        until_s = now_s + REST_PER_HOLD * (now_s - began_s)
         self.names -= Counter(names)
-        for name in names:
-            if name in self._delayed and name not in self.names:
-                self._delayed.remove(name)
-                self._rests_until_s[name] = now_s + REST_PER_HOLD * (now_s - began_s)
         freed = [t for t, writers in self.waiting.items() if self.names.keys().isdisjoint(writers)]
         for transaction in freed:
-            del self.waiting[transaction]
+            # All of its writers, or holds at each in turn could keep such commits waiting for good.
+            for name in self.waiting.pop(transaction):
+                self._rests_until_s[name] = max(until_s, self._rests_until_s.get(name, until_s))
         return freed

@@ -252,6 +252,16 @@ def test_no_commit_waits_for_two_holds_in_a_row(s):
     s.expect("other <- snapshot r1: taken", "log <- commit t1 at c d", "d <- hurry t1")
 
 
+def test_holds_at_each_writer_in_turn_cannot_starve_their_commits(s):
+    s.other.snapshot("r1", "c", by_caller=True).expect("other <- snapshot r1: taken")
+    s.client.commit_local("t1", s.c, s.d, begin={})
+    s.wait(0.2)
+    s.other.commit("r1").expect("other <- commit r1: committed", "log <- commit t1 at c d")
+    s.other.snapshot("r2", "d", by_caller=True).expect_nothing()
+    s.wait(0.79).expect_nothing()
+    s.wait(0.03).expect("d <- hurry t1")
+
+
 def test_slow_participant_does_not_delay_a_snapshot_of_others(s):
     s.other.snapshot("r1", "c").expect("c <- open r1")
     s.c.opened("r1").expect("c <- take r1")
