@@ -209,10 +209,10 @@ class Core:
 
     @property
     def is_idle(self) -> bool:
-        """Whether nothing is left that running on could finish."""
+        """Whether nothing is left that running on could finish. A snapshot may last for hours."""
         parts = self._parts
         return not (
-            parts.transactions.open
+            any(not transaction.is_snapshot for transaction in parts.transactions.open.values())
             or parts.standalone.open
             or parts.sagas.admission.starting
             or parts.effects.queued

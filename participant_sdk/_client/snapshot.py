@@ -15,8 +15,12 @@ from participant_sdk._context.accounting import GRACE_S, lost
 from participant_sdk._context.root import Root
 from participant_sdk._context.scope import Scope, refuse_inside
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.wire.failures import fail, reasons
+from txcoord.wire.failures import Failure, fail, reasons
 from txcoord.wire.limits import MAX_TIMEOUT_S
+
+# A busy machine may miss a hold. This is time for three, with the rests between, by default.
+_HOLDS = 3
+_RETRYING_S = 3.0
 
 
 class SnapshotBlock(Block):
@@ -48,6 +52,8 @@ class SnapshotBlock(Block):
         began_s = connection.now_s()
         patience_s = min(options.timeout_s or MAX_TIMEOUT_S, connection.timeout_s)
         deadline_s = began_s + patience_s
+        retry_until_s = min(deadline_s, began_s + _RETRYING_S)
+        missed: list[Failure] = []
         while True:
             await standing.check(connection, self._names, patience_s)
             session = await connection.wait(deadline_s, admitted=interactive.is_admitted(outer))
@@ -57,7 +63,7 @@ class SnapshotBlock(Block):
             # Its branches exist already, so work here waits to hear that its own is one of them.
             root.has_called_out = root.is_snapshot = True
             request = wire.SnapshotRequest(participants=self._names, begin=begin.begin)
-            answered_s = now_s + 2 * connection.timeout_s + GRACE_S
+            answered_s = retry_until_s if missed else now_s + 2 * connection.timeout_s + GRACE_S
             reply = None
             try:
                 reply = await session.ask(wire.Request(snapshot=request), answered_s)
@@ -70,9 +76,14 @@ class SnapshotBlock(Block):
                 raise InvalidRequest("This coordinator is too old for snapshots. Upgrade it.")
             failure = lost() if reply is None else reply.failure
             if reply is None and not session.ended:
-                failure = fail(reasons.REASON_SNAPSHOT_TIMEOUT, "The coordinator did not answer.")
-            is_untried = reply is None or failure.reason in NEVER_STARTED
-            if not is_untried or connection.now_s() > deadline_s:
+                silence = fail(reasons.REASON_SNAPSHOT_TIMEOUT, "The coordinator did not answer.")
+                failure = missed[-1] if missed else silence
+            if reply is not None and failure.reason == reasons.REASON_SNAPSHOT_TIMEOUT:
+                missed.append(failure)
+                may_retry = len(missed) < _HOLDS
+            else:
+                may_retry = reply is None or failure.reason in NEVER_STARTED
+            if not may_retry or connection.now_s() >= (retry_until_s if missed else deadline_s):
                 raise to_error(failure)
             await asyncio.sleep(ASK_AGAIN_S)
 

@@ -82,6 +82,7 @@ class Branch:
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
     failure: Failure | None = None
     commits: bool = False
+    is_snapshot: bool = False
     # A snapshot waits for its acknowledgement.
     is_hurried: bool = False
     turn: int = 0

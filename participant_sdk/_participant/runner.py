@@ -84,13 +84,15 @@ class Runner:
 
     def _is_busy(self) -> bool:
         # What a scan found may be in doubt for good, so only this stream's branches are awaited.
+        # A snapshot may last for hours, and loses no work.
         return bool(
             self._calls
             or self._host.relays.is_busy
             or self._branches.chores
             or self._host.left_behind.unnoted
             or any(
-                b.send and b.stage is not Stage.FAILED for b in self._branches.table.copy().values()
+                b.send and b.stage is not Stage.FAILED and not b.is_snapshot
+                for b in self._branches.table.copy().values()
             )
         )
 

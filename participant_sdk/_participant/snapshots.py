@@ -36,7 +36,7 @@ class SnapshotBranches:
 
     def on_open(self, message: wire.OpenSnapshot, send: Send) -> None:
         branch = self._branches.open(message.transaction_id, send)
-        branch.turn, branch.rank = message.turn, message.rank
+        branch.turn, branch.rank, branch.is_snapshot = message.turn, message.rank, True
         epoch_id = self._host.log.epoch_id
         # The coordinator knows the whole history of its own epoch.
         earlier = [t for t in self._branches.table.copy() if ids.epoch_of(t) != epoch_id]

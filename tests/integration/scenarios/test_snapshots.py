@@ -44,7 +44,8 @@ async def start_file(world, name):
 
 
 @pytest.fixture
-async def files(world):
+async def files(world, monkeypatch):
+    monkeypatch.setattr("participant_sdk._client.snapshot._RETRYING_S", 30)
     await world.start_daemon(snapshot_hold_s=30)
     return await start_file(world, "a"), await start_file(world, "b")
 
@@ -229,7 +230,7 @@ async def test_a_snapshot_inside_a_transaction_is_refused(client, files):
 
 
 async def test_a_slow_participant_fails_the_snapshot_and_commits_go_on(world, client, files):
-    await world.start_daemon(snapshot_hold_s=0.1)
+    await world.start_daemon(snapshot_hold_s=0.03)
     is_taking = asyncio.Event()
 
     async def hang(_):
@@ -244,14 +245,55 @@ async def test_a_slow_participant_fails_the_snapshot_and_commits_go_on(world, cl
     reading = asyncio.create_task(read())
     await is_taking.wait()
     await transfer(client)
-    with pytest.raises(TransactionAborted, match='"b" had yet to take') as raised:
+    with pytest.raises(TransactionAborted, match=r"held for 30 ms.* had yet to ") as raised:
         await reading
     assert (raised.value.reason, raised.value.retryable) == (AbortReason.SNAPSHOT_TIMEOUT, True)
     async with httpx.AsyncClient() as http:
         metrics = (await http.get(f"http://{world.daemon.http_address}/metrics")).text
-    assert 'txcoord_snapshot_failures_total{reason="snapshot_timeout"} 1.0' in metrics
-    assert "txcoord_snapshot_hold_seconds_count 1.0" in metrics
+    assert 'txcoord_snapshot_failures_total{reason="snapshot_timeout"} 3.0' in metrics
+    assert "txcoord_snapshot_hold_seconds_count 3.0" in metrics
     await world.settled()
+
+
+async def test_a_missed_hold_is_tried_again(world, client, files):
+    await world.start_daemon(snapshot_hold_s=0.2)
+    takes = [files[1].take_snapshot, lambda _: asyncio.Future()]
+    files[1].take_snapshot = lambda id_: (takes.pop() if takes[1:] else takes[0])(id_)
+    await transfer(client)
+    async with client.snapshot("a", "b"):
+        assert await files[1].get("k") == 1
+    await world.settled()
+
+
+async def test_a_participant_that_froze_in_the_hold_is_named_promptly(
+    world, client, files, monkeypatch
+):
+    monkeypatch.setattr("participant_sdk._client.snapshot._RETRYING_S", 0.3)
+    await world.start_daemon(snapshot_hold_s=0.03, transaction_timeout_s=3600)
+
+    async def freeze(_):
+        files[1].open_snapshot = lambda _: asyncio.Future()
+        await asyncio.Future()
+
+    files[1].take_snapshot = freeze
+    await transfer(client)
+    with pytest.raises(TransactionAborted, match=r"held for 30 ms.* had yet to "):
+        async with asyncio.timeout(8), client.snapshot("b"):
+            pass
+    await world.settled()
+
+
+@pytest.mark.parametrize("who", ["coordinator", "participant"])
+async def test_stopping_does_not_wait_for_a_snapshot(world, client, files, monkeypatch, who):
+    with pytest.raises(TransactionAborted) as raised, monkeypatch.context() as patch:
+        patch.setattr("participant_sdk._participant.runner._STOP_GRACE_S", 3600)
+        async with asyncio.timeout(10), client.snapshot("a"):
+            if who == "participant":
+                await world.stop(files[0].participant)
+            else:
+                await world.daemon.engine.stop(3600)
+                await world.start_daemon()
+    assert raised.value.retryable
 
 
 async def test_a_resource_that_fails_is_named(world, client, files):
