@@ -30,6 +30,7 @@ class Savepoint:
 class Savepoints:
     def __init__(self) -> None:
         self.stack: list[Savepoint] = []
+        self.has_rolled_back = False
 
     def admit(self, statement: Statement) -> TransactionAborted | None:
         """Why the statement may not run, if it may not."""
@@ -58,6 +59,7 @@ class Savepoints:
 
     def note_success(self, statement: Statement, block: object, serial: int) -> None:
         for verb, name in statement.savepoints:
+            self.has_rolled_back |= verb == "ROLLBACK"
             if verb == "SAVEPOINT":
                 self.push(name, serial, block).enter()
             elif savepoint := self.get(name):

@@ -98,7 +98,7 @@ class Dialect(Protocol):
     async def take_snapshot(self, connection: SqlConnection) -> None:
         """Fixes what a branch that began as SNAPSHOT sees. Nothing earlier may have done so."""
 
-    async def check_snapshot(self, connection: SqlConnection) -> None:
+    async def check_snapshot(self, connection: SqlConnection, branch: Branch) -> None:
         """At its end. Raises TransactionAborted if it may have shown another moment."""
 
     def read_statement(self, sql: str, connection: SqlConnection) -> Statement: ...

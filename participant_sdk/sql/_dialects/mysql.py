@@ -257,7 +257,7 @@ class Mysql(Dialect):
         # Not WITH CONSISTENT SNAPSHOT: only in XA does the server refuse all that would end it.
         await self.read(connection, f"SELECT SQL_NO_CACHE 1 FROM {self.applied} {_NO_ROW}")
 
-    async def check_snapshot(self, connection: SqlConnection) -> None:
+    async def check_snapshot(self, connection: SqlConnection, branch: Branch) -> None:
         """The server refuses to read a table that was rebuilt since."""
 
     def read_statement(self, sql: str, connection: SqlConnection) -> Statement:

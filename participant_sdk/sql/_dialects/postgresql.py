@@ -287,8 +287,8 @@ class Postgresql(Dialect):
     async def take_snapshot(self, connection: SqlConnection) -> None:
         await _begin(connection, postgresql_snapshot.TAKE, self._after_begin)
 
-    async def check_snapshot(self, connection: SqlConnection) -> None:
-        await postgresql_snapshot.check(connection)
+    async def check_snapshot(self, connection: SqlConnection, branch: Branch) -> None:
+        await postgresql_snapshot.check(connection, branch.savepoints.has_rolled_back)
 
     def read_statement(self, sql: str, connection: SqlConnection) -> Statement:
         escapes = "\\" in sql and connection.reported("standard_conforming_strings") != "on"

@@ -253,7 +253,7 @@ class OpenDatabase:
                     await self._prepare(branch.connection, branch)
             elif branch.connection is not None and branch.is_snapshot:
                 with self._timeouts.after(PATIENCE_S):
-                    await self.dialect.check_snapshot(branch.connection)
+                    await self.dialect.check_snapshot(branch.connection, branch)
             branch.voted_read_only = not branch.is_preparing
             return branch.is_preparing
         except TransactionAborted:

@@ -115,7 +115,11 @@ def unfit_option(options: Mapping[str, Any], isolation: str | None) -> str:
 
 
 def _check_options(gated: GatedConnection, options: Mapping[str, Any]) -> None:
-    if refusal := unfit_option(options, gated.open_engine.isolation):
+    isolation = gated.open_engine.isolation
+    if gated.transaction.is_snapshot:
+        # Reports often ask for just what a snapshot is.
+        options, isolation = {**options, "postgresql_readonly": False}, "REPEATABLE READ"
+    if refusal := unfit_option(options, isolation):
         gated.refuse(refusal)
 
 

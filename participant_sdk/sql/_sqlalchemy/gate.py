@@ -14,10 +14,14 @@ from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk.sql._base.effects import Effect
 from participant_sdk.sql._base.statements import Statement
 from participant_sdk.sql._dbapi.gate import Gate
+from participant_sdk.sql._dialects.mysql_session import error_code
 from participant_sdk.sql._drivers.engine import EngineConnection
 from participant_sdk.sql._resource.block import Block
 from participant_sdk.sql._sqlalchemy.open_engine import OpenEngine
 from participant_sdk.sql._sqlalchemy.units import Unit, Units
+
+# MariaDB's errors for a name that is too long, ill-formed or absent.
+_NO_SUCH_TABLE = (1059, 1103, 1146)
 
 
 class UnitGate(Gate):
@@ -67,6 +71,11 @@ class UnitGate(Gate):
         if statement.writes:
             uncommitted.note(self.transaction, unit)
         return result
+
+    def _spoils_nothing(self, error: BaseException) -> bool:
+        """On MariaDB, `has_table` finds out by an error, and pandas tries it on every query."""
+        is_asking = self.branch.is_snapshot and not (self.is_block or self.open_engine.is_postgres)
+        return (is_asking and error_code(error) in _NO_SUCH_TABLE) or super()._spoils_nothing(error)
 
     def _note_failure(self, block: Block, error: BaseException) -> None:
         # The ORM rolls back at once, and a block must still end in a retryable abort.

@@ -21,6 +21,7 @@ from participant_sdk.sql._sqlalchemy.engine import (
     hooks_of,
 )
 from participant_sdk.sql._sqlalchemy.objects import Objects
+from participant_sdk.sql._sqlalchemy.older_objects import reload_in_snapshots
 from participant_sdk.sql._sqlalchemy.routing import Routed
 
 
@@ -145,6 +146,7 @@ def follow_sessions() -> None:
 
     Session.__init__ = initialize_and_note  # type: ignore[method-assign,assignment]
     Session._txcoord = None  # type: ignore[attr-defined]
+    reload_in_snapshots()
     event.listen(Session, "after_transaction_create", _on_create)
     event.listen(Session, "before_attach", _on_attach)
     event.listen(Session, "after_begin", _on_begin)

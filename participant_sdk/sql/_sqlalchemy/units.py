@@ -132,6 +132,7 @@ class Units:
             mark = min(marks, key=lambda mark: mark.serial)
             run([f"ROLLBACK TO SAVEPOINT {mark.name}"])
             self._savepoints.drop(self._savepoints.stack.index(mark) + 1)
+            self._savepoints.has_rolled_back = True
             self._clean, self._write_count = mark, None
         if any(unit.wrote_at and unit not in undone for unit in dropped):
             raise _entangled()

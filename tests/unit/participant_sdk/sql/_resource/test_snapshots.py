@@ -2,15 +2,26 @@ import asyncio
 import contextlib
 
 import pytest
-from sqlalchemy import event, text
+from sqlalchemy import event, inspect, text
+from sqlalchemy import select as query
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
-from participant_sdk import AbortReason, TransactionAborted, TransactionError
+from participant_sdk import AbortReason, TransactionAborted, TransactionError, TransactionNotAllowed
 from tests.support.sql import add, both_servers, drivers, execute, select, three_drivers
 from tests.support.waiting import until
 
 TOTAL = "select sum(n) from numbers"
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Number(Base):
+    __tablename__ = "numbers"
+    k: Mapped[str] = mapped_column(primary_key=True)
+    n: Mapped[int]
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +133,41 @@ async def test_the_applications_sessions_keep_the_moment_however_they_end(site, 
     assert seen == [0] * 9
 
 
+@pytest.mark.parametrize("driver", ["asyncpg"])
+async def test_objects_that_a_session_had_before_are_loaded_anew(site, client):
+    resource = await site.start()
+    async with AsyncSession(resource.engine, autoflush=False) as session:
+        a, b, c = [await session.get(Number, key) for key in "abc"]
+        for moment in (1, 2):
+            site.database.query("update numbers set n = n + 1")
+            async with client.snapshot("db"):
+                site.database.query("update numbers set n = n + 10 where k = 'c'")
+                assert (await session.get(Number, "a")).n == moment
+                assert (await session.scalar(query(Number).filter_by(k="b"))).n == moment
+        assert (a.n, b.n, c.n) == (2, 2, 0)
+        a.n = 100
+        with pytest.raises(TransactionNotAllowed, match="changes from before"):
+            async with client.snapshot("db"):
+                await session.scalars(query(Number))
+
+
+@pytest.mark.parametrize("driver", ["psycopg2", "pymysql"])
+async def test_a_report_may_ask_for_repeatable_reads_and_for_tables_as_pandas_does(site, client):
+    resource = await site.start(isolation="read committed")
+    options = {"isolation_level": "REPEATABLE READ", "postgresql_readonly": True}
+
+    def report():
+        with resource.engine.connect().execution_options(**options) as connection:
+            assert not inspect(connection).has_table(TOTAL)
+            with contextlib.suppress(Exception):
+                inspect(connection).has_table(TOTAL * 10)
+            return connection.scalar(text(TOTAL))
+
+    async with client.snapshot("db"):
+        site.database.query(add(1))
+        assert await asyncio.to_thread(report) == 0
+
+
 @drivers("Postgres")
 async def test_it_outlasts_the_servers_idle_timeouts_and_defaults(site, client):
     if site.is_postgres:
@@ -181,6 +227,41 @@ async def test_a_table_that_was_truncated_since_fails_it_and_a_new_index_does_no
             site.database.query("truncate table numbers")
             await total(resource)
     assert caught.value.retryable
+
+
+@pytest.mark.parametrize("driver", ["psycopg2"])
+async def test_a_replaced_table_fails_it_also_after_a_rollback_has_freed_its_lock(site, client):
+    resource = await site.start()
+    swap = "alter table numbers rename to t; alter table spare rename to numbers; "
+    swap += "alter table t rename to spare"
+    site.database.query("create table spare (like numbers)", "create table unread (n int)")
+
+    def plainly(session):
+        session.scalar(text(TOTAL))
+
+    def by_index_in_a_savepoint(session):
+        savepoint = session.begin_nested()
+        session.execute(text("set local enable_seqscan = off"))
+        session.scalar(text(select()))
+        savepoint.rollback()
+
+    def streaming(session):
+        list(session.scalars(text(TOTAL).execution_options(yield_per=1)))
+
+    async def report(change, read):
+        def run():
+            with Session(resource.engine) as session:
+                read(session)
+
+        async with client.snapshot("db"):
+            site.database.query(change)
+            await asyncio.to_thread(run)
+
+    await report("truncate unread", streaming)
+    for change in ("truncate numbers", swap):
+        for read in (by_index_in_a_savepoint, streaming, plainly):
+            with pytest.raises(TransactionAborted, match="may have looked empty"):
+                await report(change, read)
 
 
 @both_servers

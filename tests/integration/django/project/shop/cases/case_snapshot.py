@@ -50,3 +50,7 @@ class Snapshots(Case):
     def test_an_alias_that_was_not_listed_is_refused(self):
         with self.assertRaisesRegex(TransactionError, "billing"), snapshot("default"):
             names("billing")
+
+    def test_it_is_refused_inside_djangos_own_atomic(self):
+        with self.assertRaises(TransactionError), transaction.atomic(), snapshot():
+            names("default")
