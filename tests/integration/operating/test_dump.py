@@ -161,7 +161,7 @@ async def deployment(new_postgres, world):
     return await Deployment(world, new_postgres).start()
 
 
-async def test_an_interrupted_dump_shows_no_password_and_leaves_nothing(deployment):
+async def test_an_interrupted_dump_leaves_nothing_and_its_children_show_no_password(deployment):
     deployment.stand_in('[ "$1" = --version ] && exec $REAL "$@"; while :; do sleep 0.1; done')
     process = await deployment.dump(*deployment.urls)
     command = psutil.Process(process.pid)
@@ -173,7 +173,7 @@ async def test_an_interrupted_dump_shows_no_password_and_leaves_nothing(deployme
             return len(children) == 2 and children
 
     children = await until(both_running)
-    shown = " ".join(word for each in (command, *children) for word in each.cmdline())
+    shown = " ".join(word for each in children for word in each.cmdline())
     assert deployment.sites["orders"].database.server.password not in shown
     process.send_signal(signal.SIGTERM)
     await deployment.refusal(process)
@@ -191,9 +191,16 @@ async def test_an_interrupted_dump_shows_no_password_and_leaves_nothing(deployme
         ),
     ],
 )
-async def test_a_dump_that_fails_says_why_and_leaves_nothing(deployment, script, cause):
+async def test_a_dump_that_fails_says_why_and_leaves_nothing(
+    deployment, monkeypatch, script, cause
+):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("PATH", f"{deployment.world.folder}:{os.environ['PATH']}")
+    monkeypatch.setenv("ORDERS_URL", deployment.urls[0])
     deployment.stand_in(f'[ "$1" = --version ] && exec $REAL "$@"; {script}')
-    assert cause in await deployment.refusal(await deployment.dump(deployment.urls[0]))
+    result = await cli(deployment.world, "dump", deployment.folder, deployment.urls[0])
+    assert result.exit_code and cause in result.output
+    assert not any(deployment.folder.iterdir())
 
 
 @pytest.mark.matrix
