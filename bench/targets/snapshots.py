@@ -60,24 +60,19 @@ async def snapshots(setup: Setup, row: Row) -> None:
     what = f"{_WRITERS} writers beside {_PER_SECOND} snapshots a second, of the rate without"
     row.figures += [
         share(what, ours, alone, 0.85),
-        Figure("Median hold of a snapshot", Spread.of([hold_ms]), "{:.1f} ms", basis, at_most=25),
+        Figure("Median hold, at most", Spread.of([hold_ms]), "{:g} ms", basis, at_most=25),
     ]
 
 
 async def _median_hold(http_address: str) -> tuple[float, str]:
-    """From the daemon's histogram, as Prometheus would estimate it."""
+    """The upper bound of its bucket in the daemon's histogram. The target is such a bound."""
     async with aiohttp.request("GET", f"http://{http_address}/metrics") as response:
         families = text_string_to_metric_families(await response.text())
-    buckets = [
-        (float(sample.labels["le"]) * 1000, sample.value)
-        for family in families
-        for sample in family.samples
-        if sample.name == "txcoord_snapshot_hold_seconds_bucket"
-    ]
-    holds, low_ms, below = buckets[-1][1], 0.0, 0.0
-    for high_ms, count in buckets:
-        if count and count >= holds / 2:
-            median_ms = low_ms + (high_ms - low_ms) * (holds / 2 - below) / (count - below)
-            return median_ms, f"{holds:,.0f} holds; between {low_ms:g} and {high_ms:g} ms"
-        low_ms, below = high_ms, count
-    return math.inf, "no hold"
+    [samples] = [f.samples for f in families if f.name == "txcoord_snapshot_hold_seconds"]
+    within = {float(s.labels["le"]) * 1000: s.value for s in samples if "le" in s.labels}
+    if not (holds := within[math.inf]):
+        return math.inf, "no hold"
+    mean_ms = next(s.value for s in samples if s.name.endswith("_sum")) * 1000 / holds
+    bound_ms = min(ms for ms, count in within.items() if count > holds / 2)
+    basis = f"{within[bound_ms]:,.0f} of {holds:,.0f} holds were within it; mean {mean_ms:.1f} ms"
+    return bound_ms, basis
