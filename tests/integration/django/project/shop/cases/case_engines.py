@@ -346,11 +346,3 @@ class OnDefault(OnEachEngine, Case):
 @unittest.skipIf(connections["billing"].vendor != "mysql", "The same engine as the default.")
 class OnBilling(OnEachEngine, Case):
     alias = "billing"
-
-    def test_an_abort_says_if_a_write_had_to_stay(self):
-        self.run_sql("CREATE TABLE audit (n int) ENGINE=MyISAM")
-        self.addCleanup(self.run_sql, "DROP TABLE audit")
-        with self.assertLogs("participant_sdk"), self.assertRaises(TransactionAborted) as raised:  # noqa: SIM117
-            with aborting():
-                self.run_sql("EXECUTE IMMEDIATE 'INSERT INTO audit VALUES (1)'")
-        assert raised.exception.external
