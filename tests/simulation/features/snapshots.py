@@ -99,7 +99,7 @@ class Snapshots(Feature):
         self._reported = {}
         # By snapshot, and then by name: the commits that it shows.
         self._cuts = {}
-        self._by_the_deposed = set()
+        self._by_the_deposed, self._unfenced = set(), set()
         self._is_working = True
         self._reading, self._left = {}, 30
         self.cluster.installers.append(self._install)
@@ -198,16 +198,22 @@ class Snapshots(Feature):
             self._reported[transaction_id] = None
 
     def _on_sent(self, link, kind, message):
+        is_deposed = link.process is not self.cluster.log_disk.owning_process
         if kind == "hurry":
             self.world.count("snapshot: drained a commit")
-        elif kind == "take_snapshot" and link.process is not self.cluster.log_disk.owning_process:
+        elif kind == "take_snapshot" and is_deposed:
             self._by_the_deposed.add(message.take_snapshot.transaction_id)
+        elif isinstance(message, Reply) and is_deposed and not link.process.engine.standby:
+            # A real log file is locked, so its daemon never asks whether it was replaced.
+            self._unfenced.update({message.snapshot.transaction_id, message.commit.transaction_id})
         elif isinstance(message, Reply) and message.snapshot.transaction_id in self._by_the_deposed:
             self.world.fail(_CHECK, f"{link.process} was deposed before it asked for the snapshot.")
 
     def _check(self, snapshot_id, names, reported):
         ledger, cut = self.ledger, self._cuts[snapshot_id]
         if ledger.damaged_stores or ledger.retired or ledger.data_was_lost:
+            return
+        if snapshot_id in self._unfenced:
             return
         lacking = None
         for transaction_id, decision in ledger.commits.items():
