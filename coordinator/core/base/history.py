@@ -16,6 +16,7 @@ from txcoord.wire.partitions import covers
 _ENTRY_BYTES = 150
 _NAMED = "epochs named"
 _GAPS = "forgotten gaps"
+_LOST = "lost epochs"
 
 
 class Verdict(Enum):
@@ -46,6 +47,8 @@ class History:
             for entry in recovered.entries
             if entry.kind == _NAMED
         }
+        # The latest epochs that a store named and this log lacks.
+        self._lost = [e for row in recovered.entries if row.key == _LOST for e in row.body.split()]
         forgotten_gaps = sum(int(entry.body) for entry in recovered.entries if entry.key == _GAPS)
         # Rises with each restore, whether it was declared or detected.
         self.gaps = forgotten_gaps + sum(not epoch.whole for epoch in recovered.epochs)
@@ -145,6 +148,12 @@ class History:
         if mark.log_id != self.log_id or not self.is_behind(mark):
             return
         known = self.epochs.get(mark.epoch_id)
+        if known is None:
+            # It says nothing of the epochs since it was first named.
+            if mark.epoch_id in self._lost:
+                return
+            self._lost = [*self._lost, mark.epoch_id][-self._kept_epochs :]
+            self._effects.put_entry(Entry(_LOST, _LOST, " ".join(self._lost)))
         for epoch in self.epochs.values() if known is None else [known]:
             if epoch.whole and epoch is not self.epoch:
                 epoch.whole = False

@@ -145,6 +145,7 @@ async def test_a_late_witness_still_reveals_a_restore(restarts, world, has_the_e
     gaps = world.core.history.gaps
     for _ in range(2):
         assert (await restarts.reconcile(LogMark(), [lost])).in_doubt == [lost]
+        assert "older copy" in (await restarts.reconcile(mark)).objection
         # Another count would pause the sagas that were resumed.
         assert (await restarts.serve()).gaps == gaps > 0
 
