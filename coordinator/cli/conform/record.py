@@ -72,6 +72,7 @@ class Record:
         self.first_hello: wire.Hello | None = None
         # The highest that the store has reported.
         self.position = 0
+        self.has_sent_waits = False
         self._has_prepared = False
 
     def new_branch(self, stream: Stream) -> Branch:
@@ -121,6 +122,7 @@ class Record:
             self._on_acknowledge(message.acknowledge)
         elif kind == "waits":
             stream.waits = list(message.waits.waits)
+            self.has_sent_waits = True
         if stream.welcomed:
             self.position = max(self.position, position)
 

@@ -40,16 +40,15 @@ def rule(check: Check) -> Check:
 @rule
 async def commit(s: Steps) -> None:
     """A commit applies every call, in order."""
-    account = new_account()
+    account, other = new_account(), new_account()
     s.check_results(branch := await s.work(deposit(account, 10)), 10)
-    s.send(s.invocation(branch, withdraw(account, 3), balance(account)))
+    s.send(s.invocation(branch, withdraw(account, 3), deposit(other, 3), balance(account)))
     await s.succeed(branch)
-    s.check_results(branch, 7, 7)
-    s.ask_to_vote(branch)
-    await s.succeed(branch)
-    s.check_prepared(branch)
+    s.check_results(branch, 7, 3, 7)
+    await s.prepare(branch)
     await s.commit(branch)
     await s.audit(account, 7)
+    await s.audit(other, 3)
 
 
 @rule
@@ -152,21 +151,25 @@ async def keep_prepared(s: Steps) -> None:
 @rule
 async def durable_vote(s: Steps) -> None:
     """A branch is saved before it votes PREPARED, and so outlasts a kill."""
-    branch = await s.prepared(deposit(account := new_account(), 10))
-    await s.kill()
-    s.check_listed(branch)
-    await s.commit(branch)
-    await s.audit(account, 10)
+    for at_once in (True, False):
+        call = deposit(account := new_account(), 10)
+        if at_once:
+            branch = await s.prepared(call)
+        else:
+            await s.prepare(branch := await s.work(call))
+        await s.kill()
+        s.check_listed(branch)
+        await s.commit(branch)
+        await s.audit(account, 10)
 
 
 @rule
 async def await_decision(s: Steps) -> None:
-    """A prepared branch waits for its decision, and asks for it."""
-    branch = await s.prepared(deposit(account := new_account(), 10))
+    """A prepared branch waits for its decision with its locks, and asks for it."""
+    branch = await s.prepared(withdraw(account := await s.funded(), 10))
     await s.happens(lambda: False, s.patience.hold_s)
     await s.expect(lambda: branch.id in s.inquired, f"an Inquire that lists {branch}")
-    await s.commit(branch)
-    await s.audit(account, 10)
+    await _spend_again(s, branch, account)
 
 
 @rule
@@ -200,7 +203,7 @@ async def evidence(s: Steps) -> None:
 @rule
 async def not_found(s: Steps) -> None:
     """A commit of a branch that is not found is reported as vanished."""
-    if not await s.has_vanished(branch := s.begin()):
+    if not await s.vanished(branch := s.begin()):
         raise Broken(f"It acknowledged {branch}, which it had never heard of, as applied.")
 
 
@@ -212,13 +215,15 @@ async def write_locks(s: Steps) -> None:
         first = await s.work(withdraw(account, 10), prepare=prepare)
         if fault:
             await fault()
-        await s.let_try(second := s.invoke(withdraw(account, 10), prepare=True))
-        await _let_one_commit(s, first, second)
-        await s.audit(account, 0)
+        # An abort must free only the locks that its branch has got.
+        await s.let_try(waiter := s.invoke(withdraw(account, 10)))
+        s.decide(waiter, commit=False)
+        await _spend_again(s, first, account)
 
 
-async def _let_one_commit(s: Steps, first: Branch, second: Branch) -> None:
+async def _spend_again(s: Steps, first: Branch, account: str) -> None:
     """A participant may make the second wait, refuse it, or let it overtake the first."""
+    await s.let_try(second := s.invoke(withdraw(account, 10), prepare=True))
     if not first.asked_to_vote and first.failure is None:
         s.ask_to_vote(first)
     undecided, has_committed = [first, second], False
@@ -235,6 +240,39 @@ async def _let_one_commit(s: Steps, first: Branch, second: Branch) -> None:
             await s.commit(branch)
     if not has_committed:
         raise Interrupted(f"It gave up both {first} and {second}.")
+    await s.audit(account, 0)
+
+
+@rule
+async def side_by_side(s: Steps) -> None:
+    """Branches that are prepared together are all kept, and each follows its own decision."""
+    both = (True, True)
+    for outcomes, kill in (
+        (both, False),
+        (both, True),
+        ((True, False), False),
+        ((False, True), False),
+    ):
+        accounts = await s.funded(), await s.funded()
+        first = await s.prepared(deposit(accounts[0], 5))
+        second = s.invoke(deposit(accounts[1], 5), prepare=True)
+        await s.let_try(second, s.patience.answer_s)
+        if second.ballot != wire.BALLOT_PREPARED:
+            raise Skipped("It prepares one branch at a time.")
+        if kill:
+            await s.kill()
+            s.check_listed(first)
+            s.check_listed(second)
+        if outcomes == both:
+            await s.commit(first, second)
+        else:
+            for branch, commits in zip((first, second), outcomes, strict=True):
+                if commits:
+                    await s.commit(branch)
+                else:
+                    s.decide(branch, commit=False)
+        for account, commits in zip(accounts, outcomes, strict=True):
+            await s.audit(account, 15 if commits else 10)
 
 
 @rule
@@ -313,6 +351,8 @@ async def waits(s: Steps) -> None:
     account = await s.funded()
     holder = await s.work(deposit(account, 5))
     await s.let_try(waiter := s.invoke(deposit(account, 7)), _WAITS_WITHIN_S)
+    if s.record.has_sent_waits:
+        await s.let_try(waiter, s.patience.answer_s)
     if waiter.has_answered:
         raise Skipped("Its calls do not wait for each other.")
     if not s.blockers(waiter):
@@ -356,3 +396,13 @@ async def recovery(s: Steps) -> None:
                 s.decide(branch, commit=False)
             total += 5 * bool(branch.commits)
             await s.audit(account, total)
+    # What it has recovered must outlast the next kill too.
+    branch = await s.prepared(deposit(account, 5))
+    await s.kill()
+    # The answer shows that it has handled Welcome, and so has written since its start.
+    s.ask_to_vote(unknown := s.begin())
+    await s.answer(unknown)
+    await s.kill()
+    s.check_listed(branch)
+    await s.commit(branch)
+    await s.audit(account, total + 5)

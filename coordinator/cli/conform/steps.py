@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Sequence
 
 from coordinator.cli.conform.record import Branch
-from coordinator.cli.conform.stand_in import Broken, Interrupted, StandIn
+from coordinator.cli.conform.stand_in import Broken, Interrupted, StandIn, decision
 from txcoord.v1 import participant_pb2 as wire
 from txcoord.v1.coordinator_pb2 import MethodCall
 
@@ -75,10 +75,16 @@ class Steps(StandIn):
 
     async def prepared(self, *calls: MethodCall) -> Branch:
         """The calls must write."""
-        self.check_prepared(branch := await self.work(*calls, prepare=True))
+        self._check_prepared(branch := await self.work(*calls, prepare=True))
         return branch
 
-    def check_prepared(self, branch: Branch) -> None:
+    async def prepare(self, branch: Branch) -> None:
+        """With a message of its own. The branch must have written."""
+        self.ask_to_vote(branch)
+        await self.succeed(branch)
+        self._check_prepared(branch)
+
+    def _check_prepared(self, branch: Branch) -> None:
         if branch.ballot != wire.BALLOT_PREPARED:
             raise Broken(f"{branch} wrote, and voted READ_ONLY.")
 
@@ -91,18 +97,23 @@ class Steps(StandIn):
         if branch.id not in self.hello.prepared:
             raise Broken(f"{branch} voted PREPARED and had no decision, but Hello omits it.")
 
-    async def has_vanished(self, branch: Branch) -> bool:
-        """Sends the commit until it is acknowledged, as the coordinator does."""
-        branch.acknowledgements.clear()
-        for _ in range(max(1, round(self.patience.answer_s / _DECIDE_AGAIN_S))):
-            self.decide(branch, commit=True)
-            if await self.happens(lambda: branch.acknowledgements, _DECIDE_AGAIN_S):
-                return branch.acknowledgements[0]
-        raise Broken(f"Waited {self.patience.answer_s:g} s for the Acknowledge of {branch}.")
+    async def vanished(self, *branches: Branch) -> list[Branch]:
+        """Sends their commits in one message until all are acknowledged, as a coordinator does."""
+        for branch in branches:
+            branch.commits, branch.acknowledgements = True, []
 
-    async def commit(self, branch: Branch) -> None:
-        if await self.has_vanished(branch):
-            raise Broken(f"It voted PREPARED on {branch}, and then said that it had vanished.")
+        def awaited() -> list[Branch]:
+            return [branch for branch in branches if not branch.acknowledgements]
+
+        for _ in range(max(1, round(self.patience.answer_s / _DECIDE_AGAIN_S))):
+            self.send(decision(*(branch.id for branch in awaited()), commit=True))
+            if await self.happens(lambda: not awaited(), _DECIDE_AGAIN_S):
+                return [branch for branch in branches if branch.acknowledgements[0]]
+        raise Broken(f"Waited {self.patience.answer_s:g} s for the Acknowledge of {awaited()[0]}.")
+
+    async def commit(self, *branches: Branch) -> None:
+        if lost := await self.vanished(*branches):
+            raise Broken(f"It voted PREPARED on {lost[0]}, and then said that it had vanished.")
 
     async def funded(self, amount: int = 10) -> str:
         await self.commit(await self.prepared(deposit(account := new_account(), amount)))

@@ -22,11 +22,17 @@ _IS_LOCKED = "(locks.get(account) ?? transactionId) !== transactionId"
 _READ = "branch.writes.get(args.account) ?? store.balances.get(args.account)"
 _VOTE = "  outbox.push({ vote: { transactionId, ballot, calls"
 _WAIT = "else waits.push({ transactionId, key, blockers: [locks.get(key)] });"
+_APPLY = "of prepared.writes) store"
+_PREPARE = (
+    "store.prepared.set(transactionId, { accounts: branch.accounts, writes: branch.writes });"
+)
+_RELEASE = "release(id, prepared);"
 _ONLY_READS = "invoke.calls[0][0] !== 'balance' && "
 
 # By name: the rule that it breaks, and the replacements that make it from participant.js.
 BROKEN = {
     "loses_commits": ("commit", {"store.balances.set(account, balance)": "{}"}),
+    "applies_one_write": ("commit", {_APPLY: "of [...prepared.writes].slice(-1)) store"}),
     "miscounts_calls": ("answers", {"calls: branch?.calls": "calls: 1"}),
     "speaks_before_welcome": (
         "hello",
@@ -50,6 +56,14 @@ BROKEN = {
         "durable-vote",
         {"if (dirty) store.save();": "if (dirty) setTimeout(() => store.save(), 2000);"},
     ),
+    "saves_only_what_prepares_at_once": (
+        "durable-vote",
+        {"=> vote(transactionId, []),": "=> { vote(transactionId, []); dirty = false; },"},
+    ),
+    "lets_locks_expire": (
+        "await-decision",
+        {_PREPARE: f"{_PREPARE} setTimeout(() => locks.clear(), 200);"},
+    ),
     "rolls_back_on_a_timeout": (
         "await-decision",
         {_VOTE: f"setTimeout(() => {{{_DROP_PREPARED}}}, 200);{_VOTE}"},
@@ -64,6 +78,31 @@ BROKEN = {
     "takes_not_found_for_a_commit": ("not-found", {"!store.applied.has(id)": "false"}),
     "takes_no_locks": ("write-locks", {_IS_LOCKED: "false"}),
     "restarts_without_locks": ("write-locks", {_RELOCK: "[].forEach"}),
+    "frees_the_lock_that_an_aborted_call_waited_for": (
+        "write-locks",
+        {
+            "  branches.delete(id);": (
+                "branches.delete(id); for (const w of waiting)"
+                "if (w.transactionId === id) w.accounts.forEach((a) => locks.delete(a));"
+            )
+        },
+    ),
+    "saves_one_prepared_branch": (
+        "side-by-side",
+        {_ON_START: f"{_ON_START} store.prepared = new Map([...store.prepared].slice(-1));"},
+    ),
+    "applies_the_first_of_a_decide": (
+        "side-by-side",
+        {_APPLY: "of id === transactionIds[0] ? prepared.writes : []) store"},
+    ),
+    "prepares_a_copy_of_everything": (
+        "side-by-side",
+        {"writes: branch.writes }": "writes: new Map([...store.balances, ...branch.writes]) }"},
+    ),
+    "aborts_every_branch": (
+        "side-by-side",
+        {_RELEASE: f"{_RELEASE} if (!commit) {{{_DROP_PREPARED}}}"},
+    ),
     "shows_prepared_writes": (
         "private-writes",
         {
@@ -95,6 +134,18 @@ BROKEN = {
     ),
     "forgets_its_log": ("identity", {_ON_START: f"{_ON_START} store.log = null;"}),
     "resets_its_position": ("identity", {_ON_START: f"{_ON_START} store.position = 1;"}),
+    "does_not_save_what_it_recovers": (
+        "recovery",
+        {
+            _ON_START: (
+                f"{_ON_START} const recovered = new Set(store.prepared.keys());"
+                "const save = store.save.bind(store);"
+                "store.save = () => { const all = store.prepared;"
+                "store.prepared = [...all].filter(([id]) => !recovered.has(id));"
+                "save(); store.prepared = all; };"
+            )
+        },
+    ),
     "commits_what_it_recovers": (
         "recovery",
         {

@@ -42,7 +42,8 @@ async def test_python_on_sql_passes(server, driver, request):
 @pytest.mark.parametrize("name", ALLOWED)
 async def test_what_the_protocol_allows_passes(name, node_example):
     verdicts = await conform(node_bank(node_example, ALLOWED[name]))
-    assert not_passed(verdicts) in ({}, {"waits": "skipped"}), explain(verdicts)
+    optional = {"side-by-side" if name == "has_one_lock" else "waits": "skipped"}
+    assert not_passed(verdicts) in ({}, optional), explain(verdicts)
 
 
 @pytest.mark.parametrize("name", BROKEN)
@@ -65,3 +66,15 @@ async def test_one_that_does_not_come_back_fails_the_rule_and_ends_the_check(nod
     verdicts = await conform(command, "keep-prepared", "not-found", attach_s=10)
     assert not_passed(verdicts) == {"keep-prepared": "failed", "not-found": "not tried"}
     assert "No Hello came" in verdicts["keep-prepared"].cause
+
+
+async def test_waits_that_come_late_are_still_checked(node_example):
+    late = "setTimeout(() => send({ waits: { waits } }), waits.length && invoked > 5 ? 1500 : 0);"
+    replacements = {
+        "let outbox = [];": "let outbox = [], invoked = 0;",
+        "  invoke(invoke) {": "invoke(invoke) { invoked++;",
+        "outbox.push({ waits: { waits } });": late,
+    }
+    command = node_bank(node_example, replacements)
+    verdicts = await conform(command, "no-blocking", "commit", "waits")
+    assert not_passed(verdicts) == {}, explain(verdicts)
