@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from tests.integration.languages.generators import FILES, PROTO, generate
 from tests.support.paths import ROOT
+from txcoord.v1 import operator_pb2
 
 RELEASED = ROOT / "tests/integration/formats/b0cefd5/wire.binpb"
 
@@ -61,3 +63,16 @@ def test_the_released_wire_is_kept_and_each_kind_of_break_is_caught(tmp_path):
     broken = breaking(copy)
     assert broken.returncode != 0
     assert [name for name in breaks if f'"{name}"' not in broken.stdout] == []
+
+
+def test_only_two_fields_are_renamed_in_the_file_whose_names_buf_ignores():
+    current = operator_pb2.DESCRIPTOR
+    files = FileDescriptorSet.FromString(RELEASED.read_bytes()).file
+    renamed = [
+        field.name
+        for message in next(file for file in files if file.name == current.name).message_type
+        for field in message.field
+        if current.message_types_by_name[message.name].fields_by_number[field.number].name
+        != field.name
+    ]
+    assert renamed == ["in_doubt_count", "heuristic_count"]
