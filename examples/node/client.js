@@ -1,5 +1,6 @@
 // Moves money between two participants, exactly once.
-// Exits 0 if it committed, 1 if it changed nothing, 2 for bad usage and 3 if it is in doubt.
+// Exits 0 if it committed, 1 if this run changed nothing, 2 for bad usage and 3 if it is in doubt.
+// After a 3, only a 0 settles it: a later run may be refused although the first has committed.
 import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { connect, metadata, reasonOf } from "./wire.js";
