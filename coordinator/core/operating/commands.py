@@ -44,6 +44,7 @@ class Overview(NamedTuple):
 class Commands:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
+        self._searches: set[Search] = set()
         self.operator = operator = Operator(parts.transactions, parts)
         self._actions: dict[type, Callable[[Any, Done, Actor], None]] = {
             wire.AcceptParticipantRequest: operator.accept,
@@ -83,7 +84,7 @@ class Commands:
             case monitor_pb2.GetTransactionRequest():
                 explain(parts, request, who, done)
             case monitor_pb2.SearchRequest():
-                Search(parts, request, who, done).begin()
+                Search(parts, request, who, done, self._searches).begin()
             case GetOverview(rows):
                 listing = list_transactions(parts, monitor_pb2.ListTransactionsRequest(limit=rows))
                 count, brief = len(parts.participants.records), sagas.reports.in_brief(rows)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from coordinator.core.base.principals import Principal, owner_of, scoped
 from coordinator.core.base.records import Findings
@@ -16,26 +16,31 @@ from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.stored import ALIAS_PREFIX, CALL, decode
 from txcoord.v1 import monitor_pb2 as wire
 from txcoord.wire import http_keys, ids, limits
+from txcoord.wire.failures import Refused, reasons
 
 MAX_MATCHES = 20
-# Commits wait while the log is read, so it is asked for a few names at a time.
+# Commits wait while the log is read, so a few searches ask it for a few names at a time.
+MAX_RUNNING = 8
 _BATCH = 200
-_MAX_NAMES = 20_000
+# For all the spellings of one search together.
+MAX_NAMES = 10_000
 
 
-@dataclass
+@dataclass(eq=False)
 class Search:
     _parts: Parts
     _request: wire.SearchRequest
     _who: Principal
     _done: Done
+    _running: set["Search"]
 
     def __post_init__(self) -> None:
         self._response = wire.SearchResponse()
         self._text = self._request.text.strip()
         self._transaction_ids: dict[str, None] = {}
         self._sagas: dict[str, Saga] = {}
-        self._is_cut_short = False
+        self._names_left = MAX_NAMES
+        self._has_exact_match = True
 
     def begin(self) -> None:
         request, text = self._request, self._text
@@ -50,34 +55,44 @@ class Search:
             if text.lower() in self._parts.transactions.open:
                 self._answer()
                 return
+        if len(self._running) >= MAX_RUNNING:
+            raise Refused(reasons.REASON_OVERLOADED, "Too many searches await the log. Try again.")
+        self._running.add(self)
         # Ids that differ in case are different ids, so those count only if the given one is absent.
         given = dict.fromkeys((text, request.text[: limits.MAX_NAME_BYTES]))
         others = dict.fromkeys((text.lower(), text.upper(), text.capitalize()))
         self._try(list(given), [spelling for spelling in others if spelling not in given])
 
     def _try(self, spellings: list[str], fallbacks: list[str] | None) -> None:
-        names = list(islice(self._names(spellings), _MAX_NAMES))
-        self._is_cut_short |= len(names) == _MAX_NAMES
+        names = list(islice(self._names(spellings), self._names_left))
+        self._names_left -= len(names)
         self._ask(list(dict.fromkeys(names)), fallbacks)
 
     def _names(self, spellings: list[str]) -> Iterator[str]:
         """Each operation id that the log may hold for these."""
         parts, request = self._parts, self._request
-        scopes = {"", *parts.scopes.known, *map(scope_of, parts.operations.attempts)}
-        # A log of version 0.1 lists no scopes.
-        owners = {*map(owner_of, scopes), *(t.identity for t in parts.keyring.tokens.values())}
+        unconfirmed = (c.operation_id or "" for c in parts.confirmations.pending.values())
+        in_use = map(scope_of, chain(parts.operations.attempts, unconfirmed))
+        scopes = list(
+            dict.fromkeys(chain([""], parts.scopes.known, in_use, parts.sagas.table.scopes_in_use))
+        )
         if request.identity:
-            owners = {request.identity}
-            scopes = {scope for scope in scopes if owner_of(scope) == request.identity}
+            owners = [request.identity]
+            scopes = [scope for scope in scopes if owner_of(scope) == request.identity]
+        else:
+            # A log of version 0.1 lists no scopes, but it names who has or had a token.
+            holders = (token.identity for token in parts.keyring.tokens.values())
+            former = (r.subject for r in parts.audit.records if r.action == "token revoke")
+            owners = list(dict.fromkeys(chain(map(owner_of, scopes), holders, former)))
         for spelling in spellings:
-            yield from (scoped(owner, spelling) for owner in sorted(owners))
-            yield from (scope + spelling for scope in sorted(scopes) if scope.endswith("/"))
+            yield from (scope + spelling for scope in scopes if scope.endswith("/"))
+            yield from (scoped(owner, spelling) for owner in owners)
         if request.caller:
             services = [request.service] if request.service else ["", *parts.participants.records]
             for service in services:
                 for spelling in spellings:
                     name = http_keys.operation_id(service, request.caller, spelling.strip('"'))
-                    yield from (scoped(owner, name) for owner in sorted(owners))
+                    yield from (scoped(owner, name) for owner in owners)
 
     def _ask(self, names: list[str], fallbacks: list[str] | None) -> None:
         batch = names[:_BATCH]
@@ -93,11 +108,13 @@ class Search:
             elif rest := names[_BATCH:]:
                 return self._ask(rest, fallbacks)
             elif not count and fallbacks:
+                self._has_exact_match = False
                 return self._try(fallbacks, None)
             elif count and fallbacks is None:
                 self._response.notes.append(
                     "Nothing has exactly that id. What was found differs in letter case."
                 )
+            self._running.remove(self)
             return self._answer()
 
         self._parts.effects.find(found, operation_ids=batch, entry_names=entry_names)
@@ -137,6 +154,7 @@ class Search:
             return
         if not response.matches:
             self._explain_absence()
+        self._warn(is_absent=not (response.matches and self._has_exact_match))
         found = [m.saga.operation_id or m.transaction.operation_id for m in response.matches]
         if len(found) == 1 and found[0].lower().endswith(f"/{self._text.lower()}"):
             response.notes.append(f'It was found in a namespace, as "{found[0]}".')
@@ -149,9 +167,8 @@ class Search:
             finish()
 
     def _explain_absence(self) -> None:
-        """All the ways in which it may have committed nonetheless."""
-        parts, request = self._parts, self._request
-        notes, warnings = self._response.notes, self._response.warnings
+        """The ordinary ways in which it may have committed nonetheless."""
+        parts, request, notes = self._parts, self._request, self._response.notes
         retention_s = parts.settings.operation_retention_s
         if ids.is_saga_id(self._text.lower()):
             notes.append(
@@ -170,19 +187,22 @@ class Search:
                 if request.caller
                 else "An Idempotency-Key is found only if you also give its caller."
             )
-        if parts.history.gaps:
-            warnings.append(
-                "This log was restored from a copy, and lacks what committed after that copy was "
-                "made. Check the participants' data before you repeat the work."
-            )
-        elif (age_s := parts.clock.elapsed_ms / 1000) < retention_s:
+        if not parts.history.gaps and (age_s := parts.clock.elapsed_ms / 1000) < retention_s:
             notes.append(f"This log has run for {_span(age_s)}, and knows of nothing earlier.")
-        if self._is_cut_short:
+
+    def _warn(self, is_absent: bool) -> None:
+        parts, warnings = self._parts, self._response.warnings
+        if is_absent and parts.history.gaps:
+            warnings.append(
+                "This log was restored from a copy or a standby, and lacks what committed after "
+                "that was made. Check the participants' data before you repeat the work."
+            )
+        if not self._names_left:
             warnings.append("The search was cut short. Give the identity, and a key's service.")
-        elif parts.scopes.may_lack_some:
+        elif is_absent and parts.scopes.may_lack_some:
             warnings.append(
                 "There are too many namespaces to search them all. If the id has one, give it as "
-                "NAMESPACE/ID."
+                "NAMESPACE/ID. If its token was revoked, give the identity."
             )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.principals import scoped
 from coordinator.core.base.records import Entry, Recovered
-from coordinator.core.base.scopes import Scopes
+from coordinator.core.base.scopes import Scopes, scope_of
 from coordinator.core.sagas import stored
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.unfinished import Unfinished
@@ -45,6 +45,8 @@ class Table(Part):
         self.calls_to: Counter[str] = Counter()
         self.call_bytes_to: Counter[str] = Counter()
         self.lines: dict[str, OrderedDict[Saga, None]] = {}
+        # Those of their operation ids. A saga may wait for longer than the log lists its scope.
+        self.scopes_in_use: Counter[str] = Counter()
         found = sorted(stored.read_unfinished(recovered.entries), key=lambda f: f[0].sequence)
         self.last_sequence = found[-1][0].sequence if found else 0
         for saga, size_bytes, pieces in found:
@@ -127,6 +129,7 @@ class Table(Part):
     def _add(self, saga: Saga) -> Kept:
         kept = self.kept[saga.id] = Kept(gaps=saga.gaps)
         self.states[saga.gaps, ""] += 1
+        self.scopes_in_use[_scope(saga)] += 1
         if saga.is_enqueued:
             self.call_count += 1
             self.calls_to[saga.steps[0].participant] += 1
@@ -146,6 +149,9 @@ class Table(Part):
     def remove(self, saga: Saga) -> None:
         self.unfinished.remove(saga)
         kept = self.kept.pop(saga.id)
+        self.scopes_in_use[scope := _scope(saga)] -= 1
+        if not self.scopes_in_use[scope]:
+            del self.scopes_in_use[scope]
         self.size_bytes -= kept.size_bytes
         self.states[kept.gaps, kept.state] -= 1
         if saga.is_enqueued:
@@ -156,6 +162,10 @@ class Table(Part):
             del line[saga]
             if not line:
                 del self.lines[saga.order_key]
+
+
+def _scope(saga: Saga) -> str:
+    return scope_of(scoped(saga.identity, saga.operation_id))
 
 
 def alias_of(saga: Saga) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import NEVER_MS, Decision, Heuristic, Recovered
+from coordinator.core.base.scopes import Scopes
 from coordinator.core.base.settings import (
     CONFIRMATION_WAIT_S,
     FIRST_CONFIRMATION_RETRY_S,
@@ -31,6 +32,7 @@ class Confirmation:
     unacknowledged: list[ParticipantRecord]
     retry_s: float
     results_bytes: int
+    operation_id: str | None = None
     # For the timeline. None for a commit of an earlier epoch.
     began_s: float | None = None
     prepare_began_s: float | None = None
@@ -46,8 +48,11 @@ class Confirmation:
 
 
 class Confirmations(Part):
-    def __init__(self, base: Base, recovered: Recovered, participants: Participants) -> None:
+    def __init__(
+        self, base: Base, recovered: Recovered, participants: Participants, scopes: Scopes
+    ) -> None:
         super().__init__(base)
+        self._scopes = scopes
         self._backoff = Backoff(
             FIRST_CONFIRMATION_RETRY_S, self.settings.confirmation_retry_delay_s
         )
@@ -85,6 +90,7 @@ class Confirmations(Part):
         confirmation = self.pending[transaction_id] = Confirmation(
             transaction_id, now_s, retention_s, writers, [*writers], retry_s, size_bytes
         )
+        confirmation.operation_id = decision.operation_id
         self.clock.wake_at(retry_s)
         for participant, preferred in writers.items():
             participant.load += 1
@@ -137,6 +143,8 @@ class Confirmations(Part):
     def _record(self, confirmation: Confirmation, expires_ms: int) -> None:
         self.effects.write.confirmed.append((confirmation.transaction_id, expires_ms))
         self.effects.write_bytes += confirmation.results_bytes
+        if confirmation.operation_id:
+            self._scopes.note(confirmation.operation_id)
         if self.lazy_write_s is None:
             self.lazy_write_s = self.clock.now_s + LAZY_WRITE_S
             self.clock.wake_at(self.lazy_write_s)

@@ -7,7 +7,7 @@ from coordinator.log import LogUnusable, move
 from coordinator.log.postgres import PostgresLog
 from coordinator.log.sqlite import SqliteLog
 from coordinator.server.daemon import CannotStart
-from participant_sdk import Call
+from participant_sdk import Call, Command
 from tests.integration.failover.site import command
 from tests.support.contracts.log import FIRST, HARD_TEXT, SECOND, THIRD, OpenLog, decision
 
@@ -132,3 +132,25 @@ async def test_participants_and_operation_ids_carry_on_after_the_command(site):
     client = await site.client()
     assert await client.transact(ADD, operation_id="order") == [1]
     assert await client.transact(ADD) == [2]
+
+
+async def test_a_search_finds_operation_ids_after_a_move_and_a_failover(site):
+    async def commit(namespace):
+        client = await site.client()
+        await client.transact(ADD, operation_id=f"{namespace}/order-1")
+        steps = [Command("a", "add", {"amount": 1}, compensate=None)]
+        await (await client.start_saga(steps, operation_id=f"{namespace}/trip-1")).result()
+
+    await site.start_daemon()
+    counter = await site.start(site.counter("a"))
+    await commit("before")
+    await site.stop(counter)
+    await site.stop_daemon()
+    await move.move_log(site.folder / "log", site.url)
+    await site.add_daemon()
+    await site.start(site.counter("a"))
+    await commit("später")
+    leader = await site.usurp()
+    for text in ("order-1", "trip-1"):
+        shown = (await command("show", text, "--address", leader.address)).output
+        assert f"before/{text}" in shown and f"später/{text}" in shown and "Warning" not in shown

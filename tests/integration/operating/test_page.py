@@ -15,7 +15,7 @@ from tests.integration.operating.browser import chromium
 from tests.integration.operating.console import cli, die_prepared
 from tests.integration.sagas.desk import Desk
 from tests.support.secured import Authority, SecuredWorld
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_S, until
 from tests.support.world import World
 
 # The tests share one browser, and so one loop.
@@ -66,8 +66,18 @@ async def visit(page, world, query=""):
 
 
 async def shows(page, *texts):
-    for text in texts:
-        await expect(page.locator("body")).to_contain_text(text, use_inner_text=True)
+    """Not by `expect`, which waits up to a second between two looks."""
+    shown = ""
+
+    async def has_all():
+        nonlocal shown
+        shown = " ".join((await page.inner_text("body")).split())
+        return all(text in shown for text in texts)
+
+    try:
+        await until(has_all, PATIENCE_S / 2)
+    finally:
+        assert all(text in shown for text in texts), shown
 
 
 async def enter(page, field, text):

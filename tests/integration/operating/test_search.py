@@ -1,15 +1,20 @@
 """Did this order go through? `txcoord show` and the status page ask the same search."""
 
+import asyncio
+
 import aiohttp
 import httpx
 import pytest
 
+from coordinator import core
 from coordinator.core.base import scopes
-from participant_sdk import Call, Client, Command
+from coordinator.core.operating import search
+from participant_sdk import Call, Client, Command, Wait
 from participant_sdk.integrations.asgi import IdempotencyMiddleware
 from tests.integration.operating.console import cli
 from tests.support.secured import SecuredWorld
 from tests.support.waiting import until
+from txcoord.v1.monitor_pb2 import SearchRequest, SearchResponse
 from txcoord.wire.limits import MAX_SHOWN_KEY_BYTES, abridged
 
 WRITE = [Call("a", "set", {"value": 1})]
@@ -113,11 +118,69 @@ async def test_no_record_comes_with_the_reasons_to_doubt_it(world, client, monke
     monkeypatch.setattr(scopes, "MAX_PER_IDENTITY", 2)
     for user in range(3):
         await client.transact(WRITE, operation_id=f"user-{user}/order-{user}")
+    await until(lambda: not world.core.confirmations.pending)
     assert len(world.core.scopes.known) == 2
     assert "too many namespaces" in (await show(world, "order-2"))[1]
     assert (await show(world, "user-2/order-2"))[0] == 0
     await world.start_daemon(restored=True)
     assert "Warning: This log was restored" in (await show(world, "order-9"))[1]
+
+
+async def test_a_log_that_lists_no_scopes_is_searched_under_revoked_tokens(world, client):
+    # Version 0.1 wrote none.
+    world.core.scopes.note = lambda _: None
+    await client.transact(WRITE, operation_id="order-1")
+    await world.settled()
+    await world.revoke(world.tokens["shop"])
+    await world.start_daemon()
+    assert "Operation: order-1 Begun by: shop" in (await show(world, "order-1"))[1]
+
+
+async def test_a_partial_answer_warns_even_if_it_found_something(world, client, monkeypatch):
+    await client.transact(WRITE, operation_id="ORDER-1")
+    await world.start_daemon(restored=True)
+    assert "Warning" not in (await show(world, "ORDER-1"))[1]
+    assert "Warning: This log was restored" in (await show(world, "order-1"))[1]
+    monkeypatch.setattr(search, "MAX_NAMES", 2)
+    for text, code in (("ORDER-1", 0), ("order-1", 1)):
+        ended, shown = await show(world, text)
+        assert ended == code and "cut short" in shown
+
+
+async def test_unused_namespaces_make_room_and_unfinished_work_is_still_found(
+    world, client, monkeypatch
+):
+    monkeypatch.setattr(scopes, "MAX_PER_IDENTITY", 3)
+    await client.start_saga([Wait("paid")], operation_id="trips/trip-1")
+    slow = await world.start(await world.counter_of("slow"))
+    slow.resource.commit = lambda _: asyncio.sleep(0, {})
+    await client.transact([Call("slow", "set", {"value": 1})], operation_id="late/order-1")
+    slow._runner._is_busy = lambda: False
+    await world.stop(slow)
+    for user in range(2):
+        await client.transact(WRITE, operation_id=f"user-{user}/cart")
+    await until(lambda: len(world.core.confirmations.pending) == 1)
+    assert "too many namespaces" in (await show(world, "order-2"))[1]
+
+    world.core.clock._origin_s -= 3 * world.core.settings.operation_retention_s
+    await client.transact(WRITE, operation_id="billing/order-2")
+    await world.start_daemon()
+    assert world.core.scopes.known == ["shop\x1fbilling/"]
+    assert "Warning" not in (await show(world, "order-3"))[1]
+    assert "Status: running" in (await show(world, "trip-1"))[1]
+    for text in ("order-1", "order-2"):
+        assert "Decision: commit" in (await show(world, text))[1]
+    await world.start(world.counter("slow"))
+    await until(lambda: not world.core.confirmations.pending)
+    assert "Decision: commit" in (await show(world, "order-1"))[1]
+
+
+async def test_only_a_few_searches_read_the_log_at_once(world):
+    command, epoch = core.Command(SearchRequest(text="order-1")), world.daemon.engine.epoch
+    *answers, last = await asyncio.gather(*(epoch.command(command) for _ in range(9)))
+    assert "Too many searches" in last.message
+    answers.append(await epoch.command(command))
+    assert all(isinstance(answer, SearchResponse) for answer in answers)
 
 
 async def test_a_bad_id_is_refused_as_plain_text(world):
