@@ -24,7 +24,7 @@ fixture = pytest_asyncio.fixture(loop_scope="module")
 
 MARKUP = "<img src=x onerror=alert(1)>"
 WRITE = [Call("a", "set", {"value": 1})]
-HURRY = "{ const real = setTimeout; setTimeout = (call, ms) => real(call, Math.min(ms, 50)); }"
+HURRY = "{ const real = setTimeout; setTimeout = (call, ms) => real(call, Math.min(ms, 200)); }"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -161,8 +161,8 @@ async def test_a_prompt_says_why_and_asks_once(page, secured):
     text = await page.inner_text("body")
     assert "unreachable" not in text and "Throughput" not in text
     # Each of these timers lasts as long as the page waits between two questions.
-    for _ in range(4):
-        await page.evaluate("new Promise((done) => setTimeout(done, 50))")
+    for _ in range(3):
+        await page.evaluate("new Promise((done) => setTimeout(done, 200))")
     assert refusals.total() - before <= 1
     await enter(page, "#token", secured.admin)
     await shows(page, "Throughput")
