@@ -61,6 +61,7 @@ class Block:
         self._suppressed: SuppressedScope | None = None
         self._result_json = ""
         self.was_entered = False
+        self._is_blocking = False
         self._may_rerun: bool | None = None
         self._ran_external = False
 
@@ -81,9 +82,11 @@ class Block:
 
     async def __aenter__(self) -> Transaction:
         scope = await self.enter(scope_variable.get())
+        # Settled here, since a loop may have started or stopped by the end.
+        self._is_blocking = asyncio._get_running_loop() is None
         self._token = scope_variable.set(scope)
         # Blocking code may end its block in another context, and would leave the span current.
-        if self._span is not None and asyncio._get_running_loop() is not None:
+        if self._span is not None and not self._is_blocking:
             self._in_span = self._span.current()
             self._in_span.__enter__()
         # None only for options that the caller chose in order to have no transaction.
@@ -97,7 +100,7 @@ class Block:
             if self._in_span is not None:
                 self._in_span.__exit__(None, None, None)
         root = self._root
-        if root is None or asyncio._get_running_loop() is not None:
+        if root is None or not self._is_blocking:
             await self.exit(error)
             return
         try:

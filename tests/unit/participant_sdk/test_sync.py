@@ -136,6 +136,42 @@ def test_run_works_on_a_thread_that_has_an_event_loop(local, blocking):
     assert asyncio.run(in_a_notebook()) == 5
 
 
+def test_block_commits_on_a_thread_that_has_got_an_event_loop_since_it_began(blocking):
+    async def close(stack):
+        stack.close()
+
+    def work():
+        stack = contextlib.ExitStack()
+        stack.enter_context(blocking.transaction())
+        blocking.call("a", "add", amount=5)
+        asyncio.run(close(stack))
+
+    contextvars.copy_context().run(work)
+    assert blocking.call("a", "get") == 5
+
+
+def test_async_block_that_is_discarded_does_not_wait_for_its_stopped_loop(local, blocking):
+    client, has_called = participant_sdk.Client(local.address), asyncio.Event()
+
+    async def work():
+        async with client.transaction():
+            await client.call("a", "add", amount=5)
+            has_called.set()
+            await asyncio.Event().wait()
+
+    async def clean_up():
+        task.cancel()
+        await asyncio.gather(task, client.close(), return_exceptions=True)
+
+    with asyncio.Runner() as runner:
+        task = runner.get_loop().create_task(work())
+        runner.run(has_called.wait())
+        # As the garbage collector would.
+        task.get_coro().close()
+        runner.run(clean_up())
+    assert blocking.call("a", "get") == 0
+
+
 def test_run_passes_on_errors_and_refuses_an_async_function(blocking):
     with pytest.raises(ZeroDivisionError):
         blocking.run(lambda: blocking.call("a", "add", amount=1) / 0)
