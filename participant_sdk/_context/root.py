@@ -96,12 +96,6 @@ class Root(LocalTransaction):
     def _has_news(self) -> bool:
         return self._enlisted < len(self.local)
 
-    @property
-    def may_be_elsewhere(self) -> bool:
-        """Until the coordinator takes a new branch, a call's writes may be on another replica."""
-        is_unanswered = self._told is not None and not self._told.done()
-        return self.has_called_out and (self._has_news or is_unanswered)
-
     def _tell(self) -> None:
         self.session.untold.waiting.pop(self, None)
         if self._has_asked:

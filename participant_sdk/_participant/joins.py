@@ -60,7 +60,8 @@ class Joins:
         if self._standing.send is None and not transaction.is_snapshot:
             await on_loop(self._wait_until_attached(transaction.deadline_s), self._loop)
         branch = self.local.open(transaction)
-        if transaction.may_be_elsewhere:
+        # Until the coordinator takes a new branch, a call's writes may be on another replica.
+        if transaction.has_called_out:
             await transaction.started()
         return branch
 

@@ -5,9 +5,11 @@ import contextvars
 
 import pytest
 
+from coordinator.core.transactions.local_branches import LocalBranches
 from participant_sdk import AbortReason, Client, Outcome, Overloaded, TransactionAborted
 from participant_sdk._base import untold
 from participant_sdk._base.connection import Session
+from participant_sdk._context.scope import ambient_transaction
 from tests.support.waiting import until
 from txcoord.wire.failures import Refused, reasons
 
@@ -153,3 +155,28 @@ async def test_refusal_of_begin_reaches_a_call_on_another_stream(world, client, 
     with pytest.raises(Overloaded, match="No room"):
         async with client.transaction():
             await pair[1].client.call("left", "add", amount=1)
+
+
+async def test_work_that_comes_just_as_its_branch_is_refused_reads_nothing(
+    client, pair, monkeypatch
+):
+    def refuse(*_):
+        raise Refused(reasons.REASON_PARTICIPANT_UNAVAILABLE, "It is on another replica.")
+
+    async def read():
+        await pair[0].numbers["k"].read(seen.append)
+
+    async def read_at_the_refusal(root):
+        while root._told is None or not root._told.done():
+            await asyncio.sleep(0)
+        await read()
+
+    seen = []
+    await client.call("left", "set", value=1)
+    monkeypatch.setattr(LocalBranches, "_enlist", refuse)
+    with pytest.raises(TransactionAborted, match="another replica"):
+        async with client.transaction():
+            await client.call("right", "add", amount=1)
+            late = read_at_the_refusal(ambient_transaction())
+            await asyncio.gather(read(), late, return_exceptions=True)
+    assert not seen
