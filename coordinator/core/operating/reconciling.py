@@ -12,6 +12,7 @@ from coordinator.core.access.audit import Actor
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.records import Findings, Heuristic
 from coordinator.core.operating.operator import Done
+from coordinator.core.participants.registry import check_store
 from coordinator.core.parts import Parts
 from coordinator.core.transactions.deciding import TransactionPart
 from txcoord.v1.operator_pb2 import ReconcileRequest, ReconcileResponse
@@ -121,8 +122,7 @@ class Reconciling(TransactionPart):
 
 
 def _check(request: ReconcileRequest) -> None:
-    limits.check_name(request.store.name, "participant name")
-    limits.check_name(request.store.store_id, "store id")
+    check_store(request.store, request.position)
     for transaction_ids in (request.store.prepared, request.applied, request.vanished):
         if len(transaction_ids) > limits.MAX_IDS_PER_MESSAGE:
             raise limits.invalid(f"Over the limit of {limits.MAX_IDS_PER_MESSAGE:,} ids in a list.")

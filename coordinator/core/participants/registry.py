@@ -280,16 +280,21 @@ class Participants(Part):
             participant.quarantined.remove(attachment)
 
 
-def _check(hello: wire.Hello, position: int) -> None:
+def check_store(hello: wire.Hello, position: int) -> None:
+    """What the log may keep of a store."""
     limits.check_name(hello.name, "participant name")
     limits.check_name(hello.store_id, "store id")
     limits.check_name(spell(hello.log), "log mark")
+    if position > 1 << 62:
+        raise limits.invalid("The position is out of range.")
+
+
+def _check(hello: wire.Hello, position: int) -> None:
+    check_store(hello, position)
     if hello.process_id:
         limits.check_name(hello.process_id, "process id")
     for origin in hello.origins:
         limits.check_name(origin.name, "participant name")
-    if position > 1 << 62:
-        raise ProtocolViolation("The position is out of range.")
     if len(hello.methods) > limits.MAX_METHODS:
         raise ProtocolViolation(f"A participant has at most {limits.MAX_METHODS:,} methods.")
     for method in hello.methods:

@@ -50,10 +50,11 @@ class Restarts:
         await self.serve()
         return await self.serve()
 
-    async def reconcile(self, mark, prepared=()):
+    async def reconcile(self, mark, prepared=(), position=0):
         store = Hello(name="b", store_id="store", log=mark, prepared=prepared)
         async with grpc.aio.insecure_channel(self.world.address) as channel:
-            return await OperatorStub(channel).Reconcile(ReconcileRequest(store=store))
+            request = ReconcileRequest(store=store, position=position)
+            return await OperatorStub(channel).Reconcile(request)
 
 
 def mark_of(history):
@@ -148,6 +149,16 @@ async def test_a_late_witness_still_reveals_a_restore(restarts, world, has_the_e
         assert "older copy" in (await restarts.reconcile(mark)).objection
         # Another count would pause the sagas that were resumed.
         assert (await restarts.serve()).gaps == gaps > 0
+
+
+async def test_reconcile_refuses_a_mark_or_position_too_large_to_keep(restarts):
+    await restarts.serve()
+    history = await restarts.serve()
+    with pytest.raises(grpc.aio.AioRpcError, match="log mark"):
+        await restarts.reconcile(LogMark(log_id=history.log_id, epoch_id="f" * 10_000))
+    with pytest.raises(grpc.aio.AioRpcError, match="position is out of range"):
+        await restarts.reconcile(LogMark(), position=1 << 63)
+    assert history.gaps == 0
 
 
 async def test_a_copy_from_a_forgotten_epoch_is_quarantined_and_no_abort_is_called_safe(
