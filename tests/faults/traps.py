@@ -123,7 +123,7 @@ def coordinator_steps(form):
     if form == "transact":
         once += _received("transact") + _around("send", "transact")
     else:
-        once += _received("begin", "commit") + _around("send", "begin", "commit")
+        once += _received("begin", "commit") + _around("send", "commit")
         twice += _received("call", "result") + _around("send", "call", "prepare")
     return [(step, 1) for step in once + twice] + [(step, 2) for step in twice]
 

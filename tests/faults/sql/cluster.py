@@ -23,6 +23,10 @@ PAIRS = {
 }
 BOTH = "both"
 
+_WAIT_FOR_LOCKS = {
+    "postgresql": "set lock_timeout = '5s'",
+    "mysql": "set innodb_lock_wait_timeout = 5",
+}
 _DRIVERS = {"postgresql": ("asyncpg", "psycopg"), "mysql": ("asyncmy", "pymysql")}
 # Someone else's prepared transaction, which must still be there at the end.
 _OUTSIDER = "outsider"
@@ -118,6 +122,7 @@ class SqlCluster(Cluster):
         for database in self.databases.values():
             assert database.prepared() == [_OUTSIDER]
             assert database.query("select * from txcoord_applied") == []
-            # Raises if any lock was left behind.
-            database.query("select name from lists for update nowait")
+            # Raises if a lock was left behind. The last read's may outlast its reply by a moment.
+            patience = _WAIT_FOR_LOCKS[database.server.scheme]
+            database.query(patience, "select name from lists for update")
         return len(first)

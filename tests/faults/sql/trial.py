@@ -1,5 +1,6 @@
 """One run of the workload on two databases, under faults, and its audit."""
 
+import asyncio
 from random import Random
 
 from tests.faults.cluster import Cluster
@@ -21,7 +22,8 @@ async def run_sql_trial(cluster, seed, schedule=None, **limits):
         nemesis_kind=SqlNemesis,
         **limits,
     )
-    report.answers["receipt committed"] = cluster.audit()
+    # The links to the coordinator run on this loop.
+    report.answers["receipt committed"] = await asyncio.to_thread(cluster.audit)
     return report
 
 

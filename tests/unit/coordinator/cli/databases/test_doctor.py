@@ -181,7 +181,7 @@ def test_a_hosted_providers_url_works_or_its_option_is_named(postgres, command):
     def output(options):
         return CliRunner().invoke(txcoord, [command, f"{postgres.url}?{options}"]).output
 
-    works = "ok    housekeeping" if command == "doctor" else "No participant has used"
+    works = "ok    housekeeping" if command == "doctor" else "No Python participant has used"
     assert works in output("connect_timeout=5&keepalives=1&channel_binding=prefer")
     assert "the URL's channel_binding" in output("channel_binding=require")
 
