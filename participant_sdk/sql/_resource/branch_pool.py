@@ -20,7 +20,7 @@ class BranchPool:
         self.turns = Turns()
         self.places = Places(pool.size)
         # The rank of each branch that has a place.
-        self._placed: dict[Branch, int] = {}
+        self.placed: dict[Branch, int] = {}
         # Snapshots may last for hours, so they leave half of the pool to other work.
         self._snapshot_places = asyncio.Semaphore(max(1, int(min(pool.size, _MAX_POOL_SIZE)) // 2))
         self._snapshots: set[Branch] = set()
@@ -37,9 +37,9 @@ class BranchPool:
             if branch.is_snapshot and branch not in self._snapshots:
                 await self._snapshot_places.acquire()
                 self._snapshots.add(branch)
-            if branch not in self._placed and (work := branch.work):
+            if branch not in self.placed and (work := branch.work):
                 rank = work.rank
-                self._placed[branch] = await self.places.take(position(work.turn, rank), rank)
+                self.placed[branch] = await self.places.take(position(work.turn, rank), rank)
             connection = await self._pool.acquire()
         finally:
             branch.is_connecting = False
@@ -49,10 +49,10 @@ class BranchPool:
         """`begin` on a blocking thread, if there is nothing to wait for but the database."""
         if branch.is_exclusive or branch.work is None:
             return
-        if branch not in self._placed:
+        if branch not in self.placed:
             if (rank := self.places.try_take(branch.work.rank)) is None:
                 return
-            self._placed[branch] = rank
+            self.placed[branch] = rank
         if connection := self._pool.acquire_idle():
             await self._begin_on(connection, branch, store, lock_timeout_s)
 
@@ -82,8 +82,8 @@ class BranchPool:
 
     def on_end(self, branch: Branch) -> None:
         self.turns.leave(branch.gid.transaction_id)
-        if branch in self._placed:
-            self.places.leave(self._placed.pop(branch))
+        if branch in self.placed:
+            self.places.leave(self.placed.pop(branch))
         if branch in self._snapshots:
             self._snapshots.remove(branch)
             self._snapshot_places.release()

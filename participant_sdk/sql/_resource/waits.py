@@ -16,6 +16,8 @@ from txcoord.process.backoff import Backoff
 _TICK = Backoff(0.02, 0.16)
 # Once no holder has freed its connection for this long, the pool may be part of a deadlock.
 _POOL_STALL_S = 0.5
+# Each report has the coordinator search all of it, so a long line is reported less often.
+_REST_PER_WAIT_S = 0.001
 
 
 @dataclass(eq=False, repr=False)
@@ -31,7 +33,8 @@ class Waits:
         running: dict[str, int] = {}
         reported: list[Wait] = []
         stayers: set[str] = set()
-        moved_s, needless_asks = host.loop.time(), 0
+        moved_s = reported_s = host.loop.time()
+        needless_asks = 0
         while True:
             if not (self._branches or reported):
                 places.lend(False)
@@ -40,21 +43,22 @@ class Waits:
                 if not self._branches:
                     await self.has_work.wait()
             await asyncio.sleep(_TICK.delay_s(needless_asks))
-            before = running
-            running = {t: b.serial for t, b in self._branches.copy().items() if b.running.locked()}
+            before, running = running, {t: b.serial for t, b in _placed(pool) if b.running.locked()}
             slow = {t for t, serial in running.items() if before.get(t) == serial}
             began_s = host.loop.time()
             waits = await self._lock_waits(slow) if slow else []
             # On a busy server all statements are slow, and asking would only add to that.
             needless_asks = needless_asks + 1 if slow and not waits else 0
 
-            holders = [t for t, b in self._branches.copy().items() if b.connection]
+            holders = [t for t, b in _placed(pool) if b.connection]
             staying = stayers.intersection(holders)
             # Work that passes through the kept places does not move the line of new work.
             if not staying or len(staying) < max(len(stayers), len(holders)) - places.kept:
                 stayers, moved_s = set(holders), began_s
             is_stalled = began_s - moved_s >= _POOL_STALL_S
             places.lend(is_stalled)
+            if is_stalled and began_s < reported_s + _REST_PER_WAIT_S * len(reported):
+                continue
             if is_stalled and len(holders) >= places.taken:
                 key = "a connection from the full pool"
                 ranks = {
@@ -69,7 +73,8 @@ class Waits:
                 key = "its turn among exclusive transactions"
                 waits += [Wait(t, [holder], key) for t in turns.waiters]
             if waits != reported:
-                host.report_waits(reported := waits)
+                reported, reported_s = waits, began_s
+                host.report_waits(waits)
 
     async def _lock_waits(self, transaction_ids: set[str]) -> list[Wait]:
         if not self._dialect.shows_waits:
@@ -80,3 +85,8 @@ class Waits:
             async with self._upkeep.connection() as connection:
                 return await self._dialect.waits(connection, transaction_ids, self._branches)
         return []
+
+
+def _placed(pool: BranchPool) -> list[tuple[str, Branch]]:
+    """A tick must not walk the pool's line, or the longer that is, the slower it would move."""
+    return [(branch.gid.transaction_id, branch) for branch in pool.placed.copy()]
