@@ -12,6 +12,10 @@ from tests.soak._database_tests import ALL, ROOT, passes, select_option
 
 # These only run the tests, so they keep their pinned versions.
 _TOOLS = ("fastapi", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist")
+_STORAGES = (
+    "tests/integration/storages/test_redis.py",
+    "tests/unit/participant_sdk/state/test_azure.py",
+)
 
 
 def _uv(*arguments):
@@ -32,5 +36,5 @@ def soak(duration_s, selection):
         declared = ("-r", "pyproject.toml", "--all-extras", "--group", "drivers")
         _uv("pip", "install", "--python", python, "--resolution=lowest-direct", *declared, *tools)
         _uv("pip", "install", "-q", "--python", python, "--no-deps", "-e", ".")
-        if not passes(python, *ALL, "-k", selection):
+        if not passes(python, *ALL, *_STORAGES, "-k", selection):
             raise click.ClickException("Tests failed. Replay one: make soak ARGS='floors -k TEST'")
