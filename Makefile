@@ -21,7 +21,7 @@ test: lint
 	$(BIN)/pytest -q -n 3 $(ARGS)
 
 # ARGS="--for 2h", or one part: ARGS="simulation --seeds 10000 --processes 2".
-# The parts drivers, journal, floors, snapshots, image and systemd run once, however long that takes.
+# docs/internals/simulation.md lists the parts, and says which run once, however long that takes.
 soak: .venv/ready
 	$(BIN)/python -m tests.soak $(ARGS)
 

@@ -73,7 +73,7 @@ class StateStore:
         if self._open is None:
             raise OSError("A state store can be backed up only while its participant runs.")
         if not isinstance(self._storage, SqliteStorage):
-            raise OSError("This store is in a database. Use that database's tools, like pg_dump.")
+            raise OSError("This store is on a server. Use that server's tools, like pg_dump.")
         try:
             await self._storage.backup(Path(folder).expanduser())
         except CopyFailed as error:

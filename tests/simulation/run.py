@@ -129,8 +129,12 @@ def _simulate(seed, script, traced):
         # A feature may enter patches here, which last for the run.
         with _logging_to(world), clocks, contextlib.ExitStack() as world.patches:
             Process(world.scheduler, "run").spawn(main())
-            if not world.scheduler.run(_LIMIT_S):
-                world.fail("everything resolves", "The run hangs or spins.")
+            try:
+                if not world.scheduler.run(_LIMIT_S):
+                    world.fail("everything resolves", "The run hangs or spins.")
+            except Exception as error:
+                # Outside any process, as in a check. It fails this seed, and not the whole soak.
+                world.scheduler.on_error("run", "raised", error)
         trace = world.trace.lines() if traced or world.violation else []
         check, explanation = world.violation or ("", "")
         return Result(seed, check, world.trace.shorten(explanation), world.counts.copy(), trace)

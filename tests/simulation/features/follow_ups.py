@@ -135,10 +135,10 @@ class _Deployed(Feature):
         return any(step and step.participant in self.hosts for step in (saga.function, *saga.steps))
 
     def _on_log_written(self, disk, write):
-        known, committed = set(self.logged), [d.transaction_id for d in write.decisions]
+        known, committed = set(self.logged), {d.transaction_id for d in write.decisions}
         for saga in filter(self.owns, self.logged.take_in(write)):
-            if saga.is_enqueued and saga.id not in known and saga.unseen[0] not in committed:
-                self.fail(f"{saga.id} is not in the write that commits {saga.unseen[0]}.")
+            if saga.is_enqueued and saga.id not in known and committed.isdisjoint(saga.unseen[:1]):
+                self.fail(f"{saga.id} is not in the write of the commit that asked for it.")
             self.on_logged(saga)
 
     def unsettled(self):
