@@ -22,7 +22,7 @@ from participant_sdk.integrations._serving.gate import Elsewhere, Gate
 from participant_sdk.integrations.django import _exchange, _participants, _settings, _testing
 from participant_sdk.integrations.django._engine import Engine
 from participant_sdk.integrations.wsgi._environ import environ_of, facts_of, request_of
-from participant_sdk.integrations.wsgi._exchange import to_bytes
+from participant_sdk.integrations.wsgi._exchange import relayed_response
 
 _HEADER = "HTTP_TXCOORD_CONTEXT"
 _MAX_KEYED_BYTES = 10 << 20
@@ -177,17 +177,4 @@ _handler = functools.cache(WSGIHandler)
 
 def _serve_relayed(environ: dict[str, Any]) -> Response:
     """Through all the middleware, since what that adds to a request cannot be sent along."""
-    answer, body = Response(0, []), bytearray()
-
-    def start_response(status: str, headers: list[tuple[str, str]], _: Any = None) -> Any:
-        answer.status, answer.headers = int(status[:3]), to_bytes(headers)
-
-    response: Any = _handler()(environ, start_response)
-    try:
-        for chunk in response:
-            body += chunk
-            relay.check_size(len(body))
-    finally:
-        response.close()
-    answer.body = bytes(body)
-    return answer
+    return relayed_response(_handler(), environ)

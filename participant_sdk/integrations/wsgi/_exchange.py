@@ -7,6 +7,7 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from participant_sdk._context.scope import ambient
+from participant_sdk.integrations._serving import relay
 from participant_sdk.integrations._serving.answers import Headers, Rejected, Response
 from participant_sdk.integrations._serving.attempt import Attempt, wait
 
@@ -80,7 +81,7 @@ class Exchange:
         if not self._status:
             raise RuntimeError("The app answered without calling start_response().")
         self._has_begun = True
-        added = self._attempt.start_blocking(int(self._status[:3]), to_bytes(self._headers))
+        added = self._attempt.start_blocking(int(self._status[:3]), _to_bytes(self._headers))
         self._headers += _to_text(added)
 
     def __iter__(self) -> Iterator[bytes]:
@@ -102,7 +103,26 @@ def answer(start_response: StartResponse, response: Response) -> list[bytes]:
     return [response.body]
 
 
-def to_bytes(headers: list[tuple[str, str]]) -> Headers:
+def relayed_response(app: WSGIApplication, environ: WSGIEnvironment) -> Response:
+    """Runs the app as a server would, and keeps its whole response for another replica."""
+    response, body = Response(0, []), bytearray()
+
+    def start_response(status: str, headers: list[tuple[str, str]], _: Any = None) -> Any:
+        response.status, response.headers = int(status[:3]), _to_bytes(headers)
+
+    result = app(environ, start_response)
+    try:
+        for chunk in result:
+            body += chunk
+            relay.check_size(len(body))
+    finally:
+        if close := getattr(result, "close", None):
+            close()
+    response.body = bytes(body)
+    return response
+
+
+def _to_bytes(headers: list[tuple[str, str]]) -> Headers:
     return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
 
 

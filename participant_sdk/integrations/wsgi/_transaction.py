@@ -10,7 +10,7 @@ from participant_sdk.integrations._serving.answers import Rejected, Response
 from participant_sdk.integrations._serving.attempt import wait
 from participant_sdk.integrations._serving.gate import Elsewhere, Gate
 from participant_sdk.integrations.wsgi._environ import environ_of, facts_of, read_body
-from participant_sdk.integrations.wsgi._exchange import Exchange, answer, to_bytes
+from participant_sdk.integrations.wsgi._exchange import Exchange, answer, relayed_response
 
 _HEADER = "HTTP_TXCOORD_CONTEXT"
 
@@ -65,20 +65,8 @@ class TransactionMiddleware:
         environ.pop(_HEADER, None)
         return Exchange(attempt).run(self.app, environ, start_response)
 
-    def _serve_relayed(self, facts: dict[str, Any], request_body: bytes) -> Response:
-        environ, response, body = environ_of(facts, request_body), Response(0, []), bytearray()
-
-        def start_response(status: str, headers: list[tuple[str, str]], _: Any = None) -> Any:
-            response.status, response.headers = int(status[:3]), to_bytes(headers)
-
-        result = self(environ, start_response)
-        try:
-            for chunk in result:
-                body += chunk
-                relay.check_size(len(body))
-        finally:
-            if isinstance(result, Exchange):
-                result.close()
-        response.body = bytes(body)
+    def _serve_relayed(self, facts: dict[str, Any], body: bytes) -> Response:
+        environ = environ_of(facts, body)
+        response = relayed_response(self, environ)
         facts.update(facts_of(environ))
         return response
