@@ -1,13 +1,13 @@
 """One HTTP request on the wire: whether it may be sent, its header, and how its call ends."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Self
 
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction, scope_variable
-from participant_sdk.integrations._http import REPEAT_ELSEWHERE, SAFE_METHODS
-from participant_sdk.integrations._outgoing import OutgoingCall, check_may_leave
+from participant_sdk.integrations._http import REPEAT_ELSEWHERE
+from participant_sdk.integrations._outgoing import OutgoingCall
 
 
 def check_sender(built_in: LocalTransaction | None) -> None:
@@ -15,12 +15,6 @@ def check_sender(built_in: LocalTransaction | None) -> None:
     scope = scope_variable.get()
     if built_in is not None and not built_in.is_closed and scope.parent_id != built_in.id:
         scope.check_inside(built_in)
-
-
-def check_unnamed(method: str, origin: str, hosts: Sequence[str], *, upgrades: bool) -> None:
-    """For a host that does not join, and so may only be read from."""
-    if upgrades or method not in SAFE_METHODS:
-        check_may_leave(method, origin, hosts)
 
 
 class Hop:

@@ -8,14 +8,17 @@ from participant_sdk._base.errors import TransactionNotAllowed
 from participant_sdk._context.scope import ambient_transaction, handle_of
 from participant_sdk._context.steps import external_variable
 from participant_sdk.integrations import _failure_header
+from participant_sdk.integrations._http import SAFE_METHODS
 from txcoord.wire.failures import fail, reasons
 
 # Calls end on whatever thread their transport uses.
 _lock = threading.Lock()
 
 
-def check_may_leave(method: str, origin: str, hosts: Sequence[str]) -> None:
-    """For a request that may write, to a host that will not be sent the header (rule 21)."""
+def check_unnamed(method: str, origin: str, hosts: Sequence[str], *, upgrades: bool) -> None:
+    """For a host that will not be sent the header, and so may only be read from (rule 21)."""
+    if method in SAFE_METHODS and not upgrades:
+        return
     transaction = ambient_transaction()
     if transaction is None or external_variable.get():
         return

@@ -18,9 +18,9 @@ from urllib3.util import parse_url
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._hop import Hop, check_sender, check_unnamed, reading
+from participant_sdk.integrations._hop import Hop, check_sender, reading
 from participant_sdk.integrations._http import SAFE_METHODS
-from participant_sdk.integrations._outgoing import OutgoingCall
+from participant_sdk.integrations._outgoing import OutgoingCall, check_unnamed
 from txcoord.wire.ids import HEADER_NAME
 
 __all__ = ["TransactionAdapter"]

@@ -6,8 +6,8 @@ from typing import Any
 import httpx
 
 from participant_sdk.integrations import _failure_header
-from participant_sdk.integrations._hop import Hop, check_sender, check_unnamed, reading
-from participant_sdk.integrations._outgoing import OutgoingCall
+from participant_sdk.integrations._hop import Hop, check_sender, reading
+from participant_sdk.integrations._outgoing import OutgoingCall, check_unnamed
 from txcoord.wire.ids import HEADER_NAME
 
 # Keys of a request's extensions, which httpx copies to its redirect.
