@@ -6,7 +6,6 @@ from typing import Self
 
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction, scope_variable
-from participant_sdk.integrations._http import REPEAT_ELSEWHERE
 from participant_sdk.integrations._outgoing import OutgoingCall
 
 
@@ -21,6 +20,7 @@ class Hop:
     """Each redirect is another, with a header of its own or none.
 
     `redirected` is the call that a 307 or 308 left open. This hop does its work, and ends it.
+    Until a redirect is followed, its open call stops the commit.
     """
 
     def __init__(self, redirected: OutgoingCall | None) -> None:
@@ -52,11 +52,6 @@ class Hop:
             return call
         call.fail(f"{title} answered {status}.", failure_header if self._call else None)
         return None
-
-    @staticmethod
-    def is_redirected(status: int) -> bool:
-        """Its call then stays open, and stops the commit, unless the redirect is followed."""
-        return status in REPEAT_ELSEWHERE
 
 
 @contextlib.contextmanager

@@ -19,13 +19,11 @@ from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._hop import Hop, check_sender, reading
-from participant_sdk.integrations._http import SAFE_METHODS
+from participant_sdk.integrations._http import DEFAULT_PORTS, REPEAT_ELSEWHERE, SAFE_METHODS
 from participant_sdk.integrations._outgoing import OutgoingCall, check_unnamed
 from txcoord.wire.ids import HEADER_NAME
 
 __all__ = ["TransactionAdapter"]
-
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass
@@ -63,7 +61,7 @@ class TransactionAdapter(HTTPAdapter):
             title = f"{request.method} {_origin(request.url)}{parse_url(request.url or '').path}"
             cause = response.headers.get(_failure_header.NAME)
             if call := hop.answered(response.status_code, title, cause):
-                if hop.is_redirected(response.status_code):
+                if response.status_code in REPEAT_ELSEWHERE:
                     redirected.append(call)
                 else:
                     _end_with_body(response, call)
@@ -95,7 +93,7 @@ def _end_with_body(response: Response, call: OutgoingCall) -> None:
 
 def _origin(url: str | None) -> str:
     parts = parse_url(url or "")
-    port = parts.port or _DEFAULT_PORTS.get(parts.scheme or "")
+    port = parts.port or DEFAULT_PORTS.get(parts.scheme or "")
     return f"{parts.scheme}://{(parts.host or '').removesuffix('.')}:{port}"
 
 

@@ -7,13 +7,13 @@ import httpx
 
 from participant_sdk.integrations import _failure_header
 from participant_sdk.integrations._hop import Hop, check_sender, reading
+from participant_sdk.integrations._http import DEFAULT_PORTS, REPEAT_ELSEWHERE
 from participant_sdk.integrations._outgoing import OutgoingCall, check_unnamed
 from txcoord.wire.ids import HEADER_NAME
 
 # Keys of a request's extensions, which httpx copies to its redirect.
 BUILT_IN = "txcoord_built_in"
 _REDIRECTED_CALL = "txcoord_redirected_call"
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class HttpxHop(Hop):
@@ -51,7 +51,7 @@ class HttpxHop(Hop):
         # Without the query, which may hold secrets.
         title = f"{request.method} {request.url.netloc.decode()}{request.url.path}"
         if call := self.answered(status, title, response.headers.get(_failure_header.NAME)):
-            if self.is_redirected(status):
+            if status in REPEAT_ELSEWHERE:
                 request.extensions[_REDIRECTED_CALL] = call
             elif response.is_closed:
                 call.end()
@@ -101,12 +101,12 @@ class Hosts:
 
 
 def _origin(url: httpx.URL) -> tuple[str, bytes, int | None]:
-    port = _DEFAULT_PORTS.get(url.scheme) if url.port is None else url.port
+    port = DEFAULT_PORTS.get(url.scheme) if url.port is None else url.port
     return url.scheme, url.raw_host.lower().removesuffix(b"."), port
 
 
 def _origins(name: str) -> list[tuple[str, bytes, int | None]]:
-    texts = [name] if "://" in name else [f"{scheme}://{name}" for scheme in _DEFAULT_PORTS]
+    texts = [name] if "://" in name else [f"{scheme}://{name}" for scheme in DEFAULT_PORTS]
     try:
         urls = [httpx.URL(text) for text in texts]
     except httpx.InvalidURL:
@@ -121,7 +121,7 @@ def _origins(name: str) -> list[tuple[str, bytes, int | None]]:
 
 def _is_origin(url: httpx.URL) -> bool:
     return (
-        url.scheme in _DEFAULT_PORTS
+        url.scheme in DEFAULT_PORTS
         and bool(url.host)
         and not set(url.host) & set("*,% ")
         and not url.userinfo
