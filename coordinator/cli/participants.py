@@ -30,7 +30,7 @@ def participants(context: click.Context, /, address: str, as_json: bool) -> None
     if context.invoked_subcommand is not None:
         hand_down_options(context)
     else:
-        _show(address, as_json)
+        context.invoke(list_, address=address, as_json=as_json)
 
 
 @participants.command("list")
@@ -38,10 +38,6 @@ def participants(context: click.Context, /, address: str, as_json: bool) -> None
 @json_option
 def list_(address: str, as_json: bool) -> None:
     """List the participants. This is the default."""
-    _show(address, as_json)
-
-
-def _show(address: str, as_json: bool) -> None:
     response = listing_of(address)
     if as_json:
         print_json(response)
