@@ -9,7 +9,6 @@ import click
 
 from coordinator.log import LogUnusable, whereabouts
 from coordinator.log.sqlite import FILE_NAME, FORMAT
-from txcoord.storage.formats import Unusable
 from txcoord.storage.sqlite import check_database
 from txcoord.wire.addresses import split_address
 
@@ -29,11 +28,8 @@ def check_address(address: str, option: str) -> None:
 
 
 async def check_sqlite_log(folder: Path) -> None:
-    """Raises LogUnusable."""
-    try:
-        await check_database(folder / FILE_NAME, FORMAT)
-    except Unusable as error:
-        raise LogUnusable(str(error)) from None
+    """Raises Unusable or LogUnusable."""
+    await check_database(folder / FILE_NAME, FORMAT)
     moved = None
     with contextlib.suppress(LogUnusable):
         moved = whereabouts.check_is_elsewhere(folder)
