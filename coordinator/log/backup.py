@@ -38,16 +38,12 @@ async def snapshot(log: SqliteLog, on_cut: OnCut | None = None) -> BinaryIO:
     try:
         for leftover in log.path.parent.glob(f"{_SCRATCH_PREFIX}*"):
             leftover.unlink(missing_ok=True)
-        descriptor, name = tempfile.mkstemp(prefix=_SCRATCH_PREFIX, dir=log.path.parent)
-        os.close(descriptor)
-        scratch = Path(name)
-        try:
+        with tempfile.NamedTemporaryFile(prefix=_SCRATCH_PREFIX, dir=log.path.parent) as file:
+            scratch = Path(file.name)
             await copy_live(database, log.path, scratch, on_cut)
             confirmed = await _confirmed_since(database, scratch)
             await asyncio.to_thread(_finish, scratch, confirmed)
             return scratch.open("rb")
-        finally:
-            scratch.unlink(missing_ok=True)
     except (OSError, sqlite3.Error, ValueError) as error:
         raise CopyFailed(f"Cannot copy {log.path}: {error}.") from None
 
