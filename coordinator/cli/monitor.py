@@ -30,11 +30,6 @@ def state_name(state: wire.TransactionState.ValueType) -> str:
     return name.lower().replace("_", " ")
 
 
-def get_status(address: str) -> wire.GetStatusResponse:
-    report: wire.GetStatusResponse = ask(address, "GetStatus", wire.GetStatusRequest())
-    return report
-
-
 def look_up(address: str, transaction_id: str) -> wire.GetTransactionResponse:
     request = wire.GetTransactionRequest(transaction_id=transaction_id.strip().lower() or "''")
     report: wire.GetTransactionResponse = ask(address, "GetTransaction", request)
@@ -73,7 +68,7 @@ def _outline(match: wire.Match) -> str:
 @json_option
 def status(address: str, as_json: bool) -> None:
     """Say what needs attention. Exits with 3 if anything does."""
-    report = get_status(address)
+    report = ask(address, "GetStatus", wire.GetStatusRequest())
     if as_json:
         print_json(report)
     else:

@@ -2,7 +2,7 @@
 
 import click
 
-from coordinator.cli.monitor import NoSingleMatch, get_status, search
+from coordinator.cli.monitor import NoSingleMatch, search
 from coordinator.cli.remote import (
     address_option,
     ask,
@@ -14,7 +14,7 @@ from coordinator.cli.remote import (
 from coordinator.cli.text import duration, print_facts, print_json, print_table, safe
 from coordinator.core import counted
 from txcoord.v1 import saga_pb2 as wire
-from txcoord.v1.monitor_pb2 import SearchRequest
+from txcoord.v1.monitor_pb2 import GetStatusRequest, SearchRequest
 from txcoord.wire import ids
 
 _STATUSES = {
@@ -188,7 +188,7 @@ def resume(name: str | None, everything: bool, yes: bool, address: str) -> None:
     if everything == (name is not None):
         raise click.UsageError("Name one saga, or pass --all.")
     saga_id = "" if name is None else _find_unfinished(address, name).saga_id
-    report = get_status(address) if everything else None
+    report = ask(address, "GetStatus", GetStatusRequest()) if everything else None
     count = report.sagas["paused"] + report.enqueued_calls["paused"] if report else None
     what = "The saga" if count is None else counted(count, "saga")
     confirm(f"{what} will go on. Steps that ran after the backup was made will run again.", yes)
