@@ -46,7 +46,7 @@ def access_handlers(engine: Engine) -> dict[str, Handler]:
         for record in await command(engine, request, context):
             response.records.add(
                 number=record.number,
-                time=_time(record.actor.time_ms),
+                time=spell_time(record.actor.time_ms // 1000),
                 identity=record.actor.identity,
                 token_id=record.actor.token_id,
                 origin=record.actor.origin,
@@ -70,9 +70,5 @@ def _info(token: Token) -> wire.TokenInfo:
         name=token.identity,
         role=_WIRE_ROLES[token.role],
         participants=token.participants,
-        created=_time(token.created_ms),
+        created=spell_time(token.created_ms // 1000),
     )
-
-
-def _time(time_ms: int) -> str:
-    return spell_time(time_ms // 1000)
