@@ -16,6 +16,8 @@ from coordinator.server.certificates import Certificates
 from coordinator.server.own_status import VERSION
 from txcoord.wire.failures import reason_name, reasons
 
+_Kind = type[CounterMetricFamily | GaugeMetricFamily]
+
 _ABORTS = [r for r in reasons.Reason.values() if 0 < r < reasons.REASON_INVALID_REQUEST]
 _REFUSALS = [r for r in reasons.Reason.values() if r >= reasons.REASON_INVALID_REQUEST]
 _TIMEOUTS = {
@@ -88,9 +90,7 @@ class EngineCollector(Collector):
         yield from self._identity()
 
     def _identity(self) -> Iterator[Metric]:
-        family = GaugeMetricFamily("txcoord_build_info", "Always 1.", labels=["version"])
-        family.add_metric([VERSION], 1)
-        yield family
+        yield _labelled("build_info", "Always 1.", "version", {VERSION: 1}, GaugeMetricFamily)
         start_s, end_s = self._certificates.validity() if self._certificates else (0, math.inf)
         for name, text, value in (
             ("remaining", "Until the certificate in use expires.", end_s - time.time()),
@@ -110,10 +110,8 @@ class EngineCollector(Collector):
                 yield GaugeMetricFamily(f"txcoord_log_{name}", text, max(0, value))
 
     def _leadership(self) -> Iterator[Metric]:
-        family = GaugeMetricFamily("txcoord_role", "1 for this daemon's role.", labels=["role"])
-        for role in Role:
-            family.add_metric([role.value], role is self._engine.role)
-        yield family
+        roles = {role.value: role is self._engine.role for role in Role}
+        yield _labelled("role", "1 for this daemon's role.", "role", roles, GaugeMetricFamily)
         standby = self._engine.standby
         for name, text, value in (
             ("shared", "1 if the log can have standbys.", standby is not None),
@@ -132,14 +130,13 @@ class EngineCollector(Collector):
         outcomes = {"delivered": stats.calls_delivered, "discarded": stats.calls_discarded}
         yield _labelled("enqueued_calls", "Enqueued calls that have ended.", "outcome", outcomes)
         text = "Enqueued calls that are not yet delivered."
-        family = GaugeMetricFamily("txcoord_pending_calls", text, labels=["status"])
-        for status, number in calls_by_status(counts).items():
-            family.add_metric([status], number)
-        yield family
+        yield _labelled("pending_calls", text, "status", calls_by_status(counts), GaugeMetricFamily)
 
 
-def _labelled(name: str, text: str, label: str, counts: Mapping[str, int]) -> Metric:
-    family = CounterMetricFamily(f"txcoord_{name}", text, labels=[label])
+def _labelled(
+    name: str, text: str, label: str, counts: Mapping[str, int], kind: _Kind = CounterMetricFamily
+) -> Metric:
+    family = kind(f"txcoord_{name}", text, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)
     return family
