@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import grpc
 import structlog
+from cryptography import x509
 
 from txcoord.wire import pem
 
@@ -117,4 +118,12 @@ class Certificates:
         key, chain, context = pem.read_pair(self._cert, self._key)
         authorities = pem.read_authorities(self._client_ca) if self._client_ca else None
         for_grpc = grpc.ssl_server_certificate_configuration([(key, chain)], authorities)
-        return _Loaded(for_grpc, context, Validity(*pem.read_dates(chain)))
+        try:
+            own = x509.load_pem_x509_certificate(chain)
+        except (ValueError, x509.InvalidVersion):
+            raise ValueError(
+                f"Cannot read the dates of the certificate {self._cert}. "
+                'It must follow RFC 5280, and start with "BEGIN CERTIFICATE".'
+            ) from None
+        start, end = own.not_valid_before_utc, own.not_valid_after_utc
+        return _Loaded(for_grpc, context, Validity(start.timestamp(), end.timestamp()))

@@ -1,17 +1,10 @@
 """Reads certificates and keys. gRPC takes any bytes, and fails later without saying why."""
 
-import base64
 import os
-import re
 import ssl
-from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 
 File = str | os.PathLike[str]
-
-_CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----(.*?)-----END", re.DOTALL)
-_SEQUENCE = 0x30
 
 
 def read_file(path: File, what: str) -> bytes:
@@ -50,33 +43,3 @@ def read_pair(cert: File, key: File) -> tuple[bytes, bytes, ssl.SSLContext]:
     if pair != (read_file(key, "key"), read_file(cert, "certificate")):
         raise ValueError(f"The certificate {cert} or its key changed while it was read.")
     return *pair, context
-
-
-def read_dates(chain: bytes) -> tuple[float, float]:
-    """From when and until when the first certificate is valid. Raises ValueError.
-
-    The `ssl` module tells this only of a peer's certificate, or of an authority's.
-    """
-    body, *_ = _CERTIFICATE.findall(chain)
-    (_, certificate), *_ = _elements(base64.b64decode(body))
-    (_, signed), *_ = _elements(certificate)
-    _algorithm, _issuer, dates, *_ = (part for tag, part in _elements(signed) if tag == _SEQUENCE)
-    start_s, end_s = (_read_time(text.decode()) for _, text in _elements(dates))
-    return start_s, end_s
-
-
-def _elements(der: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each one's tag and content."""
-    while der:
-        tag, length, der = der[0], der[1], der[2:]
-        if (digits := length - 0x80) > 0:
-            length, der = int.from_bytes(der[:digits]), der[digits:]
-        yield tag, der[:length]
-        der = der[length:]
-
-
-def _read_time(text: str) -> float:
-    # Years from 1950 to 2049 have two digits.
-    if len(text) == len("YYMMDDHHMMSSZ"):
-        text = ("20" if text < "50" else "19") + text
-    return datetime.strptime(text, "%Y%m%d%H%M%S%z").timestamp()
