@@ -62,19 +62,14 @@ async def measure(
     """
     with contextlib.ExitStack() as stack:
         progress("Starting two PostgreSQL servers.")
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        cluster = stack.enter_context(Cluster(folder, banks=()))
-        cluster.start(COORDINATOR)
-        banks = [open_bank(stack, concurrency, accounts) for _ in range(2)]
-        ledgers = [Ledger([0] * accounts) for _ in banks]
-        databases = Databases([bank.url for bank in banks], ledgers, concurrency)
+        cluster, banks, databases = open_site(stack, concurrency, accounts)
         openings: dict[str, Callable[[], contextlib.AbstractAsyncContextManager[Contender]]] = {
             BLOCK: partial(contenders.txcoord, databases, cluster.address, one_shot=False),
             ONE_SHOT: partial(contenders.txcoord, databases, cluster.address, one_shot=True),
             SESSIONS: partial(contenders.txcoord_sessions, databases, cluster.address),
             ASYNCPG: partial(contenders.asyncpg_without_log, databases),
             SQLALCHEMY: partial(contenders.sqlalchemy_twophase, databases),
-            BITRONIX: partial(bitronix.contender, databases, folder),
+            BITRONIX: partial(bitronix.contender, databases, cluster.folder),
         }
         async with contextlib.AsyncExitStack() as running:
             ready = {name: await running.enter_async_context(openings[name]()) for name in names}
@@ -82,10 +77,22 @@ async def measure(
                 ready[ONE_TRIP] = yardstick.on_databases(script, databases.urls, concurrency)
             calm_collector()
             results = await plan.interleave(ready)
-        return results, audit(banks, ledgers)
+        return results, audit(banks, databases.ledgers)
 
 
-def open_bank(stack: contextlib.ExitStack, concurrency: int, accounts: int) -> Database:
+def open_site(
+    stack: contextlib.ExitStack, concurrency: int, accounts: int
+) -> tuple[Cluster, list[Database], Databases]:
+    """A coordinator, two banks on a server each, and what a contender needs of them."""
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    cluster = stack.enter_context(Cluster(folder, banks=()))
+    cluster.start(COORDINATOR)
+    banks = [_open_bank(stack, concurrency, accounts) for _ in range(2)]
+    ledgers = [Ledger([0] * accounts) for _ in banks]
+    return cluster, banks, Databases([bank.url for bank in banks], ledgers, concurrency)
+
+
+def _open_bank(stack: contextlib.ExitStack, concurrency: int, accounts: int) -> Database:
     room = 7 * concurrency + 30
     server = PostgresServer(
         shared_buffers="128MB", max_connections=room, max_prepared_transactions=room

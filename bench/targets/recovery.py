@@ -4,17 +4,14 @@ import asyncio
 import contextlib
 import random
 import subprocess
-import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import psutil
 
 from bench import sql
-from bench.ledger import Ledger
 from bench.load import Operation, catch_up, closed_loop
 from bench.moves import Move, change
 from bench.repeats import Contender, Spread, progress
@@ -113,12 +110,7 @@ async def hot_pair(setup: Setup, row: Row) -> None:
 
 async def databases(setup: Setup, row: Row) -> None:
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        cluster = stack.enter_context(Cluster(folder, banks=()))
-        cluster.start(COORDINATOR)
-        banks = [sql.open_bank(stack, _WORKERS, setup.accounts) for _ in range(2)]
-        ledgers = [Ledger([0] * setup.accounts) for _ in banks]
-        both = contenders.Databases([bank.url for bank in banks], ledgers, _WORKERS)
+        cluster, banks, both = sql.open_site(stack, _WORKERS, setup.accounts)
         async with contenders.both_directions(both, cluster.address) as operation:
             calm_collector()
             load = "Runs in both directions on two PostgreSQL databases"
@@ -128,7 +120,7 @@ async def databases(setup: Setup, row: Row) -> None:
             server = cast(subprocess.Popen[bytes], banks[0].server.process)
             pauses = _pauses(cluster, "a database", server.pid)
             await _after_each(setup, row, load, [operation] * _WORKERS, pauses)
-        row.audit_faults += sql.audit(banks, ledgers)
+        row.audit_faults += sql.audit(banks, both.ledgers)
 
 
 def _closed(operation: Operation, workers: int) -> Contender:

@@ -3,21 +3,17 @@
 import asyncio
 import contextlib
 import math
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench import sql
-from bench.ledger import Ledger
 from bench.load import Sample, open_loop
 from bench.repeats import Contender, Spread
 from bench.sql import contenders
 from bench.targets.figures import Figure, Row, share
 from bench.targets.setup import Setup
-from coordinator.cli.demo.cluster import COORDINATOR, Cluster
 from participant_sdk import Client
 from txcoord.process.collector import calm_collector
 
@@ -42,19 +38,14 @@ async def snapshots(setup: Setup, row: Row) -> None:
         return writing
 
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        cluster = stack.enter_context(Cluster(folder, banks=()))
-        cluster.start(COORDINATOR)
-        banks = [sql.open_bank(stack, _WRITERS, setup.accounts) for _ in range(2)]
-        ledgers = [Ledger([0] * setup.accounts) for _ in banks]
-        databases = contenders.Databases([bank.url for bank in banks], ledgers, _WRITERS)
+        cluster, banks, databases = sql.open_site(stack, _WRITERS, setup.accounts)
         writing = contenders.txcoord(databases, cluster.address, one_shot=False, readers=2)
         async with writing as writers, Client(cluster.address) as client:
             calm_collector()
             both = {"with snapshots": Contender(partial(beside, writers)), "without": writers}
             ours, alone = row.keep(await setup.plan.interleave(both)).values()
             hold_ms, basis = await _median_hold(cluster.http_address)
-        row.audit_faults += sql.audit(banks, ledgers)
+        row.audit_faults += sql.audit(banks, databases.ledgers)
     if failures := sum(sample.aborts + sample.refusals for sample in taken):
         row.audit_faults.append(f"{failures} snapshots failed")
     what = f"{_WRITERS} writers beside {_PER_SECOND} snapshots a second, of the rate without"
