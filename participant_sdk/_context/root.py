@@ -15,9 +15,8 @@ from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
 from participant_sdk._context.loop_thread import on_loop
 from txcoord.v1 import coordinator_pb2 as wire
 from txcoord.wire.failures import Failure
+from txcoord.wire.limits import CONFIRMATION_WAIT_S
 
-# How long a commit waits for its writes to be readable in a database.
-_VISIBLE_WAIT_S = 2.0
 # Told later than this, it passes on how much of the default timeout is left.
 _LATE_S = 0.5
 
@@ -218,7 +217,7 @@ class Root(LocalTransaction):
     async def applied(self) -> None:
         """After `apply`: returns once its writes can be read, or after a while (rule 16)."""
         if self._answered is not None and not self._answered.done():
-            timer = self.loop.call_later(_VISIBLE_WAIT_S, self._wake)
+            timer = self.loop.call_later(CONFIRMATION_WAIT_S, self._wake)
             try:
                 await self._answered
             finally:

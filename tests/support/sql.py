@@ -166,11 +166,8 @@ def create_numbers(database):
 
 def reply_promptly(monkeypatch, wait_s=0.05):
     """A commit waits only this long for branches that a test holds back, local or not."""
-    for name in (
-        "coordinator.core.transactions.confirmations.CONFIRMATION_WAIT_S",
-        "participant_sdk._context.root._VISIBLE_WAIT_S",
-    ):
-        monkeypatch.setattr(name, wait_s)
+    for module in ("coordinator.core.transactions.confirmations", "participant_sdk._context.root"):
+        monkeypatch.setattr(f"{module}.CONFIRMATION_WAIT_S", wait_s)
 
 
 def hold_back(resource, method):

@@ -28,6 +28,8 @@ MAX_RELAY_BYTES = 2 << 20
 MAX_RELAYS = 1_000
 MAX_RELAY_KINDS = 100
 MAX_TIMEOUT_S = 24 * 3600.0
+# How long a commit waits for its writes to be readable in a shared database (rule 16).
+CONFIRMATION_WAIT_S = 2.0
 # Of a list, and of one group.
 MAX_STEPS = 100
 MAX_FUNCTION_STEPS = 1_000

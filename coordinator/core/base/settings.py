@@ -22,8 +22,6 @@ MAX_AUDIT_RECORDS = 10_000
 GENERATION_S = 30.0
 GENERATION_BYTES = 8 << 20
 
-# How long a caller's reply waits for branches on shared databases to confirm.
-CONFIRMATION_WAIT_S = 2.0
 FIRST_CONFIRMATION_RETRY_S = 1.0
 # A write that nobody waits for rides along with the next decision, or goes after this long.
 LAZY_WRITE_S = 0.05

@@ -8,15 +8,11 @@ from functools import partial
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import NEVER_MS, Decision, Heuristic, Recovered
 from coordinator.core.base.scopes import Scopes
-from coordinator.core.base.settings import (
-    CONFIRMATION_WAIT_S,
-    FIRST_CONFIRMATION_RETRY_S,
-    LAZY_WRITE_S,
-)
+from coordinator.core.base.settings import FIRST_CONFIRMATION_RETRY_S, LAZY_WRITE_S
 from coordinator.core.participants.registry import Attachment, ParticipantRecord, Participants
 from txcoord.process.backoff import Backoff
 from txcoord.v1.participant_pb2 import Decide, Forget, ToParticipant
-from txcoord.wire.limits import MAX_IDS_PER_MESSAGE
+from txcoord.wire.limits import CONFIRMATION_WAIT_S, MAX_IDS_PER_MESSAGE
 
 # The store that has the branch may yet return, and a pruned commit would pass for an abort.
 _FOR_GOOD_S = NEVER_MS / 1000
