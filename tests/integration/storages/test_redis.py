@@ -110,16 +110,22 @@ async def test_a_server_that_is_loading_is_not_judged_yet(private_redis):
     server = private_redis(rename_command='CONFIG ""')
     server.command("EVAL", "for n = 1, 3000 do redis.call('SET', n, n) end", 0)
     store, causes = RedisStore(parse(f"{server.url()}?durable=yes"), "a"), set()
-    restarting = asyncio.create_task(asyncio.to_thread(server.restart, key_load_delay=100))
-    try:
-        while not restarting.done():
-            try:
-                await store.open()
-            except ConnectionError as error:
-                causes.add(str(error))
-    finally:
-        await store.close()
-        await restarting
+
+    async def meets_it_loading():
+        restarting = asyncio.create_task(asyncio.to_thread(server.restart, key_load_delay=100))
+        try:
+            while not restarting.done():
+                try:
+                    await store.open()
+                except ConnectionError as error:
+                    causes.add(str(error))
+        finally:
+            await store.close()
+            await restarting
+        return any("loading" in cause for cause in causes)
+
+    # While it loads, it answers only now and then, and a login may need all of those moments.
+    await until(meets_it_loading)
     assert "the server is still loading its data" in causes
 
 
