@@ -21,7 +21,6 @@ from participant_sdk import (
 )
 from participant_sdk.sql import Postgres
 from tests.integration.operating.console import cli
-from tests.support.secured import SecuredWorld
 from tests.support.waiting import until
 
 BANKS = Partitions("bank", 2)
@@ -132,14 +131,6 @@ async def test_partitions_can_be_sql_resources_on_one_database(postgres, world, 
             async with database.connection() as connection:
                 await connection.execute("insert into seen values ($1)", name)
     assert postgres.query("select name from seen order by 1") == [(n,) for n in BANKS.names]
-
-
-@pytest.fixture
-async def secured(tmp_path):
-    world = SecuredWorld(tmp_path)
-    await world.start_daemon()
-    yield world
-    await world.close()
 
 
 async def test_one_token_serves_and_reaches_all_partitions_of_its_name(secured):
