@@ -24,10 +24,10 @@ class Site(World):
         self.url = url
         self.daemons = []
 
-    async def add_daemon(self, url=None, *, lease_s=LONG_LEASE_S):
+    async def add_daemon(self, url=None, *, lease_s=LONG_LEASE_S, listen="127.0.0.1:0"):
         """Later clients and participants are given its address too."""
         engine = Engine(PostgresLog(url or self.url), Settings(lease_s=lease_s))
-        daemon = Daemon(engine, "127.0.0.1:0", "127.0.0.1:0", grace_s=0, security=self.security)
+        daemon = Daemon(engine, listen, "127.0.0.1:0", grace_s=0, security=self.security)
         self.daemons.append(await daemon.__aenter__())
         self.address = ",".join(daemon.address for daemon in self.daemons)
         return daemon

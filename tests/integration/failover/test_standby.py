@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 from playwright.async_api import expect
 
+from coordinator.cli.demo.cluster import free_addresses
 from coordinator.log.shared import Lease
 from coordinator.runtime.engine import Role
 from coordinator.runtime.standby import Standby
@@ -35,6 +36,7 @@ async def test_a_standby_says_so_in_readyz_health_metrics_and_a_definite_refusal
     assert 'txcoord_role{role="leader"} 1.0' in (await get(leader, "/metrics"))[1]
     assert 'txcoord_role{role="standby"} 1.0' in (await get(standby, "/metrics"))[1]
     assert (await command("ready", "--http-listen", standby.http_address)).output == "standby\n"
+    assert (await command("ready", "--address", standby.address)).exit_code == 1
     methods = wire.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name
     async with grpc_link.open_channel(standby.address) as channel:
         health = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
@@ -91,11 +93,12 @@ async def test_a_silent_address_in_the_list_delays_nobody(site, monkeypatch):
 
 
 async def test_the_command_line_finds_the_leader_in_a_list(site):
-    leader, standby = await site.add_daemon(), await site.add_daemon()
+    leader, standby = await site.add_daemon(listen=free_addresses(1)[0]), await site.add_daemon()
     await site.start(site.counter("a"))
     result = await command("participants", "--address", f"{standby.address}, {leader.address}")
     assert (result.exit_code, "attached" in result.output) == (0, True)
-    named = f"the leader at {leader.engine.standby.name}"
+    named = f"the leader at {leader.address}"
+    assert leader.address in (await get(standby, "/search.json?id=order-1"))[1]
     result = await command("participants", "--address", standby.address)
     assert (result.exit_code, named in result.output) == (1, True)
     third = await site.add_daemon()
@@ -113,8 +116,9 @@ async def test_the_command_line_says_that_the_log_is_down_and_not_that_no_daemon
         daemon.engine.log.watch = daemon.engine.log.write = down
     daemons[0].engine.epoch.step(daemons[0].engine.epoch.core.request_write)
     await until(lambda: all(daemon.engine.role == "waiting" for daemon in daemons))
-    output = (await command("status", "--address", site.address)).output
-    assert output.count("The log is not open") == 2 and "running?" not in output
+    for address, count in ((site.address, 2), (daemons[1].address, 1)):
+        output = (await command("status", "--address", address)).output
+        assert output.count("The log is not open") == count and "running?" not in output
 
 
 async def test_a_client_that_knows_only_a_standby_is_told_why(site):

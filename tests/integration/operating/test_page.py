@@ -2,21 +2,26 @@
 
 import asyncio
 import contextlib
+import json
 import shlex
 
+import msgspec
 import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
+from coordinator.core import Stats
 from coordinator.server.certificates import Certificates, spell_time
 from coordinator.server.web import pages, samples
 from participant_sdk import Call, Command, Tls, TransactionAborted
+from tests.integration.failover.site import get
 from tests.integration.operating.browser import chromium
 from tests.integration.operating.console import cli, die_prepared
 from tests.integration.sagas.desk import Desk
 from tests.support.secured import Authority, SecuredWorld
 from tests.support.waiting import PATIENCE_S, until
 from tests.support.world import World
+from txcoord.wire import http_keys
 
 # The tests share one browser, and so one loop.
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -145,6 +150,21 @@ async def test_search_with_tokens_on_says_whose_it_is_and_keeps_errors_for_admin
     await shows(page, "card number")
 
 
+async def test_a_key_is_found_by_a_caller_typed_while_the_page_updates(page, world):
+    await world.start(world.counter("a"))
+    client = await world.client()
+    await client.transact(WRITE, operation_id=http_keys.operation_id("a", "ann", "K-1"))
+    await world.start_daemon(restored=True)
+    await visit(page, world, "?id=K-1")
+    await shows(page, "No commit is on record", "This log was restored")
+    await page.fill("[name=caller]", "an")
+    # The second question is asked only after the first answer has been shown.
+    for _ in range(2):
+        await page.wait_for_event("request")
+    await page.keyboard.type("n\n")
+    await shows(page, "It committed")
+
+
 async def test_a_prompt_says_why_and_asks_once(page, secured):
     await visit(page, secured)
     await shows(page, "This coordinator needs a token")
@@ -207,7 +227,12 @@ async def test_a_stuck_saga_and_a_stuck_call_show_in_full_with_a_way_out(page, w
     async with client.transaction() as transaction:
         transaction.enqueue(Call("desk", "do", {"what": "c"}), order_key="line-1")
     for row, texts, verb, end in (
-        ("trip", (saga.id, "undo 0: desk.undo", "sold out"), "mark-done", "was undone"),
+        (
+            "trip",
+            (saga.id, '{"what":"b"}', "undo 0: desk.undo", "sold out"),
+            "mark-done",
+            "was undone",
+        ),
         ("enqueued call", ("line-1", '{"what":"c"}'), "discard", "discarded"),
     ):
         await visit(page, world)
@@ -234,9 +259,36 @@ async def test_long_names_and_keys_are_exact_and_readable_on_a_phone(page, world
             await page.set_viewport_size({"width": width, "height": 700})
             faults = await page.evaluate("""[...document.querySelectorAll("html, main section, td")]
                 .filter((node) => node.scrollWidth > node.clientWidth + 1
+                    || node.textContent && !node.checkVisibility()
                     || node.textContent.length > 100 && node.clientWidth < 120)
                 .map((node) => node.outerHTML.slice(0, 80))""")
             assert faults == [], (query, width)
+
+
+async def test_a_commit_every_5_s_is_drawn_as_a_steady_rate(page, world):
+    stats = Stats()
+    taken = samples.Samples(stats, 0)
+    for second in range(1, 301):
+        if second % 5 == 0:
+            stats.committed += 1
+            stats.commit_s.observe(0.003)
+        if second % samples.INTERVAL_S == 0:
+            taken.take(second)
+    overview = json.loads((await get(world.daemon, "/overview.json"))[1])
+    overview |= {"samples": msgspec.to_builtins(list(taken.kept)), "sample_count": taken.count}
+    await page.route("**/overview.json", lambda route: route.fulfill(json=overview))
+    await visit(page, world)
+    await shows(page, "Throughput 0.2")
+    bars = await page.locator("rect").evaluate_all(
+        "(bars) => bars.map((bar) => [bar.getBBox().width, bar.getBBox().height])"
+    )
+    [(width, height)] = {(round(width), round(height)) for width, height in bars}
+    assert width >= 5 and height >= 40
+    [line, _] = await page.locator("polyline").evaluate_all(
+        "(all) => all.map((l) => l.points.length)"
+    )
+    assert line == len(bars) == 30
+    await page.unroute_all(behavior="wait")
 
 
 async def test_a_reason_keeps_its_colour_when_another_comes(page, world, monkeypatch):

@@ -9,6 +9,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import pytest
@@ -96,6 +97,19 @@ warnings.warn("careful")
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     lines = [(line["level"], line["library"]) for line in map(json.loads, done.stderr.splitlines())]
     assert lines == [("error", "asyncio"), ("warning", "py.warnings")]
+
+
+def test_the_debug_level_logs_each_refusal(tmp_path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving(tmp_path, "--log-level", "debug", "--auth", "required") as (process, ready):
+        for _ in range(2):
+            with pytest.raises(urllib.error.HTTPError, match="401") as refused:
+                opener.open(f"http://{ready['http_address']}/metrics")
+            refused.value.close()
+        process.terminate()
+        lines = map(json.loads, process.stderr)
+        levels = [line["level"] for line in lines if line["event"] == "refused a caller"]
+    assert levels == ["warning", "debug"]
 
 
 def test_a_second_daemon_on_the_same_folder_or_port_is_refused(tmp_path):
