@@ -17,7 +17,6 @@ from coordinator.log.postgres import schema, statements, stored_body
 from coordinator.log.sqlite import FILE_NAME, FORMAT
 from coordinator.log.sqlite_packing import WHOLE_RECORD, Row, unpack
 from txcoord.storage.database_url import without_password
-from txcoord.storage.formats import Unusable
 from txcoord.storage.postgres import Connection, Database
 from txcoord.storage.sqlite import open_database
 
@@ -100,10 +99,7 @@ async def move_log(folder: Path, url: str) -> str:
     if not path.is_file():
         raise LogUnusable(f"There is no decision log at {path}. Name the daemon's data folder.")
     async with contextlib.AsyncExitStack() as stack:
-        try:
-            source = await open_database(path, FORMAT)
-        except Unusable as error:
-            raise LogUnusable(str(error)) from None
+        source = await open_database(path, FORMAT)
         stack.push_async_callback(source.close)
         rows = list(await source.execute_fetchall("select * from meta"))
         if not rows:
