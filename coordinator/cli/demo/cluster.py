@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -122,7 +121,7 @@ class Cluster:
 
     async def stop(self, name: str) -> None:
         process = self.processes[name]
-        process.send_signal(signal.SIGTERM)
+        process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(process.wait, _START_TIMEOUT_S)
         code = process.returncode
