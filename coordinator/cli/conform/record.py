@@ -18,6 +18,7 @@ from txcoord.wire import ids
 LOG = wire.LogMark(log_id="c0f0c0f0c0f0c0f0", epoch_id="c0f0c0f0c0f0c0f0", position=1)
 
 _ID = re.compile(rf'"({LOG.epoch_id}-[0-9a-f-]{{33}})"')
+_YES = (wire.BALLOT_PREPARED, wire.BALLOT_READ_ONLY)
 _KEPT_LINES = 40
 _LINE_CHARACTERS = 400
 
@@ -48,7 +49,7 @@ class Branch:
 
     @property
     def voted_yes(self) -> bool:
-        return self.ballot in (wire.BALLOT_PREPARED, wire.BALLOT_READ_ONLY)
+        return self.ballot in _YES
 
     @property
     def has_answered(self) -> bool:
@@ -161,7 +162,7 @@ class Record:
             self._take_results(branch, result.results_json, branch.running.pop(result.number))
 
     def _on_vote(self, stream: Stream, vote: wire.Vote) -> None:
-        is_yes = vote.ballot in (wire.BALLOT_PREPARED, wire.BALLOT_READ_ONLY)
+        is_yes = vote.ballot in _YES
         # A check may ask a branch that has failed for its vote, and judges that itself.
         failed = self.branches.get(vote.transaction_id)
         if failed and failed.failure is not None and failed.asked_to_vote and not failed.ballot:
