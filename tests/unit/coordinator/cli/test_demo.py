@@ -42,14 +42,18 @@ def test_the_demo_passes_from_a_built_wheel_outside_the_checkout(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_an_interrupted_demo_leaves_no_process(tmp_path, number):
+    # A test run in the background would pass on that it ignores Ctrl-C. A `preexec_fn` would
+    # run gRPC's fork handlers, which can crash the child.
+    script = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "import coordinator.cli; coordinator.cli.main()"
+    )
     with subprocess.Popen(
-        [sys.executable, "-u", "-m", "coordinator", "demo"],
+        [sys.executable, "-u", "-c", script, "demo"],
         env=os.environ | {"TMPDIR": str(tmp_path)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        # A test run in the background would pass on that it ignores Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as demo:
         for line in demo.stdout:
             if "clients move money" in line:
