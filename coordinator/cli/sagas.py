@@ -88,11 +88,16 @@ def list_(
     response = ask(address, "ListSagas", request)
     if as_json:
         print_json(response)
-    elif not response.sagas and enqueued:
-        click.echo("No such call." if statuses else "Every enqueued call has been delivered.")
     elif not response.sagas:
-        hint = "No saga is unfinished. See also: list --all, list --enqueued"
-        click.echo("No such saga." if names else hint)
+        what = ("older " if before else "") + ("enqueued call" if enqueued else "saga")
+        if statuses:
+            click.echo(f"No {what} is {' or '.join(statuses)}.")
+        elif enqueued:
+            click.echo(f"Every {what} has been delivered.")
+        elif everything:
+            click.echo(f"No {what} is on record.")
+        else:
+            click.echo(f"No {what} is unfinished. See also: list --all, list --enqueued")
     else:
         print_table(
             ["ID", "ORDER KEY" if enqueued else "OPERATION", "STATUS", "AGE", "NEXT", "OBSTACLE"],

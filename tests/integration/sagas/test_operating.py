@@ -101,6 +101,17 @@ async def test_cancelling_ends_the_running_step_and_compensates(world, desk, cli
     assert await desk.journal() == ["do a", "undo a"]
 
 
+async def test_an_empty_listing_says_what_it_looked_for(sagas):
+    for options, answer in {
+        "--status stuck --status paused": "No saga is stuck or paused.",
+        "--enqueued --status stuck": "No enqueued call is stuck.",
+        "--enqueued": "Every enqueued call has been delivered.",
+        "--all": "No saga is on record.",
+        f"--before saga-{0:012}-{0:020}": "No older saga is unfinished.",
+    }.items():
+        assert (await sagas("list", *options.split())).startswith(answer)
+
+
 async def test_listings_filter_and_page_newest_first(desk, client, sagas):
     desk.script.update({"do 1": [ValueError()], "charge card": [HANG]})
     steps = [desk.step("0"), desk.step("1"), desk.charge(timeout=600), desk.step("3")]
