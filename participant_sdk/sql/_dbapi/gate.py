@@ -12,7 +12,6 @@ from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction
 from participant_sdk.sql._base import effects
 from participant_sdk.sql._base.branch import Branch
-from participant_sdk.sql._base.connection import Rows
 from participant_sdk.sql._base.effects import Effect
 from participant_sdk.sql._base.statements import Statement
 from participant_sdk.sql._drivers.dbapi import DbapiConnection
@@ -135,9 +134,10 @@ class Gate(abc.ABC):
         if block.is_brief and block.must_forbid_writes and not statement.savepoints:
             self.wait(block.forbid_writes())
         block.start(statement)
+        target = self._target
         try:
-            with self._target.in_use:
-                refusal = block.database.dialect.inspect(statement, self.branch, self._rows)
+            with target.in_use:
+                refusal = block.database.dialect.inspect(statement, self.branch, target.execute)
                 result = None if refusal else run()
         except BaseException as error:
             block.finish(CONTINUATION, None if self._spoils_nothing(error) else error)
@@ -155,6 +155,3 @@ class Gate(abc.ABC):
         """MariaDB undoes just the statement that broke a constraint, and programs go on from it."""
         is_plain_mysql = not self.is_block and self.database.dialect.name == "mysql"
         return is_plain_mysql and type(error).__name__ == "IntegrityError"
-
-    def _rows(self, sql: str) -> Rows:
-        return self._target.execute(sql)[1]

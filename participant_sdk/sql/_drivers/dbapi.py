@@ -132,11 +132,10 @@ class DbapiConnection(abc.ABC):
         else:
             self.driver.notices = _Psycopg2Notices(notes)
 
-    def execute(self, sql: str) -> tuple[str, Rows]:
+    def execute(self, sql: str) -> Rows:
         with self.in_use, contextlib.closing(self._dbapi.cursor()) as cursor:
             cursor.execute(sql)
-            tag = getattr(cursor, "statusmessage", "")
-            return tag, cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description else []
 
     def call(self, function: Callable[[], T]) -> Awaitable[T]:
         return self._pool.call(function)
@@ -168,7 +167,7 @@ class DbapiConnection(abc.ABC):
         raise errors.error_from_result(result, encoding)
 
     async def rows(self, sql: str) -> Rows:
-        return (await self.call(lambda: self.execute(sql)))[1]
+        return await self.call(lambda: self.execute(sql))
 
     async def reset(self) -> None:
         await self.call(self._reset)

@@ -67,7 +67,6 @@ class OpenDatabase:
         self._ledger = Ledger(dialect)
         working, finishing, upkeep = pools
         self._pool = BranchPool(working, dialect, settings.isolation)
-        self.turns = self._pool.turns
         self.is_blocking = working.is_blocking
         self._finishing = Reserved(finishing, dialect.set_up)
         self.upkeep = Reserved(upkeep, dialect.set_up)

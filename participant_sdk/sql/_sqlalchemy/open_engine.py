@@ -71,7 +71,7 @@ class OpenEngine:
         if self.is_postgres and branch.failure is not None:
             return None
         query = self.database.dialect.write_count
-        _, rows = cast(EngineConnection, branch.connection).execute(query)
+        rows = cast(EngineConnection, branch.connection).execute(query)
         return sum(int(row[-1]) for row in rows)
 
     def run(self, connection: EngineConnection, statements: list[str]) -> None:

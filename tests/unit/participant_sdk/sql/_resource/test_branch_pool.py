@@ -116,7 +116,7 @@ def test_a_postgres_prepare_keeps_shared_table_and_advisory_locks(postgres):
 async def test_a_deadlock_through_the_turns_of_exclusive_branches_is_found(site, client):
     one, two = await site.start("one"), await site.start("two")
     for db in (one, two):
-        db._open.turns.note_conflict()
+        db._open._pool.turns.note_conflict()
 
     def reading(db):
         async def read():
