@@ -1,8 +1,9 @@
 """What a statement leaves for a rollback to undo. In doubt, it has written."""
 
-import functools
 import re
 from enum import IntEnum
+
+from participant_sdk.sql._base.statements import cached_if_short
 
 
 class Effect(IntEnum):
@@ -14,8 +15,6 @@ class Effect(IntEnum):
     HOLDS = 2
     WRITES = 3
 
-
-_MAX_CACHED_CHARACTERS = 8_000
 
 _VERB = re.compile(r"(?:[\s(]|/\*(?!M?!)[^*]*\*/|--\s.*\n)*+(\w*)")
 _QUERIES = {"select", "with", "values", "table", "show"}
@@ -30,18 +29,12 @@ _WRITING = re.compile(
 _CALL = re.compile(r"(?<![\w$])([\w$]++)\s*\(")
 
 
+@cached_if_short
 def read(sql: str) -> tuple[Effect, frozenset[str]]:
     """The effect that its text shows, and the functions in which a write could still hide."""
-    return (_read_cached if len(sql) <= _MAX_CACHED_CHARACTERS else _read)(sql)
-
-
-def _read(sql: str) -> tuple[Effect, frozenset[str]]:
     text, locks = _LOCKING.subn("", sql.lower())
     verb = match[1] if (match := _VERB.match(text)) else ""
     if verb not in _QUERIES | _HOLDERS or _WRITING.search(text):
         return Effect.WRITES, frozenset()
     holds = locks or verb in _HOLDERS or _HOLDING.search(text)
     return Effect.HOLDS if holds else Effect.QUERIES, frozenset(_CALL.findall(text))
-
-
-_read_cached = functools.lru_cache(maxsize=1024)(_read)

@@ -6,8 +6,10 @@ whose owners only txcoord knows. The rest are hints: the server is asked what a 
 
 import functools
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 _MAX_CACHED_CHARACTERS = 8_000
 
@@ -70,11 +72,13 @@ READS_LATEST = (
 )
 
 
+def cached_if_short(read: Callable[..., T]) -> Callable[..., T]:
+    cached = functools.lru_cache(maxsize=1024)(read)
+    return lambda sql, *rest: (cached if len(sql) <= _MAX_CACHED_CHARACTERS else read)(sql, *rest)
+
+
+@cached_if_short
 def read(sql: str, syntax: Syntax) -> Statement:
-    return (_read_cached if len(sql) <= _MAX_CACHED_CHARACTERS else _read)(sql, syntax)
-
-
-def _read(sql: str, syntax: Syntax) -> Statement:
     result = Statement()
     for number, spelled in enumerate(_statements(sql, syntax)):
         words = [word.upper() for word in spelled]
@@ -98,9 +102,6 @@ def _read(sql: str, syntax: Syntax) -> Statement:
         if verb in _WRITES or not _WRITING_FUNCTIONS.isdisjoint(words):
             result = result._replace(writes=True)
     return result
-
-
-_read_cached = functools.lru_cache(maxsize=1024)(_read)
 
 
 def _statements(sql: str, syntax: Syntax) -> Iterator[list[str]]:
