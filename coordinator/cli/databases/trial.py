@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from coordinator.cli.databases import trial_stores
 from coordinator.cli.databases.connection import Database, DatabaseFailed
 from coordinator.cli.databases.findings import Finding
-from participant_sdk._context.scope import scope_variable
+from participant_sdk._context.scope import ambient
 from participant_sdk._participant.stand_in import StandIn
 from participant_sdk.resource import LogMark
 from participant_sdk.sql._base import tables
@@ -134,11 +134,8 @@ class Trial:
     def _transaction(self, *, read_only: bool = False) -> Iterator[str]:
         """A new one is ambient inside. The caller then has the resource end its branch."""
         transaction_id = self._stand_in.begin()
-        token = scope_variable.set(self._stand_in.scope(transaction_id, read_only))
-        try:
+        with ambient(self._stand_in.scope(transaction_id, read_only)):
             yield transaction_id
-        finally:
-            scope_variable.reset(token)
         self._stand_in.end_work(transaction_id)
 
     async def _write(self) -> tuple[str, str]:

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from participant_sdk._context.scope import scope_variable
+from participant_sdk._context.scope import ambient
 from participant_sdk._participant.branches import Stage
 from participant_sdk._participant.snapshots import SnapshotWork
 from participant_sdk._participant.stand_in import StandIn
@@ -88,9 +87,8 @@ class Bench:
         async def work() -> T:
             return await action()
 
-        context = contextvars.copy_context()
-        context.run(scope_variable.set, self._host.scope(transaction_id, read_only))
-        self._tasks.append(task := asyncio.create_task(work(), context=context))
+        with ambient(self._host.scope(transaction_id, read_only)):
+            self._tasks.append(task := asyncio.create_task(work()))
         return task
 
     async def scan(self) -> Inventory:
