@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import click
 
@@ -50,7 +50,7 @@ class DatabaseFailed(Exception):
         self.advice = advice
 
 
-class Database:
+class Database(contextlib.AbstractContextManager["Database"]):
     def __init__(self, url: str) -> None:
         self.title = without_password(url)
         if not (match := _URL.fullmatch(url.strip())):
@@ -66,9 +66,6 @@ class Database:
         self._runner = asyncio.Runner()
         self._reserved: Reserved | None = None
         self._has_connected = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._runner:
