@@ -73,6 +73,15 @@ class Gate(abc.ABC):
             self.branch.refuse(error)
         raise error
 
+    def get_autocommit(self) -> bool:
+        """If SQLAlchemy heard the driver's answer, it might not pass on a rollback."""
+        return False
+
+    def _set_autocommit(self, _: bool) -> None:
+        self.refuse("autocommit cannot be set in a txcoord transaction.")
+
+    autocommit = property(get_autocommit, _set_autocommit)
+
     def check(self) -> None:
         """Raises unless the running code may use it."""
         if self._block is not None:

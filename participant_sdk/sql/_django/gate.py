@@ -112,14 +112,6 @@ class BranchConnection(Gate):
     def close(self) -> None:
         """The branch keeps its connection until the decision."""
 
-    def get_autocommit(self) -> bool:
-        return False
-
-    def _set_autocommit(self, _: bool) -> None:
-        self.refuse("autocommit cannot be set in a txcoord transaction.")
-
-    autocommit = property(get_autocommit, _set_autocommit)
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

@@ -88,15 +88,6 @@ class GatedConnection(UnitGate):
             self.branch.failure = failure
         self.drop()
 
-    def get_autocommit(self) -> bool:
-        """If SQLAlchemy heard the driver's answer, it might not pass on a rollback."""
-        return False
-
-    def _set_autocommit(self, _: bool) -> None:
-        self.refuse("autocommit cannot be set in a txcoord transaction.")
-
-    autocommit = property(get_autocommit, _set_autocommit)
-
     @property
     def dbapi_connection(self) -> Self:
         return self
