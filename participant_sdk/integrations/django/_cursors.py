@@ -4,11 +4,11 @@ import functools
 import re
 from typing import Any
 
-from participant_sdk._base.errors import TransactionNotAllowed
+from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
 from participant_sdk._context.scope import scope_variable
 from participant_sdk.integrations.django._engine import Engine
 from participant_sdk.integrations.django._settings import PACKAGE
-from participant_sdk.sql._base import effects
+from participant_sdk.sql._base import effects, statements
 from participant_sdk.sql._dbapi.cursors import GatedCursor
 
 _TAKE_SQL = ("execute", "executemany")
@@ -59,6 +59,10 @@ def _follow(cursor: Any, sql: object) -> None:
             cursor.cursor, cursor._outside = cursor._outside, None
         if database.in_branch():
             cursor.cursor, cursor._outside = database.create_cursor(), cursor.cursor
+        elif transaction is not None and scope_variable.get().read_only and _writes(database, sql):
+            # Under TestCase there is no branch, whose gate would refuse it.
+            message = f"Read-only work tried to write on {database.alias!r}."
+            transaction.refuse(TransactionAborted(AbortReason.READ_ONLY_VIOLATED, message))
     elif transaction is not None and not _only_reads(sql):
         transaction.refuse(
             TransactionNotAllowed(
@@ -67,6 +71,12 @@ def _follow(cursor: Any, sql: object) -> None:
                 "on_commit() or under atomic(TransactionOption.SUPPRESS)."
             )
         )
+
+
+def _writes(database: Engine, sql: object) -> bool:
+    is_mysql = database.vendor == "mysql"
+    syntax = statements.Syntax(is_mysql, backslash_escapes=is_mysql)
+    return isinstance(sql, str) and statements.read(sql, syntax).writes
 
 
 def _only_reads(sql: object) -> bool:

@@ -10,12 +10,13 @@ from django.db.backends.signals import connection_created
 from django.test import SimpleTestCase, TestCase
 
 from participant_sdk import (
+    AbortReason,
     AlreadyCommitted,
     TransactionAborted,
     TransactionNotAllowed,
     TransactionOption,
 )
-from participant_sdk.integrations.django import atomic, client
+from participant_sdk.integrations.django import atomic, client, snapshot
 from shop.cases.base import Boom, Case, aborting, in_thread, names
 from shop.models import Item
 from shop.urls import add_both, committed
@@ -180,6 +181,17 @@ class UnderTestCase(TestCase):
             assert self.client.post("/add/undone", headers=tx.headers()).status_code == 201
             tx.abort()
         assert names() == names("billing") == ["fixture"]
+
+    def test_read_only_work_cannot_write(self):
+        for block in (snapshot, functools.partial(atomic, read_only=True)):
+            for alias in ("default", "billing"):
+                with self.subTest(block=block, alias=alias):
+                    with self.assertRaises(TransactionAborted) as caught, block():
+                        assert "fixture" in names(alias)
+                        Item.objects.using(alias).create(name="refused")
+                    assert caught.exception.reason is AbortReason.READ_ONLY_VIOLATED
+        add_both("later")
+        assert names() == names("billing") == ["fixture", "later"]
 
 
 class WithNoDatabase(SimpleTestCase):
