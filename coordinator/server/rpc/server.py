@@ -30,8 +30,12 @@ from txcoord.wire.addresses import split_address
 from txcoord.wire.grpc_link import HEARTBEAT, TRANSPORT_OPTIONS
 
 _CONTRACT = (coordinator_pb2, participant_pb2, operator_pb2, monitor_pb2, saga_pb2, access_pb2)
+_MAX_UNREAD_REQUESTS = 20_000
 _OPTIONS = (
     *TRANSPORT_OPTIONS,
+    # By default gRPC cancels some once 1,000 wait, so a short pause would leave callers in doubt.
+    ("grpc.server.max_pending_requests", _MAX_UNREAD_REQUESTS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_UNREAD_REQUESTS),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
     # A socket that never speaks would keep its descriptor for two minutes.

@@ -195,3 +195,9 @@ async def test_a_stopping_daemon_is_unhealthy_and_finishes_open_work(api, channe
     await until(lambda: world.daemon.engine.epoch is None)
     # With the log closed it cannot say that this id did not commit.
     assert await api.status("Commit", **tx) == "UNAVAILABLE/"
+
+
+async def test_a_burst_of_requests_waits_for_the_daemon_and_none_is_cancelled(api):
+    # They are all sent before the daemon's loop, which is this one, can take the first.
+    burst = [api.outcome(operation_id="none") for _ in range(3500)]
+    assert set(await asyncio.gather(*burst)) == {"UNKNOWN"}
