@@ -197,7 +197,15 @@ async def sqlalchemy_twophase(databases: Databases) -> AsyncIterator[Contender]:
 
 @contextlib.asynccontextmanager
 async def txcoord_sessions(databases: Databases, address: str) -> AsyncIterator[Contender]:
-    """The same blocking sessions, each in a transaction."""
+    with blocking_sessions(databases, address) as (threads, transfer):
+        yield databases.on_threads(threads, transfer)
+
+
+@contextlib.contextmanager
+def blocking_sessions(
+    databases: Databases, address: str
+) -> Iterator[tuple[ThreadPoolExecutor, Callable[[int, int], None]]]:
+    """The same sessions, each in a transaction, and threads to run them on."""
     with contextlib.ExitStack() as stack:
         engines = stack.enter_context(_engines(databases))
         client = stack.enter_context(sync.Client(address))
@@ -211,8 +219,7 @@ async def txcoord_sessions(databases: Databases, address: str) -> AsyncIterator[
             with client.transaction():
                 _in_a_session(Session(), engines, source, target)
 
-        threads = stack.enter_context(ThreadPoolExecutor(databases.concurrency))
-        yield databases.on_threads(threads, transfer)
+        yield stack.enter_context(ThreadPoolExecutor(databases.concurrency)), transfer
 
 
 @contextlib.contextmanager

@@ -21,12 +21,14 @@ from bench.targets.figures import Figure, Row, growth, share
 from bench.targets.setup import CONCURRENCY, Setup
 from bench.workloads import Workload
 from coordinator.cli.demo.cluster import COORDINATOR, Cluster
+from throwaway import Database
 from txcoord.process.collector import calm_collector
 
 _PAUSE_S = 3.0
 _LOAD = 0.7
 _CAUGHT_UP_S = 15.0
 _WORKERS = 32
+_THREADS = 8
 
 Pause = Callable[[], Awaitable[None]]
 
@@ -55,32 +57,39 @@ def _state_pauses(site: LocalSite) -> dict[str, Pause]:
     return _pauses(site.cluster, "a participant", site.cluster.processes[site.cluster.banks[0]].pid)
 
 
-async def _catch_up(row: Row, what: str, operation: Operation, rate: float, pause: Pause) -> None:
-    seconds, failures = await catch_up(operation, rate, pause, _CAUGHT_UP_S + 1)
-    progress(f"{what}: {seconds:.1f} s")
-    basis = f"{rate:,.0f}/s; {failures:,} aborted or were refused"
-    row.figures.append(Figure(what, Spread.of([seconds]), "{:.1f} s", basis, at_most=_CAUGHT_UP_S))
+def _database_pauses(cluster: Cluster, bank: Database) -> dict[str, Pause]:
+    return _pauses(cluster, "a database", cast(subprocess.Popen[bytes], bank.server.process).pid)
 
 
-async def _after_each(
+async def _catch_up(
+    row: Row, load: str, operation: Operation, rate: float, pauses: dict[str, Pause]
+) -> None:
+    times_s, failures = {}, 0
+    for process, pause in pauses.items():
+        times_s[process], failed = await catch_up(operation, rate, pause, 2 * _CAUGHT_UP_S)
+        failures += failed
+    each = ", ".join(f"{process} {seconds:.1f} s" for process, seconds in times_s.items())
+    basis = f"{rate:,.0f}/s; {each}; {failures:,} aborted or were refused"
+    progress(f"{load}: {basis}")
+    slowest = Spread.of([max(times_s.values())])
+    what = f"Caught up after a pause: {load}"
+    row.figures.append(Figure(what, slowest, "{:.1f} s", basis, at_most=_CAUGHT_UP_S))
+
+
+async def _near_the_peak(
     setup: Setup, row: Row, load: str, callers: Sequence[Operation], pauses: dict[str, Pause]
 ) -> None:
     await closed_loop(callers, min(1.0, setup.plan.seconds))
     rate = _LOAD * (await closed_loop(callers, setup.plan.seconds)).per_second
-    for process, pause in pauses.items():
-        what = (
-            f"{load} at {_LOAD:.0%} of the peak: caught up after {_PAUSE_S:g} s without {process}"
-        )
-        await _catch_up(row, what, callers[0], rate, pause)
+    await _catch_up(row, load, callers[0], rate, pauses)
 
 
-async def transfers(mode: str, setup: Setup, row: Row) -> None:
-    async with local_site(2, setup.accounts) as site:
-        callers = [Workload(mode).operation(site)] * CONCURRENCY
-        await _after_each(
-            setup, row, f"{mode.capitalize()} transfers", callers, _state_pauses(site)
-        )
-        row.audit_faults += await site.audit()
+async def transfers(workloads: Sequence[Workload], setup: Setup, row: Row) -> None:
+    for workload in workloads:
+        async with local_site(workload.participants, setup.accounts) as site:
+            callers = [workload.operation(site)] * CONCURRENCY
+            await _near_the_peak(setup, row, str(workload), callers, _state_pauses(site))
+            row.audit_faults += await site.audit()
 
 
 def _adding(site: LocalSite, moves: Sequence[Move], *, shuffled: bool) -> Operation:
@@ -102,9 +111,9 @@ def _adding(site: LocalSite, moves: Sequence[Move], *, shuffled: bool) -> Operat
 async def hot_pair(setup: Setup, row: Row) -> None:
     async with local_site(2, 2) as site:
         operation = _adding(site, [(bank, 0, 1) for bank in site.ledgers], shuffled=True)
-        load, pauses = "Runs in both directions on one pair of keys", _state_pauses(site)
-        await _catch_up(row, f"{load}, 50 a second: caught up", operation, 50, pauses["the daemon"])
-        await _after_each(setup, row, load, [operation] * _WORKERS, pauses)
+        load, pauses = "runs in both directions on one pair of keys", _state_pauses(site)
+        await _catch_up(row, f"{load}, 50 a second", operation, 50, pauses)
+        await _near_the_peak(setup, row, load, [operation] * _WORKERS, pauses)
         row.audit_faults += await site.audit()
 
 
@@ -113,13 +122,27 @@ async def databases(setup: Setup, row: Row) -> None:
         cluster, banks, both = sql.open_site(stack, _WORKERS, setup.accounts)
         async with contenders.both_directions(both, cluster.address) as operation:
             calm_collector()
-            load = "Runs in both directions on two PostgreSQL databases"
+            load = "runs in both directions on two PostgreSQL databases"
             crowds = {f"{n} workers": _closed(operation, n) for n in (300, _WORKERS)}
             many, few = row.keep(await setup.plan.interleave(crowds)).values()
-            row.figures.append(share(f"{load}, 300 workers against {_WORKERS}", many, few, 0.8))
-            server = cast(subprocess.Popen[bytes], banks[0].server.process)
-            pauses = _pauses(cluster, "a database", server.pid)
-            await _after_each(setup, row, load, [operation] * _WORKERS, pauses)
+            row.figures.append(share(f"300 workers against {_WORKERS}: {load}", many, few, 0.8))
+            pauses = _database_pauses(cluster, banks[0])
+            await _near_the_peak(setup, row, load, [operation] * _WORKERS, pauses)
+        row.audit_faults += sql.audit(banks, both.ledgers)
+
+
+async def sessions(setup: Setup, row: Row) -> None:
+    with contextlib.ExitStack() as stack:
+        cluster, banks, both = sql.open_site(stack, _THREADS, setup.accounts)
+        with contenders.blocking_sessions(both, cluster.address) as (threads, transfer):
+
+            async def operation() -> None:
+                await asyncio.wrap_future(threads.submit(transfer, *(accounts := both.pick())))
+                both.record(*accounts)
+
+            calm_collector()
+            load, pauses = "blocking SQLAlchemy sessions", _database_pauses(cluster, banks[0])
+            await _near_the_peak(setup, row, load, [operation] * _THREADS, pauses)
         row.audit_faults += sql.audit(banks, both.ledgers)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from bench.targets import bounds, endurance, follow_ups, recovery, scale, snapshots, speed, storages
 from bench.targets.figures import Row
 from bench.targets.setup import Setup
+from bench.workloads import MODES, Workload
 
 ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "one-shot": speed.one_shot,
@@ -18,10 +19,12 @@ ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "sessions": speed.sessions,
     "snapshots": snapshots.snapshots,
     "overload": endurance.overload,
-    "recovery-one-shot": partial(recovery.transfers, "one-shot"),
-    "recovery-interactive": partial(recovery.transfers, "interactive"),
+    **{f"recovery-{mode}": partial(recovery.transfers, [Workload(mode)]) for mode in MODES},
+    "recovery-keys": partial(recovery.transfers, [Workload(keys="zipf"), Workload(keys="hot")]),
+    "recovery-participants": partial(recovery.transfers, [Workload(participants=8)]),
     "recovery-hot-pair": recovery.hot_pair,
     "recovery-databases": recovery.databases,
+    "recovery-sessions": recovery.sessions,
     "contention": recovery.contention,
     "backlog": bounds.backlog,
     "disk": bounds.disk,
