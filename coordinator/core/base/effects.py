@@ -20,6 +20,9 @@ from txcoord.v1.participant_pb2 import ToParticipant
 from txcoord.wire.failures import Failure, Refused, reasons
 from txcoord.wire.limits import MAX_VALUE_BYTES
 
+# Answers an operator, once: with the response when the change is durable, or with a Failure.
+Done = Callable[[object], None]
+
 _by_peer: Callable[[], Any] = partial(defaultdict, list)
 
 

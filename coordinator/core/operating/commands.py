@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor
 from coordinator.core.access.keyring import Token
-from coordinator.core.base.effects import BrokenInvariant
+from coordinator.core.base.effects import BrokenInvariant, Done
 from coordinator.core.base.principals import ANONYMOUS, Principal, Role, denied
 from coordinator.core.operating.explaining import explain
 from coordinator.core.operating.listing import list_transactions
-from coordinator.core.operating.operator import Done, Operator
+from coordinator.core.operating.operator import Operator
 from coordinator.core.operating.reconciling import Reconciling
 from coordinator.core.operating.search import Search
 from coordinator.core.operating.status import status

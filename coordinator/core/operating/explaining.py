@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from coordinator.core.base.effects import Done
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.principals import Principal, Role, scoped, unscoped
 from coordinator.core.base.records import Decision, Findings, Heuristic
 from coordinator.core.operating.evidence import MAX_NAMED, Evidence, evidence_of, names
 from coordinator.core.operating.listing import awaited, state_of_commit, state_of_open
-from coordinator.core.operating.operator import Done
 from coordinator.core.operating.status import counted, retire_command
 from coordinator.core.parts import Parts
 from coordinator.core.sagas.attempt import Attempt

@@ -1,10 +1,10 @@
 """What an operator can do. Each check is made in the step that acts (rule 24)."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from coordinator.core.access.audit import Actor
+from coordinator.core.base.effects import Done
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.records import NEVER_MS, Decision, Findings
 from coordinator.core.operating import evidence
@@ -15,9 +15,6 @@ from coordinator.core.transactions.transaction import Phase
 from txcoord.v1 import operator_pb2 as wire
 from txcoord.wire import limits
 from txcoord.wire.failures import fail, reasons
-
-# Called once: with the response when the change is durable, or with a Failure.
-Done = Callable[[object], None]
 
 _MAX_LISTED_IDS = 1_000
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.core.access.audit import Actor
+from coordinator.core.base.effects import Done
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.records import Findings, Heuristic
-from coordinator.core.operating.operator import Done
 from coordinator.core.participants.registry import check_store
 from coordinator.core.parts import Parts
 from coordinator.core.transactions.deciding import TransactionPart

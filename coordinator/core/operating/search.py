@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
+from coordinator.core.base.effects import Done
 from coordinator.core.base.principals import Principal, owner_of, scoped
 from coordinator.core.base.records import Findings
 from coordinator.core.base.scopes import scope_of
 from coordinator.core.operating.explaining import explain_transaction, transaction_of
-from coordinator.core.operating.operator import Done
 from coordinator.core.operating.saga_advice import advise
 from coordinator.core.parts import Parts
 from coordinator.core.sagas.saga import Saga

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor, Audit
+from coordinator.core.base.effects import Done
 from coordinator.core.base.part import Part
 from coordinator.core.participants.registry import Participants
 from coordinator.core.sagas.runner import Runner
@@ -27,12 +28,7 @@ class SagaOperator(Part):
     runner: Runner
     audit: Audit
 
-    def retry(
-        self,
-        request: wire.RetrySagaRequest,
-        done: Callable[[wire.RetrySagaResponse], None],
-        actor: Actor = UNKNOWN_ACTOR,
-    ) -> None:
+    def retry(self, request: wire.RetrySagaRequest, done: Done, actor: Actor) -> None:
         saga = self._unfinished(request.saga_id)
         if self.table.is_paused(saga):
             raise limits.invalid(f"Saga {saga.id} is paused. Run: txcoord sagas resume {saga.id}")
@@ -40,12 +36,7 @@ class SagaOperator(Part):
         self.audit.record(actor, "sagas retry", saga.id)
         self.effects.after_write(lambda: done(wire.RetrySagaResponse()))
 
-    def resume(
-        self,
-        request: wire.ResumeSagasRequest,
-        done: Callable[[wire.ResumeSagasResponse], None],
-        actor: Actor = UNKNOWN_ACTOR,
-    ) -> None:
+    def resume(self, request: wire.ResumeSagasRequest, done: Done, actor: Actor) -> None:
         if request.all == bool(request.saga_id):
             raise limits.invalid("Name one saga, or ask for all.")
         if request.all:
@@ -76,12 +67,7 @@ class SagaOperator(Part):
             self._unpause(saga)
             self.runner.changed(saga)
 
-    def cancel(
-        self,
-        request: wire.CancelSagaRequest,
-        done: Callable[[wire.CancelSagaResponse | Failure], None],
-        actor: Actor = UNKNOWN_ACTOR,
-    ) -> None:
+    def cancel(self, request: wire.CancelSagaRequest, done: Done, actor: Actor) -> None:
         index = self._unfinished(request.saga_id).index
         if request.HasField("seen_step") and request.seen_step != index:
             raise limits.invalid(
@@ -135,12 +121,7 @@ class SagaOperator(Part):
             request.saga_id, check, change, lambda f: done(f or wire.DiscardCallResponse())
         )
 
-    def mark_done(
-        self,
-        request: wire.MarkStepDoneRequest,
-        done: Callable[[wire.MarkStepDoneResponse | Failure], None],
-        actor: Actor = UNKNOWN_ACTOR,
-    ) -> None:
+    def mark_done(self, request: wire.MarkStepDoneRequest, done: Done, actor: Actor) -> None:
         result_json = request.result_json or "null"
         limits.check_size(len(result_json.encode()), "The result")
         limits.check_json(result_json, "The result")

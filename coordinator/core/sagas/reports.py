@@ -1,13 +1,12 @@
 """Tells callers and operators how sagas stand. A caller hears only what the log holds."""
 
 import heapq
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from coordinator.core.base.effects import Caller, Unfenced
+from coordinator.core.base.effects import Caller, Done, Unfenced
 from coordinator.core.base.part import Part
-from coordinator.core.base.principals import ANONYMOUS, Principal, Role, denied, scoped, unscoped
+from coordinator.core.base.principals import Principal, Role, denied, scoped, unscoped
 from coordinator.core.base.records import Entry, Findings, Listing
 from coordinator.core.base.settings import MAX_SAGA_WAIT_S, MAX_SAGA_WAITERS
 from coordinator.core.sagas.lanes import Lanes
@@ -193,12 +192,7 @@ class Reports(Part):
 
     # Many
 
-    def on_list(
-        self,
-        request: wire.ListSagasRequest,
-        done: Callable[[wire.ListSagasResponse], None],
-        who: Principal = ANONYMOUS,
-    ) -> None:
+    def on_list(self, request: wire.ListSagasRequest, done: Done, who: Principal) -> None:
         if request.limit > _MAX_LISTED:
             raise limits.invalid(f"A listing holds at most {_MAX_LISTED:,} sagas.")
         if request.before_id:

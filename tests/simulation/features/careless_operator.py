@@ -5,6 +5,7 @@ Every action here must be refused, so the run goes on as it would without them.
 
 import contextlib
 
+from coordinator.core.access.audit import UNKNOWN_ACTOR
 from coordinator.core.operating.evidence import evidence_of
 from tests.simulation.feature import Feature
 from tests.simulation.features.operators import at_coordinator
@@ -149,11 +150,11 @@ class CarelessOperator(Feature):
         for saga in unfinished:
             if (step := self._seen.setdefault(saga.id, saga.index)) != saga.index:
                 request = saga_pb2.CancelSagaRequest(saga_id=saga.id, seen_step=step)
-                self._try("cancel", sagas.operator.cancel, request)
+                self._try("cancel", sagas.operator.cancel, request, actor=UNKNOWN_ACTOR)
         paused = sum(map(sagas.table.is_paused, unfinished))
         if (count := self._seen.setdefault("paused sagas", paused)) != paused:
             request = saga_pb2.ResumeSagasRequest(all=True, seen_count=count)
-            self._try("resume", sagas.operator.resume, request)
+            self._try("resume", sagas.operator.resume, request, actor=UNKNOWN_ACTOR)
 
     def _try(self, action, command, *arguments, **options):
         def done(ending):

@@ -6,6 +6,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from coordinator.core.access.audit import UNKNOWN_ACTOR
 from participant_sdk import (
     AbortReason,
     Call,
@@ -127,9 +128,13 @@ class _Deployed(Feature):
         for saga in filter(self.owns, list(sagas.table.unfinished.values())):
             with contextlib.suppress(Refused):
                 if sagas.table.is_paused(saga):
-                    sagas.operator.resume(wire.ResumeSagasRequest(saga_id=saga.id), _ignore)
+                    sagas.operator.resume(
+                        wire.ResumeSagasRequest(saga_id=saga.id), _ignore, UNKNOWN_ACTOR
+                    )
                 elif any(step.failures > 4 for step in saga.due):
-                    sagas.operator.retry(wire.RetrySagaRequest(saga_id=saga.id), _ignore)
+                    sagas.operator.retry(
+                        wire.RetrySagaRequest(saga_id=saga.id), _ignore, UNKNOWN_ACTOR
+                    )
 
     def owns(self, saga):
         return any(step and step.participant in self.hosts for step in (saga.function, *saga.steps))

@@ -8,6 +8,7 @@ import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from coordinator.core.access.audit import UNKNOWN_ACTOR
 from coordinator.core.sagas.stored import decode
 from participant_sdk import (
     AbortReason,
@@ -355,13 +356,19 @@ class Sagas(Feature):
             with contextlib.suppress(Refused):
                 if sagas.table.is_paused(saga):
                     self._restored.pop(saga.id, None)
-                    sagas.operator.resume(wire.ResumeSagasRequest(saga_id=saga.id), _ignore)
+                    sagas.operator.resume(
+                        wire.ResumeSagasRequest(saga_id=saga.id), _ignore, UNKNOWN_ACTOR
+                    )
                 elif saga.is_finished or saga.operation_id not in self._plans:
                     continue
                 elif self.run.faults_are_on and self.world.chance(0.1):
-                    sagas.operator.cancel(wire.CancelSagaRequest(saga_id=saga.id), _ignore)
+                    sagas.operator.cancel(
+                        wire.CancelSagaRequest(saga_id=saga.id), _ignore, UNKNOWN_ACTOR
+                    )
                 elif saga.step.failures > 4:
-                    sagas.operator.retry(wire.RetrySagaRequest(saga_id=saga.id), _ignore)
+                    sagas.operator.retry(
+                        wire.RetrySagaRequest(saga_id=saga.id), _ignore, UNKNOWN_ACTOR
+                    )
 
     # Checks
 
