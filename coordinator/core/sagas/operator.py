@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from coordinator.core.access.audit import UNKNOWN_ACTOR, Actor, Audit
+from coordinator.core.access.audit import Actor, Audit
 from coordinator.core.base.effects import Done
 from coordinator.core.base.part import Part
 from coordinator.core.participants.registry import Participants
@@ -102,12 +102,7 @@ class SagaOperator(Part):
         self._unpause(saga)
         saga.turn_back(Error(saga.index, "CANCELLED", message))
 
-    def discard(
-        self,
-        request: wire.DiscardCallRequest,
-        done: Callable[[wire.DiscardCallResponse | Failure], None],
-        actor: Actor = UNKNOWN_ACTOR,
-    ) -> None:
+    def discard(self, request: wire.DiscardCallRequest, done: Done, actor: Actor) -> None:
         def check(call: Saga) -> None:
             if not call.is_enqueued:
                 raise limits.invalid(f"That is a saga. Run: txcoord sagas cancel {call.id}")
