@@ -35,9 +35,12 @@ def doctor(context: click.Context, /, url: str | None, is_log: bool, as_json: bo
     from coordinator.cli.databases.connection import Database
 
     if is_log:
-        if context.get_parameter_source("url") is ParameterSource.COMMANDLINE and unit.is_meant():
+        # DATABASE_URL names the application's database, which must not pass for the log's.
+        if context.get_parameter_source("url") is not ParameterSource.COMMANDLINE:
+            url = configured_log(must_be_url=True)
+        elif unit.is_meant():
             unit.rerun()
-        url = POSTGRES_URL(url or configured_log(must_be_url=True))
+        url = POSTGRES_URL(url)
         from coordinator.cli.databases.log_checks import examine_log
 
         findings = asyncio.run(examine_log(url))

@@ -96,6 +96,12 @@ def test_a_server_that_does_not_sync_is_refused_as_by_doctor(refusal, postgres_s
     assert "FAIL  durability: fsync = off" in output
 
 
+def test_doctor_checks_the_log_and_not_the_applications_database(postgres_schema):
+    variables = {"TXCOORD_LOG": postgres_schema, "DATABASE_URL": "sqlite:///application.db"}
+    output = CliRunner().invoke(txcoord, ["doctor", "--log"], env=variables).output
+    assert "ok    connection" in output
+
+
 async def test_a_neighbours_log_further_down_the_search_path_is_not_joined(
     postgres_schema, postgres_server
 ):
