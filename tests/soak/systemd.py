@@ -144,14 +144,20 @@ def _lose_the_log(machine):
     lose(0, 3, 4, 5)
     _deposit(machine, 1007)
 
+    lose(0)
+    bootstrap = "txcoord token bootstrap --data-dir /var/lib/txcoord"
+    machine.run(f"export TXCOORD_TOKEN=$({bootstrap}); systemctl start txcoord")
+    machine.follow("recovery.md", "A lost log", 4, 5)
+    _deposit(machine, 1008)
+
 
 def _lose_a_participants_disk(machine):
     state = f"{_STATE}-participant-bank-a"
     machine.run("/opt/txcoord/bin/python -P call.py back_up")
     machine.run(f"mkdir /backups/bank-a; mv {state}/backup /backups/bank-a/2026-12-31")
-    _deposit(machine, 1008)
+    _deposit(machine, 1009)
     machine.follow("recovery.md", "A lost participant disk")
-    _deposit(machine, 1008)
+    _deposit(machine, 1009)
     machine.run(f"rm -r {state}.lost")
     machine.follow("recovery.md", "A lost participant disk", 0, 2, 3)
     _deposit(machine, 1001)
