@@ -111,14 +111,12 @@ class Epoch:
         # Streams write in this order. A caller waits for its reply, and nobody for a decision.
         for peer, replies in output.replies.items():
             if stream := self._clients.get(peer):
-                for reply in replies:
-                    stream.put(reply)
+                stream.put_all(replies)
             elif peer == _UNARY_PEER:
                 output.answers.update((reply.number, reply) for reply in replies)
         for peer, messages in output.messages.items():
             if attachment := self._participants.get(peer):
-                for message in messages:
-                    attachment.put(message)
+                attachment.put_all(messages)
         for number, answer in output.answers.items():
             if (future := self._awaited.get(number)) and not future.done():
                 future.set_result(answer)

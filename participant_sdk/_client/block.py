@@ -9,6 +9,8 @@ from contextvars import Token
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from msgspec.structs import replace
+
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.errors import (
     InvalidRequest,
@@ -29,6 +31,7 @@ from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
 from participant_sdk._context.loop_thread import on_loop
 from participant_sdk._context.root import Root
 from participant_sdk._context.scope import (
+    TOP,
     Scope,
     SuppressedScope,
     Transaction,
@@ -94,11 +97,13 @@ class Block:
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         # An async generator may be closed from another task. Its block must still end.
-        with contextlib.suppress(ValueError):
+        try:
             if self._token is not None:
                 scope_variable.reset(self._token)
             if self._in_span is not None:
                 self._in_span.__exit__(None, None, None)
+        except ValueError:
+            pass
         root = self._root
         if root is None or not self._is_blocking:
             await self.exit(error)
@@ -129,7 +134,7 @@ class Block:
                 outer.transaction.doom_by(error)
             raise
         if scope is None:
-            rank = _rank_inside(outer)
+            rank = 0 if outer is TOP else _rank_inside(outer)
             beginning = interactive.begin(self._connection, self._options, outer)
             if tracing.spans is None:
                 self._root = await beginning
@@ -143,7 +148,7 @@ class Block:
             self._joined.start_work()
         elif self._option is TransactionOption.SUPPRESS and not scope.is_detached:
             self._suppressed = SuppressedScope()
-            scope = scope._replace(suppressed=self._suppressed)
+            scope = replace(scope, suppressed=self._suppressed)
         self.was_entered = True
         return scope
 

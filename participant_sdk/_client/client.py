@@ -14,7 +14,7 @@ from participant_sdk._base.options import LEAVING, Call, Outcome, TransactionOpt
 from participant_sdk._base.partitions import Partitions
 from participant_sdk._base.saga_values import ListedStep
 from participant_sdk._base.values import codec
-from participant_sdk._client import block, interactive, one_shot, sagas
+from participant_sdk._client import block, one_shot, sagas, single_call
 from participant_sdk._client.block import Block
 from participant_sdk._client.interactive import Options
 from participant_sdk._client.outcomes import ask_outcome
@@ -22,7 +22,7 @@ from participant_sdk._client.proxies import PartitionedProxy, make_proxy
 from participant_sdk._client.retry import check_attempts
 from participant_sdk._client.sagas import Saga
 from participant_sdk._client.snapshot import SnapshotBlock
-from participant_sdk._context.scope import promised, refuse_inside, scope_variable
+from participant_sdk._context.scope import promised, refuse_inside
 from txcoord.v1.coordinator_pb2 import GetOutcomeRequest
 from txcoord.wire import ids
 from txcoord.wire.credentials import Tls
@@ -153,7 +153,7 @@ class Client:
 
     def send(self, call: Call[T], *, timeout: float | None = None) -> Coroutine[Any, Any, T]:
         """`call`, with a typed result and a timeout of its own."""
-        return promised(partial(self._send, call, timeout))
+        return promised(partial(single_call.send, self._connection, call, timeout))
 
     # mypy refuses a Protocol for a `type[T]`.
     @overload
@@ -165,27 +165,6 @@ class Client:
     def proxy(self, interface: Any, name: str | Partitions) -> Any:
         """An object with the interface's methods, each of which calls the participant `name`."""
         return make_proxy(interface, name, self.send, blocks=False)
-
-    async def _send(self, call: Call, timeout_s: float | None) -> Any:
-        scope = scope_variable.get()
-        transaction = scope.transaction
-        if transaction is None:
-            return await one_shot.call_outside(self._connection, call, timeout_s, scope)
-        # A call that was made outside the transaction is not counted yet.
-        transaction.start_call()
-        try:
-            try:
-                check_timeout(timeout_s)
-                request = one_shot.call_request(call)
-                result = await interactive.call_inside(self._connection, scope, request, timeout_s)
-                if result is not None:
-                    return codec.decode_result(result, call.returns)
-            except BaseException as error:
-                transaction.doom_by(error)
-                raise
-            return await one_shot.call_outside(self._connection, call, timeout_s, scope)
-        finally:
-            transaction.end_work()
 
     # As for asyncio.gather, only a tuple can give each result a type. The results are a list.
     @overload

@@ -1,9 +1,10 @@
 """Transactions that the caller's own code drives: begin, calls, then commit or abort."""
 
 import asyncio
-import math
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from participant_sdk._base import metrics
 from participant_sdk._base.calls import check_timeout
@@ -32,8 +33,7 @@ from txcoord.wire import ids
 from txcoord.wire.failures import Failure, fail, is_abort, reasons
 
 
-@dataclass(slots=True)
-class Options:
+class Options(Struct):
     """What a caller asks of a new transaction."""
 
     timeout_s: float | None = None
@@ -111,7 +111,8 @@ def scope_without_begin(option: TransactionOption, options: Options, outer: Scop
             raise TransactionNotAllowed("This block is NOT_ALLOWED, but is inside a transaction.")
     elif option is TransactionOption.JOIN:
         raise TransactionRequired("This block is JOIN, but there is no transaction to join.")
-    return outer._replace(
+    return replace(
+        outer,
         read_only=outer.read_only or options.read_only,
         exclusive=outer.exclusive or options.exclusive,
     )
@@ -241,7 +242,8 @@ async def commit(root: Root, options: Options, result_json: str = "") -> None:
     root.on_decided(failure)
     if failure is None:
         metrics.committed.inc()
-        await root.applied()
+        if root.is_voting:
+            await root.applied()
         return
     aborted = to_abort(root.failure or failure)
     metrics.count_abort(aborted.reason)
@@ -301,28 +303,3 @@ def _follow(root: Root, reply: wire.Reply | None) -> bool:
     else:
         root.undo(reply.failure)
     return True
-
-
-async def call_inside(
-    connection: Connection, scope: Scope, call: wire.Request, timeout_s: float | None
-) -> str | None:
-    """The result of a call that joins, or None if the method does not join."""
-    transaction = cast(LocalTransaction, scope.transaction)
-    if standing.needs_check():
-        await standing.check(connection, (call.call.participant,), timeout_s)
-    message = call.call
-    message.transaction_id, message.join_only = transaction.id, True
-    if scope.depth or scope.read_only or scope.exclusive:
-        message.options.context.CopyFrom(scope.to_wire())
-    if tracing.spans is not None:
-        tracing.spans.stamp(message.options.context)
-    deadline_s = math.inf if timeout_s is None else connection.now_s() + timeout_s
-    reply = await transaction.ask(connection, call, deadline_s)
-    if reply.HasField("call"):
-        return reply.call.result_json
-    if reply.failure.reason == reasons.REASON_DOES_NOT_JOIN:
-        return None
-    # The coordinator may have forgotten a transaction that never asked to commit.
-    unknown = reply.failure.reason == reasons.REASON_OUTCOME_UNKNOWN
-    transaction.doom(lost() if unknown else reply.failure)
-    raise transaction.error()

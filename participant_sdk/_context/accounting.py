@@ -96,7 +96,8 @@ class LocalTransaction:
     def start_call(self) -> None:
         """`start_work`, for a nested call."""
         self.check_usable()
-        self._check_may_call()
+        if self.branches:
+            self._check_may_call()
         self._pending += 1
 
     def note_leaving(self) -> None:

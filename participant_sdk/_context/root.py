@@ -88,19 +88,16 @@ class Root(LocalTransaction):
     # Telling the coordinator
 
     def tell(self) -> None:
-        if self.begin is not None or self in self.session.untold.waiting or self._has_news:
+        has_news = self.begin is not None or self._enlisted < len(self.local)
+        if has_news or self in self.session.untold.waiting:
             run_on(self.loop, self._tell)
-
-    @property
-    def _has_news(self) -> bool:
-        return self._enlisted < len(self.local)
 
     def _tell(self) -> None:
         self.session.untold.waiting.pop(self, None)
         if self._has_asked:
             return
         self._send_begin()
-        if self._has_news or self.is_voting:
+        if self._enlisted < len(self.local) or self.is_voting:
             request, new = wire.Request(), self.local[self._enlisted :]
             self._enlisted += len(new)
             request.enlist.transaction_id, request.enlist.preparing = self.id, self.is_voting
@@ -110,17 +107,17 @@ class Root(LocalTransaction):
             self._told.add_done_callback(self._on_enlisted)
 
     def _send_begin(self) -> None:
-        if (request := self._take_begin()) is not None:
+        if self.begin is not None:
+            request = self._take_begin(self.begin)
             request.quiet = True
             self.session.tell(request)
             self._begin_number = request.number
 
-    def _take_begin(self) -> wire.Request | None:
-        request, self.begin = self.begin, None
-        if request is not None:
-            options, left_s = request.begin.options, self.deadline_s - self.loop.time()
-            if options.timeout_ms or left_s < self.connection.timeout_s - _LATE_S:
-                options.timeout_ms = max(1, round(left_s * 1000))
+    def _take_begin(self, request: wire.Request) -> wire.Request:
+        self.begin = None
+        options, left_s = request.begin.options, self.deadline_s - self.loop.time()
+        if options.timeout_ms or left_s < self.connection.timeout_s - _LATE_S:
+            options.timeout_ms = max(1, round(left_s * 1000))
         return request
 
     def _patience_s(self) -> float:
@@ -189,13 +186,13 @@ class Root(LocalTransaction):
             )
         if not self.is_voting:
             self._send_begin()
-        elif (begin := self._take_begin()) is not None:
-            commit.begin.CopyFrom(begin.begin)
+        elif self.begin is not None:
+            commit.begin.CopyFrom(self._take_begin(self.begin).begin)
         self._has_asked = self._is_committing = True
         self.session.untold.waiting.pop(self, None)
         # A transaction that has only read needs no locks while it waits for the answer.
-        only_reads = not any(branch.wrote for branch in self.local)
-        if self.is_voting and only_reads and not commit.HasField("follow_ups"):
+        only_reads = self.is_voting and not any(branch.wrote for branch in self.local)
+        if only_reads and not commit.HasField("follow_ups"):
             self.apply()
         return self.session.ask(request, self._patience_s())
 

@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from participant_sdk._base import calls
 from participant_sdk._base.errors import AbortReason, TransactionAborted, TransactionNotAllowed
@@ -35,7 +37,7 @@ class SuppressedScope:
     is_over: bool = False
 
 
-class Scope(NamedTuple):
+class Scope(Struct, frozen=True):
     """Where the running code stands. It is inherited by the tasks that the code starts."""
 
     transaction: LocalTransaction | None = None
@@ -117,7 +119,8 @@ def promised(start: Callable[[], Coroutine[Any, Any, T]]) -> Coroutine[Any, Any,
 
 async def _keep(transaction: LocalTransaction, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
     try:
-        scope_variable.get().check_inside(transaction)
+        if (scope := scope_variable.get()).transaction is not transaction:
+            scope.check_inside(transaction)
         return await start()
     finally:
         transaction.end_work()

@@ -118,6 +118,7 @@ class Branches:
         self, name: str, resource: Resource, metrics: ParticipantMetrics, connection: Connection
     ) -> None:
         self.name = name
+        self._loop = asyncio.get_running_loop()
         self._connection = connection
         self._resource = resource
         self._doom: Callable[[str], None] | None = getattr(resource, "doom", None)
@@ -134,7 +135,7 @@ class Branches:
         self.takes_follow_ups = False
 
     def spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(chore)
+        task = self._loop.create_task(chore)
         self.chores[task] = None
         task.add_done_callback(self.chores.pop)
         return task
@@ -345,7 +346,8 @@ class Branches:
             self._committing.difference_update(transaction_ids)
         for transaction_id, found in applied.items():
             if branch := self.table.get(transaction_id):
-                self._announce(branch, committed=found)
+                if branch.follow_ups:
+                    self._announce(branch, committed=found)
                 if branch.caller is not None:
                     branch.caller.on_applied()
             self.table.pop(transaction_id, None)

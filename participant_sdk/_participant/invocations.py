@@ -175,7 +175,8 @@ class Invocations:
         size_bytes = 0
         for call in invoke.calls:
             method = self._method(call.method)
-            if transaction is not None:
+            # An earlier call may have doomed it.
+            if results and transaction is not None:
                 transaction.check_usable()
             if method.external != external_variable.get():
                 external_variable.set(method.external)
@@ -195,7 +196,8 @@ class Invocations:
             result = await running
             results.append(result)
             size_bytes += len(result) if result.isascii() else len(result.encode())
-            limits.check_size(size_bytes, "The results")
+            if size_bytes > _LARGE_BYTES:
+                limits.check_size(size_bytes, "The results")
         if size_bytes > _LARGE_BYTES:
             self._reserve(size_bytes)
 

@@ -155,12 +155,13 @@ class Work:
     __slots__ = ("_branch", "_host", "_joins", "_local", "exclusive", "read_only", "transaction_id")
 
     def __init__(self, host: Host, joins: Joins) -> None:
-        transaction, self.read_only, self.exclusive = scope_variable.get()[:3]
-        if transaction is None:
+        scope = scope_variable.get()
+        if (transaction := scope.transaction) is None:
             raise TransactionRequired(
                 f'The data of "{host.name}" can be used only inside a transaction.'
             )
         transaction.start_work()
+        self.read_only, self.exclusive = scope.read_only, scope.exclusive
         self._host = host
         self._joins = joins
         self._local = transaction

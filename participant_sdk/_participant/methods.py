@@ -107,17 +107,13 @@ class Method:
                     by_name[name] = decoder.decode_whole(bytes(by_name[name]).decode())
                 except msgspec.DecodeError as error:
                     raise Misfit(f"`{name}` does not fit {self._title}: {error}.") from None
+        for name in self._optional:
+            if by_name[name] is msgspec.UNSET:
+                del by_name[name]
         return by_name
 
-    def given_arguments(self, arguments_json: str) -> dict[str, Any]:
-        arguments = self.read_arguments(arguments_json)
-        for name in self._optional:
-            if arguments[name] is msgspec.UNSET:
-                del arguments[name]
-        return arguments
-
     async def run(self, arguments_json: str) -> str:
-        arguments = self.given_arguments(arguments_json)
+        arguments = self.read_arguments(arguments_json)
         if self._is_async:
             result = await self.function(**arguments)
         else:

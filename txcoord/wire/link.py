@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from operator import methodcaller
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from google.protobuf.message import Message
@@ -20,6 +21,7 @@ M = TypeVar("M", bound=Message)
 
 # A message's tag and length in its batch. Without it, empty messages would never fill one.
 _FRAMING_BYTES = 5
+_size_of = methodcaller("ByteSize")
 
 # A batch costs each process on its way far more than a message does. Requests that arrive one by
 # one would each get a batch, and fill the processors at a fifth of the possible rate. So a small
@@ -119,6 +121,18 @@ class Stream(Generic[M, Out, In]):
             self._wake.set()
         self._batches[-1].append(message)
         self._last_bytes += message.ByteSize() + _FRAMING_BYTES
+
+    def put_all(self, messages: list[M]) -> None:
+        """Like `put` for each, of which there is at least one."""
+        first, *rest = messages
+        self.put(first)
+        last_bytes = self._last_bytes + sum(map(_size_of, rest)) + len(rest) * _FRAMING_BYTES
+        if self._batches and last_bytes <= BATCH_BYTES:
+            self._batches[-1] += rest
+            self._last_bytes = last_bytes
+        else:
+            for message in rest:
+                self.put(message)
 
     def _send_empty(self) -> None:
         if not self._batches:

@@ -12,6 +12,8 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+
 from coordinator.core.base.principals import ANONYMOUS, Principal
 from coordinator.core.base.records import Entry, Findings, Listing, LogWrite
 from coordinator.core.base.settings import MAX_LOOKUPS, ByteLimits
@@ -26,7 +28,7 @@ Done = Callable[[object], None]
 _by_peer: Callable[[], Any] = partial(defaultdict, list)
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True):
     """A request that awaits its reply."""
 
     peer: int

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from coordinator.core.base.part import Base, Part
 from coordinator.core.base.records import NEVER_MS, Decision, Heuristic, Recovered
@@ -18,8 +19,7 @@ from txcoord.wire.limits import CONFIRMATION_WAIT_S, MAX_IDS_PER_MESSAGE
 _FOR_GOOD_S = NEVER_MS / 1000
 
 
-@dataclass(eq=False, slots=True)
-class Confirmation:
+class Confirmation(Struct, eq=False):
     transaction_id: str
     decided_s: float
     retention_s: float
@@ -197,7 +197,7 @@ class Confirmations(Part):
         for transaction_id, _ in confirmed:
             for participant, preferred in self.pending.pop(transaction_id).writers.items():
                 if attachment := participant.route(preferred):
-                    self.send_forget(attachment, transaction_id)
+                    self._forgets[attachment.peer].append(transaction_id)
 
     def is_stuck(self, confirmation: Confirmation) -> bool:
         return (

@@ -43,12 +43,12 @@ class Relay(TransactionPart):
     standalone: StandaloneCalls
 
     def on_call(self, caller: Caller, request: wire.CallRequest) -> None:
-        if not request.transaction_id:
+        if not (transaction_id := request.transaction_id):
             self.standalone.on_call(caller, request)
             return
-        transaction = self.transactions.open.get(request.transaction_id)
+        transaction = self.transactions.open.get(transaction_id)
         if transaction is None:
-            self.outcomes.answer(caller, request.transaction_id)
+            self.outcomes.answer(caller, transaction_id)
             return
         try:
             limits.check_size(request.ByteSize(), "The request")
@@ -78,18 +78,18 @@ class Relay(TransactionPart):
         invocation: Invocation,
         request: wire.CallRequest,
     ) -> None:
-        participant = invocation.participant
+        participant, name = invocation.participant, request.method
         transaction.invocations.pop(number, None)
         branch = transaction.branches.get(participant.name)
         try:
             if branch is None:
                 near = processes_of(transaction) if len(participant.attachments) > 1 else ()
-                attachment = participant.pick([request.method], near, True)
+                attachment = participant.pick([name], near, True)
             else:
                 attachment = branch.attachment
-                methods.check_not_outdated(attachment, request.method)
+                methods.check_not_outdated(attachment, name)
             if attachment is not None:
-                method = methods.find_method(attachment, request.method)
+                method = methods.find_method(attachment, name)
                 if method.option == attach.TRANSACTION_OPTION_NOT_ALLOWED:
                     raise methods.not_allowed(attachment, method)
                 if method.option not in methods.JOINING:
@@ -114,7 +114,7 @@ class Relay(TransactionPart):
                 invoke = self.router.send(attachment, context, transaction)
                 invoke.number, invoke.rank = number, rank
                 call = invoke.calls.add()
-                call.method, call.arguments_json = request.method, request.arguments_json
+                call.method, call.arguments_json = name, request.arguments_json
         except Refused as refusal:
             tell_aborted(self.effects, caller, self.outcomes.doom(transaction, refusal.failure))
             return
@@ -166,13 +166,13 @@ class Relay(TransactionPart):
         branch.calls += 1
 
     def on_result(self, attachment: Attachment, result: attach.Result) -> None:
-        if not result.transaction_id:
+        if not (transaction_id := result.transaction_id):
             self.standalone.on_result(attachment, result)
             return
-        transaction = self.transactions.open.get(result.transaction_id)
+        transaction = self.transactions.open.get(transaction_id)
         if transaction is None:
             return
-        invocation = transaction.invocations.get(result.number)
+        invocation = transaction.invocations.get(number := result.number)
         branch = transaction.branches.get(name := attachment.participant.name)
         if branch is not None and branch.attachment is attachment and result.HasField("failure"):
             self.transactions.abort(transaction, methods.reported(result.failure, name))
@@ -184,9 +184,9 @@ class Relay(TransactionPart):
                 self.effects.reply(invocation.caller, reply, Unfenced.PROVISIONAL)
             except Refused as refusal:
                 self.transactions.abort(transaction, refusal.failure)
-            del transaction.invocations[result.number]
+            del transaction.invocations[number]
         elif self.voting.collect(transaction, branch.slots, result.results_json):
-            del transaction.invocations[result.number]
+            del transaction.invocations[number]
             if transaction.one_shot and transaction.one_shot.unsent:
                 transaction.one_shot.unsent.pop()()
             if all(i.caller is not None for i in transaction.invocations.values()):

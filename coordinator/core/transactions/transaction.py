@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from msgspec import Struct
+
 from coordinator.core.base.effects import Caller
 from coordinator.core.base.principals import Principal
 from coordinator.core.base.records import Decision
@@ -74,8 +76,7 @@ class CommitHook:
         """It has aborted with this failure, or its commit is durable."""
 
 
-@dataclass(eq=False, slots=True)
-class Branch:
+class Branch(Struct, eq=False):
     attachment: Attachment
     # Calls relayed and joins granted. The vote must cover exactly these.
     calls: int = 0

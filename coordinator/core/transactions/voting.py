@@ -37,19 +37,21 @@ class Voting(TransactionPart):
             return
         name, ballot = attachment.participant.name, vote.ballot
         branch = transaction.branches.get(name)
-        is_known = branch is not None and branch.attachment is attachment
-        if ballot == wire.BALLOT_NO and transaction.may_have_local and not is_known:
-            # It has overtaken the caller, who knows of the failure too.
-            return
-        if branch is None or branch.attachment is not attachment or branch.ballot:
-            raise ProtocolViolation(f"A second vote, or no branch, in {transaction.id}.")
+        if branch is None or branch.attachment is not attachment:
+            if ballot == wire.BALLOT_NO and transaction.may_have_local:
+                # It has overtaken the caller, who knows of the failure too.
+                return
+            raise ProtocolViolation(f"A vote with no branch, in {transaction.id}.")
+        if branch.ballot:
+            raise ProtocolViolation(f"A second vote, in {transaction.id}.")
         if vote.uses or vote.follows:
             transactions.early_release.link(transaction, name, vote)
+        lost_id = transactions.early_release.of(transaction).lost_id if transaction.one_shot else ""
         is_no = ballot not in (wire.BALLOT_PREPARED, wire.BALLOT_READ_ONLY)
         one_round = transaction.phase is Phase.ONE_ROUND
         if is_no and one_round and vote.failure.reason == reasons.REASON_NEEDS_SEPARATE_PREPARE:
             transactions.give_up_one_round(transaction)
-        elif lost_id := transactions.early_release.of(transaction).lost_id:
+        elif lost_id:
             transactions.cascade(transaction, lost_id)
         elif is_no:
             transactions.on_branch_failed(transaction, reported(vote.failure, name))

@@ -42,15 +42,8 @@ _to_builtins = partial(msgspec.to_builtins, enc_hook=round_trip.dump_model)
 _decode_plain = msgspec.json.Decoder().decode
 
 
-def encode(value: object, what: str) -> str:
-    """Raises InvalidRequest."""
-    text = _write(value, what)
-    if loss := round_trip.loss(value):
-        raise WouldChange(what, loss)
-    return text
-
-
-def _write(value: object, what: str) -> str:
+def encode(value: object, what: str, may_change: bool = False) -> str:
+    """Raises InvalidRequest. Unless it `may_change`, also if it would read back as another."""
     try:
         data = _encode(value)
         text = data.decode()
@@ -70,6 +63,8 @@ def _write(value: object, what: str) -> str:
         ) from None
     except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
         raise InvalidRequest(f"{what}: cannot be written as JSON ({error}).") from None
+    if not may_change and (loss := round_trip.loss(value)):
+        raise WouldChange(what, loss)
     return text
 
 
@@ -80,7 +75,7 @@ def encode_bound(value: object, what: str) -> str:
 
 def encode_request(value: object, what: str) -> str:
     """For `request=`, which is only compared, and never read back."""
-    return _sort_sets(value, _write(value, what))
+    return _sort_sets(value, encode(value, what, may_change=True))
 
 
 def _sort_sets(value: object, text: str) -> str:
@@ -142,7 +137,7 @@ def encode_for_replay(result: object, returns: Any) -> str:
         raise InvalidRequest(f"The result does not fit {returns!r}: {error}.") from None
     if not (EXACT.change(result, read) or text.startswith(_SHAPED)):
         return text
-    shaped = _write(_Shaped(result, shapes.shape_of(result)), what)
+    shaped = encode(_Shaped(result, shapes.shape_of(result)), what, may_change=True)
     try:
         change = SAME.change(result, decode_replay(shaped, Any))
     except UnreadableResult:

@@ -50,7 +50,9 @@ class Decoder:
     def decode_whole(self, text: str) -> Any:
         """Refuses an unknown field and a rounded number, which `decode` lets pass."""
         if self._pydantic is None:
-            value = _whole(text, self.decode(text))
+            value = self.decode(text)
+            if "{" in text and _encode(value).decode() != text:
+                check_fields(text, value)
         else:
             value = self._pydantic.decode(text, whole=True)
             if round_trip.has_rounded_decimal(_decode_exactly(text), value):
@@ -68,20 +70,15 @@ class Decoder:
                 with contextlib.suppress(msgspec.DecodeError, TypeError):
                     value = msgspec.json.decode(text, type=self._kind)
                     # A default that is a `pydantic.Field` cannot be written, and raises.
-                    _encode(value)
-                    return _whole(text, value) if whole else value
+                    if _encode(value).decode() != text and whole and "{" in text:
+                        check_fields(text, value)
+                    return value
             raise
 
 
 def _check_and_read(check: Callable[[str], Any], read: Callable[[str], Any], text: str) -> Any:
     check(text)
     return read(text)
-
-
-def _whole(text: str, value: Any) -> Any:
-    if "{" in text and _encode(value).decode() != text:
-        check_fields(text, value)
-    return value
 
 
 def check_fields(text: str, value: Any) -> None:

@@ -30,7 +30,7 @@ class SagaFunction(Method):
     async def replay(self, history: History, arguments_json: str) -> None:
         """Gives `history` its answer."""
         try:
-            arguments = self.given_arguments(arguments_json)
+            arguments = self.read_arguments(arguments_json)
         except Misfit as error:
             history.depart(str(error))
             return

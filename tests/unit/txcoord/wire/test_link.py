@@ -7,6 +7,7 @@ import pytest
 from participant_sdk import Call
 from tests.support.waiting import until
 from txcoord.v1.coordinator_pb2 import Request
+from txcoord.wire.limits import BATCH_BYTES
 from txcoord.wire.link import LinkClosed, Stream
 
 
@@ -112,6 +113,22 @@ async def test_callers_that_all_ask_together_go_in_groups_and_in_order(under_way
     await stream.run(lambda _: None)
     assert list(map(len, sent)) == expected
     assert [number for part in sent for number in part] == list(range(batch))
+
+
+@pytest.mark.parametrize("size_bytes", [0, BATCH_BYTES // 7, BATCH_BYTES])
+@pytest.mark.parametrize("has_ended", [False, True])
+async def test_messages_that_are_put_together_are_batched_as_if_one_by_one(size_bytes, has_ended):
+    together, singly = Stream(None, list), Stream(None, list)
+    if has_ended:
+        together.give_up()
+        singly.give_up()
+    for count in (1, 3, 5, 2):
+        group = [Request(number=n, commit={"result_json": "x" * size_bytes}) for n in range(count)]
+        together.put_all(group)
+        for message in group:
+            singly.put(message)
+    assert together._batches == singly._batches
+    assert together.backlog_bytes == singly.backlog_bytes
 
 
 async def test_requests_for_an_absent_participant_cause_no_pause(world, client):
