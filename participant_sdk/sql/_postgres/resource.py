@@ -1,7 +1,6 @@
 """Postgres: a PostgreSQL database, through asyncpg, as a participant's resource."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
@@ -42,7 +41,7 @@ class Postgres(SqlResource):
         super().__init__(f"postgresql://{url[scheme.end() :]}", isolation, lock_acquire_timeout)
         self._pool_size = pool_size
         self._init = init
-        self._connect = functools.partial(connect_asyncpg, self._settings.url, **connect_options)
+        self._connect_options = connect_options
 
     def connection(self) -> EitherBlock[BlockingConnection, Connection]:
         """The ambient transaction's connection, for `async with`, or for `with` in a thread."""
@@ -61,6 +60,11 @@ class Postgres(SqlResource):
 
     def _new_pool(self) -> AsyncpgPool:
         return AsyncpgPool(self._connect, self._pool_size, self._init)
+
+    async def _connect(self) -> Driver:
+        """A method, so that the simulator can override it."""
+        driver: Driver = await connect_asyncpg(self._settings.url, **self._connect_options)
+        return driver
 
 
 class _Connecting:
