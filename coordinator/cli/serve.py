@@ -17,7 +17,7 @@ from click.core import ParameterSource
 
 from coordinator.cli import config, output, preflight, unit
 from coordinator.cli.text import print_table
-from coordinator.cli.values import ADDRESS_TO_BIND, DURATION, POSTGRES_URL, TIMEOUT, Parsed
+from coordinator.cli.values import ADDRESS_TO_BIND, DURATION, POSTGRES_URL, TIMEOUT, parsed
 from coordinator.core import Settings
 from coordinator.log import DecisionLog, LogUnusable, whereabouts
 from coordinator.log.sqlite import SqliteLog
@@ -49,7 +49,7 @@ def _option(flag: str, help: str, *names: str, **keywords: Any) -> Callable[[F],
 
 
 def _duration(
-    flag: str, default: str, help: str, kind: Parsed[float] = TIMEOUT
+    flag: str, default: str, help: str, kind: click.ParamType[float] = TIMEOUT
 ) -> Callable[[F], F]:
     name = flag.removeprefix("--").replace("-", "_") + "_s"
     return _option(flag, help, name, default=default, type=kind)
@@ -138,7 +138,7 @@ def _tracer(
 @_option(
     "--otlp-endpoint",
     "Send spans to this OpenTelemetry collector, over OTLP/HTTP.",
-    type=Parsed("url", _collector_url),
+    type=parsed("url", _collector_url),
 )
 @_option(
     "--log-format",

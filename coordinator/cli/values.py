@@ -49,23 +49,16 @@ def _address_to_bind(text: str) -> str:
     return join_address("127.0.0.1" if host == "localhost" else host, port)
 
 
-class Parsed(click.ParamType[T]):
+def parsed(name: str, parse: Callable[[str], T]) -> click.ParamType[T]:
     """What a function makes of an option's text. Its ValueError says what is wrong."""
-
-    def __init__(self, name: str, parse: Callable[[str], T]) -> None:
-        self.name = name
-        self._parse = parse
-
-    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> T:
-        try:
-            return self._parse(str(value))
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
+    kind: click.ParamType[T] = click.types.FuncParamType(lambda value: parse(str(value)))
+    kind.name = name
+    return kind
 
 
-DURATION = Parsed("duration", parse_duration)
-TIMEOUT = Parsed("duration", _timeout)
-POSTGRES_URL = Parsed("url", _postgres_url)
-ADDRESS = Parsed("host:port", lambda text: join_address(*split_address(text)))
-ADDRESS_TO_BIND = Parsed("host:port", _address_to_bind)
-ADDRESSES = Parsed("host:port,...", lambda text: ",".join(split_addresses(text)))
+DURATION = parsed("duration", parse_duration)
+TIMEOUT = parsed("duration", _timeout)
+POSTGRES_URL = parsed("url", _postgres_url)
+ADDRESS = parsed("host:port", lambda text: join_address(*split_address(text)))
+ADDRESS_TO_BIND = parsed("host:port", _address_to_bind)
+ADDRESSES = parsed("host:port,...", lambda text: ",".join(split_addresses(text)))
