@@ -51,6 +51,9 @@ MAX_STARTING_SAGA_BYTES = 64 << 20
 MAX_SAGA_WAITERS = 100_000
 MAX_SAGA_WAIT_S = 60.0
 MAX_STEPS_PER_PARTICIPANT = 256
+# A participant that ends more steps than that in the window may run as many, up to this.
+MAX_STEPS_PER_FAST_PARTICIPANT = 1_024
+STEP_PACE_WINDOW_S = 0.5
 MAX_SAGA_FAILURES_KEPT = 20
 MAX_UNDO_RESULT_BYTES = 4 << 10
 # How long a new saga waits for participants to check its arguments.

@@ -1,13 +1,16 @@
 """One queue of steps for each participant. A step that waits here has no transaction (rule 20)."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.core.base.settings import (
+    MAX_STEPS_PER_FAST_PARTICIPANT,
     MAX_STEPS_PER_PARTICIPANT,
     SAGA_LANE_POLL_S,
+    STEP_PACE_WINDOW_S,
 )
 from coordinator.core.sagas.saga import Saga
 from coordinator.core.sagas.step import Step
@@ -25,6 +28,14 @@ class Lane:
     running: int = 0
     # Sagas that are tried again as soon as a process attaches, since it may bring other code.
     parked: dict[Saga, None] = field(default_factory=dict)
+    # About how many steps ended in the window before `paced_s`.
+    ended: float = 0.0
+    paced_s: float = -math.inf
+
+    def pace(self, now_s: float) -> float:
+        self.ended *= math.exp((self.paced_s - now_s) / STEP_PACE_WINDOW_S)
+        self.paced_s = now_s
+        return self.ended
 
 
 class Lanes:
@@ -35,8 +46,9 @@ class Lanes:
         self._transactions = transactions
         # Steps leave at least half of each limit to ordinary transactions.
         self._max_running = max(1, settings.max_open // 2)
-        share = min(settings.max_open_per_participant // 2, self._max_running // 4)
-        self._max_running_each = max(1, min(share, MAX_STEPS_PER_PARTICIPANT))
+        share = max(1, min(settings.max_open_per_participant // 2, self._max_running // 4))
+        self._max_running_each = min(share, MAX_STEPS_PER_PARTICIPANT)
+        self._max_running_fast = min(share, MAX_STEPS_PER_FAST_PARTICIPANT)
         self.running = 0
         self.by_participant: dict[str, Lane] = {}
         self._places: dict[str, dict[int, Lane]] = {}
@@ -89,13 +101,17 @@ class Lanes:
         lane.running += change
         self.running += change
         if change < 0:
+            lane.ended -= change
             self._recheck(lane)
 
     def take_ready(self) -> Iterator[tuple[str, int]]:
         """Steps that can start now, by saga id and index. Start each before taking the next."""
         to_recheck, self.to_recheck = self.to_recheck, {}
         for lane in to_recheck:
-            while lane.waiting and lane.running < self._max_running_each and self._is_open(lane):
+            # Larger batches work off a backlog sooner, but at a slow participant they time out.
+            pace = lane.pace(self._transactions.clock.now_s)
+            room = max(self._max_running_each, min(int(pace), self._max_running_fast))
+            while lane.waiting and lane.running < room and self._is_open(lane):
                 (saga_id, index), size_bytes = lane.waiting.popitem(last=False)
                 lane.waiting_bytes -= size_bytes
                 del self._places[saga_id][index]

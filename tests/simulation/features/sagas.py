@@ -7,8 +7,10 @@ import asyncio
 import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from unittest import mock
 
 from coordinator.core.access.audit import UNKNOWN_ACTOR
+from coordinator.core.sagas import lanes
 from coordinator.core.sagas.stored import decode
 from participant_sdk import (
     AbortReason,
@@ -168,6 +170,11 @@ class Sagas(Feature):
         self._left = self.world.random.randint(4, 10)
         self._callers = {}
         self._flakiness = self.world.random.choice((0, 0.1, 0.3))
+        # So few that steps queue, and a participant's pace decides how many run.
+        if self.world.chance(0.3):
+            self.world.patches.enter_context(
+                mock.patch.object(lanes, "MAX_STEPS_PER_PARTICIPANT", 1)
+            )
         # The provider: each key's saga and step, the keys refunded, and charges made with no key.
         self._charges, self._refunded, self._plain_charges = {}, {}, Counter()
         # By saga id: every saga as the log last held it, and those that a restore must pause.

@@ -1,9 +1,11 @@
 """However many sagas change at once, each write of the log stays bounded in bytes (rule 27)."""
 
+import re
+
 import pytest
 
 from coordinator.core import ByteLimits
-from coordinator.core.sagas import stored
+from coordinator.core.sagas import lanes, stored
 
 CROWD = 30
 WRITE_BYTES = 1_000
@@ -102,3 +104,22 @@ def test_a_stop_waits_for_the_changes_that_await_their_turn(crowd):
     assert not crowd.s.harness._core.is_idle
     crowd.settle()
     assert crowd.s.harness._core.is_idle
+
+
+@pytest.mark.parametrize(("step_s", "most"), [(0.01, 6), (1, 2)])
+def test_only_a_participant_that_keeps_up_is_given_more_steps_at_once(
+    start, monkeypatch, step_s, most
+):
+    monkeypatch.setattr(lanes, "MAX_STEPS_PER_PARTICIPANT", 2)
+    monkeypatch.setattr(lanes, "MAX_STEPS_PER_FAST_PARTICIPANT", 6)
+    crowd = Crowd(s := start())
+    s.a.disconnect()
+    crowd.start("a.add")
+    s.a.hello()
+    rounds = []
+    while running := re.findall(r"invoke (x\d+)", crowd.land()):
+        rounds.append(len(running))
+        s.harness.pass_time(step_s)
+        for transaction in running:
+            s.a.vote(transaction, read_only=True)
+    assert (rounds[0], max(rounds), sum(rounds)) == (2, most, CROWD)
