@@ -14,7 +14,7 @@ from participant_sdk._base.threads import run_on
 from participant_sdk._context.accounting import GRACE_S, LocalTransaction, lost
 from participant_sdk._context.loop_thread import on_loop
 from txcoord.v1 import coordinator_pb2 as wire
-from txcoord.wire.failures import Failure
+from txcoord.wire.failures import Failure, is_not_undone, note_external
 from txcoord.wire.limits import CONFIRMATION_WAIT_S
 
 # Told later than this, it passes on how much of the default timeout is left.
@@ -145,7 +145,12 @@ class Root(LocalTransaction):
 
     def doom(self, failure: Failure) -> None:
         if self.failure is None and not self._is_committing:
-            LocalTransaction.doom(self, cause := self._begin_failure() or failure)
+            cause = self._begin_failure() or failure
+            # Any other cause would tell the caller that nothing has changed.
+            for known in (failure, self.aborted_by):
+                if known is not None and is_not_undone(known):
+                    cause = note_external(known)
+            LocalTransaction.doom(self, cause)
             cause.age = cause.age or self.age
 
     def _begin_failure(self) -> Failure | None:

@@ -62,6 +62,20 @@ async def test_the_caller_is_not_told_that_nothing_changed(world, client, a, for
     await until(lambda: reported(world) == [(caught.value.transaction_id, "a")])
 
 
+@pytest.mark.parametrize("calls_out", [False, True])
+async def test_nor_if_the_blocks_begin_is_refused(world, a, calls_out):
+    await a.client.call("a", "get")
+    with pytest.raises(TransactionAborted, match="cannot undo") as caught:
+        async with a.client.transaction() as transaction:
+            # As when the report overtakes the Begin.
+            world.core.outcomes.on_participant_question(transaction.id)
+            await a.spill()
+            await until(lambda: transaction._local.session.refusals)
+            if calls_out:
+                await a.client.call("a", "get")
+    assert (caught.value.external, caught.value.retryable) == (True, False)
+
+
 async def test_a_saga_does_not_repeat_such_a_step(client, a):
     with pytest.raises(SagaCompensated, match="cannot undo"):
         await (await client.start_saga([Command("a", "spill", compensate=None)])).result()
