@@ -131,6 +131,10 @@ class BankAndLists(Feature):
             self._callers[process] = None
             # Until then every call is refused, which is worth a few seeds and no more.
             while self._awaits_names and not self._all_are_known():
+                # It may share its process with a participant that was stopped before it attached.
+                if process.terminated.is_set():
+                    del self._callers[process]
+                    return
                 await asyncio.sleep(0.02)
             self._awaits_names = False
             tasks = self.world.random.randint(*self.tasks_per_client)
