@@ -114,7 +114,7 @@ class FollowUps(TransactionPart):
                 case = Case(_drafts(transaction), partial(self._vetted, transaction))
                 asked = _signals(transaction)
             except Refused as refusal:
-                self.transactions.abort(transaction, refusal.failure)
+                self.transactions.on_branch_failed(transaction, refusal.failure)
                 continue
             transaction.follow_ups = None
             if case.drafts:
@@ -125,10 +125,13 @@ class FollowUps(TransactionPart):
             self.admission.vetting.open(case)
 
     def _vetted(self, transaction: Transaction, failure: Failure | None) -> None:
-        if failure is not None:
-            self.transactions.abort(transaction, failure)
-        elif transaction.phase is not Phase.FAILING:
+        if transaction.phase is Phase.FAILING:
+            return
+        if failure is None:
             self.transactions.on_unanimous(transaction)
+        else:
+            # A method may have made the follow-up from undecided data (rule 18).
+            self.transactions.on_branch_failed(transaction, failure)
 
 
 def _sources(transaction: Transaction) -> list[tuple[wire.FollowUps, Principal]]:

@@ -206,6 +206,9 @@ class Transactions(Part):
     def on_unanimous(self, transaction: Transaction) -> None:
         if transaction.follow_ups:
             self.to_vet.append(transaction)
+        elif lost_id := self.early_release.of(transaction).lost_id:
+            # It was lost while the follow-ups were checked, and `recheck` has yet to run.
+            self.cascade(transaction, lost_id)
         elif self.early_release.of(transaction).predecessors:
             _enter(transaction, Phase.VOTED)
         else:

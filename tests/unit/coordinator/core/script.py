@@ -12,10 +12,12 @@ A script names its ids, and each is made when its name is first used. Ids that t
 makes are called x1, x2 and so on, and sagas s1, s2. Time passes only in `wait`.
 """
 
+import contextlib
 import copy
 import re
 from collections import Counter, defaultdict, deque
 from itertools import count
+from unittest import mock
 
 import pytest
 
@@ -438,8 +440,18 @@ class Participant:
     def left_behind(self, t):
         return self._send(left_behind={"transaction_id": self._s.id(t), "message": "A file."})
 
+    @contextlib.contextmanager
+    def in_one_batch(self):
+        messages = []
+        with mock.patch.object(self, "_send_batch", messages.extend):
+            yield
+        self._send_batch(messages)
+
     def _send(self, **kind):
-        batch = attach.AttachRequest(messages=[kind], position=self.position)
+        return self._send_batch([kind])
+
+    def _send_batch(self, messages):
+        batch = attach.AttachRequest(messages=messages, position=self.position)
         return self._s.event(self._s.harness.batch, self.peer, batch)
 
     def receive(self, message):

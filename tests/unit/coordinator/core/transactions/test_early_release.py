@@ -81,3 +81,36 @@ def test_child_may_not_pass_locks(s):
     s.client.transact("t3", "a.add", context={"parent_id": s.id("t1")})
     s.expect("a <- invoke t3 add + prepare")
     assert not s.a.last["invoke"].may_follow
+
+
+TO_C = {"calls": [{"participant": "c", "method": "add"}]}
+
+
+def test_abort_cascades_to_a_dependent_whose_check_ends_in_the_same_batch(start):
+    s = start()
+    c = s.attached("c", checks=True)
+    s.one_shot("t1", s.a, c)
+    s.a.vote("t1").expect_nothing()
+    s.one_shot("t2", s.a)
+    s.a.vote("t2", uses=["t1"], follow_ups=TO_C).expect("c <- check")
+    with c.in_one_batch():
+        c.vote_no("t1")
+        c.checked()
+    s.expect(
+        "client <- transact t1: APPLICATION_ERROR",
+        "a <- abort t1",
+        "c <- abort t1",
+        "client <- transact t2: CASCADE",
+        "a <- abort t2",
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [({"method": "nope"}, "UNKNOWN_METHOD"), ({"order_key": "\n"}, "INVALID_REQUEST")],
+)
+def test_bad_follow_up_of_a_dependent_is_reported_once_what_it_used_is_durable(s, call, reason):
+    follow_ups = {"calls": [{"participant": "b", "method": "add"} | call]}
+    s.a.vote("t2", uses=["t1"], follow_ups=follow_ups).expect("a <- abort t2")
+    s.b.vote("t1").expect("log <- commit t1 at a b")
+    s.log.land().expect(f"client <- transact t2: {reason}", "a <- abort t2", *T1_COMMITS)
