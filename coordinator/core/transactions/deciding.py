@@ -38,7 +38,7 @@ _NEXT = {
     Phase.ACTIVE: {Phase.STARTING, Phase.PREPARING, Phase.ABORTED},
     Phase.ONE_ROUND: {Phase.VOTED, Phase.FAILING, Phase.DECIDING, Phase.ABORTED},
     Phase.PREPARING: {Phase.DECIDING, Phase.ABORTED},
-    Phase.VOTED: {Phase.DECIDING, Phase.ABORTED},
+    Phase.VOTED: {Phase.FAILING, Phase.DECIDING, Phase.ABORTED},
     Phase.FAILING: {Phase.ABORTED},
     Phase.DECIDING: {Phase.COMMITTED},
     Phase.COMMITTED: set(),
@@ -252,12 +252,12 @@ class Transactions(Part):
 
     def _on_turn(self, transaction: Transaction) -> None:
         self.queued.discard(transaction)
-        if transaction.phase < Phase.DECIDING:
+        if transaction.phase < Phase.FAILING:
             self._commit(transaction)
 
     def end_hold(self, names: Collection[str], began_s: float) -> None:
         for transaction in self.holds.end(names, began_s):
-            if transaction.phase < Phase.DECIDING:
+            if transaction.phase < Phase.FAILING:
                 self._commit_in_turn(transaction)
 
     def _commit(self, transaction: Transaction) -> None:
@@ -284,7 +284,7 @@ class Transactions(Part):
             for hook in transaction.hooks:
                 hook.check_commit(decision)
         except Refused as refusal:
-            self.abort(transaction, refusal.failure)
+            self.on_branch_failed(transaction, refusal.failure)
             return
         _enter(transaction, Phase.DECIDING)
         announce = partial(self._announce, transaction, decision)

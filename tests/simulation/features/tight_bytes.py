@@ -35,10 +35,10 @@ class TightBytes(Feature):
         Mutant(
             "commit what aborted while it awaited a write",
             f"{_TRANSACTIONS}.deciding:Transactions._on_turn",
-            "if transaction.phase < Phase.DECIDING:",
+            "if transaction.phase < Phase.FAILING:",
             "if transaction.phase is Phase.ABORTED: self.effects.write.decisions.append("
             "Decision(transaction.id, expires_ms=1 << 40))\n"
-            "        if transaction.phase < Phase.DECIDING:",
+            "        if transaction.phase < Phase.FAILING:",
             needs=_NEEDS,
         ),
         Mutant(

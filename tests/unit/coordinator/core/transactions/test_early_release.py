@@ -114,3 +114,10 @@ def test_bad_follow_up_of_a_dependent_is_reported_once_what_it_used_is_durable(s
     s.a.vote("t2", uses=["t1"], follow_ups=follow_ups).expect("a <- abort t2")
     s.b.vote("t1").expect("log <- commit t1 at a b")
     s.log.land().expect(f"client <- transact t2: {reason}", "a <- abort t2", *T1_COMMITS)
+
+
+def test_so_is_a_refusal_of_its_commit(s):
+    signal = {"saga_id": f"saga-{'0' * 12}-{'0' * 20}", "name": "go", "signal_id": "1"}
+    s.a.vote("t2", uses=["t1"], follow_ups={"signals": [signal]}).expect_nothing()
+    s.b.vote("t1").expect("log <- commit t1 at a b", "a <- abort t2")
+    s.log.land().expect("client <- transact t2: SAGA_FINISHED", "a <- abort t2", *T1_COMMITS)
