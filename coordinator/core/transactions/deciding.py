@@ -284,7 +284,7 @@ class Transactions(Part):
             for hook in transaction.hooks:
                 hook.check_commit(decision)
         except Refused as refusal:
-            self.on_branch_failed(transaction, refusal.failure)
+            self._refuse_commit(transaction, refusal.failure)
             return
         _enter(transaction, Phase.DECIDING)
         announce = partial(self._announce, transaction, decision)
@@ -305,6 +305,13 @@ class Transactions(Part):
         else:
             # A deposed coordinator may have read from a process that was replaced too.
             self.effects.after_fence(announce)
+
+    def _refuse_commit(self, transaction: Transaction, failure: Failure) -> None:
+        if failure.retryable or self.early_release.of(transaction).has_depended:
+            self.on_branch_failed(transaction, failure)
+        else:
+            # It may rest on a saga's state, which is sure only once a write has landed (rule 3).
+            self.effects.after_write(partial(self.abort, transaction, failure))
 
     def _announce(self, transaction: Transaction, decision: Decision) -> None:
         """Tells callers and branches of a commit that is durable, or that changed nothing."""

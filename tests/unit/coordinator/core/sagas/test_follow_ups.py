@@ -193,6 +193,18 @@ def test_transactions_that_race_with_one_operation_id_start_one_saga(s):
     s.expect("client <- transact t3: OPERATION_ID_CONFLICT")
 
 
+def test_a_conflict_with_a_saga_is_reported_once_its_start_is_durable(s):
+    c = s.attached("c", checks=True)
+    s.client.transact("t1", follow_ups=sagas("create") | calls("c.add")).expect("c <- check")
+    s.other.transact("t2", follow_ups=sagas()).expect("log <- commit t2; s1 at step 0")
+    c.checked().expect_nothing()
+    s.log.land().expect(
+        "other <- transact t2: committed",
+        "b <- invoke x1 add for s1 step 0 + prepare",
+        "client <- transact t1: OPERATION_ID_CONFLICT",
+    )
+
+
 def test_a_repeated_operation_enqueues_nothing_and_is_bound_to_its_calls(s):
     later = calls("b.add", delay_ms=60_000)
     s.client.transact("t1", operation_id="o", follow_ups=later)

@@ -51,6 +51,25 @@ def test_nobody_is_told_that_a_saga_has_finished_before_that_is_durable(s):
     s.log.land().expect("client <- signal s1: done", "other <- cancel s1: SAGA_FINISHED")
 
 
+def test_nor_is_a_transaction_that_signals_it(s):
+    waiting(s, GO)
+    s.working("t1", s.a)
+    s.other.cancel("s1").expect("log <- s1 compensated")
+    s.client.commit("t1", follow_ups={"signals": [{"saga_id": s.id("s1"), "name": "go"}]})
+    s.expect("a <- prepare t1")
+    s.a.vote("t1").expect_nothing()
+    s.log.land()
+    s.expect("other <- cancel s1: done", "client <- commit t1: CALL_REFUSED", "a <- abort t1")
+
+
+def test_deposed_leader_never_tells_a_transaction_that_its_saga_is_unknown(start):
+    s = start(shared_log=True)
+    s.log.hold_fences()
+    signal = {"saga_id": f"saga-{'0' * 12}-{'0' * 20}", "name": "go"}
+    s.client.transact("t1", follow_ups={"signals": [signal]}).expect("log <- fence")
+    s.log.land().expect("client <- transact t1: SAGA_FINISHED")
+
+
 def test_a_signal_that_no_wait_of_a_list_could_take_is_refused(s):
     waiting(s, GO)
     s.client.signal("s1", "og").expect("client <- signal s1: INVALID_REQUEST")
