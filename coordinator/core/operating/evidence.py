@@ -32,9 +32,14 @@ class Evidence:
     def version(self) -> str:
         return version_of(self.applied, self.prepared, self.dependent, self.heuristics)
 
-    def risk(self, commit: bool) -> str:
-        """Why deciding it that way may make the data disagree, or nothing."""
+    def risk(self, commit: bool, unproven: str = "") -> str:
+        """Why deciding it that way may make the data disagree, or nothing.
+
+        `unproven` is what `unproven_predecessor` gives.
+        """
         if commit:
+            if unproven and not (self.applied or self.dependent):
+                return f"It used the writes of {unproven}, which has ended and may have aborted."
             undone = [h.participant for h in self.heuristics if h.left_behind]
             return f"{names(undone)} has rolled its branch back." if undone else ""
         if self.applied:
@@ -143,3 +148,11 @@ def objection_to_commit(parts: Parts, predecessors: list[str], findings: Finding
         if verdict is Verdict.MISSING and predecessor in in_doubt:
             return f"used the writes of {predecessor}, which is in doubt. Resolve that one first."
     return ""
+
+
+def unproven_predecessor(parts: Parts, predecessors: list[str], findings: Findings) -> str:
+    """One that left no trace, or nothing. A store undoes an abort without keeping evidence."""
+    records = parts.participants.records.values()
+    traced = {t for record in records for t in (*record.all_in_doubt(), *record.applied_unlogged)}
+    untraced = (t for t in predecessors if t not in traced)
+    return next((t for t in untraced if verdict_on(parts, t, findings) is Verdict.MISSING), "")

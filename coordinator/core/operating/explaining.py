@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from coordinator.core.base.effects import Done
 from coordinator.core.base.history import Verdict
 from coordinator.core.base.principals import Principal, Role, scoped, unscoped
 from coordinator.core.base.records import Decision, Findings, Heuristic
-from coordinator.core.operating.evidence import MAX_NAMED, Evidence, evidence_of, names
+from coordinator.core.operating.evidence import (
+    MAX_NAMED,
+    Evidence,
+    evidence_of,
+    names,
+    predecessors_of,
+    unproven_predecessor,
+)
 from coordinator.core.operating.listing import awaited, state_of_commit, state_of_open
 from coordinator.core.operating.status import counted, retire_command
 from coordinator.core.parts import Parts
@@ -84,9 +92,11 @@ class _Explanation:
             self._conclude(wire.TRANSACTION_STATE_UNKNOWN, "It has not begun. Check the id.")
             self._finish()
         else:
-            self._parts.effects.find(self._found, transaction_ids=[self._id])
+            predecessors = predecessors_of(self._parts.participants, self._id)
+            found = partial(self._found, predecessors)
+            self._parts.effects.find(found, transaction_ids=[self._id, *predecessors])
 
-    def _found(self, findings: Findings) -> None:
+    def _found(self, predecessors: list[str], findings: Findings) -> None:
         verdict = self._parts.history.verdict(self._id, findings)
         decision = findings.by_transaction.get(self._id)
         evidence = evidence_of(self._parts, self._id)
@@ -94,7 +104,7 @@ class _Explanation:
         if decision is not None and decision.committed:
             self._committed(decision)
         elif verdict is Verdict.MISSING:
-            self._missing(evidence)
+            self._missing(evidence, unproven_predecessor(self._parts, predecessors, findings))
         elif verdict is Verdict.ABORTED or self._parts.history.recent_abort(self._id):
             self._aborted(by_operator=decision is not None)
         else:
@@ -274,7 +284,7 @@ class _Explanation:
         commands = (f"txcoord resolve {self._id} {word}" for word in ("commit", "abort"))
         self._conclude(wire.TRANSACTION_STATE_IN_DOUBT, advice, *commands)
 
-    def _missing(self, evidence: Evidence) -> None:
+    def _missing(self, evidence: Evidence, unproven: str) -> None:
         self._note(None, "began, in an epoch that this log does not hold whole")
         self._branches = dict.fromkeys(evidence.applied, "applied")
         self._branches |= dict.fromkeys(evidence.prepared, "in_doubt")
@@ -283,7 +293,8 @@ class _Explanation:
         if evidence.prepared:
             state = wire.TRANSACTION_STATE_IN_DOUBT
             self._report.waits.append("an operator's decision")
-        self._report.risk_of_commit = evidence.risk(commit=True)
+        self._report.risk_of_commit = evidence.risk(commit=True, unproven=unproven)
+        commit += " --force" * bool(self._report.risk_of_commit and unproven)
         risk = self._report.risk_of_abort = evidence.risk(commit=False)
         if evidence.applied or evidence.dependent:
             self._conclude(state, risk, commit)

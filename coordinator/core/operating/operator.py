@@ -129,12 +129,12 @@ class Operator(TransactionPart):
             elif objection := evidence.objection_to_commit(self.parts, predecessors, findings):
                 refuse(f"Transaction {transaction_id} {objection}")
             else:
-                decide()
+                decide(evidence.unproven_predecessor(self.parts, predecessors, findings))
 
-        def decide() -> None:
+        def decide(unproven: str) -> None:
             known = evidence.evidence_of(self.parts, transaction_id)
             word = "commit" if commit else "abort"
-            risk = known.risk(commit)
+            risk = known.risk(commit, unproven)
             if risk and not request.force:
                 refuse(needs_force(word, risk))
             elif is_outdated(request.seen_version, known.version):

@@ -505,9 +505,11 @@ class Operator:
     def status(self):
         return self._look(monitor_pb2.GetStatusRequest())
 
+    def show(self, t):
+        return self._look(monitor_pb2.GetTransactionRequest(transaction_id=self._s.id(t)))
+
     def version_of(self, t):
-        """Of what `txcoord show` shows."""
-        return self._look(monitor_pb2.GetTransactionRequest(transaction_id=self._s.id(t))).version
+        return self.show(t).version
 
     def abort(self, t):
         request = operator_pb2.AbortTransactionRequest(transaction_id=self._s.id(t))

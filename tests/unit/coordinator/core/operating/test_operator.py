@@ -1,5 +1,7 @@
 """An operator's action is checked in the step that acts, against what was shown (rule 24)."""
 
+import pytest
+
 
 def refused(s, action, because):
     s.expect(f"operator <- {action}: refused")
@@ -75,6 +77,39 @@ def test_dependent_cannot_be_committed_by_hand_before_its_predecessor(s):
     s.a.hello(prepared=["t1", "t2"], uses={"t2": ["t1"]}).expect("a <- welcome")
     s.operator.resolve("t2", commit=True, force=True)
     refused(s, "resolve t2", because="Resolve that one first")
+
+
+def lose_all_but_the_dependent(s):
+    """Restores a log from before t2, which used the writes of t1. Only t2 is still prepared."""
+    backup = s.log.copy()
+    s.one_shot("t1", s.a)
+    s.one_shot("t2", s.a, s.b)
+    s.restart(backup, restored=True)
+    s.a.hello(prepared=["t2"], uses={"t2": ["t1"]}).expect("a <- welcome")
+
+
+def test_commit_by_hand_needs_force_if_the_predecessor_may_have_been_undone(s):
+    lose_all_but_the_dependent(s)
+    assert s.id("t1") in s.operator.show("t2").risk_of_commit
+    s.operator.resolve("t2", commit=True)
+    refused(s, "resolve t2", because="may have aborted")
+    s.operator.resolve("t2", commit=True, force=True).expect("log <- commit t2; audit")
+
+
+@pytest.mark.parametrize("applied", ["t1", "t2"])
+def test_commit_by_hand_needs_no_force_if_the_predecessor_must_have_committed(s, applied):
+    lose_all_but_the_dependent(s)
+    s.b.hello(applied_count=1).expect("b <- welcome")
+    s.b.acknowledge(applied).expect_nothing()
+    s.operator.resolve("t2", commit=True).expect("log <- commit t2; audit")
+
+
+def test_nor_if_the_predecessor_was_committed_by_hand(s):
+    lose_all_but_the_dependent(s)
+    s.operator.resolve("t1", commit=True).expect("log <- commit t1; audit")
+    s.log.land().expect("operator <- resolve t1: done")
+    assert not s.operator.show("t2").risk_of_commit
+    s.operator.resolve("t2", commit=True).expect("log <- commit t2; audit")
 
 
 def test_accept_is_refused_while_the_holder_is_attached(s):
