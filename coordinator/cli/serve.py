@@ -24,7 +24,7 @@ from coordinator.log.sqlite import SqliteLog
 from coordinator.runtime.engine import Engine
 from coordinator.server.bootstrap import read_first_admin
 from coordinator.server.certificates import Certificates
-from coordinator.server.daemon import CannotStart, Daemon
+from coordinator.server.daemon import CannotStart, Daemon, check_address
 from coordinator.server.own_status import VERSION
 from coordinator.server.security import Auth, Security
 from txcoord.process import systemd
@@ -193,9 +193,9 @@ def serve(
     except LogUnusable as error:
         raise click.ClickException(str(error)) from None
     if check:
-        preflight.check_address(listen, "--listen")
-        preflight.check_address(http_listen, "--http-listen")
         try:
+            check_address(listen, "--listen", may_be_in_use=True)
+            check_address(http_listen, "--http-listen", may_be_in_use=True)
             asyncio.run(chosen.rehearse())
         except Exception as error:
             raise click.ClickException(describe_error(error, log or "")) from None

@@ -1,6 +1,7 @@
 """The engine with its gRPC and HTTP servers."""
 
 import asyncio
+import errno
 import socket
 from contextlib import AsyncExitStack
 from typing import Self
@@ -55,9 +56,9 @@ class Daemon:
 
     async def __aenter__(self) -> Self:
         # Before the log opens, so that a mistyped port does not start an epoch.
-        _check_free(self.address, "--listen")
+        check_address(self.address, "--listen")
         if self.http_address is not None:
-            _check_free(self.http_address, "--http-listen")
+            check_address(self.http_address, "--http-listen")
         if self.engine.standby is not None:
             self.engine.standby.name = _name(self.address)
         try:
@@ -106,11 +107,16 @@ def _name(address: str) -> str:
     return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
 
 
-def _check_free(address: str, option: str) -> None:
+def check_address(address: str, option: str, *, may_be_in_use: bool = False) -> None:
     """gRPC reports a failed bind only by a line of its own on stderr, and without the cause."""
     try:
         family, *_, target = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)[0]
-        socket.create_server(target, family=family).close()
+        with socket.socket(family) as trial:
+            # It never listens, so a daemon that starts at this moment gets the port too.
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            trial.bind(target)
     except OSError as error:
-        cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise CannotStart(f"Cannot listen on {address} ({option}): {cause}.") from None
+        if not (may_be_in_use and error.errno == errno.EADDRINUSE):
+            raise CannotStart(f"Cannot listen on {address} ({option}): {error.strerror}.") from None
