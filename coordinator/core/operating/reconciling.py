@@ -29,10 +29,8 @@ class Reconciling(TransactionPart):
 
     def begin(self) -> None:
         """Fills in the response, and gives it to `done` once all that it rests on is durable."""
+        # Like every command, it has passed the fence.
         _check(self.request)
-        self.effects.after_fence(self._judge_store)
-
-    def _judge_store(self) -> None:
         request, response, store = self.request, self.response, self.request.store
         if not request.dry_run:
             self.history.witness(store.log)
