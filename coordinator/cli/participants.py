@@ -9,8 +9,8 @@ from coordinator.cli.remote import (
     address_option,
     ask,
     confirm,
-    hand_down_options,
     json_option,
+    run_group,
     yes_option,
 )
 from coordinator.cli.text import print_json, print_table, safe
@@ -25,12 +25,9 @@ _MAX_PRINTED_IDS = 20
 @address_option
 @json_option
 @click.pass_context
-def participants(context: click.Context, /, address: str, as_json: bool) -> None:
+def participants(context: click.Context, /, **_: object) -> None:
     """List the participants, and what each of them needs."""
-    if context.invoked_subcommand is not None:
-        hand_down_options(context)
-    else:
-        context.invoke(list_, address=address, as_json=as_json)
+    run_group(context, default=list_)
 
 
 @participants.command("list")

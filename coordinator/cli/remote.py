@@ -65,14 +65,17 @@ def address_option(command: F) -> F:
     return _address_option(command)
 
 
-def hand_down_options(group: click.Context) -> None:
+def run_group(group: click.Context, default: click.Command) -> None:
     """What was typed before a subcommand's name holds for that subcommand too."""
+    if group.invoked_subcommand is None:
+        group.invoke(default, **group.params)
+        return
     given = {
         name: value
         for name, value in group.params.items()
         if group.get_parameter_source(name) is ParameterSource.COMMANDLINE
     }
-    group.default_map = {str(group.invoked_subcommand): given}
+    group.default_map = {group.invoked_subcommand: given}
 
 
 def _credentials() -> Credentials:

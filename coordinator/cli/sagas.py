@@ -7,8 +7,8 @@ from coordinator.cli.remote import (
     address_option,
     ask,
     confirm,
-    hand_down_options,
     json_option,
+    run_group,
     yes_option,
 )
 from coordinator.cli.text import duration, print_facts, print_json, print_table, safe
@@ -46,12 +46,9 @@ def _find_unfinished(address: str, name: str) -> wire.Saga:
 @address_option
 @json_option
 @click.pass_context
-def sagas(context: click.Context, /, address: str, as_json: bool) -> None:
+def sagas(context: click.Context, /, **_: object) -> None:
     """List and steer sagas and enqueued calls. An ID is a saga's own, or its operation id."""
-    if context.invoked_subcommand is None:
-        context.invoke(list_, address=address, as_json=as_json)
-    else:
-        hand_down_options(context)
+    run_group(context, default=list_)
 
 
 @sagas.command("list")
