@@ -16,7 +16,7 @@ from coordinator.core.sagas.table import Table
 from coordinator.core.sagas.vetting import learn, newest_for
 from txcoord.v1 import saga_pb2 as wire
 from txcoord.wire import limits
-from txcoord.wire.failures import Failure, Refused
+from txcoord.wire.failures import Refused
 
 
 @dataclass
@@ -84,7 +84,7 @@ class SagaOperator(Part):
             self.turn_back(saga, "An operator cancelled the saga.")
             self.audit.record(actor, "sagas cancel", saga.id)
 
-        self._change(request.saga_id, check, change, lambda f: done(f or wire.CancelSagaResponse()))
+        self._change(request.saga_id, check, change, done, wire.CancelSagaResponse())
 
     def check_can_turn_back(self, saga: Saga) -> None:
         if saga.is_enqueued:
@@ -112,9 +112,7 @@ class SagaOperator(Part):
             call.turn_back(Error(0, "CANCELLED", "An operator discarded the call."))
             self.audit.record(actor, "sagas discard", call.id, f"{step.participant}.{step.method}")
 
-        self._change(
-            request.saga_id, check, change, lambda f: done(f or wire.DiscardCallResponse())
-        )
+        self._change(request.saga_id, check, change, done, wire.DiscardCallResponse())
 
     def mark_done(self, request: wire.MarkStepDoneRequest, done: Done, actor: Actor) -> None:
         result_json = request.result_json or "null"
@@ -147,16 +145,15 @@ class SagaOperator(Part):
             what = "the compensation of step" if request.compensation else "step"
             self.audit.record(actor, "sagas mark-done", saga.id, f"{what} {request.step}")
 
-        self._change(
-            request.saga_id, check, change, lambda f: done(f or wire.MarkStepDoneResponse())
-        )
+        self._change(request.saga_id, check, change, done, wire.MarkStepDoneResponse())
 
     def _change(
         self,
         saga_id: str,
         check: Callable[[Saga], None],
         change: Callable[[Saga], None],
-        done: Callable[[Failure | None], None],
+        done: Done,
+        response: object,
     ) -> None:
         """Checks before it disturbs an attempt, and again after, as that may have committed."""
         saga = self._unfinished(saga_id)
@@ -170,7 +167,7 @@ class SagaOperator(Part):
                 return
             change(saga)
             self.runner.changed(saga)
-            self.effects.after_write(lambda: done(None))
+            self.effects.after_write(lambda: done(response))
 
         self.runner.interrupt(saga, at_rest)
 
