@@ -10,12 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from coordinator.server.web.pages import to_dict
+from txcoord.wire.failures import printable
 
 
 def safe(text: str, width: int = 2_000) -> str:
     """Users' text, with nothing that a terminal would act on."""
-    text = text if len(text) <= width else f"{text[: width - 3]}..."
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return printable(text if len(text) <= width else f"{text[: width - 3]}...")
 
 
 def duration(milliseconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from enum import StrEnum, auto
 
-from txcoord.wire.failures import Failure, Refused, as_abort, fail, is_abort, reason_name, reasons
+from txcoord.wire.failures import Failure, Refused, as_abort, fail, printable, reasons
 
 
 class AbortReason(StrEnum):
@@ -58,14 +58,7 @@ class TransactionAborted(TransactionError):
         self._age = 0
 
     def __str__(self) -> str:
-        return _printable(
-            ": ".join(filter(None, (self.reason.name, self.error_type, self.message)))
-        )
-
-
-def _printable(text: str) -> str:
-    """The text comes from another process, and ends up in logs and terminals."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        return printable(": ".join(filter(None, (self.reason.name, self.error_type, self.message))))
 
 
 class TransactionInDoubt(TransactionError):
@@ -178,7 +171,7 @@ class SagaCompensated(TransactionError):
 
     def __str__(self) -> str:
         cause = f"{self.error_type or self.reason}: {self.message}"
-        return _printable(f"Saga {self.saga_id} turned back at step {self.step}. {cause}")
+        return printable(f"Saga {self.saga_id} turned back at step {self.step}. {cause}")
 
 
 class Declined(Exception):
@@ -213,6 +206,7 @@ _REFUSALS = {reason: kind for kind, reason in _BOTH_WAYS.items()} | {
     reasons.REASON_OPERATION_ID_CONFLICT: OperationIdConflict,
     reasons.REASON_OPERATION_IN_PROGRESS: OperationInProgress,
 }
+_ABORTS = {reasons.Reason.Value(f"REASON_{reason.name}"): reason for reason in AbortReason}
 # The coordinator turned the transaction away before anything ran.
 NEVER_STARTED = (reasons.REASON_NOT_SERVING, reasons.REASON_STALE_ID)
 
@@ -233,9 +227,7 @@ def to_abort(failure: Failure) -> TransactionAborted:
         reason = AbortReason.INTERRUPTED
     else:
         failure = as_abort(failure)
-        known = failure.reason in reasons.Reason.values() and is_abort(failure)
-        name = reason_name(failure.reason) if known else ""
-        reason = AbortReason.__members__.get(name, AbortReason.APPLICATION_ERROR)
+        reason = _ABORTS.get(failure.reason, AbortReason.APPLICATION_ERROR)
     error = TransactionAborted(
         reason,
         failure.message,

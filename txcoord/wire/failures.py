@@ -47,6 +47,11 @@ def _clip(text: str, size_bytes: int) -> str:
     return text[:size_bytes].encode(errors="replace")[:size_bytes].decode(errors="ignore")
 
 
+def printable(text: str) -> str:
+    """For text that comes from another process, and ends up in logs and terminals."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def is_abort(failure: Failure) -> bool:
     return failure.reason < reasons.REASON_INVALID_REQUEST
 
