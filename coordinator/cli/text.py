@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 import click
+import msgspec
 from google.protobuf.message import Message
 from rich.console import Console
 from rich.table import Table
@@ -33,8 +34,9 @@ def print_facts(facts: dict[str, object]) -> None:
             click.echo(f"{title + ':':<{width}}{safe(str(text))}")
 
 
-def print_json(message: Message) -> None:
-    click.echo(json.dumps(to_dict(message), indent=2))
+def print_json(report: Message | dict[str, object]) -> None:
+    plain = to_dict(report) if isinstance(report, Message) else msgspec.to_builtins(report)
+    click.echo(json.dumps(plain, indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

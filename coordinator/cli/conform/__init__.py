@@ -1,21 +1,19 @@
 """`txcoord conform`."""
 
 import asyncio
-import json
 import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
 
 import click
-import msgspec
 
 from coordinator.cli.conform.rules import RULES
 from coordinator.cli.conform.stand_in import Patience, Unusable
 from coordinator.cli.conform.steps import Steps
 from coordinator.cli.conform.trial import Verdict, try_rules
 from coordinator.cli.remote import json_option
-from coordinator.cli.text import safe
+from coordinator.cli.text import print_json, safe
 from coordinator.cli.values import TIMEOUT
 
 
@@ -72,7 +70,7 @@ def conform(
         raise click.Abort from None
     passed = all(verdict.result in ("passed", "skipped") for verdict in verdicts)
     if as_json:
-        click.echo(json.dumps({"passed": passed, "rules": msgspec.to_builtins(verdicts)}, indent=2))
+        print_json({"passed": passed, "rules": verdicts})
     else:
         _print(verdicts, verbose)
     if not passed:

@@ -1,7 +1,6 @@
 """`txcoord doctor` and `txcoord recover`. They load the SDK and drivers only when they run."""
 
 import asyncio
-import json
 from functools import partial
 
 import click
@@ -12,7 +11,7 @@ from coordinator.cli import unit
 from coordinator.cli.databases.findings import Finding
 from coordinator.cli.remote import NEEDS_ATTENTION, address_option, ask, json_option
 from coordinator.cli.serve import configured_log
-from coordinator.cli.text import safe
+from coordinator.cli.text import print_json, safe
 from coordinator.cli.values import POSTGRES_URL
 from txcoord.storage.database_url import without_password
 
@@ -53,7 +52,7 @@ def doctor(context: click.Context, /, url: str | None, is_log: bool, as_json: bo
             findings = examine(database)
     passed = all(finding.level != "fail" for finding in findings)
     if as_json:
-        _print_json(database=without_password(url), passed=passed, findings=findings)
+        print_json({"database": without_password(url), "passed": passed, "findings": findings})
     else:
         _print(show(findings))
     if not passed:
@@ -81,7 +80,7 @@ def recover(url: str, dry_run: bool, address: str, as_json: bool) -> None:
             raise click.ClickException(f"Cannot use {database.title}: {error}") from None
     if as_json:
         fields = msgspec.structs.asdict(report)
-        _print_json(database=database.title, needs_attention=report.needs_attention, **fields)
+        print_json({"database": database.title, "needs_attention": report.needs_attention} | fields)
     else:
         _print(show(report))
     if report.needs_attention:
@@ -98,10 +97,6 @@ def _examine_redis(url: str) -> list[Finding]:
     from coordinator.cli.databases.redis_checks import examine_redis
 
     return asyncio.run(examine_redis(url))
-
-
-def _print_json(**fields: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(fields), indent=2))
 
 
 def _print(lines: list[str]) -> None:
