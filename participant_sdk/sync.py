@@ -43,8 +43,11 @@ def wait(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def _in_background(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def call() -> T:
+        return await start()
+
     loop = background_loop()
-    return loop_thread.run(start(), loop)
+    return loop_thread.run(call(), loop)
 
 
 def _blocking(
@@ -52,10 +55,7 @@ def _blocking(
 ) -> Callable[Concatenate["Client", P], T]:
     @functools.wraps(method)
     def block(self: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        async def call() -> T:
-            return await method(self._client, *arguments, **keywords)
-
-        return _in_background(call)
+        return _in_background(functools.partial(method, self._client, *arguments, **keywords))
 
     return block
 
@@ -150,11 +150,7 @@ class Client:
         """Runs the calls as one transaction, in one request, and returns their results."""
         # A generator may block, or belong to this thread.
         listed = list(calls)
-
-        async def transact() -> list[Any]:
-            return await self._client.transact(listed, **options)
-
-        return _in_background(transact)
+        return _in_background(lambda: self._client.transact(listed, **options))
 
     @overload
     def start_saga(
@@ -179,11 +175,8 @@ class Client:
     ) -> "Saga":
         """Starts a saga, from the Call of its function or from a list."""
         plan = sagas.plan_of(steps)
-
-        async def start() -> sagas.Saga:
-            return await self._client.start_saga(plan, operation_id=operation_id, timeout=timeout)
-
-        return Saga(_in_background(start))
+        start = self._client.start_saga
+        return Saga(_in_background(lambda: start(plan, operation_id=operation_id, timeout=timeout)))
 
     def saga(self, saga_id: str | None = None, *, operation_id: str | None = None) -> "Saga":
         """Finds a saga again. Raises UnknownSaga."""
