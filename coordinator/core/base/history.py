@@ -62,11 +62,6 @@ class History:
         self._rotate_s = clock.now_s + GENERATION_S
         self._forget_epochs(recovered, forgotten_gaps)
 
-    @property
-    def stamp_ms(self) -> int:
-        """No transaction that has committed is stamped later than this."""
-        return self._clock.elapsed_ms
-
     def id_prefix(self) -> str:
         return ids.id_prefix(self.epoch.epoch_id, self._clock.elapsed_ms)
 

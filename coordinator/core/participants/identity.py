@@ -130,7 +130,8 @@ class Identities(Part):
         replaced_ms = -1
         if old := participant.registration:
             is_same = old.store_id == hello.store_id and old.position <= attachment.position
-            replaced_ms = old.replaced_ms if is_same else self.history.stamp_ms
+            # No transaction that has committed is stamped later than now.
+            replaced_ms = old.replaced_ms if is_same else self.clock.elapsed_ms
         participant.registration = Registration(
             participant.name, hello.store_id, attachment.position, mark, replaced_ms=replaced_ms
         )
