@@ -1,9 +1,9 @@
 """An open database as SQLAlchemy's sessions share it: their units of work."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import cast
 
 from sqlalchemy import Dialect
 from sqlalchemy.util import await_only
@@ -19,8 +19,6 @@ from participant_sdk.sql._drivers.engine import EngineConnection
 from participant_sdk.sql._resource.open_database import OpenDatabase
 from participant_sdk.sql._sqlalchemy.functions import Functions
 from participant_sdk.sql._sqlalchemy.units import Units, left_open
-
-T = TypeVar("T")
 
 # How long a vote waits for a request's clean-up to close a session that has uncommitted changes.
 _CLEAN_UP_S = 1.0
@@ -41,18 +39,14 @@ class OpenEngine:
 
     # For the application's thread or greenlet
 
-    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if self.is_async:
-            return await_only(coroutine)
-        return loop_thread.run(coroutine, self.database.loop)
-
     def only_reads(self, effect: Effect, functions: frozenset[str]) -> bool:
         """For what has run outside a branch, where writes are not counted."""
         if effect > Effect.QUERIES:
             return False
         may_write = self._functions.recall(functions)
         if may_write is None:
-            may_write = self.wait(self._functions.ask(functions))
+            asking, loop = self._functions.ask(functions), self.database.loop
+            may_write = await_only(asking) if self.is_async else loop_thread.run(asking, loop)
         return not may_write
 
     def units(self, branch: Branch) -> Units:
