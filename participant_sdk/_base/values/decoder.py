@@ -70,7 +70,8 @@ class Decoder:
                 with contextlib.suppress(msgspec.DecodeError, TypeError):
                     value = msgspec.json.decode(text, type=self._kind)
                     # A default that is a `pydantic.Field` cannot be written, and raises.
-                    if _encode(value).decode() != text and whole and "{" in text:
+                    _encode(value)
+                    if whole:
                         check_fields(text, value)
                     return value
             raise
