@@ -19,6 +19,7 @@ import uvloop
 
 from participant_sdk._base.connection import Connection
 from participant_sdk._base.logs import logger
+from participant_sdk._base.stand_ins import pool_of_this_thread, stand_in
 from participant_sdk._context import waiting_thread
 from participant_sdk._context.scope import Scope, ambient, ambient_transaction, scope_variable
 from txcoord.process import forking
@@ -28,6 +29,8 @@ T = TypeVar("T")
 # How long an interrupted thread waits for its cancelled work to clean up.
 _CLEAN_UP_S = 2.0
 _LOOP_CHECK_S = 0.5
+# A thread that waits for longer gets a stand-in.
+_BRIEF_S = 0.02
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -240,19 +243,33 @@ class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic
     def next_turn(self) -> Turn | None:
         """Blocks until the thread's turn. Once the coroutine has ended: None, or its error."""
         while self._is_running:
-            try:
-                turn = self._turns.get(timeout=_LOOP_CHECK_S)
-                if turn is None:
-                    self._is_running = False
-                elif callable(turn):
-                    turn()
-                else:
-                    return turn
-            except queue.Empty:
-                if not self._can_be_served():
-                    raise RuntimeError("The event loop ended during the call.") from None
+            turn = self._wait()
+            if turn is None:
+                self._is_running = False
+            elif callable(turn):
+                turn()
+            else:
+                return turn
         self._task.result()
         return None
+
+    def _wait(self) -> Turn | Callable[[], None] | None:
+        try:
+            return self._turns.get(timeout=_BRIEF_S)
+        except queue.Empty:
+            pass
+        end_stand_in = None
+        try:
+            while True:
+                if end_stand_in is None and ambient_transaction() is not None:
+                    end_stand_in = stand_in(pool_of_this_thread())
+                with contextlib.suppress(queue.Empty):
+                    return self._turns.get(timeout=_LOOP_CHECK_S)
+                if not self._can_be_served():
+                    raise RuntimeError("The event loop ended during the call.")
+        finally:
+            if end_stand_in is not None:
+                end_stand_in()
 
     def result(self) -> T:
         self.next_turn()

@@ -10,6 +10,7 @@ from participant_sdk._base.errors import (
     TransactionError,
     TransactionNotAllowed,
 )
+from participant_sdk._base.stand_ins import Resize
 from participant_sdk.resource import Work
 from participant_sdk.sql._base.connection import SqlConnection
 from participant_sdk.sql._base.gids import Gid
@@ -31,6 +32,8 @@ class Branch:
         self.turn = Turn()
         self.blocks = 0
         self.waiting: list[Timeout] = []
+        # Of the thread of the last block to take the turn, if that pool can have stand-ins.
+        self.thread_pool: Resize | None = None
         self.vacated: asyncio.Event | None = None
         self.is_connecting = False
         self.is_exclusive = False

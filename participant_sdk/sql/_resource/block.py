@@ -12,6 +12,7 @@ from participant_sdk._base.errors import (
     TransactionEnded,
     TransactionError,
 )
+from participant_sdk._base.stand_ins import Resize, pool_of_this_thread
 from participant_sdk._context import loop_thread
 from participant_sdk._context.accounting import LocalTransaction
 from participant_sdk._context.scope import ambient_transaction, scope_variable
@@ -63,6 +64,7 @@ class Block:
         self.owns_savepoints = not is_brief
         self.transaction = cast(LocalTransaction, ambient_transaction())
         self.is_open = False
+        self._thread_pool: Resize | None = None
         self._outer = _blocks_variable.get()
         self._turn: Turn | None = None
         self._inner_turn: Turn | None = None
@@ -70,6 +72,7 @@ class Block:
 
     def blocking(self) -> contextlib.AbstractContextManager["Block"]:
         """The block, for a thread. With a blocking driver it needs the event loop only to wait."""
+        self._thread_pool = pool_of_this_thread()
         if self.database.is_blocking and asyncio._get_running_loop() is None:
             return self
         return self._held_on_loop()
@@ -96,6 +99,7 @@ class Block:
         self.branch = self.database.occupy(self.work)
         try:
             await self._take_turn()
+            self.branch.thread_pool = self._thread_pool
             self.connection = self.branch.connection or await self.database.connect(self.branch)
             self.check_branch(recovers=self.is_brief)
             if self.must_forbid_writes and not self.is_brief:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from participant_sdk._base import stand_ins
 from participant_sdk.resource import Host, Wait
 from participant_sdk.sql._base.branch import Branch
 from participant_sdk.sql._base.connection import Reserved
@@ -27,8 +29,15 @@ class Waits:
     _upkeep: Reserved
     _reading: Chore
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
+    _stand_ins: dict[Branch, Callable[[], None]] = field(default_factory=dict)
 
     async def keep_reporting(self, host: Host, pool: BranchPool) -> None:
+        try:
+            await self._keep_reporting(host, pool)
+        finally:
+            self._stand_in_for(set())
+
+    async def _keep_reporting(self, host: Host, pool: BranchPool) -> None:
         turns, places = pool.turns, pool.places
         running: dict[str, int] = {}
         reported: list[Wait] = []
@@ -36,7 +45,7 @@ class Waits:
         moved_s = reported_s = host.loop.time()
         needless_asks = 0
         while True:
-            if not (self._branches or reported):
+            if not (self._branches or reported or self._stand_ins):
                 places.lend(False)
                 self.has_work.clear()
                 # Again, as a thread may have added one while the event was still set.
@@ -45,6 +54,7 @@ class Waits:
             await asyncio.sleep(_TICK.delay_s(needless_asks))
             before, running = running, {t: b.serial for t, b in _placed(pool) if b.running.locked()}
             slow = {t for t, serial in running.items() if before.get(t) == serial}
+            self._stand_in_for({b for t, b in _placed(pool) if t in slow})
             began_s = host.loop.time()
             waits = await self._lock_waits(slow) if slow else []
             # On a busy server all statements are slow, and asking would only add to that.
@@ -57,6 +67,8 @@ class Waits:
                 stayers, moved_s = set(holders), began_s
             is_stalled = began_s - moved_s >= _POOL_STALL_S
             places.lend(is_stalled)
+            if is_stalled and stand_ins.are_used_up():
+                self._free_threads()
             if is_stalled and began_s < reported_s + _REST_PER_WAIT_S * len(reported):
                 continue
             if is_stalled and len(holders) >= places.taken:
@@ -75,6 +87,25 @@ class Waits:
             if waits != reported:
                 reported, reported_s = waits, began_s
                 host.report_waits(waits)
+
+    def _stand_in_for(self, branches: set[Branch]) -> None:
+        """A thread that waits inside a driver cannot ask by itself."""
+        for branch in self._stand_ins.keys() - branches:
+            self._stand_ins.pop(branch)()
+        for branch in branches - self._stand_ins.keys():
+            if end := stand_ins.stand_in(branch.thread_pool):
+                self._stand_ins[branch] = end
+
+    def _free_threads(self) -> None:
+        """Turns away the newest work in the line, as the holders may be waiting for its threads."""
+        new = [
+            b
+            for b in self._branches.copy().values()
+            if b.is_connecting and b.thread_pool and b.work and not b.work.rank
+        ]
+        for branch in new[stand_ins.MAX_STAND_INS // 2 :]:
+            for timer in branch.waiting:
+                timer.end_soon()
 
     async def _lock_waits(self, transaction_ids: set[str]) -> list[Wait]:
         if not self._dialect.shows_waits:

@@ -194,7 +194,7 @@ async def test_a_crowd_in_both_directions_drains_through_two_small_pools(
     assert world.daemon.engine.stats.aborts.total() == 0
 
 
-@drivers("Postgres")
+@drivers("Postgres", "psycopg")
 async def test_parents_leave_a_connection_for_the_transactions_that_they_create(site, client):
     db = await site.start(pool_size=3)
 
