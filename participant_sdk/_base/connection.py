@@ -217,8 +217,11 @@ class Connection:
                 )
             if self._connecting is None:
                 self._connecting = asyncio.create_task(self._connect())
+            # A future for each. Thousands may wait, and to leave a shared one searches them all.
+            tried: asyncio.Future[object] = asyncio.Future()
+            self._connecting.add_done_callback(tried.set_result)
             wait_s = min(deadline_s - now_s, _STALL_S)
-            done, _ = await asyncio.wait([self._connecting], timeout=wait_s)
+            done, _ = await asyncio.wait([tried], timeout=wait_s)
             if not has_stalled and self.now_s() - now_s > wait_s + _STALL_S:
                 has_stalled = True
                 deadline_s = max(deadline_s, self.now_s() + _SECOND_CHANCE_S)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from unittest import mock
 
 import pytest
 
@@ -46,6 +47,24 @@ async def test_a_loop_that_keeps_stalling_still_gives_up(world, client, monkeypa
     monkeypatch.setattr(client._connection.dialer, "dial_client", dial)
     with pytest.raises(CoordinatorUnavailable):
         await client._connection.wait(client._connection.now_s() + 0.1)
+
+
+class Attempt(asyncio.Future):
+    searched = 0
+
+    def remove_done_callback(self, callback):
+        self.searched += len(self._callbacks)
+        return super().remove_done_callback(callback)
+
+
+async def test_a_crowd_that_gives_up_on_a_silent_coordinator_takes_no_quadratic_time(client):
+    waiting = client._connection
+    waiting._connecting = attempt = Attempt()
+    crowd = [waiting.wait(waiting.now_s() + 0.01) for _ in range(100)]
+    with mock.patch.object(connection, "_SECOND_CHANCE_S", 0):
+        errors = await asyncio.gather(*crowd, return_exceptions=True)
+    assert {type(error) for error in errors} == {CoordinatorUnavailable}
+    assert attempt.searched <= len(crowd)
 
 
 class Arrivals(asyncio.Queue):
