@@ -1,6 +1,5 @@
 """Many seeds: their counts, their failures, and the commands that replay those."""
 
-import gc
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -44,8 +43,6 @@ def run_seeds(seeds, forced=()):
                 f'Seed {seed} broke "{result.check}": {result.explanation}\n'
                 f"Replay it with: {replay_command(seed, forced)}"
             )
-    # The collector is off during each run, so a long soak would keep a megabyte of every one.
-    gc.collect()
     tally.cpu_s = time.process_time() - began_s
     return tally
 

@@ -1,6 +1,7 @@
 """Fresh seeds of the simulator."""
 
 import contextlib
+import gc
 import math
 import secrets
 import signal
@@ -50,6 +51,13 @@ def soak(duration_s, seeds, first_seed, processes, forced, shows_counts):
         raise click.ClickException(f"No seed reached: {'; '.join(unreached)}.")
 
 
+def _job(seeds, forced):
+    tally = run_seeds(seeds, forced)
+    # The collector is off during each run, so a long soak would keep a megabyte of every one.
+    gc.collect()
+    return tally
+
+
 def _run(tally, seeds, deadline_s, processes, forced):
     jobs = set()
     ignore_ctrl_c = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
@@ -60,7 +68,7 @@ def _run(tally, seeds, deadline_s, processes, forced):
     ):
         while seeds or jobs:
             while seeds and len(jobs) < processes:
-                jobs.add(pool.submit(run_seeds, seeds[:_SEEDS_PER_JOB], forced))
+                jobs.add(pool.submit(_job, seeds[:_SEEDS_PER_JOB], forced))
                 seeds = seeds[_SEEDS_PER_JOB:]
             done, jobs = wait(jobs, return_when=FIRST_COMPLETED)
             for job in done:
