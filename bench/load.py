@@ -18,6 +18,8 @@ _HOUR_US = 3600 * 10**6
 _STARTS_PER_TURN = 1_000
 # A load that is less than this far behind has caught up.
 _CAUGHT_UP_S = 0.25
+# The loop rounds a shorter sleep to none. The generator would spin, and take a core from the rest.
+_TICK_S = 0.001
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,19 @@ async def closed_loop(callers: Sequence[Operation], seconds: float) -> Sample:
 
 
 async def _generate(
-    group: asyncio.TaskGroup, tally: Tally, operation: Operation, rate: float, total: int
+    group: asyncio.TaskGroup,
+    tally: Tally,
+    operation: Operation,
+    rate: float,
+    total: int,
+    tick_s: float = 0.0,
 ) -> None:
     start_s, started = time.perf_counter(), 0
     while started < total:
         due = min(total, int((time.perf_counter() - start_s) * rate) + 1)
         for number in range(started, started := min(due, started + _STARTS_PER_TURN)):
             group.create_task(tally.time(operation, start_s + number / rate))
-        await asyncio.sleep(start_s + started / rate - time.perf_counter())
+        await asyncio.sleep(max(tick_s, start_s + started / rate - time.perf_counter()))
 
 
 async def open_loop(operation: Operation, rate: float, seconds: float) -> Sample:
@@ -126,7 +133,7 @@ async def catch_up(
     """
     tally, start_s = Tally(), time.perf_counter()
     async with asyncio.TaskGroup() as group:
-        generating = group.create_task(_generate(group, tally, operation, rate, sys.maxsize))
+        generating = group.create_task(_generate(group, tally, operation, rate, sys.maxsize, _TICK_S))
         await asyncio.sleep(1)
         await pause()
         resumed_s = now_s = time.perf_counter()

@@ -92,6 +92,20 @@ async def transfers(workloads: Sequence[Workload], setup: Setup, row: Row) -> No
             row.audit_faults += await site.audit()
 
 
+async def held_key(setup: Setup, row: Row) -> None:
+    async with local_site(2, setup.accounts) as site:
+
+        async def hold() -> None:
+            async with site.client.transaction():
+                await site.client.send(change((site.cluster.banks[-1], 0, 0)))
+                await asyncio.sleep(_PAUSE_S)
+
+        callers = [Workload(keys="hot").operation(site)] * CONCURRENCY
+        load = "one-shots on a key that a block holds"
+        await _near_the_peak(setup, row, load, callers, {"the block": hold})
+        row.audit_faults += await site.audit()
+
+
 def _adding(site: LocalSite, moves: Sequence[Move], *, shuffled: bool) -> Operation:
     """One `run` that makes the moves one after another."""
 

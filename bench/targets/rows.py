@@ -21,6 +21,8 @@ ROWS: dict[str, Callable[[Setup, Row], Coroutine[Any, Any, None]]] = {
     "overload": endurance.overload,
     **{f"recovery-{mode}": partial(recovery.transfers, [Workload(mode)]) for mode in MODES},
     "recovery-keys": partial(recovery.transfers, [Workload(keys="zipf"), Workload(keys="hot")]),
+    "recovery-interactive-keys": partial(recovery.transfers, [Workload("interactive", "zipf")]),
+    "recovery-held-key": recovery.held_key,
     "recovery-participants": partial(recovery.transfers, [Workload(participants=8)]),
     "recovery-hot-pair": recovery.hot_pair,
     "recovery-databases": recovery.databases,
