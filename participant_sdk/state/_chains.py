@@ -16,7 +16,8 @@ from txcoord.wire.limits import MAX_PREDECESSORS
 
 # The turn of a branch that nobody may pass.
 SEALED = math.inf
-MAX_WRITERS = 1024
+# More than the coordinator admits by default, as waiting costs twice as much as following.
+MAX_WRITERS = 8192
 # A cascade halves the number of writers that a key's chain takes, and each commit adds this much.
 # So however often predecessors abort, cascades undo less work than is committed.
 _GROWTH_PER_COMMIT = 0.25

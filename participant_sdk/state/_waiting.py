@@ -20,6 +20,7 @@ _CHECK_PER_REPORTED_S = 0.00005
 _FRONT = 16
 _STOPPED_S = 0.1
 _RELAXED_S = 3600.0
+_MAX_CALLED_UP = 256
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Locks:
         self.waits: dict[str, dict[str, tuple[float, asyncio.Event]]] = {}
         # When each key that is waited for last changed hands.
         self._moved_s: dict[str, float] = {}
+        # How many that were called up have found the lock free, since the last were called.
+        self._in_time = 0
         self._timer: asyncio.TimerHandle | None = None
         self._check_s = 0.0
         self._reported: list[Wait] = []
@@ -78,6 +81,7 @@ class Locks:
                 _, granted = waits.setdefault(key, (began_s, asyncio.Event()))
                 self._check_soon()
                 await granted.wait()
+                granted.clear()
                 work.check()
                 if self.try_acquire(work, key, exclusive):
                     return
@@ -100,7 +104,25 @@ class Locks:
         locks = self.table.locks
         keys = {key: locks[key].exclusive for key in self.table.keys[owner]}
         self.chains.add(owner, turn, keys, writes)
-        self._wake(self.table.release(owner))
+        for waiter, key in self.table.release(owner):
+            wait = self.waits.get(waiter, {}).get(key)
+            was_called_up = wait is not None and wait[1].is_set()
+            self._wake([(waiter, key)])
+            if was_called_up:
+                self._in_time += 1
+            else:
+                self._call_up(key)
+
+    def _call_up(self, key: str) -> None:
+        """Wakes the next in line too, as each may well have finished by the time the next runs.
+
+        A line that moved by one for each turn of the loop would make tiny batches, and never end.
+        Those who come too soon wait on, so their number follows how many have come in time.
+        """
+        count, self._in_time = min(2 * self._in_time + 1, _MAX_CALLED_UP), 0
+        for waiter in islice(self.table.locks[key].queue or (), count):
+            if wait := self.waits.get(waiter, {}).get(key):
+                wait[1].set()
 
     def seal(self) -> None:
         """Nobody passes those that have finished so far."""

@@ -8,6 +8,7 @@ import asyncio
 from collections import Counter
 from random import Random
 from types import SimpleNamespace
+from unittest import mock
 
 from participant_sdk._base.metrics import ParticipantMetrics
 from participant_sdk.resource import LogMark
@@ -16,6 +17,7 @@ from participant_sdk.state._chains import Chains
 from participant_sdk.state._open_store import OpenStore
 from participant_sdk.state._waiting import LockSettings
 from participant_sdk.state.storage import Stored
+from tests.support.waiting import until
 
 KEYS = "xyz"
 METRICS = ParticipantMetrics("twin")
@@ -177,6 +179,48 @@ async def test_whatever_commits_saw_what_plain_locking_would_show():
     assert min(counts[path] for path in ("used", "passed a reader", "held back")) > 20, counts
 
 
+async def line_up(count, steps):
+    """One-shots that wait for a key which an ordinary transaction holds."""
+    random, store = Random(0), Script(0, Counter()).store
+    holder, *runs = [Run(turn, random) for turn in range(1, count + 2)]
+    holder.may_follow = False
+    store.peek(holder, "x", True)
+    await store.fetch(holder, "x", True)
+
+    async def work(run):
+        run.may_follow = True
+        value = await store.fetch(run, "x", True)
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        store.write(run.transaction_id, "x", value + "+")
+        await store.prepare(run.transaction_id)
+
+    tasks = [asyncio.create_task(work(run)) for run in runs]
+    await until(lambda: len(store.locks.waits) == count)
+    store.rollback(holder.transaction_id)
+    return store, asyncio.gather(*tasks)
+
+
+async def test_a_line_of_one_shots_moves_by_many_in_one_turn_of_the_loop():
+    store, line = await line_up(1000, steps=0)
+    turns = 0
+    while not line.done():
+        await asyncio.sleep(0)
+        turns += 1
+    assert turns < 50
+    assert store.locks.chains.value("x") == "+" * 1000
+    await store.close()
+
+
+async def test_a_slow_line_is_not_woken_for_nothing_again_and_again():
+    store, line = await line_up(200, steps=2)
+    with mock.patch.object(store.locks, "try_acquire", wraps=store.locks.try_acquire) as asked:
+        await line
+    assert asked.call_count < 4 * 200
+    assert store.locks.chains.value("x") == "+" * 200
+    await store.close()
+
+
 def extend(chains, first, most):
     """Adds writers of one key until one has to wait, and returns how many got in."""
     for turn in range(first, first + most):
@@ -189,7 +233,7 @@ def extend(chains, first, most):
 
 
 def test_a_chain_is_bounded_and_each_writer_follows_only_the_last():
-    assert extend(Chains(), 1, 5000) == _chains.MAX_WRITERS
+    assert extend(Chains(), 1, 10_000) == _chains.MAX_WRITERS
 
 
 def test_a_cascade_halves_the_chain_and_commits_let_it_grow_again():
