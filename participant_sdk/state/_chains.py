@@ -124,11 +124,8 @@ class Chains:
         released = self.released.get(owner)
         if released is None:
             return []
-        released.turn = SEALED
-        if not released.users:
-            return []
         for key, exclusive in released.keys.items():
-            if exclusive and next(reversed(self.by_key[key].writers)) != owner:
+            if released.users and exclusive and next(reversed(self.by_key[key].writers)) != owner:
                 self._narrow(key)
         unfinished, stack = [], [released]
         while stack:

@@ -34,11 +34,7 @@ class LockTable:
 
     def acquire(self, owner: str, key: str, exclusive: bool, turn: int = 0) -> bool:
         """Whether the owner now has the lock. If not, it is queued. Asking again is harmless."""
-        keys = self.keys.get(owner)
-        if keys is None:
-            self.keys[owner] = {key: None}
-        else:
-            keys[key] = None
+        self.keys.setdefault(owner, {})[key] = None
         lock = self.locks.get(key)
         if lock is None:
             self.locks[key] = _Lock(owner, exclusive)
