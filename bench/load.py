@@ -133,7 +133,9 @@ async def catch_up(
     """
     tally, start_s = Tally(), time.perf_counter()
     async with asyncio.TaskGroup() as group:
-        generating = group.create_task(_generate(group, tally, operation, rate, sys.maxsize, _TICK_S))
+        generating = group.create_task(
+            _generate(group, tally, operation, rate, sys.maxsize, _TICK_S)
+        )
         await asyncio.sleep(1)
         await pause()
         resumed_s = now_s = time.perf_counter()
