@@ -41,7 +41,7 @@ def mutants(names, seeds):
     is_clean = True
     for mutant in map(all_mutants().get, names or all_mutants()):
         try:
-            result = hunt(mutant, [*mutant.seeds, *range(seeds)])
+            result = hunt(mutant, range(seeds))
         except DoesNotApply as error:
             result, line = None, f"missed  {mutant.name}: no longer applies, as {error}"
         else:

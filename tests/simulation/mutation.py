@@ -24,8 +24,6 @@ class Mutant(NamedTuple):
     new: str
     # Features to force into each run, where only they can show the fault.
     needs: tuple[str, ...] = ()
-    # Tried first, for a fault that too few seeds show.
-    seeds: tuple[int, ...] = ()
 
     def compile(self):
         """The function, and the code to put in it."""

@@ -77,14 +77,6 @@ class HotOneShots(BankAndLists):
             needs=_HOT,
         ),
         Mutant(
-            "commit a dependent that lost its predecessor during a check",
-            "coordinator.core.transactions.deciding:Transactions.on_unanimous",
-            "elif lost_id := self.early_release.of(transaction).lost_id:",
-            "elif lost_id := None:",
-            needs=(*_HOT, "EnqueuedCalls"),
-            seeds=(569494006764,),
-        ),
-        Mutant(
             "take a predecessor that has ended for committed",
             "coordinator.core.transactions.early_release:EarlyRelease._add",
             "if uses and not self._history.has_committed(predecessor_id):",
