@@ -10,8 +10,10 @@ import contextlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
 from typing import Any
 
 MAX_STAND_INS = 512
@@ -36,17 +38,23 @@ def pool_of_this_thread() -> Resize | None:
     """None unless it is a loop's own executor, or AnyIO's pool."""
     thread: Any = threading.current_thread()
     try:
-        if thread.name.startswith(("asyncio_", "uvloop_")):
-            executor = thread._args[0]()
+        if thread.name.startswith(("asyncio_", "uvloop_")) and type(thread._args[0]) is weakref.ref:
+            executor: Any = thread._args[0]()
             return partial(_resize_executor, executor, executor._shutdown_lock)
-        if thread.name == "AnyIO worker thread":
+        if thread.name == "AnyIO worker thread" and _anyio_can_grow():
             token = sys.modules["anyio._core._eventloop"].threadlocals.current_token
             loop = getattr(token, "native_token", token)
             return partial(_resize_anyio, loop.call_soon_threadsafe)
-    except (AttributeError, LookupError, TypeError):
+    except (AttributeError, ImportError, LookupError, TypeError):
         # It only has such a name.
         pass
     return None
+
+
+@cache
+def _anyio_can_grow() -> bool:
+    """In these versions a limit that is raised leaves its waiters queued, and all later ones."""
+    return not metadata.version("anyio").startswith(("4.0.", "4.1."))
 
 
 def are_used_up() -> bool:

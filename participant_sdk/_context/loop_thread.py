@@ -261,7 +261,7 @@ class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic
         end_stand_in = None
         try:
             while True:
-                if end_stand_in is None and ambient_transaction() is not None:
+                if end_stand_in is None:
                     end_stand_in = stand_in(pool_of_this_thread())
                 with contextlib.suppress(queue.Empty):
                     return self._turns.get(timeout=_LOOP_CHECK_S)

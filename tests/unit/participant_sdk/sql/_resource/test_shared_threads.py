@@ -1,6 +1,7 @@
 """Async code that takes a thread for each blocking step, from a pool that others fill."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio.to_thread
@@ -10,7 +11,7 @@ import pytest
 import uvloop
 from sqlalchemy.orm import Session
 
-from participant_sdk import AbortReason, Client, TransactionAborted, sync
+from participant_sdk import AbortReason, Call, Client, TransactionAborted, sync
 from participant_sdk._base import stand_ins
 from participant_sdk.integrations.asgi import TransactionMiddleware
 from tests.support.sql import add
@@ -66,6 +67,29 @@ async def test_threads_that_wait_for_a_call_leave_the_holder_of_its_lock_one(sit
     await site.audit(a=CROWD)
 
 
+async def test_so_do_threads_that_wait_outside_any_transaction(site, world, client):
+    await site.start(pool_size=2, lock_acquire_timeout=LONG_S)
+    caller, call, holds = (
+        sync.Client(world.address),
+        Call("db", "add", {"amount": 1}),
+        asyncio.Event(),
+    )
+
+    async def one_shots():
+        await holds.wait()
+        await asyncio.gather(*(asyncio.to_thread(caller.transact, [call]) for _ in range(CROWD)))
+
+    crowd = asyncio.create_task(one_shots())
+    async with client.transaction(timeout=60):
+        await client.send(call)
+        holds.set()
+        await until(lambda: len(world.core.transactions.open) > 1)
+        await asyncio.to_thread(int)
+    await crowd
+    await asyncio.to_thread(caller.close)
+    await site.audit(a=CROWD + 1)
+
+
 @pytest.mark.parametrize("pool_size", [2, 45], ids=["for a connection", "for a row"])
 async def test_a_crowd_of_requests_leaves_fastapi_a_thread_to_answer_with(site, pool_size):
     db = await site.start(pool_size=pool_size, lock_acquire_timeout=LONG_S)
@@ -103,3 +127,15 @@ async def test_past_the_limit_of_threads_new_work_is_turned_away(site, client, m
 def test_an_executor_of_the_applications_own_keeps_its_size(driver):
     with ThreadPoolExecutor(1) as executor:
         assert executor.submit(stand_ins.pool_of_this_thread).result() is None
+
+
+def test_a_thread_that_only_has_such_a_name_is_left_alone(driver):
+    found = []
+
+    def job(_):
+        found.append(stand_ins.pool_of_this_thread())
+
+    thread = threading.Thread(name="asyncio_jobs", target=job, args=(lambda: found.append("ran"),))
+    thread.start()
+    thread.join()
+    assert found == [None]
