@@ -155,7 +155,7 @@ class BankAndLists(Feature):
                 await self.workload.step(client)
             except* UnreadableResult:
                 # An operator's commit has no results to give. The answer stands as unknown.
-                if not self.ledger.lost_epochs:
+                if not self.ledger.history_was_destroyed:
                     raise
                 self.world.count("caller: committed without a result")
 
