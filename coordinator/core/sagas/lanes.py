@@ -89,8 +89,12 @@ class Lanes:
         for index, lane in self._places.pop(saga.id, {}).items():
             lane.parked.pop(saga, None)
             lane.waiting_bytes -= lane.waiting.pop((saga.id, index), 0)
-            if not (lane.parked or lane.waiting):
-                self._participants.records[lane.participant].parked.pop(lane, None)
+            self._unpark_if_empty(lane)
+
+    def _unpark_if_empty(self, lane: Lane) -> None:
+        """A parked lane counts against its participant's limit."""
+        if not (lane.parked or lane.waiting):
+            self._participants.records[lane.participant].parked.pop(lane, None)
 
     def take_unparked(self) -> list[Saga]:
         unparked, self._unparked = self._unparked, []
@@ -117,6 +121,7 @@ class Lanes:
                 del self._places[saga_id][index]
                 if not self._places[saga_id]:
                     del self._places[saga_id]
+                self._unpark_if_empty(lane)
                 yield saga_id, index
 
     def absence(self, participant: str) -> str:

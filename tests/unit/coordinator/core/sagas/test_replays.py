@@ -125,6 +125,25 @@ def test_a_parked_saga_outlasts_its_deadline_and_goes_on_when_the_code_is_back(s
     s.wait(0.03).expect("log <- s1 undoing step 0")
 
 
+def test_a_parked_saga_that_leaves_while_another_waits_keeps_no_place_at_its_participant(start):
+    s = start(max_open_per_participant=2)
+    s.saga("a.add")
+    s.a.vote_no("x1", "UNKNOWN_METHOD").expect("a <- abort x1", "log <- s1 at step 0, parked")
+    s.log.land()
+    s.client.start_saga("a.add").expect("log <- s2 at step 0")
+    s.log.land().expect(
+        "client <- start saga: started s2", "a <- invoke x2 add for s2 step 0 + prepare"
+    )
+    s.client.start_saga("a.add").expect("log <- s3 at step 0")
+    s.log.land().expect("client <- start saga: started s3")
+    s.client.cancel("s1").expect("log <- s1 compensated")
+    s.log.land().expect("client <- cancel s1: done")
+    s.a.vote_no("x2", "DEADLOCK").expect(
+        "a <- abort x2", "log <- s2 at step 0", "a <- invoke x3 add for s3 step 0 + prepare"
+    )
+    s.client.transact("t1", "a.add").expect("a <- invoke t1 add + prepare")
+
+
 def test_a_long_saga_writes_only_what_changed_and_is_whole_after_a_restart(s, monkeypatch):
     step = {"participant": "b", "method": "add", "compensate": "undo"}
     step["arguments_json"] = f'{{"text": "{"x" * 500}"}}'
