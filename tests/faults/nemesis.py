@@ -108,7 +108,14 @@ class Nemesis:
         self._cluster.limit_disk(name, size_bytes + room_bytes)
         if not await _happens(failed.exists, 0.3):
             self._cluster.limit_disk(name, 0)
-        fired = await _happens(failed.exists)
+
+        async def is_met():
+            # A coordinator that measures its disk first refuses work, and then no write fails.
+            return failed.exists() or (
+                self._is_coordinator(name) and (await self._cluster.metrics(name)).get("log_full")
+            )
+
+        fired = await _happens(is_met)
         await self._pause(random)
         self._cluster.check_alive(name)
         if then_kill:
