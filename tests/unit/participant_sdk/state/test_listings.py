@@ -43,6 +43,8 @@ class Bank:
 async def bank(world, client):
     bank = Bank(await world.start(world.counter("a")), client)
     await client.transact([Call("a", "add", {"amount": 250, "key": key}) for key in "bdfh"])
+    # A caller hears of a commit before the store has applied it.
+    await until(lambda: not bank.participant.resource._open.prepared)
     return bank
 
 
