@@ -38,6 +38,11 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Prepared).decode
 
 
+def _in_range(branches: Iterable[dict[str, str]], start: str, end: str) -> list[tuple[str, bool]]:
+    """The keys that these write, each with whether it exists afterwards."""
+    return [(k, bool(v)) for writes in branches for k, v in writes.items() if start <= k < end]
+
+
 class OpenStore:
     def __init__(
         self,
@@ -151,23 +156,26 @@ class OpenStore:
             # Or a stream of listers could hold a writer up for ever.
             for key in [key for key in self._held_up if start <= key < end]:
                 await self._lock(work, key, False)
-        likely = await self._read_keys(work, start, end, limit)
+        likely = await self._likely_keys(work, start, end, limit)
         if len(likely) == limit:
             page = await self._locked_keys(work, start, likely[-1] + "\x01", limit)
             if len(page) == limit:
                 return page
         return await self._locked_keys(work, start, end, limit)
 
+    async def _likely_keys(self, work: Work, start: str, end: str, limit: int) -> list[str]:
+        """The page if all that is prepared commits. A caller may have heard that it has."""
+        own = self.writes.get(work.transaction_id, {})
+        exists = dict(_in_range((*self.prepared.values(), own), start, end))
+        deletions = sum(not each for each in exists.values())
+        stored = await self._read_keys(work, start, end, limit + deletions)
+        return sorted(key for key in {*stored, *exists} if exists.get(key, True))[:limit]
+
     async def _locked_keys(self, work: Work, start: str, end: str, limit: int) -> list[str]:
         await self._lock(work, lock_of(work.transaction_id), True)
         self.listings.add(work.transaction_id, start, end)
         # From here on, only these writes can add a key to the range or remove one.
-        undecided = [
-            (key, bool(value))
-            for writes in (*self.prepared.values(), *self.writes.values())
-            for key, value in writes.items()
-            if start <= key < end
-        ]
+        undecided = _in_range((*self.prepared.values(), *self.writes.values()), start, end)
         deletions = sum(not exists for _, exists in undecided)
         stored = set(await self._read_keys(work, start, end, limit + deletions))
         keys = set(stored)

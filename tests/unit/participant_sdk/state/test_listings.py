@@ -43,8 +43,6 @@ class Bank:
 async def bank(world, client):
     bank = Bank(await world.start(world.counter("a")), client)
     await client.transact([Call("a", "add", {"amount": 250, "key": key}) for key in "bdfh"])
-    # A caller hears of a commit before the store has applied it.
-    await until(lambda: not bank.participant.resource._open.prepared)
     return bank
 
 
@@ -87,6 +85,8 @@ async def test_no_key_comes_or_goes_until_the_lister_ends(bank, client, change, 
 
 
 async def test_a_listing_holds_up_only_what_would_change_it(bank, client):
+    # A lister that has to wait for a key's creator reads that key, and so locks it.
+    await until(lambda: not bank.participant.resource._open.prepared)
     async with client.transaction():
         assert await bank.numbers.keys(limit=2) == ["b", "d"]
         assert await bank.numbers.keys("x") == []
@@ -164,6 +164,34 @@ async def test_a_prepared_lister_keeps_its_range_through_a_restart():
     assert store.locks._describe("t2", *store.locks.waits["t2"]).blockers == ["t1"]
     await store.commit(["t1"])
     await creating
+    await store.close()
+
+
+@pytest.mark.parametrize(
+    ("stored", "written", "page"),
+    [("", {"b": "1", "d": "1", "f": "1"}, "bd"), ("bdfh", {"b": ""}, "df")],
+)
+@pytest.mark.parametrize("is_own", [False, True])
+async def test_a_full_page_ends_its_range_before_its_keys_are_stored(stored, written, page, is_own):
+    script = Script(0, Counter())
+    store, writer = script.store, Run(1, Random(0))
+    lister = writer if is_own else Run(2, Random(0))
+    lister.exclusive = lister.may_follow = False
+    script.storage.keys = AsyncMock(
+        side_effect=lambda _, limit: [f"s/{key}" for key in stored][:limit]
+    )
+    for key, value in written.items():
+        store.peek(writer, f"s/{key}", True)
+        store.write("t1", f"s/{key}", value)
+    if not is_own:
+        await store.prepare("t1")
+    listing = asyncio.create_task(store.keys(lister, "s/", "s0", 2))
+    if not is_own:
+        await until(lambda: store.locks.waits)
+        await store.commit(["t1"])
+    assert await listing == [f"s/{key}" for key in page]
+    assert store.listings.other_lister("t3", "s/c") == lister.transaction_id
+    assert not store.listings.other_lister("t3", f"s/{page[-1]}1")
     await store.close()
 
 
