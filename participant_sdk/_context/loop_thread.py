@@ -254,19 +254,16 @@ class BlockingCall(contextlib.AbstractContextManager["BlockingCall[T]"], Generic
         return None
 
     def _wait(self) -> Turn | Callable[[], None] | None:
-        try:
-            return self._turns.get(timeout=_BRIEF_S)
-        except queue.Empty:
-            pass
-        end_stand_in = None
+        end_stand_in, wait_s = None, _BRIEF_S
         try:
             while True:
-                if end_stand_in is None:
-                    end_stand_in = stand_in(pool_of_this_thread())
-                with contextlib.suppress(queue.Empty):
-                    return self._turns.get(timeout=_LOOP_CHECK_S)
+                try:
+                    return self._turns.get(timeout=wait_s)
+                except queue.Empty:
+                    wait_s = _LOOP_CHECK_S
                 if not self._can_be_served():
                     raise RuntimeError("The event loop ended during the call.")
+                end_stand_in = end_stand_in or stand_in(pool_of_this_thread())
         finally:
             if end_stand_in is not None:
                 end_stand_in()
