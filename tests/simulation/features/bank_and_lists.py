@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from coordinator.core import NEVER_MS
 from participant_sdk import UnreadableResult
 from tests.simulation.cluster import Node
 from tests.simulation.feature import Feature
@@ -155,7 +156,7 @@ class BankAndLists(Feature):
                 await self.workload.step(client)
             except* UnreadableResult:
                 # An operator's commit has no results to give. The answer stands as unknown.
-                if not self.ledger.history_was_destroyed:
+                if all(d.expires_ms != NEVER_MS for d in self.ledger.commits.values()):
                     raise
                 self.world.count("caller: committed without a result")
 
