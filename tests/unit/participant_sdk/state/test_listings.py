@@ -43,6 +43,8 @@ class Bank:
 async def bank(world, client):
     bank = Bank(await world.start(world.counter("a")), client)
     await client.transact([Call("a", "add", {"amount": 250, "key": key}) for key in "bdfh"])
+    # A lister that has to wait for a key's creator reads that key, and so locks it.
+    await until(lambda: not bank.participant.resource._open.prepared)
     return bank
 
 
@@ -85,8 +87,6 @@ async def test_no_key_comes_or_goes_until_the_lister_ends(bank, client, change, 
 
 
 async def test_a_listing_holds_up_only_what_would_change_it(bank, client):
-    # A lister that has to wait for a key's creator reads that key, and so locks it.
-    await until(lambda: not bank.participant.resource._open.prepared)
     async with client.transaction():
         assert await bank.numbers.keys(limit=2) == ["b", "d"]
         assert await bank.numbers.keys("x") == []
