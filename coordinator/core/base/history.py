@@ -17,6 +17,8 @@ _ENTRY_BYTES = 150
 _NAMED = "epochs named"
 _GAPS = "forgotten gaps"
 _LOST = "lost epochs"
+# For a store that never finishes naming its epochs.
+_MAX_SPARE = 10_000
 
 
 class Verdict(Enum):
@@ -47,6 +49,8 @@ class History:
             for entry in recovered.entries
             if entry.kind == _NAMED
         }
+        # Those of them that go once the store has named all that it needs.
+        self._spare = {name: set(own[: -self._kept_epochs]) for name, own in self._named.items()}
         # The latest epochs that a store named and this log lacks.
         self._lost = [e for row in recovered.entries if row.key == _LOST for e in row.body.split()]
         forgotten_gaps = sum(int(entry.body) for entry in recovered.entries if entry.key == _GAPS)
@@ -156,15 +160,18 @@ class History:
                 self._effects.write.incomplete_epochs.append(epoch.epoch_id)
                 self._effects.write_is_due = True
 
-    def keep_for(self, participant: str, epoch_ids: Iterable[str] = ()) -> None:
+    def keep_for(self, participant: str, epoch_ids: Iterable[str], more_follow: bool) -> None:
         """Keeps these epochs and this one for a store, however long it then stays away.
 
         It would pass for a witness of lost history if it named a forgotten one (rule 15). Its last
         few stay too, for a prepare that lands late or a replica that read the mark a while ago.
         """
         before = self._named.get(participant, [])
-        earlier = before if self.epoch.epoch_id in before else before[-self._kept_epochs :]
         latest = dict.fromkeys(e for e in (*epoch_ids, self.epoch.epoch_id) if e in self.epochs)
+        spare = self._spare.pop(participant, set()).difference(latest)
+        if more_follow and len(spare) < _MAX_SPARE:
+            self._spare[participant], spare = spare, set()
+        earlier = (e for e in before if e not in spare)
         named = self._named[participant] = [*(e for e in earlier if e not in latest), *latest]
         if named != before:
             self._effects.put_entry(Entry(f"{_NAMED}/{participant}", _NAMED, " ".join(named)))
@@ -173,7 +180,7 @@ class History:
         for registration in recovered.registrations:
             # A store that has no list could name any.
             if registration.name not in self._named:
-                self.keep_for(registration.name, self.epochs)
+                self.keep_for(registration.name, self.epochs, more_follow=False)
         needed = set().union(*self._named.values())
         old = [e for e in recovered.epochs[: -self._kept_epochs] if e.epoch_id not in needed]
         for epoch in old[:PRUNE_BATCH]:

@@ -42,7 +42,8 @@ class Identities(Part):
             raise ProtocolViolation(f"A name takes at most {MAX_ATTACHMENTS_PER_NAME} processes.")
 
     def keep_epochs(self, hello: wire.Hello) -> None:
-        self.history.keep_for(hello.name, [*map(ids.epoch_of, hello.prepared), hello.log.epoch_id])
+        named = [*map(ids.epoch_of, hello.prepared), hello.log.epoch_id]
+        self.history.keep_for(hello.name, named, more_follow=hello.applied_count > 0)
 
     def vet(self, attachment: Attachment) -> None:
         """Quarantines a new attachment if its store may not hold the name."""

@@ -65,8 +65,9 @@ class Recovery(TransactionPart):
         pending = self.confirmations.pending
         participant, vanished = attachment.participant, message.vanished
         if attachment.unreported and not vanished:
-            self.history.keep_for(participant.name, map(ids.epoch_of, message.transaction_ids))
             attachment.unreported = max(0, attachment.unreported - len(message.transaction_ids))
+            named = map(ids.epoch_of, message.transaction_ids)
+            self.history.keep_for(participant.name, named, more_follow=attachment.unreported > 0)
         for transaction_id in message.transaction_ids:
             if confirmation := pending.get(transaction_id):
                 self.confirmations.acknowledge(confirmation, participant, vanished)

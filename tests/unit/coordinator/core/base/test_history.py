@@ -114,6 +114,34 @@ async def test_a_branch_keeps_its_epoch_for_as_long_as_its_store_reports_it(rest
     assert (await restarts.reconcile(mark, [prepared])).abort == [prepared]
 
 
+async def test_evidence_keeps_its_epoch_until_its_store_gets_to_report_it(restarts, world):
+    async def attach(mark, applied_count, *acknowledged):
+        hello = Hello(name="b", store_id="store", log=mark, applied_count=applied_count)
+        async with grpc.aio.insecure_channel(world.address) as channel:
+            stream = ParticipantsStub(channel).Attach()
+            await stream.write(AttachRequest(messages=[{"hello": hello}]))
+            mark = (await stream.read()).messages[0].welcome.log
+            [attachment] = world.core.participants.records["b"].attachments
+            for count, each in enumerate(acknowledged, 1):
+                message = {"acknowledge": {"transaction_ids": [each]}}
+                await stream.write(AttachRequest(messages=[message]))
+                await until(lambda left=applied_count - count: attachment.unreported == left)
+            await until(lambda: not world.core._effects.write_is_due)
+        return mark
+
+    history = await restarts.serve()
+    oldest, mark = history.new_id(), await attach(LogMark(), 0)
+    passed = []
+    for _ in range(3 * KEPT):
+        passed.append((await restarts.serve()).new_id())
+        mark = await attach(mark, 2)
+    await restarts.serve()
+    await attach(mark, 2, passed[-1], oldest)
+    history = await restarts.age()
+    assert history.holds_whole(oldest)
+    assert not history.holds_whole(passed[0])
+
+
 async def test_a_store_that_has_no_list_keeps_the_epochs_so_far_and_no_more(restarts):
     first = await restarts.crash(3 * KEPT, registrations=[Registration("b", "store")])
     await restarts.serve()
