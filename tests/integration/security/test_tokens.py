@@ -243,7 +243,8 @@ async def test_first_token_closes_an_open_daemon_and_its_streams(open_world):
     assert await world.code(None, *LIST) == grpc.StatusCode.UNAUTHENTICATED
 
     bootstrap.leave(world.folder / "log", "admin")
-    await until(lambda: not a.is_attached)
+    # A call that is sent while its own stream is being cut would be in doubt.
+    await until(lambda: not a.is_attached and anonymous._connection._current.ended)
     with pytest.raises(Unauthenticated):
         await anonymous.call("a", "get")
 
