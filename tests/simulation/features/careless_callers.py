@@ -5,7 +5,7 @@ That transport loses requests and replies, and delivers some requests twice.
 
 import asyncio
 
-from participant_sdk import TransactionError, current_transaction
+from participant_sdk import AbortReason, TransactionError, current_transaction
 from tests.simulation.features.bank_and_lists import BankAndLists
 from tests.simulation.mutation import Mutant
 from tests.support.workloads.methods import Overdrawn, Planned
@@ -65,6 +65,8 @@ class _CarelessClient:
         self._cluster = cluster
         # Transactions with a call that failed. They skip their other calls, and ask to commit.
         self._spoiled = set()
+        # The headers of requests that arrive twice.
+        self._doubled = set()
 
     def __getattr__(self, name):
         return getattr(self._client, name)
@@ -104,6 +106,7 @@ class _CarelessClient:
         world.after(self._cluster.network.delay_s(), self._arrive, call, header, reply)
         if world.chance(0.05):
             world.count("fault: request with a header arrives twice")
+            self._doubled.add(header)
             world.after(world.spread(0.0005, 0.1), self._arrive, call, header, None)
         # Only the first copy answers, so if the second is admitted in its place, the first fails.
         sightings = await asyncio.wait_for(reply, _REPLY_WAIT_S)
@@ -119,11 +122,18 @@ class _CarelessClient:
     async def _serve(self, process, call, header, reply):
         if (participant := process.participant) is None:
             return
+        has_joined = False
         try:
             async with participant.join(header):
+                has_joined = True
                 self._world.count("path: a header joined")
                 sightings = await participant._methods["join"].function(**call.arguments)
-        except (TransactionError, Planned, Overdrawn):
+        except (TransactionError, Planned, Overdrawn) as error:
+            is_spent = has_joined or getattr(error, "reason", None) is AbortReason.ORPHAN_CALL
+            if header in self._doubled and not is_spent:
+                # The other copy may yet succeed, so this error dooms nothing. As with a lost
+                # reply, the caller must not swallow it.
+                return
             sightings = None
         if self._world.chance(0.02):
             self._world.count("fault: reply to a header is lost")
